@@ -1,0 +1,95 @@
+"""The guard's options, checked. They may come from a config file, as text or as the wrong kind of number."""
+
+import os
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from memguard.units import parse_bytes, parse_share
+
+REDUCTIONS = ("auto", "mean", "token_mean", "sum")
+
+
+@dataclass(frozen=True)
+class Options:
+    """See ``MemGuard``."""
+
+    memory_fraction: float
+    limit_bytes: int | None
+    on_oom: str
+    on_unfit: str
+    max_skipped_fraction: float
+    loss_reduction: str | Callable[[Any], float]
+    dump_dir: Path | None
+    max_dumps: int
+    max_dump_bytes: int
+    dump_contents: str
+    dump_snapshot: bool
+    allocator: str
+    adopt_sampler: str
+    set_aside: bool
+    resume_data: bool
+    signature_fn: Callable[..., Any] | None
+    split_fn: Callable[..., Any] | None
+
+
+def share(name: str, value: object, *, may_be_zero: bool = False) -> float:
+    number = parse_share(value)
+    if number is not None and (0 < number <= 1 or (may_be_zero and number == 0)):
+        return number
+    guess = f' Did you mean {number / 100:g}, or "{number:g}%"?' if number and 1 < number <= 100 else ""
+    lowest = "from 0" if may_be_zero else "above 0 and up"
+    raise ValueError(f'{name}={value!r} is not accepted. Give a share {lowest} to 1, such as 0.8 or "80%".{guess}')
+
+
+def size(name: str, value: object) -> int:
+    size_bytes = parse_bytes(value)
+    if size_bytes is None:
+        raise ValueError(f'{name}={value!r} is not accepted. Give a size such as "4GiB", or a number of bytes.')
+    return size_bytes
+
+
+def choice(name: str, value: object, accepted: Sequence[str], otherwise: str = "") -> str:
+    if isinstance(value, str) and (word := value.strip().lower().replace("-", "_")) in accepted:
+        return word
+    raise ValueError(f"{name}={value!r} is not accepted. Give one of: {', '.join(map(repr, accepted))}{otherwise}.")
+
+
+def flag(name: str, value: object) -> bool:
+    return choice(name, {"1": "true", "0": "false"}.get(str(value), str(value)), ("true", "false")) == "true"
+
+
+def folder(name: str, value: object) -> Path | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or "://" in str(value) or not str(value).strip():
+        raise ValueError(f"{name}={value!r} is not accepted. Give the path of a folder on a local or mounted disk.")
+    return Path(value).expanduser()
+
+
+def function(name: str, value: object) -> Callable[..., Any] | None:
+    found = value
+    if isinstance(value, str):
+        try:
+            found = pkgutil.resolve_name(value.strip())
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(
+                f"{name}={value!r} cannot be imported ({error}). Give a path such as pkg.mod.fn."
+            ) from error
+    if found is None or callable(found):
+        return found
+    raise ValueError(f"{name}={value!r} is not accepted. Give a function, or its path such as pkg.mod.fn.")
+
+
+def reduction(value: object) -> str | Callable[[Any], float]:
+    if callable(value) or (isinstance(value, str) and ("." in value or ":" in value)):
+        return function("loss_reduction", value) or "auto"
+    return choice("loss_reduction", value, REDUCTIONS, ", or a function that gives a piece's weight")
+
+
+def adoption(value: object) -> str:
+    """A command line hands ``true`` over as text, and YAML reads ``no`` as False."""
+    word = {"true": "shrink", "false": "no"}.get(str(value).lower(), value)
+    return choice("adopt_sampler", word, ("no", "shrink", "grow"))

@@ -1,0 +1,26 @@
+import os
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+# The models are tiny, and several test processes share the cores.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """Lightning's launchers leave their variables behind."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("cuda"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
