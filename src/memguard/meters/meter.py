@@ -1,0 +1,84 @@
+"""What the guard asks of a device."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The allocator's counters. Peaks run from the last reset, counts from the start of the process."""
+
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int
+    retries: int = 0
+    ooms: int = 0
+
+
+@dataclass(frozen=True)
+class Card:
+    """The device as a whole, or the part of it that ``memory_limit`` leaves."""
+
+    capacity_bytes: int
+    #: This process, outside the allocator: the CUDA context, NCCL, cuFFT.
+    outside_bytes: int = 0
+    other_process_bytes: int = 0
+    #: False without NVML, when ``outside_bytes`` may include other processes.
+    attributed: bool = True
+
+    @property
+    def usable_bytes(self) -> int:
+        """The most that the allocator can hold."""
+        return self.capacity_bytes - self.outside_bytes - self.other_process_bytes
+
+
+class Stopwatch(Protocol):
+    def stop(self) -> None: ...
+
+    def seconds(self) -> float | None:
+        """None until the device has finished the work. It never waits."""
+
+
+class Meter(Protocol):
+    """Reads one device's memory. Only ``is_alive``, ``release_cache`` and ``snapshot`` may wait for the device."""
+
+    name: str
+
+    def read(self) -> Reading: ...
+
+    def reset_peak(self) -> None: ...
+
+    def card(self, reserved_bytes: int) -> Card:
+        """Who holds the device's memory, given that the allocator holds ``reserved_bytes``."""
+
+    def adopt(self, tensors: Iterable["Tensor"]) -> None:
+        """Count long-lived tensors that were made before the meter started."""
+
+    def watching(self, batch: Iterable["Tensor"]) -> AbstractContextManager[None]:
+        """The stretch in which ``batch`` is on the device and the model runs."""
+
+    def unwatched(self) -> AbstractContextManager[object]:
+        """A stretch inside ``watching`` whose work is the host's, such as writing a dump."""
+
+    def stopwatch(self) -> Stopwatch:
+        """Start timing the device's work."""
+
+    def is_alive(self) -> bool:
+        """Whether the device still runs work after an error."""
+
+    def release_cache(self) -> None: ...
+
+    def record_history(self) -> None:
+        """Start keeping what ``snapshot`` needs to say where each block was allocated."""
+
+    def snapshot(self) -> dict[str, Any] | None:
+        """The allocator's own account of every block, where it keeps one."""
+
+    def close(self) -> None:
+        """Undo whatever the meter set up."""
