@@ -1,0 +1,1 @@
+"""Measuring, splitting and storing batches, whatever their layout."""

@@ -1,0 +1,206 @@
+"""A batch as a flat list of fields, and the number of rows that they share. Nothing here reads a tensor's values."""
+
+from collections.abc import Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from memguard.batches.containers import Kind, children, kind, rebuild
+from memguard.batches.layout import unknown_layout
+from memguard.batches.names import Name, Path, name_of, spell
+from memguard.batches.packed import Packed
+from memguard.batches.ragged import Listed, Ragged, is_cut_set
+from memguard.batches.speechbrain import BOOKKEEPING_PREFIX, PaddedData
+from memguard.batches.tensors import copy_batch, holds_only_leaves, tensors_in
+
+_MAX_DEPTH = 16
+
+
+class Field:
+    """A tensor or array of one or more axes, or a ragged field. ``data`` is ``value`` in the form that is measured."""
+
+    __slots__ = ("data", "is_integer", "name", "path", "shape", "value")
+
+    def __init__(self, path: Path, value: Any, data: Any) -> None:
+        self.path, self.value, self.data = path, value, data
+        self.name = name_of(path)
+        self.shape: tuple[int, ...] = data.shape
+        dtype = data.dtype
+        self.is_integer = not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
+
+    @property
+    def is_ragged(self) -> bool:
+        return not isinstance(self.data, Tensor)
+
+    @property
+    def is_companion(self) -> bool:
+        return self.name.is_companion or self.data.dtype is torch.bool
+
+
+class Fields:
+    def __init__(self, batch: Any, size: int | None = None) -> None:
+        self.batch = batch
+        self.arrays: list[Field] = []
+        #: Lists with an item for each row.
+        self.lists: dict[Path, Any] = {}
+        self.numbers: dict[Path, Any] = {}
+        #: Why the batch can be measured but not split.
+        self.doubts: list[str] = []
+        self._undecided: list[tuple[Path, Any]] = []
+        self._foreign: list[tuple[Path, Any]] = []
+        self._add((), batch)
+        if size is None and not self.arrays:
+            self._settle_lists_alone()
+        self.size = self._count_rows() if size is None else size
+        while self._undecided or self._foreign:
+            if self._undecided:
+                self._settle_list(*self._undecided.pop(0))
+            else:
+                self._settle_foreign(*self._foreign.pop(0))
+
+    def names(self) -> list[Name]:
+        return [*(field.name for field in self.arrays), *map(name_of, self.lists)]
+
+    def replace(self, values: Mapping[Path, Any]) -> Any:
+        """A copy of the batch with ``values`` at their paths."""
+        parents = {path[:depth] for path in values for depth in range(len(path))}
+        return _build((), self.batch, values, parents)
+
+    def _add(self, path: Path, node: Any) -> None:
+        node_kind = kind(node)
+        if node_kind is Kind.TENSOR:
+            self._add_tensor(path, node, node)
+        elif node_kind is Kind.LEAF:
+            self._add_leaf(path, node)
+        elif node_kind is Kind.NAMEDTUPLE and isinstance(node, PackedSequence):
+            self._add_ragged(path, node, Packed(node))
+        elif node_kind is Kind.NAMEDTUPLE and PaddedData.accepts(node):
+            self._add_ragged(path, node, PaddedData(node))
+        elif node_kind is Kind.SEQUENCE and path and _is_uniform(node):
+            if not str(path[-1]).startswith(BOOKKEEPING_PREFIX):
+                self._undecided.append((path, node))
+        elif node_kind is Kind.OBJECT and path and not tensors_in(node):
+            self._foreign.append((path, node))
+        else:
+            self._open(path, node)
+
+    def _open(self, path: Path, node: Any) -> None:
+        if len(path) > _MAX_DEPTH:
+            raise unknown_layout(self.batch, "it holds itself, or is nested too deeply")
+        for key, child in children(node):
+            self._add((*path, key), child)
+
+    def _add_tensor(self, path: Path, value: Any, tensor: Tensor) -> None:
+        if tensor.is_nested or tensor.layout is not torch.strided:
+            raise unknown_layout(self.batch, f"{spell(path)} is a nested or sparse tensor")
+        if tensor.ndim:
+            self.arrays.append(Field(path, value, tensor))
+        else:
+            self.numbers[path] = value
+
+    def _add_ragged(self, path: Path, value: Any, ragged: Ragged) -> None:
+        self.arrays.append(Field(path, value, ragged))
+
+    def _add_leaf(self, path: Path, leaf: Any) -> None:
+        if isinstance(leaf, int | np.integer):
+            self.numbers[path] = leaf
+        elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            self._add_tensor(path, leaf, torch.from_numpy(np.require(leaf, requirements=["C", "W"])))
+        elif (isinstance(leaf, np.ndarray) and leaf.ndim) or is_cut_set(leaf):
+            self._undecided.append((path, leaf))
+        elif leaf is not None and not isinstance(leaf, str | bytes | float):
+            self._foreign.append((path, leaf))
+
+    def _settle_lists_alone(self) -> None:
+        """With no tensor outside lists, tensors that agree on their first axis are fields and others are rows."""
+        pending, self._undecided = self._undecided, []
+        for path, items in pending:
+            sizes = {tensor.shape[:1] for tensor in tensors_in(items)}
+            if len(sizes) == 1 and not any(len(other) == len(items) for _, other in pending if other is not items):
+                self._open(path, items)
+            elif Listed.accepts(items):
+                self._add_ragged(path, items, Listed(items))
+            else:
+                self._undecided.append((path, items))
+
+    def _settle_list(self, path: Path, items: Any) -> None:
+        if len(items) != self.size:
+            if kind(items) is Kind.SEQUENCE and not holds_only_leaves(items):
+                self._open(path, items)
+        elif self.size > 1 and all(_has_rows(item, self.size) for item in items):
+            self.doubts.append(f"the items of {spell(path)} could be its rows, or each hold all rows")
+        elif (name_of(path).is_length or not name_of(path).words) and all(map(_is_count, items)):
+            self._add_tensor(path, items, torch.tensor(items))
+        elif Listed.accepts(items):
+            self._add_ragged(path, items, Listed(items))
+        else:
+            self.lists[path] = items
+
+    def _settle_foreign(self, path: Path, node: Any) -> None:
+        """An object without tensors, such as a config, is shared by all rows unless it seems to have rows itself."""
+        if any(isinstance(value, list | tuple) and len(value) == self.size for _, value in children(node)):
+            self._open(path, node)
+        elif self.size > 1 and not isinstance(node, Mapping) and _length(node) == self.size:
+            self.doubts.append(f"{spell(path)} is a {type(node).__name__}, which memguard cannot take rows from")
+
+    def _count_rows(self) -> int:
+        if not self.arrays:
+            raise unknown_layout(self.batch, "it holds no tensor with a batch axis")
+        sizes = {field.shape[0] for field in self.arrays}
+        size = sizes.pop() if len(sizes) == 1 else self._vote()
+        if size == 0:
+            raise unknown_layout(self.batch, "it is empty")
+        return size
+
+    def _vote(self) -> int:
+        """Where first axes differ, some field is time-major, flat or shared, and only lengths can tell which."""
+        if ragged := [field.shape[0] for field in self.arrays if field.is_ragged]:
+            return ragged[0]
+        shapes = [field.shape for field in self.arrays]
+        vectors = [field for field in self.arrays if len(field.shape) == 1 and field.is_integer]
+        sizes = {field.shape[0] for field in [v for v in vectors if v.name.is_length] or vectors}
+        if sizes:
+            return max(sizes, key=lambda n: (sum(n in s[:2] for s in shapes), sum(n == s[0] for s in shapes), -n))
+        unshared = {shape[0] for shape in shapes if shape[0] != 1 or len(shape) == 1}
+        if len(unshared) != 1:
+            raise unknown_layout(self.batch, "its tensors differ on their first axis, and it has no length vector")
+        return unshared.pop()
+
+
+def _build(path: Path, node: Any, values: Mapping[Path, Any], parents: set[Path]) -> Any:
+    # Not a closure: one that calls itself is a cycle, and would hold the piece's memory until the collector runs.
+    if path in parents:
+        return rebuild(node, {key: _build((*path, key), child, values, parents) for key, child in children(node)})
+    return values[path] if path in values else copy_batch(node)
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def _length(value: Any) -> int | None:
+    try:
+        # k2's RaggedTensor has `dim0` in place of a length.
+        return len(value) if isinstance(value, Sized) else getattr(value, "dim0", None)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _is_uniform(items: Any) -> bool:
+    """Whether the items are alike enough to be the rows of one field."""
+    if not items or holds_only_leaves(items):
+        return bool(items)
+    forms = {(item.dtype, item.ndim) if isinstance(item, Tensor) else type(item) for item in items if item is not None}
+    return len(forms) == 1
+
+
+def _has_rows(item: Any, size: int) -> bool:
+    if kind(item) is Kind.LEAF:
+        return False
+    if tensors := tensors_in(item):
+        return all(tensor.shape[:1] == (size,) for tensor in tensors)
+    # torch's default collation turns each example's list of strings into a list of tuples over the examples.
+    return type(item) is tuple and len(item) == size and all(isinstance(part, str) for part in item)

@@ -1,0 +1,38 @@
+"""What memguard has to know about one way of laying out a batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from memguard.batches.outline import outline
+from memguard.batches.signature import Example, Signature
+from memguard.errors import UnknownLayoutError
+
+
+class Layout(ABC):
+    """Measures and splits one kind of batch. Subclass it and pass it to ``register_layout``."""
+
+    @abstractmethod
+    def matches(self, batch: Any) -> bool:
+        """Whether ``batch`` has this layout. It is asked on every step, about batches of any kind."""
+
+    @abstractmethod
+    def examples(self, batch: Any) -> list[Example]:
+        """The rows of ``batch``, in order and without their padding."""
+
+    @abstractmethod
+    def take(self, batch: Any, rows: Sequence[int]) -> Any:
+        """A batch of ``rows`` in that order, trimmed to the longest, that shares no tensor memory with ``batch``."""
+
+    def signature(self, batch: Any) -> Signature:
+        """The padded sizes. It runs on every step, so override it where shapes alone give the answer."""
+        return Signature.holding(self.examples(batch))
+
+
+def unknown_layout(batch: Any, reason: str) -> UnknownLayoutError:
+    return UnknownLayoutError(
+        f"memguard cannot tell how this batch is laid out: {reason}.\n"
+        f"  The batch: {outline(batch)}\n"
+        "  Give MemGuard signature_fn= and split_fn=, where signature_fn(batch) returns a Signature and "
+        "split_fn(batch, pieces) returns a list of batches, or describe the layout with memguard.register_layout."
+    )

@@ -1,0 +1,79 @@
+"""Finding a batch's layout, and the functions that work on a batch of any known one."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, TypeVar
+
+import numpy as np
+
+from memguard.batches.fairseq import FairseqLayout
+from memguard.batches.huggingface import EncodingLayout, FlattenedLayout
+from memguard.batches.k2 import K2Layout
+from memguard.batches.layout import Layout
+from memguard.batches.padded import PaddedLayout
+from memguard.batches.signature import Example, Signature
+
+_L = TypeVar("_L", bound=Layout | type[Layout])
+
+_layouts: list[Layout] = [K2Layout(), FlattenedLayout(), EncodingLayout(), FairseqLayout(), PaddedLayout()]
+
+
+def register_layout(layout: _L) -> _L:
+    """Try ``layout`` before all earlier ones. Takes an instance or a class, and works as a class decorator."""
+    instance: object = layout() if isinstance(layout, type) and issubclass(layout, Layout) else layout
+    if not isinstance(instance, Layout):
+        raise TypeError(f"register_layout got {layout!r}. Give a subclass of memguard.Layout, or an instance of one.")
+    _layouts.insert(0, instance)
+    return layout
+
+
+def layout_of(batch: Any) -> Layout:
+    """The layout that measures and splits ``batch``. Raises ``UnknownLayoutError`` if none can."""
+    layout = _first_match(batch)
+    if isinstance(layout, PaddedLayout):
+        # These match by outward form, and find out only by reading a batch whether it is ambiguous.
+        layout.examples(batch)
+    return layout
+
+
+def signature_of(batch: Any) -> Signature:
+    """The padded sizes of ``batch``."""
+    return _first_match(batch).signature(batch)
+
+
+def examples_of(batch: Any) -> list[Example]:
+    """The rows of ``batch`` without their padding. Unlike ``signature_of``, it reads values, on any device."""
+    return _first_match(batch).examples(batch)
+
+
+def take(batch: Any, rows: Sequence[int], *, trims_start: bool = True) -> Any:
+    """A batch of ``rows`` in that order, trimmed to the longest, that shares no tensor memory with ``batch``.
+
+    Without ``trims_start``, padding on the left stays on.
+    """
+    layout = _first_match(batch)
+    size, chosen = layout.signature(batch).batch_size, [int(row) for row in rows]
+    if not chosen or not all(0 <= row < size for row in chosen):
+        raise ValueError(f"rows={chosen} is not accepted. Give one or more of the rows 0 to {size - 1}.")
+    if isinstance(layout, PaddedLayout):
+        return layout.take(batch, chosen, trims_start=trims_start)
+    return layout.take(batch, chosen)
+
+
+def split_batch(batch: Any, pieces: int) -> list[Any]:
+    """Cut ``batch`` into ``pieces`` trimmed batches of near-equal size, or into single examples if it has fewer.
+
+    Examples of like length go together, the longest into the first piece. Within a piece they keep their order.
+    """
+    if isinstance(pieces, bool) or not isinstance(pieces, Integral) or pieces < 1:
+        raise ValueError(f"pieces={pieces!r} is not accepted. Give a whole number, 1 or more.")
+    layout = _first_match(batch)
+    examples = layout.examples(batch)
+    shortest_first = sorted(range(len(examples)), key=lambda row: (examples[row].frames, examples[row].tokens, -row))
+    # The first groups get the spare examples, so those go where rows are cheapest.
+    groups = np.array_split(shortest_first, min(pieces, len(examples)))
+    return [layout.take(batch, sorted(group.tolist())) for group in reversed(groups)]
+
+
+def _first_match(batch: Any) -> Layout:
+    return next(layout for layout in _layouts if layout.matches(batch))

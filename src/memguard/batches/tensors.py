@@ -1,0 +1,68 @@
+"""Finding, replacing and copying the tensors of a batch of any layout, known or not."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from memguard.batches.containers import Kind, children, kind, kind_of, rebuild, sequence_like
+
+
+def tensors_in(batch: Any) -> list[Tensor]:
+    """Every tensor in ``batch``, each once, in the order in which ``map_tensors`` meets them."""
+    found: list[Tensor] = []
+    _collect(batch, found, set())
+    return found
+
+
+def map_tensors(batch: Any, fn: Callable[[Tensor], Any]) -> Any:
+    """``batch`` in new containers of the same classes, with ``fn(tensor)`` in place of each tensor.
+
+    A tensor that the batch holds twice is mapped once, so that the two fields stay one tensor.
+    """
+    return _map(batch, fn, {}, copies_arrays=False)
+
+
+def copy_batch(batch: Any) -> Any:
+    """A copy that a step may edit in place. What is neither tensor nor array, such as a string or a cut, is shared."""
+    return _map(batch, copy_tensor, {}, copies_arrays=True)
+
+
+def copy_tensor(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_() if tensor.requires_grad else tensor.clone()
+
+
+def holds_only_leaves(items: Any) -> bool:
+    """A shortcut for long lists of strings, numbers or cuts, which looks at each class once."""
+    return all(kind_of(cls) is Kind.LEAF for cls in set(map(type, items)))
+
+
+def _collect(node: Any, found: list[Tensor], seen: set[int]) -> None:
+    node_kind = kind(node)
+    if node_kind is Kind.LEAF or id(node) in seen:
+        return
+    seen.add(id(node))
+    if node_kind is Kind.TENSOR:
+        found.append(node)
+    elif node_kind is not Kind.SEQUENCE or not holds_only_leaves(node):
+        for _, child in children(node):
+            _collect(child, found, seen)
+
+
+def _map(node: Any, fn: Callable[[Tensor], Any], done: dict[int, Any], *, copies_arrays: bool) -> Any:
+    node_kind = kind(node)
+    if node_kind is Kind.LEAF:
+        return node.copy() if copies_arrays and isinstance(node, np.ndarray) else node
+    if id(node) not in done:
+        # A reference back to a container that is still being copied keeps pointing at the original.
+        done[id(node)] = node
+        if node_kind is Kind.TENSOR:
+            done[id(node)] = fn(node)
+        elif node_kind is Kind.SEQUENCE and holds_only_leaves(node) and np.ndarray not in map(type, node):
+            done[id(node)] = sequence_like(node, node)
+        elif node_kind is not Kind.OBJECT or tensors_in(node):
+            done[id(node)] = rebuild(
+                node, {key: _map(child, fn, done, copies_arrays=copies_arrays) for key, child in children(node)}
+            )
+    return done[id(node)]

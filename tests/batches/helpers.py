@@ -1,0 +1,88 @@
+"""Small batches whose right pieces are known: a piece must equal its examples collated on their own."""
+
+import dataclasses
+import io
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+from torch.nn.utils.rnn import pad_sequence
+
+from memguard.batches.plain import from_plain, to_plain
+from memguard.batches.registry import take
+from memguard.batches.tensors import tensors_in
+
+
+@dataclasses.dataclass
+class Utterance:
+    id: str
+    features: torch.Tensor
+    tokens: torch.Tensor
+
+    @property
+    def audio(self):
+        return self.features[:, 0]
+
+
+def utterances(sizes, feature_size=3):
+    """One utterance for each (frames, tokens). No value occurs twice, and none looks like padding."""
+    made = []
+    for row, (frames, tokens) in enumerate(sizes):
+        features = torch.arange(frames * feature_size).reshape(frames, feature_size) + 10_000.0 * (row + 1)
+        made.append(Utterance(f"utt-{row}", features, torch.arange(tokens) + 100 * (row + 1)))
+    return made
+
+
+@st.composite
+def utterances_and_rows(draw):
+    """Sizes so small that the batch size, frames, tokens and feature size coincide all the time."""
+    length = st.integers(1, 6)
+    made = utterances(draw(st.lists(st.tuples(length, length), min_size=1, max_size=5)), draw(st.integers(2, 5)))
+    return made, draw(st.lists(st.integers(0, len(made) - 1), min_size=1, unique=True))
+
+
+def pad(rows, value=0, side="right"):
+    return pad_sequence(list(rows), batch_first=True, padding_value=value, padding_side=side)
+
+
+def lengths(rows):
+    return torch.tensor([len(row) for row in rows])
+
+
+def padded(rows, value=0, side="right"):
+    return pad(rows, value, side), lengths(rows)
+
+
+def assert_same(actual, expected):
+    assert type(actual) is type(expected)
+    if isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    elif isinstance(expected, np.ndarray | np.generic):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+    elif isinstance(expected, Mapping):
+        assert list(actual) == list(expected)
+        assert_same(list(actual.values()), list(expected.values()))
+    elif isinstance(expected, list | tuple):
+        for one, other in zip(actual, expected, strict=True):
+            assert_same(one, other)
+    elif hasattr(expected, "__dict__"):
+        assert_same(vars(actual), vars(expected))
+    else:
+        assert actual == expected
+
+
+def assert_takes(collate, examples, rows):
+    batch = collate(examples)
+    piece = take(batch, rows)
+    assert_same(piece, collate([examples[row] for row in rows]))
+    assert_same(batch, collate(examples))
+    storages = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(batch) if tensor.numel()}
+    assert all(t.is_contiguous() and t.untyped_storage().data_ptr() not in storages for t in tensors_in(piece))
+
+
+def round_trip(batch):
+    file = io.BytesIO()
+    torch.save(to_plain(batch), file)
+    file.seek(0)
+    return from_plain(torch.load(file, weights_only=True))
