@@ -1,0 +1,1 @@
+"""The memory model, the budget and the plan. Nothing here imports torch."""

@@ -1,0 +1,70 @@
+"""Dividing examples by length, from a sample of the data."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """Length ranges, in the sampler's units, and what the sample showed of each."""
+
+    #: The most frames in each bucket but the last, which is open.
+    edges: tuple[int, ...]
+    #: The (frames, tokens) of a usual batch from each bucket. Plans are compared and reported at these.
+    usual: tuple[tuple[int, int], ...]
+    #: The most frames and the most tokens in each bucket.
+    largest: tuple[tuple[int, int], ...]
+    mean_frames: int
+    #: Where frames are a fixed time, how many make a second.
+    frames_per_second: int | None = None
+
+    @classmethod
+    def estimate(
+        cls,
+        lengths: Sequence[tuple[int, int]],
+        count: int,
+        edges: Sequence[int] | None = None,
+        frames_per_second: int | None = None,
+    ) -> "Buckets":
+        """Up to ``count`` buckets that each hold an equal share of the frames, unless ``edges`` are given."""
+        frames, tokens = np.array(sorted(lengths) or [(1, 0)]).T
+        if edges is None:
+            total = np.cumsum(frames)
+            tops = frames[np.searchsorted(total, total[-1] * np.arange(1, count) / count)]
+            edges = np.unique(tops[tops < frames[-1]]).tolist()
+        rate = tokens.sum() / max(frames.sum(), 1)
+        bucket_of = np.searchsorted(edges, frames)
+        usual, largest = [], []
+        for bucket in range(len(edges) + 1):
+            inside = bucket_of == bucket
+            if inside.any():
+                usual.append((max(int(np.quantile(frames[inside], 0.9)), 1), int(np.quantile(tokens[inside], 0.6))))
+                largest.append((int(frames[inside].max()), int(tokens[inside].max())))
+            else:
+                top = edges[bucket] if bucket < len(edges) else edges[-1] + 1
+                usual.append((top, int(top * rate)))
+                largest.append(usual[-1])
+        return cls(tuple(edges), tuple(usual), tuple(largest), max(int(frames.mean()), 1), frames_per_second)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Buckets":
+        usual, largest = (tuple((frames, tokens) for frames, tokens in data[key]) for key in ("usual", "largest"))
+        return cls(tuple(data["edges"]), usual, largest, data["mean_frames"], data["frames_per_second"])
+
+    def __len__(self) -> int:
+        return len(self.usual)
+
+    def index(self, frames: int) -> int:
+        return bisect_left(self.edges, frames)
+
+    def label(self, bucket: int) -> str:
+        scale, unit = (self.frames_per_second, " s") if self.frames_per_second else (1, "")
+        if not self.edges:
+            return "all"
+        if bucket == len(self.edges):
+            return f"over {self.edges[-1] / scale:g}{unit}"
+        return f"to {self.edges[bucket] / scale:g}{unit}"

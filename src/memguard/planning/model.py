@@ -1,0 +1,278 @@
+"""Predicting a step's peak memory from its signature."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import nnls
+
+from memguard.batches.cost import batch_terms, example_cost
+from memguard.batches.signature import Signature
+
+Floats = NDArray[np.float64]
+
+_KEPT_PER_SIZE = 128  # Observations are kept by order of magnitude, so that a long run remembers its small batches.
+_ROUGH_WEIGHT = 0.02
+_STEPS_FOR_A_SHIFT = 3
+
+
+def terms(batch_size: Any, frames: Any, tokens: Any) -> Floats:
+    """``batch_terms`` along a new last axis. The model's seventh term is a constant."""
+    b, t, u = np.broadcast_arrays(*(np.asarray(size, dtype=np.float64) for size in (batch_size, frames, tokens)))
+    return np.stack(batch_terms(b, t, u), axis=-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    signature: Signature
+    #: The peak, less the memory that the step started with.
+    step_bytes: int
+    #: Measured in other conditions than a usual step, or only a lower bound.
+    rough: bool = False
+
+    def to_row(self) -> list[int]:
+        signature = self.signature
+        return [signature.batch_size, signature.frames, signature.tokens, self.step_bytes, self.rough]
+
+    @classmethod
+    def from_row(cls, row: list[int]) -> "Observation":
+        batch_size, frames, tokens, step_bytes, rough = row
+        return cls(Signature(batch_size, frames, tokens), step_bytes, bool(rough))
+
+
+@dataclass(frozen=True)
+class Fit:
+    constant_bytes: float = 0.0
+    #: Bytes for each of :func:`terms`.
+    slopes: tuple[float, ...] = (0.0,) * 6
+    #: What even the smallest batch needs, where that hides the slope.
+    floor_bytes: float = 0.0
+    #: The share to add to a prediction so that it covers the usual miss.
+    margin: float = 0.0
+
+    def batch_bytes(self, signature: Signature) -> float:
+        """The part of the peak that grows with the batch."""
+        return signature.batch_size * example_cost(self.slopes, signature.frames, signature.tokens)
+
+    def step_bytes(self, signature: Signature) -> float:
+        return max(self.constant_bytes + self.batch_bytes(signature), self.floor_bytes)
+
+
+class MemoryModel:
+    """Peak memory as a non-negative sum of ``1, B, BT, BU, BT², BTU, BU²``, for B examples of T frames and U tokens.
+
+    Its memory is bounded however many steps it sees, and it follows a model that changes during the run.
+    """
+
+    def __init__(self) -> None:
+        #: What the latest step started with. It is kept out of the fit, so that a leak is not learned as shape.
+        self.start_bytes = 0
+        #: How far above its start the optimizer's phase peaks. A step's peak is the larger of its two phases.
+        self.optimizer_bytes = 0
+        #: The part of a step that no batch changes, as far as it is known beforehand: the gradients.
+        self.fixed_bytes = 0
+        #: How often the measurements moved for good, as they do when layers are unfrozen.
+        self.shifts = 0
+        self._by_size: dict[int, deque[Observation]] = {}
+        self._rough: deque[Observation] = deque(maxlen=32)
+        self._bounds: deque[Observation] = deque(maxlen=8)
+        #: The latest steps that contradict the past, and by what factor.
+        self._changes: list[tuple[Observation, float]] = []
+        self._fit = Fit()
+        self._fitted = self._unfitted = 0
+
+    def observe(
+        self,
+        signature: Signature,
+        peak_bytes: int,
+        start_bytes: int | None = None,
+        *,
+        optimizer_peak_bytes: int | None = None,
+        oom: bool = False,
+        rough: bool = False,
+    ) -> None:
+        """Learn from one step.
+
+        Args:
+            signature: The batch's padded sizes.
+            peak_bytes: The peak of forward and backward.
+            start_bytes: What was allocated when the step began. By default, as in the step before.
+            optimizer_peak_bytes: The peak of the optimizer's phase, if it was measured apart.
+            oom: The step failed, so ``peak_bytes`` is only a lower bound.
+            rough: The step was not a usual one (the first, or a piece of a batch), so it counts for little.
+        """
+        if peak_bytes < 0 or signature.batch_size < 1:
+            raise ValueError(f"Cannot learn from a peak of {peak_bytes} bytes for a batch of {signature}.")
+        if start_bytes is not None:
+            self.start_bytes = int(start_bytes)
+        if optimizer_peak_bytes is not None:
+            self.optimizer_bytes = int(optimizer_peak_bytes) - self.start_bytes
+        observation = Observation(signature, max(int(peak_bytes) - self.start_bytes, 1), rough or oom)
+        predicted_bytes = self._fit.step_bytes(signature)
+        is_surprise = abs(observation.step_bytes - predicted_bytes) > (0.04 + 2 * self._fit.margin) * predicted_bytes
+        if oom:
+            if not self.has_held(signature):  # Else its shape is not why it failed.
+                self._bounds.append(observation)
+        else:
+            if is_surprise:
+                self._follow_shift(observation)
+            elif not rough:
+                self._changes = []
+            self._keep(observation)
+        # A step that the fit explains waits for company, which keeps refits off the usual step.
+        self._unfitted += self._fitted + 1 if is_surprise else 1
+
+    def predict(self, signature: Signature) -> int:
+        """The best estimate of the step's peak in bytes, with no margin."""
+        if not (self.has_measurements or self._bounds):
+            raise ValueError("The memory model has seen no step yet. Call observe() before predict().")
+        return self.start_bytes + round(max(self.fit.step_bytes(signature), self.optimizer_bytes))
+
+    def has_held(self, signature: Signature, within_bytes: float = float("inf")) -> bool:
+        """Whether a usual step has fitted with a batch at least as large."""
+        usual = (seen for kept in self._by_size.values() for seen in kept)
+        return any(seen.step_bytes <= within_bytes and seen.signature.covers(signature) for seen in usual)
+
+    @property
+    def has_usual_steps(self) -> bool:
+        return bool(self._by_size)
+
+    @property
+    def has_measurements(self) -> bool:
+        return bool(self._by_size or self._rough)
+
+    @property
+    def margin(self) -> float:
+        """The share to add to a large batch's prediction, sized from the misses on the largest batches so far."""
+        return self.fit.margin
+
+    @property
+    def fit(self) -> Fit:
+        if self._unfitted > self._fitted // 8:
+            observations = self.observations
+            self._fit = _fit(observations, list(self._bounds), self.fixed_bytes)
+            self._fitted, self._unfitted = len(observations), 0
+        return self._fit
+
+    @property
+    def observations(self) -> list[Observation]:
+        """The steps that fitted, as far as they are remembered."""
+        return [*self._rough, *(observation for kept in self._by_size.values() for observation in kept)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "bytes": [self.start_bytes, self.optimizer_bytes, self.fixed_bytes],
+            "observations": [observation.to_row() for observation in self.observations],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.start_bytes, self.optimizer_bytes, self.fixed_bytes = state["bytes"]
+        self._by_size.clear()
+        self._rough.clear()
+        for row in state["observations"]:
+            self._keep(Observation.from_row(row))
+        self._unfitted = self._fitted + 1
+
+    def _keep(self, observation: Observation) -> None:
+        if observation.rough:
+            self._rough.append(observation)
+            return
+        size = observation.step_bytes.bit_length()
+        self._by_size.setdefault(size, deque(maxlen=_KEPT_PER_SIZE)).append(observation)
+        if self._bounds:
+            standing = [bound for bound in self._bounds if not observation.signature.covers(bound.signature)]
+            self._bounds = deque(standing, maxlen=self._bounds.maxlen)
+
+    def _follow_shift(self, new: Observation) -> None:
+        """After a run of steps that all contradict earlier ones of like length, keep the past only as a hint of shape.
+
+        A surprise at a length never seen, or one that its neighbours share, is the fit's fault and no change.
+        """
+        run = [observation for observation, _ in self._changes]
+        usual = (old for kept in self._by_size.values() for old in kept if old not in run)
+        near = [old for old in usual if abs(old.signature.frames - new.signature.frames) < new.signature.frames / 8]
+        if not near or self._fitted < 4 * _STEPS_FOR_A_SHIFT:
+            return
+        # Pieces, which are all there is once no batch fits whole, run on top of the gradients of other pieces.
+        miss = (new.step_bytes - new.rough * self.fixed_bytes) / max(self._fit.step_bytes(new.signature), 1)
+        change = miss / median(old.step_bytes / max(self._fit.step_bytes(old.signature), 1) for old in near)
+        if new.rough and change < 1.25:
+            return
+        if abs(change - 1) < 0.04:
+            self._changes = []
+            return
+        self._changes = [*(item for item in self._changes if (item[1] > 1) == (change > 1)), (new, change)]
+        if len(self._changes) < _STEPS_FOR_A_SHIFT:
+            return
+
+        scale = median(change for _, change in self._changes)
+        past = [old for old in self.observations if old not in run]
+        for store in (self._by_size, self._bounds, self._rough, self._changes):
+            store.clear()
+        for old in past[:: max(len(past) // 24, 1)]:
+            self._keep(replace(old, step_bytes=round(old.step_bytes * scale), rough=True))
+        for observation in run[1 - _STEPS_FOR_A_SHIFT :]:
+            self._keep(observation)
+        self.shifts += 1
+
+
+def _fit(observations: list[Observation], bounds: list[Observation], fixed_bytes: int) -> Fit:
+    floor_bytes = _floor(observations)
+    observations = [observation for observation in observations if observation.step_bytes > 1.01 * floor_bytes]
+    if not observations and not bounds:
+        return Fit(floor_bytes, floor_bytes=floor_bytes, margin=0.1)
+    fit = _solve(observations or bounds, fixed_bytes)
+    if observations and (broken := [bound for bound in bounds if fit.step_bytes(bound.signature) < bound.step_bytes]):
+        fit = _solve(observations + broken, fixed_bytes)
+    return replace(fit, floor_bytes=floor_bytes, margin=_margin(fit, observations))
+
+
+def _floor(observations: list[Observation]) -> float:
+    """The level of a plateau: batches of quite different sizes that all peaked alike, under something else's peak."""
+    if len(observations) < 3:
+        return 0.0
+    least_bytes = min(observation.step_bytes for observation in observations)
+    level = [o for o in observations if o.step_bytes <= 1.01 * least_bytes]
+    shapes = sorted({o.signature for o in level}, key=lambda shape: shape.batch_size * shape.frames)
+    doubled = [replace(small, batch_size=2 * small.batch_size) for small in shapes[:4]]
+    nested = any(large.covers(small) for small in doubled for large in shapes)
+    return float(np.median([o.step_bytes for o in level])) if nested and len(level) >= 3 else 0.0
+
+
+def _solve(observations: list[Observation], fixed_bytes: int) -> Fit:
+    rows = np.array([observation.to_row() for observation in observations], dtype=np.float64)
+    sizes = np.column_stack([np.ones(len(rows)), terms(*rows[:, :3].T)])
+    measured, weights = rows[:, 3], np.where(rows[:, 4], _ROUGH_WEIGHT, 1.0)
+    scale, unit = np.maximum(sizes.max(axis=0), 1.0), measured.max()
+    sizes, measured = sizes / scale, measured / unit
+    # Errors count between absolutely and relatively: large batches matter most, but small ones pin the constant.
+    weights = weights / np.sqrt(measured)
+    # Two weak priors settle what the data leave open. Batches packed to one budget all peak alike, and a constant
+    # alone would explain them, so it leans to the fixed part. Terms that have moved together share their slope.
+    priors = np.array([0.01, *[0.001] * 6]) * weights.max()
+    expected = np.array([min(fixed_bytes / unit, measured.min()), *[0.0] * 6])
+
+    trust = np.ones(len(rows))
+    for _ in range(4):  # Reweighted, so that a few odd steps do not bend the fit for all.
+        matrix = np.vstack([sizes * (weights * trust)[:, None], np.diag(priors)])
+        solution, _ = nnls(matrix, np.append(measured * weights * trust, expected * priors), maxiter=200)
+        errors = np.abs(sizes @ solution - measured) * weights
+        trust = 1 / np.sqrt(1 + (errors / (3 * np.median(errors) + 0.003)) ** 2)
+        priors[0] = max(priors[0], 20 * np.median(errors))  # The noisier the steps, the less they can overrule it.
+    constant_bytes, *slopes = (solution * unit / scale).tolist()
+    return Fit(constant_bytes, tuple(slopes))
+
+
+def _margin(fit: Fit, observations: list[Observation]) -> float:
+    usual = [observation for observation in observations if not observation.rough]
+    largest_bytes = max((observation.step_bytes for observation in usual), default=0)
+    misses = [
+        abs(observation.step_bytes / max(fit.step_bytes(observation.signature), 1) - 1)
+        for observation in usual
+        if observation.step_bytes > largest_bytes / 2
+    ]
+    # Three and a half median misses are 2.4 standard deviations. A young fit flatters itself, so it gets more.
+    return min(0.005 + 3.5 * float(np.median(misses or [0])) + 0.1 / (1 + len(misses)) ** 0.75, 0.3)

@@ -1,0 +1,225 @@
+"""From measurements, in the sampler's units, to a plan."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from memguard.batches.signature import Signature
+from memguard.planning.buckets import Buckets
+from memguard.planning.budget import Budget
+from memguard.planning.model import Fit, Floats, MemoryModel, Observation, terms
+from memguard.planning.plan import COST_SCALE, UNLIMITED, Plan
+from memguard.planning.proposal import Proposal, Reason
+
+_YOUNG_STEPS = 6
+_FAILURE_STEPS = 2000  # How long a bucket remembers a batch that did not fit.
+_UNFIT_FACTOR = 1.3
+
+
+@dataclass(frozen=True)
+class PlanChange:
+    plan: Plan
+    reason: Reason
+    #: Each bucket's batch size at its usual shape.
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+
+class Planner:
+    """Sizes each bucket to the budget. The model sets the sizes, and a bucket's own measurements overrule it."""
+
+    def __init__(self, buckets: Buckets, plan: Plan, budget: Budget, *, sets_aside: bool = True) -> None:
+        self.buckets = buckets
+        self.plan = plan
+        self.model = MemoryModel()
+        #: Something happened that the plan should answer at once.
+        self.is_urgent = False
+        self._budget, self._sets_aside = budget, sets_aside
+        self._steps = 0
+        self._recent = [deque[Observation](maxlen=12) for _ in range(len(buckets))]
+        self._failures: dict[int, tuple[int, Observation]] = {}
+        self._over: set[int] = set()
+        self._event = Reason.GROWING
+        self._conditions = self._read_conditions()
+        self._usual_terms = terms(1, *np.array(buckets.usual).T)
+
+    def observe(self, shape: Signature, step_bytes: int, *, rough: bool = False, oom: bool = False) -> None:
+        """Learn what a drawn batch needed above resting memory. For one that was split, that is an estimate."""
+        self._steps += 1
+        shifts = self.model.shifts
+        self.model.observe(shape, step_bytes, 0, rough=rough or oom)
+        if self.model.shifts > shifts:
+            self._forget_buckets()
+            self.is_urgent = True
+
+        bucket = self.buckets.index(shape.frames)
+        observation = Observation(shape, step_bytes, rough)
+        is_over = step_bytes > self._budget.room_bytes and shape.batch_size > 1
+        if oom:
+            self._failures[bucket] = (self._steps, observation)
+        elif is_over or not rough:
+            self._recent[bucket].append(observation)
+        # A batch drawn under an earlier plan says nothing against this one.
+        if is_over and shape.batch_size <= self.plan.batch_size(shape.frames, shape.tokens):
+            self._over.add(bucket)
+            self._event = min(self._event, Reason.OOM if oom else Reason.OVER_BUDGET)
+            self.is_urgent = True
+
+    def propose(self, *, leads: bool = True) -> Proposal | None:
+        """The sizes that this rank can hold. None until something is measured."""
+        observations = self.model.observations
+        fit = self.model.fit
+        if not observations:
+            return None
+        cost_bytes = np.maximum(self._usual_terms @ fit.slopes, 1 / COST_SCALE)
+        largest_bytes = max(observation.step_bytes for observation in observations)
+        room_bytes = self._budget.room_bytes
+        is_growing = not self.plan.ceiling.sets_batches
+        if is_growing:
+            room_bytes = min(room_bytes, 2 * largest_bytes)
+        limit_bytes = np.array([self._limit_bytes(bucket, fit, room_bytes) for bucket in range(len(self.buckets))])
+        reach_frames, reach_size = self._reach(observations) if is_growing else (np.inf * cost_bytes, np.inf)
+
+        is_trusted = self._sets_aside and sum(not observation.rough for observation in observations) >= 2 * _YOUNG_STEPS
+        # Neighbours come and go, so an example is unfit only if it would be with the card to itself.
+        alone_bytes = self._budget.hard_room_bytes + self._budget.card.other_process_bytes - fit.constant_bytes
+        return Proposal(
+            sizes=limit_bytes / cost_bytes,
+            slack=np.array([bucket not in self._over for bucket in range(len(self.buckets))], dtype=np.float64),
+            reach_frames=reach_frames,
+            slopes=np.array(fit.slopes) if leads else np.full(6, np.inf),
+            reach_size=reach_size,
+            unfit_bytes=-(_UNFIT_FACTOR + fit.margin) * alone_bytes if is_trusted and alone_bytes > 0 else -np.inf,
+            margin=-fit.margin,
+            measured_frames=-max(observation.signature.frames for observation in observations),
+            measured_tokens=-max(observation.signature.tokens for observation in observations),
+            reason=self._reason(is_growing and largest_bytes < 0.9 * self._budget.room_bytes),
+        )
+
+    def adopt(self, proposal: Proposal) -> PlanChange | None:
+        """Move to the proposal that all ranks share, if it differs by more than noise."""
+        self.is_urgent = False
+        self._over.clear()
+        old = self.plan
+        new = replace(
+            old,
+            costs=tuple(round(slope * COST_SCALE) for slope in proposal.slopes),
+            reach_frames=tuple(_whole(frames) for frames in proposal.reach_frames),
+            reach_size=_whole(proposal.reach_size),
+            unfit_bytes=_whole(-proposal.unfit_bytes),
+            measured=(int(-proposal.measured_frames), int(-proposal.measured_tokens)),
+        )
+        wanted = replace(new, limit_bytes=self._limits(new, proposal.sizes))
+        ratio = self._sizes(wanted) / self._sizes(old)
+        # Sizes stay where they are within a band that is as wide as the model is unsure, so they do not oscillate.
+        band = -proposal.margin / 2
+        moves = (ratio < 1 - band * proposal.slack) | (ratio > 1.015 + band)
+        if not moves.any() and new.sets_aside == old.sets_aside:
+            return None
+        held = self._sizes(replace(old, reach_frames=(UNLIMITED,) * len(self.buckets), reach_size=UNLIMITED))
+        holds = ~moves & (held <= self._sizes(old))
+        self.plan = replace(new, limit_bytes=self._limits(new, np.where(holds, held, proposal.sizes)))
+        self._event = Reason.GROWING
+        if proposal.reason <= Reason.RESUMED:  # Else a slow drift goes on adding up until it is named.
+            self._conditions = self._read_conditions()
+        return PlanChange(self.plan, Reason(int(proposal.reason)), self.batch_sizes(old), self.batch_sizes(self.plan))
+
+    def batch_sizes(self, plan: Plan) -> tuple[int, ...]:
+        return tuple(plan.batch_size(*shape) for shape in self.buckets.usual)
+
+    def state_dict(self) -> dict[str, Any]:
+        recent = [row.to_row() for rows in self._recent for row in rows]
+        failures = [[step, *row.to_row()] for step, row in self._failures.values()]
+        return {"steps": self._steps, "model": self.model.state_dict(), "recent": recent, "failures": failures}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._steps, self._event = state["steps"], Reason.RESUMED
+        self.model.load_state_dict(state["model"])
+        self._forget_buckets()
+        for observation in map(Observation.from_row, state["recent"]):
+            self._recent[self.buckets.index(observation.signature.frames)].append(observation)
+        for step, *row in state["failures"]:
+            observation = Observation.from_row(row)
+            self._failures[self.buckets.index(observation.signature.frames)] = (step, observation)
+
+    def _limit_bytes(self, bucket: int, fit: Fit, room_bytes: int) -> float:
+        own = list(self._recent[bucket])
+        if bucket in self._failures and self._steps - self._failures[bucket][0] < _FAILURE_STEPS:
+            own.append(self._failures[bucket][1])
+        if not own and self._steps < _YOUNG_STEPS and self.plan.ceiling.sets_batches:
+            return np.inf  # Too early to take the user's batches away on a guess.
+        limit_bytes = room_bytes / (1 + fit.margin) - fit.constant_bytes
+        if usual := [observation for observation in own if not observation.rough]:
+            # k times the batch needs at most k times the memory, whatever other buckets have done to the fit.
+            proven = min(fit.batch_bytes(observation.signature) / observation.step_bytes for observation in usual)
+            limit_bytes = max(limit_bytes, proven * room_bytes / (1.01 + fit.margin / len(usual)))
+        for observation in own:
+            # A small batch's miss is mostly in the constant, and says little about a full one.
+            measured_bytes = observation.step_bytes - fit.constant_bytes
+            if measured_bytes > max(room_bytes - fit.constant_bytes, 0) / 2:
+                scale = (0.995 * room_bytes - fit.constant_bytes) / measured_bytes
+                limit_bytes = min(limit_bytes, fit.batch_bytes(observation.signature) * scale)
+        return max(limit_bytes, 1.0)
+
+    def _reach(self, observations: list[Observation]) -> tuple[Floats, float]:
+        """How large a batch can get without trusting the model.
+
+        A batch that is at most k times a measured one in every term needs at most k times its memory. So k is held to
+        what the card could take, which is what protects a model whose first batches hide under its gradients.
+        """
+        measured = np.array([observation.to_row()[:4] for observation in observations], dtype=np.float64)
+        factors = np.minimum(0.95 * self._budget.hard_room_bytes / measured[:, 3], 4.0)
+        if np.sum(measured[:, 3] > 0.85 * self._budget.room_bytes) >= 3:  # The model has been seen right at full size.
+            factors = np.maximum(factors, 3.0)
+        vouched = terms(*measured[:, :3].T) * np.maximum(factors, 1.0)[:, None]
+        ratios = np.where(self._usual_terms[:, None] > 0, vouched / np.maximum(self._usual_terms[:, None], 1), np.inf)
+        sizes = ratios.min(axis=2).max(axis=1)
+        # Rounded up, or a batch of one or two could never grow.
+        return np.ceil(sizes) * self._usual_terms[:, 1], float(np.ceil(vouched[:, 0].max()))
+
+    def _sizes(self, plan: Plan) -> Floats:
+        """Each bucket's batch size by memory alone, not rounded."""
+        sizes = [
+            min(limit_bytes * COST_SCALE / plan.cost(*shape), reach_frames / shape[0], plan.reach_size)
+            for shape, limit_bytes, reach_frames in zip(
+                self.buckets.usual, plan.limit_bytes, plan.reach_frames, strict=True
+            )
+        ]
+        return np.maximum(sizes, 1e-3)
+
+    def _limits(self, plan: Plan, sizes: Floats) -> tuple[int, ...]:
+        shapes = self.buckets.usual
+        return tuple(
+            _whole(size * plan.cost(*shape) / COST_SCALE + 1) for size, shape in zip(sizes, shapes, strict=True)
+        )
+
+    def _forget_buckets(self) -> None:
+        self._failures.clear()
+        for recent in self._recent:
+            recent.clear()
+
+    def _read_conditions(self) -> dict[Reason, float]:
+        """What the plan depends on besides the batches, as shares of the card."""
+        budget = self._budget
+        capacity_bytes, (foreign_bytes, resting_bytes) = budget.card.capacity_bytes, budget.taken_bytes
+        return {
+            Reason.OTHER_PROCESS: foreign_bytes / capacity_bytes,
+            Reason.RESTING_MEMORY: resting_bytes / capacity_bytes,
+            Reason.SHIFT: self.model.shifts,
+            Reason.ALLOCATOR: budget.backoff,
+        }
+
+    def _reason(self, is_growing: bool) -> Reason:
+        if self._steps < 2 * _YOUNG_STEPS or self._event == Reason.RESUMED:
+            self._conditions = self._read_conditions()
+        else:
+            moved = {reason: abs(now - self._conditions[reason]) for reason, now in self._read_conditions().items()}
+            if moved[reason := max(moved, key=moved.__getitem__)] > 0.015:
+                return reason
+        return self._event if is_growing or self._event != Reason.GROWING else Reason.REFINED
+
+
+def _whole(value: float) -> int:
+    return int(min(value, UNLIMITED))

@@ -1,0 +1,120 @@
+"""The memory model, against steps that were measured on an H100."""
+
+import csv
+import random
+import statistics
+from pathlib import Path
+
+import pytest
+
+from memguard import MemoryModel, Signature
+
+GIB = 2**30
+WORKLOADS = ["ctc", "rnnt", "speechlm"]
+
+
+def measured_steps(workload):
+    """(signature, peak, start, whether it ran out of memory) for each step."""
+    with (Path(__file__).parents[1] / "data/h100-steps.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row.pop("workload") == workload]
+    rows = [{key: int(float(value)) for key, value in row.items()} for row in rows]
+    signatures = [Signature(row["batch_size"], row["max_frames"], row["max_tokens"]) for row in rows]
+    return [
+        (s, r["peak_allocated"], r["start_allocated"], r["oom"] == 1) for s, r in zip(signatures, rows, strict=True)
+    ]
+
+
+def model_of(steps, *, with_start=True):
+    model = MemoryModel()
+    for signature, peak_bytes, start_bytes, oom in steps:
+        model.observe(signature, peak_bytes, start_bytes if with_start else None, oom=oom)
+        model.predict(signature)
+    return model
+
+
+def truth(signature):
+    return GIB + signature.batch_size * signature.frames * (40_000 + 900 * signature.tokens)
+
+
+def random_signatures(count, seed=0):
+    rng = random.Random(seed)
+    return [Signature(rng.randint(4, 90), rng.randint(200, 1700), rng.randint(20, 110)) for _ in range(count)]
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize("with_start", [True, False])
+def test_twenty_steps_predict_the_rest(workload, with_start):
+    steps = measured_steps(workload)
+    model = model_of(steps[:20], with_start=with_start)
+    rest = [(model.predict(signature), peak_bytes) for signature, peak_bytes, _, oom in steps[20:] if not oom]
+    assert statistics.median(abs(predicted / peak_bytes - 1) for predicted, peak_bytes in rest) < 0.005
+    large = [pair for pair in rest if pair[1] > max(peak_bytes for _, peak_bytes in rest) / 2]
+    assert len(large) > 10
+    assert max(peak_bytes / predicted - 1 for predicted, peak_bytes in large) < model.margin < 0.04
+
+
+def test_a_leak_is_not_learned_as_shape():
+    model = MemoryModel()
+    for step, signature in enumerate(sorted(random_signatures(40), key=truth)):
+        model.observe(signature, truth(signature) + step * GIB // 4, step * GIB // 4)
+    small = Signature(2, 100, 10)
+    assert model.predict(small) == pytest.approx(truth(small) + 39 * GIB // 4, rel=0.002)
+
+
+def test_the_optimizers_phase_is_a_floor_of_its_own():
+    model = MemoryModel()
+    for signature in random_signatures(20):
+        model.observe(signature, truth(signature), 0, optimizer_peak_bytes=6 * GIB)
+    assert model.predict(Signature(1, 100, 10)) == 6 * GIB
+    assert model.predict(Signature(200, 1000, 80)) == pytest.approx(truth(Signature(200, 1000, 80)), rel=0.002)
+
+
+def test_small_batches_under_another_peak_do_not_flatten_the_slope():
+    model = MemoryModel()
+    for signature in random_signatures(60):
+        model.observe(signature, max(truth(signature), 7 * GIB))
+    assert model.predict(Signature(2, 300, 30)) == 7 * GIB
+    assert model.predict(Signature(300, 1000, 80)) == pytest.approx(truth(Signature(300, 1000, 80)), rel=0.01)
+
+
+def test_batches_packed_to_one_budget_are_not_taken_for_a_constant():
+    model, rng = MemoryModel(), random.Random(0)
+    model.fixed_bytes = GIB
+    for signature in random_signatures(200):
+        size = 20 * GIB // (truth(Signature(1, signature.frames, signature.tokens)) - GIB)
+        signature = Signature(size, signature.frames, signature.tokens)
+        model.observe(signature, int(truth(signature) * rng.gauss(1, 0.03)))
+    assert model.predict(Signature(400, 1000, 80)) == pytest.approx(truth(Signature(400, 1000, 80)), rel=0.1)
+
+
+def test_an_oom_is_only_a_lower_bound():
+    model = model_of([(signature, truth(signature), 0, False) for signature in random_signatures(20)])
+    model.observe(Signature(500, 1000, 80), 30 * GIB, oom=True)
+    assert model.predict(Signature(500, 1000, 80)) == pytest.approx(truth(Signature(500, 1000, 80)), rel=0.002)
+    alone = model_of([(Signature(500, 1000, 80), 30 * GIB, 0, True)])
+    assert alone.predict(Signature(500, 1000, 80)) == pytest.approx(30 * GIB, rel=0.01)
+
+
+@pytest.mark.parametrize("factor", [0.6, 1.5])
+def test_it_follows_a_model_that_changes(factor):
+    model = model_of([(signature, truth(signature), 0, False) for signature in random_signatures(200)])
+    for signature in random_signatures(8, seed=1):
+        model.observe(signature, int(factor * truth(signature)))
+        model.predict(signature)
+    assert model.shifts == 1
+    assert model.predict(Signature(60, 1000, 80)) == pytest.approx(factor * truth(Signature(60, 1000, 80)), rel=0.02)
+
+
+def test_one_odd_length_is_no_change():
+    signatures = [s for s in random_signatures(200) if not 700 < s.frames < 1100]
+    model = model_of([(signature, truth(signature), 0, False) for signature in signatures])
+    for _ in range(10):
+        model.observe(Signature(50, 900, 60), 2 * truth(Signature(50, 900, 60)))
+        model.predict(Signature(50, 900, 60))
+    assert model.shifts == 0
+    assert model.predict(Signature(60, 1400, 80)) == pytest.approx(truth(Signature(60, 1400, 80)), rel=0.01)
+
+
+def test_it_needs_a_step():
+    with pytest.raises(ValueError, match="observe"):
+        MemoryModel().predict(Signature(1, 1, 1))

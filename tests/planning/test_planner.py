@@ -1,0 +1,110 @@
+"""The planner, the budget and the packer together, on a card simulated from steps that were measured on an H100."""
+
+import statistics
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from benchmarks.lengths import draw_lengths
+from memguard import MemoryBatchSampler, Signature
+from memguard.meters.meter import Card
+from memguard.planning.budget import Budget
+from memguard.planning.planner import Planner
+from memguard.planning.proposal import Proposal, Reason
+from tests.planning.test_model import GIB, measured_steps, model_of
+
+V100 = Card(int(31.75 * GIB), int(1.2 * GIB))
+LAG = 9  # Four workers, two batches each, and Lightning's one.
+
+
+@dataclass
+class Step:
+    draw: object
+    budget_use: float
+    fits: bool
+
+
+def simulate(workload="speechlm", lengths="librispeech", steps=300, noise=0.0, card_at=lambda step: V100, retries=None):
+    real, rng = model_of(measured_steps(workload)), np.random.default_rng(0)
+    sampler = MemoryBatchSampler(*draw_lengths(lengths, 40_000).T, shuffle=True, buffer_size=40_000)
+    feed, budget = sampler.feed, Budget(0.85, V100)
+    feed.steer()
+    planner, batches = Planner(feed.buckets, feed.plan, budget), iter(sampler)
+    history, changes = [], []
+    for step in range(steps):
+        while len(feed.draws) <= LAG:
+            if next(batches, None) is None:
+                waiting, batches = list(feed.draws), iter(sampler)
+                feed.draws.extend(waiting)
+        draw = feed.draws.popleft()
+        budget.update(card_at(step), real.start_bytes)
+        step_bytes = int(real.fit.step_bytes(draw.shape) * rng.normal(1, noise))
+        used_bytes = V100.capacity_bytes - budget.hard_room_bytes + step_bytes
+        history.append(Step(draw, used_bytes / (0.85 * V100.capacity_bytes), step_bytes <= budget.hard_room_bytes))
+        budget.note_step(retried=retries is not None and retries(step, history[-1].budget_use))
+        planner.observe(draw.shape, step_bytes)
+        if (step % 2 == 0 or planner.is_urgent) and (change := planner.adopt(planner.propose())):
+            feed.schedule(change.plan)
+            changes.append((step, change))
+    return history, changes
+
+
+def use(history):
+    return statistics.mean(step.budget_use for step in history)
+
+
+@pytest.mark.parametrize(("lengths", "most_padding"), [("librispeech", 0.10), ("ami", 0.22)])
+def test_it_grows_within_a_hundred_steps_packs_well_and_then_rests(lengths, most_padding):
+    history, changes = simulate(lengths=lengths, steps=220)
+    assert max(step.budget_use for step in history) <= 1
+    assert use(history[85:100]) > 0.95
+    assert use(history[100:]) > 0.95
+    assert sum(step > 110 for step, _ in changes) <= 1
+    draws = [step.draw for step in history[100:]]
+    padded = sum(draw.shape.batch_size * draw.shape.tokens for draw in draws)
+    assert 1 - sum(sum(draw.tokens) for draw in draws) / padded < most_padding
+
+
+def test_when_the_samplers_lengths_are_only_a_guide():
+    history, changes = simulate("rnnt", noise=0.03, steps=400)
+    assert all(step.fits for step in history)
+    assert statistics.mean(step.budget_use > 1 for step in history[100:]) < 0.02
+    assert use(history[150:]) > 0.88
+    assert sum(step > 200 for step, _ in changes) < 12
+
+
+def test_it_makes_way_for_another_process_and_moves_back():
+    crowded = Card(V100.capacity_bytes, V100.outside_bytes, 10 * GIB)
+    history, changes = simulate(card_at=lambda step: crowded if 110 <= step < 170 else V100, steps=250)
+    assert 0.95 < use(history[110 + LAG + 2 : 170]) <= 1
+    assert 0.95 < use(history[220:]) <= 1
+    assert [change.reason for step, change in changes if step >= 110] == [Reason.OTHER_PROCESS] * 2
+
+
+def test_it_backs_off_while_the_allocator_retries_and_comes_back():
+    history, changes = simulate(retries=lambda step, used: step < 220 and used > 0.95, steps=620)
+    assert 0.88 < use(history[190:220]) < 0.95
+    assert use(history[590:]) > 0.96
+    assert Reason.ALLOCATOR in {change.reason for _, change in changes}
+    assert sum(step > 110 for step, _ in changes) < 10
+
+
+@pytest.mark.parametrize("ranks", [64, 1024])
+def test_many_ranks_reach_one_plan_that_the_smallest_can_hold(ranks):
+    steps = measured_steps("rnnt")
+    real, lengths = model_of(steps), draw_lengths("librispeech", 2000)
+    feed = MemoryBatchSampler(*lengths.T, max_frames=10**6).feed
+    planners, wishes = [], []
+    for rank in range(ranks):
+        budget = Budget(0.85, Card(V100.capacity_bytes, V100.outside_bytes, 8 * GIB * (rank == 37) + rank * 2**20))
+        planners.append(planner := Planner(feed.buckets, feed.plan, budget))
+        for signature, peak_bytes, start_bytes, _ in steps[1 + rank % 50 :][:14]:
+            planner.observe(signature, peak_bytes - start_bytes)
+        wishes.append(planner.propose(leads=rank == 0).to_array())
+    assert {len(wish) for wish in wishes} == {Proposal.length(len(feed.buckets))}
+    agreed = Proposal.from_array(np.min(wishes, axis=0), len(feed.buckets))
+    (plan,) = {planner.adopt(agreed).plan for planner in planners}
+    for frames, tokens in feed.buckets.usual:
+        step_bytes = real.fit.step_bytes(Signature(plan.batch_size(frames, tokens), frames, tokens))
+        assert 0.85 < step_bytes / planners[37]._budget.room_bytes <= 1
