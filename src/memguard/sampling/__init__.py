@@ -1,0 +1,1 @@
+"""One packer, and the Lhotse and torch samplers around it."""

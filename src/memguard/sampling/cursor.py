@@ -1,0 +1,77 @@
+"""A place in an epoch, as plain data."""
+
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memguard.planning.plan import Plan
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """The pool as it was last cut, how it was cut, and how many of the steps cut from it are taken.
+
+    The pool is named by positions in the stream, so the cursor holds under any later plan or number of ranks.
+    """
+
+    epoch: int
+    seed: int
+    world_size: int
+    plan: Plan
+    #: How many times the pool was cut, and how many steps were drawn, before this cut.
+    cuts: int
+    first_step: int
+    #: How many examples the stream had given. Bit i of ``waiting`` is set if example ``read - 1 - i`` is in the pool.
+    read: int
+    waiting: str
+    #: Of the pool's examples. It shows whether the stream is still the same.
+    checksum: int
+    #: ``waiting``, less the steps taken. It holds even if another release, or another NumPy, cuts the pool otherwise.
+    left: str
+    taken: int = 0
+    #: No step of the epoch is left.
+    done: bool = False
+
+    @property
+    def step(self) -> int:
+        """The number of the next step."""
+        return self.first_step + self.taken
+
+    @property
+    def fingerprint(self) -> int:
+        """The same on all ranks that have taken the same examples of the same data."""
+        return zlib.crc32(repr((self.checksum, self.seed, self.epoch, self.taken, self.left)).encode())
+
+    def positions(self, packed: str) -> set[int]:
+        """The positions in ``waiting`` or ``left``."""
+        return set((self.read - 1 - np.flatnonzero(_unpack(packed))).tolist())
+
+    def after_step(self, positions: Iterable[int], *, done: bool) -> "Cursor":
+        bits = _unpack(self.left)
+        bits[self.read - 1 - np.fromiter(positions, dtype=np.int64)] = 0
+        return replace(self, taken=self.taken + 1, left=_pack(bits), done=done)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**vars(self), "plan": self.plan.to_dict()}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Cursor":
+        return cls(**{**data, "plan": Plan.from_dict(data["plan"])})
+
+
+def pack_positions(positions: Sequence[int], read: int) -> str:
+    bits = np.zeros(read - min(positions, default=read), dtype=np.uint8)
+    bits[read - 1 - np.array(positions, dtype=np.int64)] = 1
+    return _pack(bits)
+
+
+def _pack(bits: NDArray[np.uint8]) -> str:
+    return np.packbits(bits).tobytes().hex()
+
+
+def _unpack(packed: str) -> NDArray[np.uint8]:
+    return np.unpackbits(np.frombuffer(bytes.fromhex(packed), dtype=np.uint8))

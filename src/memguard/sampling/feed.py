@@ -1,0 +1,295 @@
+"""What both samplers are inside: epochs, ranks, saved state, and the controls that the guard steers by."""
+
+import copy
+import os
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
+
+from memguard.batches.signature import Example
+from memguard.errors import FileFormatError, MemGuardError
+from memguard.planning.buckets import Buckets
+from memguard.planning.plan import Ceiling, Plan
+from memguard.sampling.board import Board
+from memguard.sampling.cursor import Cursor
+from memguard.sampling.lookback import Drawn, Lookback
+from memguard.sampling.recipe import Recipe, Source
+from memguard.sampling.stream import Draw, Stream, StreamChangedError
+
+T = TypeVar("T")
+
+STATE_VERSION = 1
+_OPENING_SIZE = 16
+_LEAST_BUFFER, _MOST_BUFFER, _BUFFER_SECONDS = 20_000, 64_000, 70 * 3600
+
+
+class Feed(Generic[T]):
+    def __init__(self, source: Source[T], recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.epoch = 0
+        #: Set by the guard where this feed is copied into DataLoader workers.
+        self.board: Board | None = None
+        #: Draws that have not reached the guard yet, and examples that it has not heard were set apart.
+        self.draws: deque[Draw] = deque()
+        self.set_aside: list[Example] = []
+        self.is_steered = False
+        #: The last batch pads the epoch's last step with an example that another rank has too.
+        self.is_repeat = False
+        #: Set by the guard: where each new pass goes on from, and what spares reading up to there.
+        self.anchor: Cursor | None = None
+        self.lookback: Lookback[T] = Lookback()
+        #: Set by the guard. It tells the Trainer's own pass from one that the user's code makes beside it.
+        self.is_trainers_pass: Callable[[], bool] | None = None
+        self._source = source
+        self._plan: Plan | None = None
+        self._scheduled: deque[tuple[int, Plan]] = deque()
+        self._resume_at: Cursor | None = None
+        self._stream: Stream[T] | None = None
+        self._is_fresh = self._has_ended = False
+
+    @cached_property
+    def buckets(self) -> Buckets:
+        recipe = self.recipe
+        lengths = list(map(self._source.measure, islice(self._source.sample(), recipe.sample_size)))
+        edges = recipe.frozen.edges if recipe.frozen else recipe.edges
+        return Buckets.estimate(lengths, recipe.num_buckets, edges, recipe.frames_per_second)
+
+    @property
+    def buffer_size(self) -> int:
+        """Short cuts make few, large batches, so it takes more of them to have several token groups a bucket."""
+        recipe = self.recipe
+        if recipe.buffer_size or not recipe.frames_per_second:
+            return recipe.buffer_size or _MOST_BUFFER
+        fitting = _BUFFER_SECONDS * recipe.frames_per_second // self.buckets.mean_frames
+        return min(max(fitting, _LEAST_BUFFER), _MOST_BUFFER)
+
+    @property
+    def plan(self) -> Plan:
+        """The newest plan, whether or not it has taken effect."""
+        if self._plan is None:
+            self._plan = self._opening_plan()
+        return self._plan
+
+    @property
+    def next_step(self) -> int:
+        """The first step that a new plan can change. Drawing the end settles that too, by dropping what is left."""
+        return self._stream.step + self._has_ended if self._stream and not self._is_fresh else 0
+
+    @property
+    def cursor(self) -> Cursor | None:
+        """The place just after the last draw."""
+        cursor = self._resume_at if self._stream is None or self._is_fresh else self._stream.cursor
+        return cursor if cursor and cursor.epoch == self.epoch else None
+
+    def placement(self) -> tuple[int, int]:
+        """World size and rank. They are read late, since a script builds its sampler before Lightning starts ranks."""
+        if dist.is_available() and dist.is_initialized():
+            found = dist.get_world_size(), dist.get_rank()
+        else:
+            found = (int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])) if _in_a_launcher() else (1, 0)
+        world_size = self.recipe.world_size or found[0]
+        rank = self.recipe.rank if self.recipe.rank is not None else found[1] if world_size > 1 else 0
+        if rank >= world_size:
+            raise ValueError(f"{self.recipe.name} has rank={rank}, which must be below world_size={world_size}.")
+        return world_size, rank
+
+    def steer(self) -> None:
+        """Come under a guard, from the opening plan."""
+        self.is_steered, self._stream, self.anchor = True, None, None
+        if self._resume_at is None:
+            self._plan = None
+        self._scheduled.clear()
+
+    def release(self) -> None:
+        """Go on alone, with the last plan."""
+        self.is_steered, self.lookback = False, Lookback()
+        self.board = self.anchor = self.is_trainers_pass = None
+        self.draws.clear()
+
+    def schedule(self, plan: Plan, step: int = 0) -> None:
+        """Follow ``plan`` from ``step`` of this epoch on, and in later epochs."""
+        self._plan = plan
+        if self._stream is not None:
+            self._scheduled.append((step, plan))
+
+    def resume(self, cursor: Cursor) -> None:
+        """Make the next pass go on from ``cursor``."""
+        self._resume_at, self._stream, self.epoch = cursor, None, cursor.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch and self._stream is None:
+            self._resume_at = None
+        self.epoch = epoch
+
+    def side_pass(self) -> Iterator[list[T]] | None:
+        """The epoch on a stream of its own, if a pass that began now would disturb the Trainer's."""
+        if self.is_trainers_pass is None or self.is_trainers_pass():
+            return None
+        side = copy.copy(self)
+        side.draws, side._scheduled, side._resume_at = deque(), deque(), None
+        side._source = self._source.twin()
+        side.release()
+        return iter(side.next_batch, None)
+
+    def start(self) -> None:
+        """Begin a pass. A DataLoader may call this twice before it draws."""
+        if self.board is not None and (worker := get_worker_info()) is not None:
+            self._plan, epoch, cursors = self.board.read()
+            self.epoch = max(self.epoch, epoch)
+            self._resume_at, self.anchor = None, cursors.get(worker.id)
+        self._scheduled.clear()
+        self.draws.clear()
+        if self.lookback.rewind(self.anchor if self._stream else None):
+            self.schedule(self.plan)
+            return
+        self._resume_at = self._resume_at or self.anchor
+        self._stream, self._is_fresh, self._has_ended = self._open(self._resume_at), True, False
+
+    def next_batch(self) -> list[T] | None:
+        if self._stream is None:
+            self.start()
+        if self._is_fresh:
+            self._seek()
+        drawn = self.lookback.again() or self._draw()
+        if drawn is None:
+            return None
+        self.is_repeat = drawn.draw.is_repeat
+        if self.is_steered:
+            self.draws.append(drawn.draw)
+            self.set_aside += drawn.set_aside
+        return drawn.items
+
+    def _draw(self) -> Drawn[T] | None:
+        assert self._stream is not None
+        stream = self._stream
+        if self.board is not None and get_worker_info() is not None and self.board.has_news():
+            self.schedule(self.board.read()[0])
+        while self._scheduled and self._scheduled[0][0] <= stream.step:
+            stream.use(self._scheduled.popleft()[1])
+        found, set_aside = stream.draw(), self._account_for_losses(stream)
+        if found is not None:
+            self.lookback.keep(drawn := Drawn(*found, set_aside))
+            return drawn
+        self._has_ended, self.set_aside = True, self.set_aside + set_aside
+        if self.is_steered and stream.step == 0 and get_worker_info() is None:
+            # Lightning would go through empty epochs for ever, on its way to max_steps.
+            raise MemGuardError(f"{self.recipe.name} has no examples: its data are empty, or all were left out.")
+        return None
+
+    def state_dict(self, cursor: Cursor | None) -> dict[str, Any]:
+        return {
+            "version": STATE_VERSION,
+            "epoch": self.epoch,
+            "buckets": vars(self.buckets),
+            "plan": self.plan.to_dict(),
+            "cursor": cursor and cursor.to_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        """Returns whether the saved plan was taken, which it is unless the sampler's arguments now rule it out."""
+        if state.get("version") != STATE_VERSION:
+            raise FileFormatError(
+                f"This {self.recipe.name} state has format {state.get('version')!r}, not {STATE_VERSION}. "
+                "It is from another sampler, or from a newer memguard."
+            )
+        recipe, saved, plan = self.recipe, Buckets.from_dict(state["buckets"]), Plan.from_dict(state["plan"])
+        takes_plan = recipe.frozen is None and (saved.edges == self.buckets.edges or self._keeps_edges(saved))
+        if takes_plan:
+            self.buckets = saved
+            is_same_kind = plan.ceiling.sets_batches == recipe.ceiling.sets_batches
+            self.schedule(replace(plan, ceiling=recipe.ceiling) if is_same_kind else self._opening_plan())
+        self.epoch, self._resume_at, self._stream = state["epoch"], None, None
+        if state["cursor"] is not None:
+            self.resume(Cursor.from_dict(state["cursor"]))
+        return takes_plan
+
+    def __getstate__(self) -> dict[str, Any]:
+        # An open stream cannot be pickled.
+        return {**vars(self), "_stream": None, "_resume_at": self.cursor, "is_trainers_pass": None}
+
+    def _keeps_edges(self, saved: Buckets) -> bool:
+        """Estimates from a shuffled stream differ a little at each start, and what was learned holds all the same."""
+        is_same_unit = saved.frames_per_second == self.recipe.frames_per_second
+        return is_same_unit and self.recipe.edges is None and len(saved) == len(self.buckets)
+
+    def _opening_plan(self) -> Plan:
+        recipe = self.recipe
+        if recipe.frozen is not None:
+            return replace(recipe.frozen, ceiling=recipe.frozen.ceiling.within(recipe.ceiling))
+        plan = Plan.opening(self.buckets.edges, recipe.ceiling)
+        if recipe.ceiling.sets_batches:
+            return plan
+        if self.is_steered:  # About one of the longest examples, or the like in short ones.
+            reach_frames = (self.buckets.usual[-1][0],) * len(self.buckets)
+            return replace(plan, reach_frames=reach_frames, reach_size=_OPENING_SIZE)
+        if recipe.ceiling != Ceiling(quadratic_frames=recipe.ceiling.quadratic_frames):
+            return plan
+        raise MemGuardError(
+            f"{recipe.name} does not know how large a batch may be. Give it {recipe.ceiling_name}= or plan=, or make "
+            "it the sampler of the only training DataLoader of a Trainer with a MemGuard callback (on a CPU, one with "
+            "memory_limit=)."
+        )
+
+    @property
+    def reads_its_own(self) -> bool:
+        """Whether other processes run copies of this feed that must not see the same order."""
+        return get_worker_info() is not None or (self.placement()[0] == 1 and _has_peers())
+
+    def _open(self, cursor: Cursor | None) -> Stream[T]:
+        world_size, rank = self.placement()
+        settings = replace(self.recipe.settings, world_size=world_size, rank=rank, buffer_size=self.buffer_size)
+        if world_size > 1 and not self.recipe.has_fixed_seed:
+            raise MemGuardError(
+                f"{self.recipe.name} shares its data among {world_size} ranks, so all need the same integer seed. "
+                "If each rank reads its own data, pass world_size=1 and rank=0."
+            )
+        worker = get_worker_info()
+        if settings.sync_buckets and self.reads_its_own:
+            settings = replace(settings, shared_seed=worker.id if worker else 0)
+        epoch, seed = (cursor.epoch, cursor.seed) if cursor else (self.epoch, self._source.resolve_seed())
+        return Stream(self._source.items(epoch, seed), self._source, settings, self.plan, epoch, seed)
+
+    def _seek(self) -> None:
+        assert self._stream is not None
+        cursor, self._resume_at, self._is_fresh = self._resume_at, None, False
+        if cursor is None:
+            return
+        try:
+            self._stream.seek(cursor)
+        except StreamChangedError:
+            warnings.warn(
+                f"{self.recipe.name} cannot find its place in epoch {cursor.epoch}: the data, or their order, are not "
+                "those of the checkpoint. The epoch starts again, so its first examples are trained twice. To resume "
+                "exactly, read the data in an order that depends only on the seed and the epoch.",
+                stacklevel=2,
+            )
+            self._stream = self._open(None)
+
+    def _account_for_losses(self, stream: Stream[T]) -> list[Example]:
+        """Returns what the guard is to hear was set aside."""
+        if not (stream.set_aside or stream.dropped):
+            return []
+        self._source.discard([item for item, _ in stream.set_aside] + stream.dropped)
+        examples = [example for _, example in stream.set_aside]
+        stream.set_aside, stream.dropped = [], []
+        if self.is_steered:
+            return examples
+        if examples:
+            ids = ", ".join(ascii(example.id) for example in examples)
+            warnings.warn(f"{self.recipe.name} left out what its plan says can never fit: {ids}", stacklevel=2)
+        return []
+
+
+def _in_a_launcher() -> bool:
+    return "WORLD_SIZE" in os.environ and "RANK" in os.environ
+
+
+def _has_peers() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1

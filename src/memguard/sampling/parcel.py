@@ -1,0 +1,61 @@
+"""Getting each draw from a sampler inside a DataLoader worker to the guard, along with its batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils.pin_memory import pin_memory  # What the DataLoader would have applied to a bare batch.
+
+from memguard.batches.containers import Kind, children, kind, rebuild
+from memguard.batches.signature import Example
+from memguard.sampling.feed import Feed
+from memguard.sampling.stream import Draw
+
+
+class HasFeed(Protocol):
+    feed: Feed[Any]
+
+
+@dataclass(frozen=True)
+class Parcel:
+    batch: Any
+    draw: Draw
+    set_aside: list[Example]
+    worker: int
+
+    def pin_memory(self) -> "Parcel":
+        return replace(self, batch=pin_memory(self.batch))
+
+
+def point_at_sampler(dataset: Any) -> None:
+    """Lhotse's wrapper keeps one iterator, which a pass beside the Trainer's replaces. It has no public setter."""
+    if hasattr(dataset, "_sampler_iter"):
+        dataset._sampler_iter = dataset.sampler
+
+
+def unpack(batch: Any) -> tuple[Any, Parcel | None]:
+    """Lightning nests a batch as the user nested its DataLoader, as in ``{"speech": loader}``."""
+    if isinstance(batch, Parcel):
+        return batch.batch, batch
+    if kind(batch) in (Kind.MAPPING, Kind.SEQUENCE) and len(batch) == 1:
+        ((key, child),) = children(batch)
+        inner, parcel = unpack(child)
+        if parcel is not None:
+            return rebuild(batch, {key: inner}), parcel
+    return batch, None
+
+
+@dataclass(frozen=True)
+class PackParcel:
+    """A ``collate_fn``. It travels to a worker together with the dataset, so ``sampler`` is that worker's copy."""
+
+    collate_fn: Callable[[Any], Any]
+    sampler: HasFeed
+
+    def __call__(self, batch: Any) -> Parcel:
+        feed, worker = self.sampler.feed, get_worker_info()
+        draw = feed.draws.pop()
+        feed.draws.clear()
+        set_aside, feed.set_aside = feed.set_aside, []
+        return Parcel(self.collate_fn(batch), draw, set_aside, worker.id if worker else 0)

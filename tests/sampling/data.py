@@ -1,0 +1,31 @@
+"""Real Lhotse cuts with made-up lengths, and a dataset for the toy model."""
+
+import torch
+from lhotse import CutSet, MonoCut, SupervisionSegment
+
+from tests.toy import Utterances, collate
+
+
+def make_cuts(sizes):
+    def cut(index, frames, tokens):
+        supervision = SupervisionSegment(str(index), "r", 0, frames / 100, text="a" * tokens)
+        return MonoCut(str(index), 0, frames / 100, 0, supervisions=[supervision])
+
+    return CutSet.from_cuts(cut(index, *size) for index, size in enumerate(sizes))
+
+
+def lazy_cuts(sizes, folder):
+    make_cuts(sizes).to_file(folder / "cuts.jsonl")
+    return CutSet.from_jsonl_lazy(folder / "cuts.jsonl")
+
+
+def row_of(cut):
+    return int(cut.id.split("_")[0])
+
+
+class FromCuts(torch.utils.data.Dataset):
+    def __init__(self, sizes):
+        self.utterances = Utterances(sizes)
+
+    def __getitem__(self, cuts):
+        return collate([self.utterances[row_of(cut)] for cut in cuts])

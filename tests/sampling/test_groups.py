@@ -1,0 +1,54 @@
+"""Groups within buckets follow what padding costs."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks.lengths import draw_lengths
+from memguard.planning.buckets import Buckets
+from memguard.planning.plan import COST_SCALE, Ceiling, Plan
+from memguard.sampling import packer
+from memguard.sampling.groups import group_edges
+
+FRAMES, TOKENS = draw_lengths("ami", count=20_000).T
+EDGES = Buckets.estimate(list(zip(FRAMES.tolist(), TOKENS.tolist(), strict=True)), 10).edges
+CTC, TRANSDUCER, TEXT_ONLY = (0, 100, 0, 0, 0, 0), (0, 100, 0, 0, 1, 0), (0, 0, 2000, 0, 0, 0)
+
+
+def plan_for(costs, **ceiling):
+    plan = replace(Plan.opening(EDGES, Ceiling(**ceiling)), costs=tuple(cost * COST_SCALE for cost in costs))
+    return replace(plan, limit_bytes=(30 * plan.cost(1000, 50) // COST_SCALE,) * (len(EDGES) + 1))
+
+
+def padded_cost(plan, edges):
+    order = packer.line_up(FRAMES, TOKENS, edges, np.random.default_rng(0), packer.NOISE_IN_PART)
+    batches, shapes = packer.cut(order.tolist(), FRAMES.tolist(), TOKENS.tolist(), plan)
+    return sum(len(batch) * plan.cost(*shape) for batch, shape in zip(batches, shapes, strict=True))
+
+
+@pytest.mark.parametrize("costs", [CTC, TRANSDUCER])
+def test_where_frames_cost_most_narrower_groups_pad_less(costs):
+    plan = plan_for(costs)
+    edges = group_edges(FRAMES, TOKENS, plan)
+    assert set(EDGES) < set(edges)
+    assert padded_cost(plan, edges) < 0.95 * padded_cost(plan, EDGES)
+
+
+def test_the_more_tokens_cost_the_fewer_the_groups():
+    ctc, transducer, text_only = (group_edges(FRAMES, TOKENS, plan_for(c)) for c in (CTC, TRANSDUCER, TEXT_ONLY))
+    assert len(ctc) > len(transducer) > len(text_only) == len(EDGES)
+
+
+def test_a_group_holds_two_batches_or_more():
+    plan = plan_for(CTC)
+    edges = group_edges(FRAMES, TOKENS, plan)
+    counts = np.bincount(np.searchsorted(edges, FRAMES))
+    tops = [*edges, int(FRAMES.max())]
+    for count, top in zip(counts, tops, strict=True):
+        bucket_top = min(edge for edge in (*EDGES, tops[-1]) if edge >= top)
+        assert count >= 2 * plan.batch_size(bucket_top, 0)
+
+
+def test_batches_that_the_user_sized_keep_their_buckets():
+    assert group_edges(FRAMES, TOKENS, plan_for(CTC, frames=30_000)) == list(EDGES)
