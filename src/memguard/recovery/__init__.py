@@ -1,0 +1,1 @@
+"""Running one batch as pieces, with the gradient of the whole."""

@@ -1,0 +1,139 @@
+"""Dividing a batch into parts, by its layout or by the user's functions."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from memguard.batches.registry import examples_of, signature_of, take
+from memguard.batches.signature import Example, Signature
+from memguard.batches.tensors import copy_batch
+from memguard.errors import MemGuardError, UnknownLayoutError
+
+Cost = Callable[[Signature], float]
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of a batch's examples. Its tensors are made anew for each attempt, which may then edit them."""
+
+    rows: tuple[int, ...]
+    examples: tuple[Example, ...]
+    build: Callable[[], Any]
+    #: The whole batch, from which the rows are taken.
+    root: Any
+
+    @property
+    def signature(self) -> Signature:
+        return Signature.holding(self.examples)
+
+
+@dataclass(frozen=True)
+class Splitter:
+    signature_fn: Callable[[Any], Signature] | None = None
+    split_fn: Callable[[Any, int], Sequence[Any]] | None = None
+    trims_start: bool = True
+
+    def signature(self, batch: Any) -> Signature:
+        """Raises ``UnknownLayoutError`` if there is no telling."""
+        if self.signature_fn is None:
+            return signature_of(batch)
+        signature = self.signature_fn(batch)
+        if not isinstance(signature, Signature):
+            raise TypeError(f"signature_fn returned a {type(signature).__name__}. It must return a memguard.Signature.")
+        # Its sizes may be tensors or numpy's integers, which neither hash by value nor go into JSON.
+        sizes = int(signature.batch_size), int(signature.frames), int(signature.tokens)
+        return Signature(*sizes, unit=signature.unit)
+
+    def whole(self, batch: Any) -> Part:
+        examples = self.examples(batch)
+        return Part(tuple(range(len(examples))), examples, partial(copy_batch, batch), batch)
+
+    def examples(self, batch: Any) -> tuple[Example, ...]:
+        if self.signature_fn is None:
+            return tuple(examples_of(batch))
+        size = self.signature(batch).batch_size
+        if size == 1:
+            singles = [batch]
+        elif self.split_fn is not None:
+            singles = self._singles(batch, size)
+        elif len(examples_of(batch)) == size:
+            singles = [take(batch, [row]) for row in range(size)]
+        else:
+            raise UnknownLayoutError("signature_fn counts other examples than memguard does. Give split_fn= too.")
+        return tuple(Example(signature.frames, signature.tokens) for signature in map(self.signature, singles))
+
+    def divide(self, part: Part, cost: Cost, limit: float) -> list[Part]:
+        """Two or more parts, of like examples, that each cost at most ``limit``. The costliest examples come first."""
+        if self.split_fn is not None:
+            count = math.ceil(cost(part.signature) / max(limit, 1e-9))
+            parts = self._by_split_fn(part, min(max(count, 2), len(part.rows)))
+            return sorted(parts, key=lambda piece: -cost(replace(piece.signature, batch_size=1)))
+        costs = [cost(Signature(1, example.frames, example.tokens)) for example in part.examples]
+        groups: list[list[int]] = []
+        frames = tokens = 0
+        for place in sorted(range(len(costs)), key=lambda place: -costs[place]):
+            example = part.examples[place]
+            frames, tokens = max(frames, example.frames), max(tokens, example.tokens)
+            size = len(groups[-1]) + 1 if groups else len(costs)
+            # An example twice as costly as the next would pad all that joined it, and may not fit at all.
+            towers = len(groups) == 1 and size == 2 and max(costs) > 2 * costs[place]
+            if size == len(costs) or towers or cost(Signature(size, frames, tokens)) > limit:
+                groups.append([])
+                frames, tokens = example.frames, example.tokens
+            groups[-1].append(place)
+        if len(groups[-1]) == 1 and len(groups[-2]) > 2:  # BatchNorm refuses a single row, and squeeze() misreads it.
+            groups[-1].append(groups[-2].pop())
+        return [self._select(part, group) for group in groups]
+
+    def singles(self, part: Part) -> list[Part]:
+        if len(part.rows) == 1:
+            return [part]
+        return [single for piece in self.divide(part, lambda _: 1.0, 0.0) for single in self.singles(piece)]
+
+    def pairs(self, part: Part) -> list[Part]:
+        """Small parts that each hold short examples of unlike lengths."""
+        if self.split_fn is not None:
+            return [piece for piece in self._by_split_fn(part, len(part.rows) // 2) if len(piece.rows) > 1]
+        examples = part.examples
+        usual_tokens = sorted(example.tokens for example in examples)[len(examples) // 2]
+        places = [place for place in range(len(examples)) if examples[place].tokens <= 3 * usual_tokens]
+        places = sorted(places, key=lambda place: examples[place].frames)[: max(len(places) * 3 // 4, 2)]
+        places.sort(key=lambda place: (examples[place].tokens, examples[place].frames))
+        return [self._select(part, [places[i], places[-1 - i]]) for i in range(len(places) // 2)]
+
+    def _select(self, part: Part, places: list[int]) -> Part:
+        places = sorted(places)
+        rows = tuple(part.rows[place] for place in places)
+        build = partial(take, part.root, rows, trims_start=self.trims_start)
+        return Part(rows, tuple(part.examples[place] for place in places), build, part.root)
+
+    def _by_split_fn(self, part: Part, count: int) -> list[Part]:
+        if count < 2:
+            return [part]
+        parts, start = [], 0
+        for piece in self._split(part.build(), count, len(part.rows)):
+            examples = self.examples(piece)
+            parts.append(
+                Part(part.rows[start : start + len(examples)], examples, partial(copy_batch, piece), part.root)
+            )
+            start += len(examples)
+        return parts
+
+    def _singles(self, batch: Any, size: int) -> list[Any]:
+        if size == 1:
+            return [batch]
+        pieces = self._split(batch, size, size)
+        return [single for piece in pieces for single in self._singles(piece, self.signature(piece).batch_size)]
+
+    def _split(self, batch: Any, count: int, size: int) -> list[Any]:
+        assert self.split_fn is not None
+        pieces = list(self.split_fn(batch, count))
+        sizes = [self.signature(piece).batch_size for piece in pieces]
+        if sum(sizes) != size or max(sizes) == size:
+            raise MemGuardError(
+                f"split_fn was asked for {count} pieces of a batch of {size}, and returned pieces of {sizes}. "
+                "It must return two or more that together hold every example once."
+            )
+        return [piece for piece, piece_size in zip(pieces, sizes, strict=True) if piece_size]
