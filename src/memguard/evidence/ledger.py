@@ -1,0 +1,150 @@
+"""The run's totals: overall, by signature and by bucket. Its size is bounded, however long the run."""
+
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field, replace
+from statistics import median
+
+from memguard.batches.signature import Signature
+
+MAX_SIGNATURES = 10_000
+
+
+@dataclass
+class Stats:
+    """This rank's counts."""
+
+    #: Training batches, whether whole or in pieces.
+    steps: int = 0
+    ooms: int = 0
+    #: Batches run in pieces, after an OOM or ahead of one.
+    splits: int = 0
+    skipped_examples: int = 0
+    peak_allocated_bytes: int = 0
+    peak_reserved_bytes: int = 0
+    examples: int = 0
+    allocator_retries: int = 0
+    plan_changes: int = 0
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """One training batch, as it went."""
+
+    #: The guard's own count of batches, from 0, and the Trainer's global step.
+    count: int
+    step: int
+    signature: Signature | None
+    resting_bytes: int
+    #: The peak of forward and backward, of the optimizer's step, and of the allocator's holdings in either.
+    batch_peak_bytes: int
+    optimizer_peak_bytes: int
+    peak_reserved_bytes: int
+    #: What was expected of forward and backward before the step ran.
+    predicted_bytes: int | None
+    outside_bytes: int
+    other_process_bytes: int
+    capacity_bytes: int
+    target_bytes: int
+    retries: int = 0
+    ooms: int = 0
+    #: 0 for a batch that ran whole.
+    pieces: int = 0
+    #: From the sampler: its bucket, the padded shape in its units, and the frames and tokens without padding.
+    bucket: int | None = None
+    shape: Signature | None = None
+    real_frames: int = 0
+    real_tokens: int = 0
+
+    @property
+    def peak_allocated_bytes(self) -> int:
+        return max(self.batch_peak_bytes, self.optimizer_peak_bytes)
+
+    @property
+    def share(self) -> float:
+        """How full the card was at the peak, counting all that was on it but the allocator's idle cache."""
+        return (self.peak_allocated_bytes + self.outside_bytes + self.other_process_bytes) / self.capacity_bytes
+
+
+@dataclass(slots=True)
+class SignatureRow:
+    """The highest peaks of the batches with one signature. For a batch that was split, they are its pieces'."""
+
+    signature: Signature
+    steps: int = 0
+    peak_allocated_bytes: int = 0
+    peak_reserved_bytes: int = 0
+    optimizer_peak_bytes: int = 0
+    ooms: int = 0
+    splits: int = 0
+    #: Of the first step with this signature, and the mean of the later ones.
+    first_seconds: float | None = None
+    repeat_seconds: float | None = None
+
+
+@dataclass
+class BucketRow:
+    steps: int = 0
+    ooms: int = 0
+    splits: int = 0
+    #: The latest steps, so that the row shows where the bucket settled.
+    latest: deque[StepRecord] = field(default_factory=lambda: deque(maxlen=5))
+
+    @property
+    def batch_size(self) -> float:
+        sizes = [shape.batch_size for record in self.latest if (shape := record.shape or record.signature)]
+        return median(sizes or [0])
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.stats = Stats()
+        #: By the sampler's bucket, or without a sampler by the power of two above the batch's frames.
+        self.buckets: dict[int, BucketRow] = {}
+        self.skipped_ids: deque[str] = deque(maxlen=10_000)
+        self._rows: OrderedDict[Signature, SignatureRow] = OrderedDict()
+
+    def table(self) -> list[SignatureRow]:
+        return [replace(self._rows[signature]) for signature in sorted(self._rows)]
+
+    def note_peaks(self, allocated_bytes: int, reserved_bytes: int) -> None:
+        self.stats.peak_allocated_bytes = max(self.stats.peak_allocated_bytes, allocated_bytes)
+        self.stats.peak_reserved_bytes = max(self.stats.peak_reserved_bytes, reserved_bytes)
+
+    def add(self, record: StepRecord) -> None:
+        shape = record.signature or record.shape
+        self.stats.steps += 1
+        self.stats.examples += shape.batch_size if shape else 0
+        self.stats.allocator_retries += record.retries
+        self.note_peaks(record.peak_allocated_bytes, record.peak_reserved_bytes)
+
+        key = record.bucket if record.bucket is not None else (shape.frames - 1).bit_length() if shape else -1
+        bucket = self.buckets.get(key) or self.buckets.setdefault(key, BucketRow())
+        bucket.latest.append(record)
+        rows: list[BucketRow | SignatureRow] = [bucket]
+        if record.signature is not None:
+            rows.append(row := self._row(record.signature))
+            row.peak_allocated_bytes = max(row.peak_allocated_bytes, record.peak_allocated_bytes)
+            row.peak_reserved_bytes = max(row.peak_reserved_bytes, record.peak_reserved_bytes)
+            row.optimizer_peak_bytes = max(row.optimizer_peak_bytes, record.optimizer_peak_bytes)
+        for total in rows:
+            total.steps += 1
+            total.ooms += record.ooms
+            total.splits += record.pieces > 0
+
+    def add_time(self, signature: Signature, seconds: float) -> bool:
+        """A step's time is known a little after its memory. Returns whether its shape was new."""
+        row = self._row(signature)
+        if row.first_seconds is None:
+            row.first_seconds = seconds
+            return True
+        mean = seconds if row.repeat_seconds is None else row.repeat_seconds
+        row.repeat_seconds = mean + (seconds - mean) / max(row.steps - 1, 1)
+        return False
+
+    def _row(self, signature: Signature) -> SignatureRow:
+        if signature not in self._rows:
+            self._rows[signature] = SignatureRow(signature)
+            if len(self._rows) > MAX_SIGNATURES:
+                self._rows.popitem(last=False)
+        self._rows.move_to_end(signature)
+        return self._rows[signature]

@@ -1,0 +1,72 @@
+"""What new shapes and allocator retries cost in time."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+_ENOUGH_STEPS = 3
+
+
+@dataclass
+class _Steps:
+    """The sums for a straight line through some steps' seconds against their work."""
+
+    count: int = 0
+    seconds: float = 0.0
+    work: int = 0
+    work_squared: int = 0
+    work_by_seconds: float = 0.0
+
+    def add(self, seconds: float, work: int) -> None:
+        self.count += 1
+        self.seconds += seconds
+        self.work += work
+        self.work_squared += work * work
+        self.work_by_seconds += work * seconds
+
+    def seconds_for(self, others: "_Steps") -> float:
+        """How long ``others`` would have taken at the pace of these."""
+        slope = self.seconds / self.work
+        if spread := self.count * self.work_squared - self.work**2:
+            # Part of a step's time is fixed, so half the work takes more than half as long.
+            slope = min(max((self.count * self.work_by_seconds - self.work * self.seconds) / spread, 0), slope)
+        return slope * others.work + (self.seconds - slope * self.work) * others.count / self.count
+
+
+class Pace:
+    """Compares steps by their time for the memory they use, which stands in for the work they do.
+
+    A new shape often brings a retry with it, so each is priced among steps that are alike in the other.
+    """
+
+    def __init__(self) -> None:
+        self.new_shapes = _Steps()
+        #: By whether the shape was new, and whether the allocator retried.
+        self._groups: dict[tuple[bool, bool], _Steps] = defaultdict(_Steps)
+
+    def add(self, seconds: float, step_bytes: int, *, is_new_shape: bool, retried: bool) -> None:
+        work = max(step_bytes, 1)
+        self._groups[is_new_shape, retried].add(seconds, work)
+        if is_new_shape:
+            self.new_shapes.add(seconds, work)
+
+    def summary(self) -> list[str]:
+        groups, both = self._groups, (False, True)
+        lines = (
+            self._cost("had a shape not seen before", [(groups[True, other], groups[False, other]) for other in both]),
+            self._cost("had allocator retries", [(groups[other, True], groups[other, False]) for other in both]),
+        )
+        return [line for line in lines if line]
+
+    def _cost(self, what: str, pairs: list[tuple[_Steps, _Steps]]) -> str | None:
+        comparable = [(these, usual) for these, usual in pairs if usual.count >= _ENOUGH_STEPS]
+        compared = sum(these.count for these, _ in comparable)
+        total_seconds = sum(group.seconds for group in self._groups.values())
+        if compared < _ENOUGH_STEPS or not total_seconds:
+            return None
+        excess = sum(these.seconds - usual.seconds_for(these) for these, usual in comparable) / compared
+        count = sum(these.count for these, _ in pairs)
+        if excess <= 0:
+            return f"{count} steps {what}, at no cost that shows."
+        return (
+            f"{count} steps {what}: {excess * 1000:+.1f} ms each, {excess * count / total_seconds:+.0%} of step time."
+        )
