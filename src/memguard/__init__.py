@@ -1,0 +1,53 @@
+"""Keep a speech training run from running out of GPU memory.
+
+Names load on first use, so that ``import memguard`` does not pay for torch, Lightning or Lhotse.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from memguard._version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from memguard.batches.layout import Layout as Layout
+    from memguard.batches.registry import register_layout as register_layout
+    from memguard.batches.registry import signature_of as signature_of
+    from memguard.batches.registry import split_batch as split_batch
+    from memguard.batches.signature import Example as Example
+    from memguard.batches.signature import Signature as Signature
+    from memguard.callback import MemGuard as MemGuard
+    from memguard.errors import MemGuardError as MemGuardError
+    from memguard.evidence.dump import Dump as Dump
+    from memguard.evidence.dump import load_dump as load_dump
+    from memguard.evidence.oom import is_oom as is_oom
+    from memguard.planning.model import MemoryModel as MemoryModel
+    from memguard.sampling.cuts import MemoryBucketingSampler as MemoryBucketingSampler
+    from memguard.sampling.indices import MemoryBatchSampler as MemoryBatchSampler
+
+_HOMES = {
+    "Dump": "evidence.dump",
+    "Example": "batches.signature",
+    "Layout": "batches.layout",
+    "MemGuard": "callback",
+    "MemGuardError": "errors",
+    "MemoryBatchSampler": "sampling.indices",
+    "MemoryBucketingSampler": "sampling.cuts",
+    "MemoryModel": "planning.model",
+    "Signature": "batches.signature",
+    "is_oom": "evidence.oom",
+    "load_dump": "evidence.dump",
+    "register_layout": "batches.registry",
+    "signature_of": "batches.registry",
+    "split_batch": "batches.registry",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'memguard' has no attribute {name!r}")
+    return getattr(import_module(f"memguard.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,252 @@
+"""What only a real card shows."""
+
+import gc
+import statistics
+import subprocess
+import sys
+import warnings
+
+import pynvml
+import pytest
+import torch
+
+from memguard import MemGuard, MemoryBatchSampler, load_dump
+from memguard.meters.allocator import _configure, user_settings
+from memguard.meters.cuda import CudaMeter
+from tests.ranks import run_ranks
+from tests.recovery.test_gradient import PLACES, SIZES, Counting
+from tests.toy import Toy, dumps, events, fit, gradient_error, lengths, loader, too_many, trainer
+
+pytestmark = pytest.mark.cuda
+
+GIB, LIMIT, CUDA = 2**30, "2GiB", {"accelerator": "cuda"}
+DEVICE = torch.device("cuda", 0)
+
+
+@pytest.fixture(autouse=True)
+def _empty_card():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def reference(folder, model, **options):
+    trainer(folder, **CUDA, **options).fit(model, loader(SIZES))
+    return model
+
+
+def is_expandable():
+    held = torch.empty(2**28, dtype=torch.uint8, device=DEVICE)
+    segments = torch.cuda.memory_snapshot()
+    (segment,) = (s for s in segments if s["address"] <= held.data_ptr() < s["address"] + s["total_size"])
+    del held
+    torch.cuda.empty_cache()
+    return segment["is_expandable"]
+
+
+def test_the_limit_covers_the_context_and_is_lifted_afterwards():
+    meter = CudaMeter(DEVICE, 4 * GIB)
+    card = meter.card(meter.read().reserved_bytes)
+    assert (card.capacity_bytes, card.attributed) == (4 * GIB, True)
+    assert 0.2 * GIB < card.outside_bytes < 2 * GIB
+    spare_bytes = card.usable_bytes - meter.read().reserved_bytes
+    torch.empty(spare_bytes - 2**26, dtype=torch.uint8, device=DEVICE)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(card.usable_bytes + 2**26, dtype=torch.uint8, device=DEVICE)
+    assert meter.read().peak_allocated_bytes >= spare_bytes - 2**26
+    meter.close()
+    assert torch.cuda.get_per_process_memory_fraction(0) == pytest.approx(1)
+
+
+def test_more_than_the_card_is_an_error(tmp_path):
+    with pytest.raises(ValueError, match=r"1\.0 TiB, more than the .* of this card"):
+        fit(tmp_path, Toy(), loader(SIZES), limit="1TiB", **CUDA)
+
+
+def test_the_allocator_is_set_up_and_put_back():
+    meter = CudaMeter(DEVICE)
+    assert is_expandable()
+    meter.close()
+    assert (is_expandable(), user_settings()) == (False, "")
+    CudaMeter(DEVICE, tune_allocator=False)
+    assert not is_expandable()
+
+
+def test_an_allocator_that_the_user_configured_is_left_alone():
+    _configure("garbage_collection_threshold:0.99")
+    try:
+        CudaMeter(DEVICE)
+        assert not is_expandable()
+    finally:
+        _configure("")
+
+
+def test_it_works_without_nvml(tmp_path, monkeypatch):
+    def missing():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", missing)
+    assert fit(tmp_path, Toy(spike=too_many(3, "middle")), loader(SIZES), LIMIT, **CUDA).stats.splits == 4
+    assert not load_dump(dumps(tmp_path)[0]).incident.memory.attributed
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_the_gradient_and_the_logs(tmp_path, place, accumulate):
+    model = Counting(reduction="token_mean", spike=too_many(3, place), checkpointing="reentrant")
+    fit(tmp_path, model, loader(SIZES), LIMIT, **CUDA, accumulate_grad_batches=accumulate)
+    expected = reference(tmp_path, Counting(reduction="token_mean"), accumulate_grad_batches=accumulate)
+    assert gradient_error(model, expected) < 1e-5
+    assert model.seen == 32
+    torch.testing.assert_close(model.trainer.callback_metrics, expected.trainer.callback_metrics)
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_mixed_precision(tmp_path, precision):
+    class Unscaled(Toy):
+        def loss(self, batch):
+            return super().loss(batch) / 64  # So that the first loss scale overflows nothing.
+
+    model = Unscaled("token_mean", spike=too_many(3, "middle"))
+    fit(tmp_path, model, loader(SIZES), LIMIT, **CUDA, precision=precision)
+    assert gradient_error(model, reference(tmp_path, Unscaled("token_mean"), precision=precision)) < 0.02
+
+
+def test_inductor(tmp_path):
+    model = Toy("token_mean", spike=too_many(3, "middle"))
+    model.block.compile(dynamic=True)
+    assert fit(tmp_path, model, loader(SIZES), LIMIT, **CUDA).stats.splits == 4
+    assert gradient_error(model, reference(tmp_path, Toy("token_mean"))) < 1e-5
+
+
+def test_no_step_gains_a_synchronisation_and_the_weights_are_bit_identical(tmp_path):
+    class Watched(Toy):
+        def on_train_batch_start(self, batch, batch_idx):
+            torch.cuda.set_sync_debug_mode("warn")
+
+        def on_train_end(self):
+            torch.cuda.set_sync_debug_mode("default")
+
+    def run(*guard):
+        model, sampler = Watched(), MemoryBatchSampler(*zip(*lengths(400), strict=True), max_frames=600)
+        model.norm = torch.nn.BatchNorm1d(4)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer(tmp_path, *guard, **CUDA, deterministic=True).fit(
+                model, loader(lengths(400), batch_sampler=sampler)
+            )
+        return model, sum("synchroniz" in str(warning.message) for warning in caught)
+
+    run()
+    try:
+        (plain, plain_waits), (guarded, guarded_waits) = run(), run(MemGuard())
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert 0 < guarded_waits <= plain_waits
+    assert all(map(torch.equal, plain.parameters(), guarded.parameters()))
+
+
+def test_the_oom_that_torchaudio_hides(tmp_path):
+    rnnt_loss = pytest.importorskip("torchaudio.functional").rnnt_loss
+
+    class Transducer(Toy):
+        def loss(self, batch):
+            size, frames, _ = batch["features"].shape
+            logits = self.join.bias.mean().expand(size, frames, batch["tokens"].shape[1] + 1, 8000).contiguous()
+            return rnnt_loss(logits, batch["tokens"].int(), batch["feature_lens"].int(), batch["token_lens"].int(), 0)
+
+    # The logits take 2.4 GiB, and the loss's own gradient as much again.
+    guard = fit(tmp_path, Transducer(), loader([(200, 50)] * 8), "5GiB", **CUDA)
+    assert guard.stats.splits == 1
+    assert load_dump(dumps(tmp_path)[0]).incident.error.kind == "oom"
+
+
+def test_a_thousand_ooms_leave_memory_where_it_began(tmp_path):
+    class Flaky(Toy):
+        def training_step(self, batch, batch_idx):
+            self.spike = too_many(1, PLACES[batch_idx % 4]) if batch_idx > 1 else None
+            return self.loss(batch)
+
+    guard = fit(tmp_path, Flaky(), loader([(60, 20)] * 2004, 2), LIMIT, {"loss_reduction": "mean"}, **CUDA)
+    assert guard.stats.ooms == 1000
+    assert len({step["resting_bytes"] for step in events(tmp_path, "step")[3:]}) == 1
+
+
+def test_the_snapshot_opens_with_weights_only(tmp_path):
+    fit(tmp_path, Toy(spike=too_many(3, "middle")), loader(SIZES[:8]), LIMIT, {"dump_snapshot": True}, **CUDA)
+    snapshot = torch.load(dumps(tmp_path)[0], weights_only=True)["snapshot"]
+    assert snapshot["segments"]
+    assert any(entry["action"] == "oom" for entry in snapshot["device_traces"][0])
+
+
+def test_a_lean_optimizer_step(tmp_path, capsys):
+    class Wide(Toy):
+        def __init__(self):
+            super().__init__(optimizer="adam")
+            self.ballast = torch.nn.ParameterList(torch.ones(2**24) for _ in range(32))
+
+        def loss(self, batch):
+            return super().loss(batch) + sum(row[0] for row in self.ballast)
+
+        def on_before_optimizer_step(self, optimizer):
+            pass
+
+    # 2 GiB of weights make 8 with gradients and state, and foreach would take 2 more.
+    assert fit(tmp_path, Wide(), loader(SIZES), "10GiB", **CUDA).stats.ooms == 0
+    assert "foreach=False" in capsys.readouterr().out
+
+
+NEIGHBOUR = (
+    "import sys, torch; x = torch.empty({}, dtype=torch.uint8, device='cuda'); print(flush=True); sys.stdin.read()"
+)
+
+
+def test_the_plan_makes_way_for_another_process_and_moves_back(tmp_path):
+    total_bytes = torch.cuda.get_device_properties(0).total_memory
+
+    class Crowded(Toy):
+        def loss(self, batch):
+            size, frames, _ = batch["features"].shape
+            held = torch.empty(size * frames * total_bytes // 2000, dtype=torch.uint8, device=self.device)
+            return super().loss(batch) + 0 * held.ndim
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.global_step == 60:
+                torch.cuda.empty_cache()
+                command = [sys.executable, "-c", NEIGHBOUR.format(total_bytes // 3)]
+                self.neighbour = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+                self.neighbour.stdout.readline()
+            elif self.global_step == 100:
+                self.neighbour.communicate(timeout=60)
+
+    sizes = lengths(4000)
+    data = loader(sizes, batch_sampler=MemoryBatchSampler(*zip(*sizes, strict=True), shuffle=True, num_buckets=4))
+    guard = fit(tmp_path, Crowded(), data, None, **CUDA, max_steps=180)
+    steps = events(tmp_path, "step")
+    alone, crowded, again = (
+        statistics.median(s["real_frames"] for s in steps[end - 20 : end]) for end in (60, 100, 180)
+    )
+    assert steps[90]["other_process_bytes"] > total_bytes // 3
+    assert crowded < 0.7 * alone
+    assert again == pytest.approx(alone, rel=0.12)
+    assert guard.stats.skipped_examples == 0
+    assert "other_process" in {notice["kind"] for notice in events(tmp_path, "notice")}
+    assert "memory outside this process's allocator changed" in {plan["reason"] for plan in events(tmp_path, "plan")}
+
+
+def kills_the_context(rank, folder):
+    class OutOfRange(Toy):
+        def training_step(self, batch, batch_idx):
+            print("attempt", batch_idx)
+            loss = self.loss({**batch, "tokens": batch["tokens"] + 100 * batch_idx})
+            torch.cuda.synchronize()
+            return loss
+
+    fit(folder, OutOfRange(), loader(SIZES), None, **CUDA)
+
+
+def test_a_dead_context_is_never_tried_again(tmp_path):
+    (outcome,) = run_ranks(kills_the_context, tmp_path, world_size=1, may_fail=True)
+    assert "device-side assert" in outcome.error
+    assert outcome.output.count("attempt 1") == 1
+    assert "no memory problem" in outcome.output
+    assert [load_dump(path).diagnosis.cause for path in dumps(tmp_path)] == ["not_oom"]
