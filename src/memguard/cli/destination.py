@@ -1,0 +1,36 @@
+"""Writing a command's output file without harming the evidence beside it."""
+
+import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from memguard.evidence import runlog
+
+
+def checked_destination(path: Path, *, may_replace: bool) -> Path:
+    """Raises ``OSError`` for a path that must not be written. A dump or a run log never may be."""
+    path = path.expanduser()
+    target = path.resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give a file's name.")
+    if target.suffix == ".pt" or target.match(runlog.PATTERN) or (target.is_file() and zipfile.is_zipfile(target)):
+        raise FileExistsError(f"{path} could be a dump or a run log, so it is not written. Give another name.")
+    if target.is_file() and not may_replace:
+        raise FileExistsError(f"{path} exists. Give another name, or --force to replace it.")
+    return path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft with the same name, which takes the place of ``path`` only once it is whole."""
+    if path.exists() and not path.is_file():  # A pipe or a device, which a rename would remove.
+        yield path
+        return
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".output-", dir=target.parent) as folder:
+        yield (draft := Path(folder, path.name))
+        os.replace(draft, target)

@@ -1,0 +1,100 @@
+"""``memguard explain``: diagnose the OOMs in any training log."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.padding import Padding
+
+from memguard.cli.output import BAD_INPUT, NOTHING_FOUND, OK, JsonFlag, complain
+from memguard.errors import FileFormatError
+from memguard.evidence.logs.findings import Finding, explain_log
+from memguard.report.console import plain
+from memguard.report.facts import fact_grid
+
+
+def explain(
+    logs: Annotated[list[str], typer.Argument(metavar="LOG...", help="Log files, or - for standard input.")],
+    as_json: JsonFlag = False,
+    limit: Annotated[int, typer.Option(min=0, help="Show this many errors in full. JSON has them all.")] = 20,
+) -> None:
+    """Diagnose each out-of-memory error in a training log. The run need not have used memguard."""
+    unreadable: list[str] = []
+    findings = _read(logs, unreadable)
+    count = _print_json(findings) if as_json else _print_text(findings, limit)
+    if unreadable:
+        raise typer.Exit(BAD_INPUT)
+    if not count and not as_json:
+        print("No out-of-memory error found.")
+    raise typer.Exit(OK if count else NOTHING_FOUND)
+
+
+def _read(logs: list[str], unreadable: list[str]) -> Iterator[tuple[str, Finding]]:
+    """A log that cannot be read is added to ``unreadable``, and does not keep the others from being read."""
+    for log in logs:
+        name = "<stdin>" if log == "-" else log
+        try:
+            with nullcontext(sys.stdin.buffer) if log == "-" else open(log, "rb") as stream:
+                for finding in explain_log(stream, name, warn=complain):
+                    yield name, finding
+        except (FileFormatError, OSError) as error:
+            complain(error)
+            unreadable.append(log)
+
+
+def _print_json(findings: Iterable[tuple[str, Finding]]) -> int:
+    """Write the list as it is found, one object a line, since it may not fit in memory."""
+    count = 0
+    sys.stdout.write("[")
+    for count, (log, finding) in enumerate(findings, 1):
+        diagnosis = finding.diagnosis
+        record = {
+            "log": log,
+            "line": finding.line_number,
+            "rank": finding.rank,
+            "cause": diagnosis.cause,
+            "candidates": diagnosis.candidates,
+            "kind": finding.kind.value,
+            "message": finding.excerpt,
+            "figures": vars(finding.figures),
+            "evidence": diagnosis.evidence,
+            "remedy": diagnosis.remedy,
+        }
+        sys.stdout.write(("\n" if count == 1 else ",\n") + json.dumps(record))
+    print("\n]" if count else "]")
+    return count
+
+
+def _print_text(findings: Iterable[tuple[str, Finding]], limit: int) -> int:
+    console = Console()
+    causes: Counter[str] = Counter()
+    count = 0
+    for count, (log, finding) in enumerate(findings, 1):
+        causes[finding.diagnosis.cause] += 1
+        if count <= limit:
+            _print_finding(console, log, finding)
+    if count > min(1, limit):
+        tally = ", ".join(f"{times:,} {cause}" for cause, times in causes.most_common())
+        console.print(plain(f"{count:,} in all: {tally}.", style="bold"))
+    if count > limit:
+        console.print(plain(f"{count - limit:,} not shown. Raise --limit, or use --json."))
+    return count
+
+
+def _print_finding(console: Console, log: str, finding: Finding) -> None:
+    diagnosis = finding.diagnosis
+    rank = "" if finding.rank is None else f", rank {finding.rank}"
+    headline = plain(f"{log}:{finding.line_number}{rank}: ", style="bold").append(diagnosis.cause, style="red")
+    rows = {
+        "Message": finding.excerpt,
+        "Evidence": diagnosis.evidence,
+        "Candidates": ", ".join(diagnosis.candidates),
+        "Remedy": diagnosis.remedy,
+    }
+    console.print(headline, soft_wrap=True)
+    console.print(Padding(fact_grid(rows), (0, 0, 1, 2), expand=False))

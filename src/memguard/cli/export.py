@@ -1,0 +1,37 @@
+"""``memguard export``: the plan that a run learned."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from memguard.cli.destination import checked_destination, replacing
+from memguard.cli.output import JsonFlag, one_line_errors, print_json
+from memguard.evidence.runlog import log_paths
+from memguard.report.console import plain
+
+
+def export(
+    path: Annotated[Path, typer.Argument(metavar="DIR", help="The guard's folder, the one above it, or one run log.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The plan file. By default, plan.json beside the logs.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write the batch sizes that a run learned: for a sampler's plan=, and as bucket sizes for NeMo and Lhotse."""
+    from memguard.evidence.learned import learned_plan
+
+    with one_line_errors():
+        document = learned_plan(path)
+        output = checked_destination(output or log_paths(path)[0].parent / "plan.json", may_replace=True)
+        with replacing(output) as draft:
+            draft.write_text(json.dumps(document, indent=2) + "\n")
+    if as_json:
+        print_json(document)
+        return
+    console = Console(soft_wrap=True)
+    console.print(plain(f"# Wrote {output}. Pass it to the sampler as plan=, or give NeMo or Lhotse these:", "dim"))
+    for key in ("bucket_duration_bins", "bucket_batch_size"):
+        console.print(plain(f"{key}: {document[key]}"))

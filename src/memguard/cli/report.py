@@ -1,0 +1,75 @@
+"""``memguard report``: a run as one HTML page."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from memguard.cli.destination import checked_destination, replacing
+from memguard.cli.output import JsonFlag, complain, one_line_errors, print_json
+from memguard.errors import FileFormatError
+from memguard.evidence.runlog import log_paths
+from memguard.report.console import plain
+from memguard.units import counted
+
+
+def report(
+    path: Annotated[Path, typer.Argument(metavar="DIR", help="The guard's folder, the one above it, or one run log.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The page. By default, report.html beside the logs.")
+    ] = None,
+    run: Annotated[int | None, typer.Option(min=1, help="Only this one of the folder's runs, counted from 1.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Draw a run's memory, OOMs, batch sizes and speed on one HTML page. The run may be live, or killed."""
+    from memguard.evidence.history import latest_training, read_runs
+    from memguard.report.page import render_page
+    from memguard.report.summary import summarise
+    from memguard.report.training import Training
+
+    problems: list[str] = []
+    with one_line_errors():
+        folder = log_paths(path)[0].parent
+        output = checked_destination(output or folder / "report.html", may_replace=True)
+        _check_is_a_page(output)
+        runs = read_runs(path, problems.append)
+        if run is not None and run > len(runs):
+            raise FileFormatError(f"--run {run} is not there: {path} holds {counted(len(runs), 'run')}.")
+        runs = runs if run is None else [runs[run - 1]]
+        for problem in problems:
+            complain(problem)
+        training = Training(chain) if (chain := latest_training(runs)) else None
+        summary = summarise(runs, training)
+        with replacing(output) as draft:
+            draft.write_text(render_page(_title(folder), summary, training, problems), encoding="utf-8")
+    if as_json:
+        print_json({"page": str(output), **summary})
+    else:
+        _print(summary, output)
+
+
+def _check_is_a_page(path: Path) -> None:
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(1024).lstrip().lower()
+        if start and not start.startswith(b"<!doctype html"):
+            raise FileExistsError(f"{path} exists, and is not an HTML page. Give another name.")
+
+
+def _title(folder: Path) -> str:
+    """The run's own name. A page gets passed around, so it does not give the whole path."""
+    folder = folder.resolve()
+    return folder.parent.name if folder.name == "memguard" else folder.name
+
+
+def _print(summary: dict[str, Any], page: Path) -> None:
+    counts = (
+        counted(summary["steps"], "step"),
+        counted(summary["ooms"], "OOM"),
+        f"{counted(summary['splits'], 'batch', 'batches')} split",
+        f"{counted(summary['skipped_examples'], 'example')} skipped",
+    )
+    console = Console(soft_wrap=True)
+    console.print(plain(f"{counted(len(summary['runs']), 'run')} ({summary['status']}): {', '.join(counts)}."))
+    console.print(plain("Wrote ").append(plain(page, style="bold")))

@@ -1,0 +1,1 @@
+"""A small transducer and made-up cuts, for ``memguard demo``."""

@@ -1,0 +1,1 @@
+"""What people read: notices, tables and the HTML report."""

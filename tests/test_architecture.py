@@ -1,0 +1,90 @@
+"""Imports point one way, heavy libraries load only where they are needed, and private names stay in one place."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import memguard
+
+SOURCE = Path(memguard.__file__).parent
+MODULES = {path.relative_to(SOURCE).as_posix(): path.read_text() for path in SOURCE.rglob("*.py")}
+LAYERS = [
+    {"cli", "demo", "__main__", "__init__"},
+    {"callback"},
+    {"trainer"},
+    {"recovery"},
+    {"report"},
+    {"evidence"},
+    {"sampling"},
+    {"planning"},
+    {"batches"},
+    {"meters"},
+    {"options", "patches"},
+    {"errors", "units", "_version"},
+]
+
+
+def depth(module):
+    return next((index for index, layer in enumerate(LAYERS) if module in layer), 0)
+
+
+def imports_of(text):
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.ImportFrom) and node.module == "memguard":
+            yield from (f"memguard.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_point_down():
+    own = {name: re.split(r"[/.]", name)[0] for name in MODULES}
+    assert set(own.values()) <= set().union(*LAYERS)
+    upward = [
+        (name, imported)
+        for name, text in MODULES.items()
+        for imported in imports_of(text)
+        if imported.startswith("memguard.") and depth(imported.split(".")[1]) < depth(own[name])
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize(
+    ("pattern", "homes"),
+    [
+        (r"(?<!call )torch\.cuda\.|pynvml", ("meters/", "demo/")),
+        (
+            r"\b_(make_closure|data_source|results|logger_connector|current_fx_name|data_fetcher)\b",
+            ("trainer/seam.py",),
+        ),
+        (r"\b_(pre_forward|post_forward|check_reducer_finalized)\b", ("recovery/peers.py",)),
+        (r"\._(filter_fn|transforms)\b", ("sampling/",)),
+    ],
+)
+def test_each_secret_has_one_home(pattern, homes):
+    found = [name for name, text in MODULES.items() if re.search(pattern, text)]
+    assert found
+    assert [name for name in found if not name.startswith(homes)] == []
+
+
+@pytest.mark.parametrize(
+    ("statement", "absent"),
+    [
+        ("import memguard, memguard.cli.main", {"torch", "numpy", "lhotse", "pytorch_lightning", "lightning"}),
+        ("import memguard.planning.planner, memguard.evidence.learned; from memguard import is_oom", {"torch"}),
+        ("from memguard import load_dump, MemoryBatchSampler", {"lhotse", "pytorch_lightning", "lightning"}),
+    ],
+)
+def test_what_an_import_pays_for(statement, absent):
+    code = f"import sys; {statement}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert absent & set(loaded) == set()
+
+
+def test_every_public_name_loads():
+    assert all(getattr(memguard, name).__name__ == name for name in memguard.__all__)
