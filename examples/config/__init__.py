@@ -1,0 +1,1 @@
+"""Setting the guard up from a config file."""

@@ -1,0 +1,1 @@
+"""A Conformer transducer that trains on any Lhotse cuts manifest."""

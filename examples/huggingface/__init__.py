@@ -1,0 +1,1 @@
+"""Fine-tuning models of transformers, through MemoryBatchSampler."""

@@ -1,0 +1,1 @@
+"""A recipe in the manner of icefall."""
