@@ -1,0 +1,80 @@
+"""What a run log says about how a run settled."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+from memguard.evidence.runlog import Event, log_paths, read_events
+from memguard.sampling.cuts import FRAMES_PER_SECOND
+from memguard.units import GIB
+
+_LAST_STEPS = 200
+
+
+def figures_of(folder: Path, *, settled_after: int = 100) -> dict[str, Any]:
+    """The figures of the latest run in ``folder``, on its first rank."""
+    events = list(read_events(log_paths(folder)[0]))
+    events = events[max(index for index, event in enumerate(events) if event["event"] == "start") :]
+    start, end = events[0], next(event for event in events if event["event"] == "end")
+    steps = [event for event in events if event["event"] == "step"]
+    whole = [step for step in steps if not step["pieces"]]
+    split = [step for step in steps if step["pieces"]]
+    settled = [step for step in steps if step["count"] >= settled_after]
+    return {
+        "card": start["device"],
+        "capacity_gib": round(start["capacity_bytes"] / GIB, 2),
+        "memory_fraction": start["memory_fraction"],
+        "versions": start["versions"],
+        "steps": end["steps"],
+        "ooms": end["ooms"],
+        f"ooms_in_last_{_LAST_STEPS}": sum(s["ooms"] for s in steps if s["count"] >= end["steps"] - _LAST_STEPS),
+        "splits": end["splits"],
+        "skipped_examples": end["skipped_examples"],
+        "plan_changes": end["plan_changes"],
+        "first_step_near_budget": next((s["count"] for s in whole if abs(_budget_use(s) - 1) <= 0.05), None),
+        "median_step_seconds": {
+            "whole": _median_seconds(whole),
+            "split_ahead": _median_seconds([step for step in split if not step["ooms"]]),
+            "split_after_oom": _median_seconds([step for step in split if step["ooms"]]),
+        },
+        "settled": _settled(settled) if len(settled) > 1 else None,
+    }
+
+
+def _settled(steps: Sequence[Event]) -> dict[str, Any]:
+    shares = [peak_bytes(step) / step["capacity_bytes"] for step in steps]
+    # By the clock, so that loading and the guard count too. A long run logs only a sample of its steps.
+    step_seconds = (steps[-1]["time"] - steps[0]["time"]) / (steps[-1]["count"] - steps[0]["count"])
+    audio_seconds = fmean(step["real_frames"] for step in steps) / FRAMES_PER_SECOND
+    return {
+        "from_step": steps[0]["count"],
+        "share_of_capacity": {name: round(of(shares), 3) for name, of in (("mean", fmean), ("min", min), ("max", max))},
+        "budget_use": round(fmean(map(_budget_use, steps)), 3),
+        "steps_with_retries": sum(step["retries"] > 0 for step in steps),
+        "splits": sum(step["pieces"] > 0 for step in steps),
+        "batch_size": round(fmean(step["shape"]["batch_size"] for step in steps), 1),
+        "token_padding": _padding(steps, "tokens"),
+        "frame_padding": _padding(steps, "frames"),
+        "audio_seconds_per_second": round(audio_seconds / step_seconds),
+    }
+
+
+def peak_bytes(step: Event) -> int:
+    allocated_bytes = max(step["batch_peak_bytes"], step["optimizer_peak_bytes"])
+    return allocated_bytes + step["outside_bytes"] + step["other_process_bytes"]
+
+
+def _budget_use(step: Event) -> float:
+    return peak_bytes(step) / step["target_bytes"]
+
+
+def _padding(steps: Sequence[Event], axis: str) -> float:
+    padded = sum(step["shape"]["batch_size"] * step["shape"][axis] for step in steps)
+    return round(1 - sum(step[f"real_{axis}"] for step in steps) / padded, 3)
+
+
+def _median_seconds(steps: Sequence[Event]) -> float | None:
+    # The first step also loads kernels.
+    seconds = [step["seconds"] for step in steps if step["count"] and step["seconds"] is not None]
+    return round(median(seconds), 3) if seconds else None

@@ -1,0 +1,1 @@
+"""memguard beside the usual ways of sizing batches. ``docs/benchmarks-peers.md`` has the method."""

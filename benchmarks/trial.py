@@ -1,0 +1,57 @@
+"""Trying whether a batch can be trained, as one would without memguard."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from benchmarks.lengths import NoiseDataset
+from benchmarks.workloads import Workload
+from memguard import is_oom
+from memguard.meters.meter import Meter
+
+
+def fits(work: Callable[[], object], meter: Meter, device: torch.device) -> bool:
+    """Do ``work``, and tell whether it got through without running out of memory."""
+    ooms = meter.read().ooms
+    try:
+        work()
+    except RuntimeError as error:
+        # torchaudio's loss hides an OOM behind an error of its own, and only the counter shows it.
+        if meter.read().ooms == ooms and not is_oom(error):
+            raise
+    else:
+        return True
+    # A failed backward leaves tensors in autograd's queue until the next one.
+    torch.zeros((), device=device, requires_grad=True).clone().backward()
+    return False
+
+
+class Trial:
+    """Runs whole steps, with no Trainer."""
+
+    def __init__(self, model: Workload, meter: Meter) -> None:
+        self.count = 0
+        self._model, self._meter = model, meter
+        self._dataset = NoiseDataset(model.vocabulary)
+        self._optimizer = model.configure_optimizers()
+        meter.adopt(model.parameters())
+        self([(16, 1)])  # Makes the optimizer's state, which every later step has to fit beside.
+
+    def __call__(self, lengths: Sequence[tuple[int, int]]) -> float | None:
+        """The share of the free memory that a batch of these frames and tokens took, or None if it did not fit."""
+        batch, before = self._dataset.batch_of(lengths), self._meter.read()
+        card = self._meter.card(before.reserved_bytes)  # The cap follows the CUDA context, which grows as kernels load.
+        self._meter.reset_peak()
+        self.count += 1
+        has_fitted = fits(lambda: self._step(batch), self._meter, self._model.device)
+        self._optimizer.zero_grad()
+        step_bytes = self._meter.read().peak_allocated_bytes - before.allocated_bytes
+        return step_bytes / (card.usable_bytes - before.allocated_bytes) if has_fitted else None
+
+    def _step(self, batch: dict[str, torch.Tensor]) -> None:
+        device = self._model.device
+        with self._meter.watching(batch.values()):
+            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+                loss = self._model.training_step({name: tensor.to(device) for name, tensor in batch.items()}, 0)
+            loss.backward()
+            self._optimizer.step()

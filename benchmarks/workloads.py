@@ -1,0 +1,147 @@
+"""Speech models whose memory grows in different ways with batch size, frames and tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, ctc_loss, linear, pad
+
+from examples.conformer_transducer.model import Conformer, Transducer, padding_mask
+
+
+@dataclass(frozen=True)
+class Size:
+    dim: int
+    heads: int
+    encoder_layers: int
+    decoder_layers: int
+    frozen_layers: int
+    lm_layers: int
+    #: Every vocabulary is divided by this.
+    vocabulary_divisor: int = 1
+
+    def encoder(self, layers: int | None = None) -> Conformer:
+        return Conformer(dim=self.dim, heads=self.heads, layers=layers or self.encoder_layers)
+
+
+SIZES = {
+    "full": Size(dim=512, heads=8, encoder_layers=17, decoder_layers=6, frozen_layers=8, lm_layers=20),
+    "tiny": Size(16, heads=2, encoder_layers=1, decoder_layers=1, frozen_layers=1, lm_layers=1, vocabulary_divisor=25),
+}
+
+
+class Ctc(nn.Module):
+    def __init__(self, size: Size, vocabulary: int) -> None:
+        super().__init__()
+        self.encoder = size.encoder()
+        self.classify = nn.Linear(size.dim, vocabulary)
+
+    def forward(self, features: Tensor, feature_lens: Tensor, tokens: Tensor, token_lens: Tensor) -> Tensor:
+        encoded, frame_lens = self.encoder(features, feature_lens)
+        log_probs = self.classify(encoded).log_softmax(-1, dtype=torch.float32)
+        return ctc_loss(log_probs.transpose(0, 1), tokens, frame_lens, token_lens, zero_infinity=True)
+
+
+class AttentionDecoder(nn.Module):
+    def __init__(self, size: Size, vocabulary: int) -> None:
+        super().__init__()
+        self.encoder = size.encoder()
+        self.embed = nn.Embedding(vocabulary, size.dim)
+        layer = nn.TransformerDecoderLayer(size.dim, size.heads, 4 * size.dim, batch_first=True, norm_first=True)
+        self.decoder = nn.TransformerDecoder(layer, size.decoder_layers, nn.LayerNorm(size.dim))
+        self.classify = nn.Linear(size.dim, vocabulary)
+
+    def forward(self, features: Tensor, feature_lens: Tensor, tokens: Tensor, token_lens: Tensor) -> Tensor:
+        encoded, frame_lens = self.encoder(features, feature_lens)
+        history = self.embed(_previous(tokens))
+        decoded = self.decoder(
+            history,
+            encoded,
+            tgt_mask=_causal_mask(history),
+            tgt_is_causal=True,
+            memory_key_padding_mask=padding_mask(frame_lens, encoded.shape[1]),
+        )
+        return _token_loss(self.classify(decoded), tokens)
+
+
+class SpeechLm(nn.Module):
+    """A frozen encoder prompts a decoder-only language model of twice its width, two frames to a position."""
+
+    def __init__(self, size: Size, vocabulary: int) -> None:
+        super().__init__()
+        dim = 2 * size.dim
+        self.encoder = size.encoder(size.frozen_layers).requires_grad_(False)
+        self.adapt = nn.Linear(dim, dim)
+        self.embed = nn.Embedding(vocabulary, dim)
+        nn.init.normal_(self.embed.weight, std=0.02)
+        layer = nn.TransformerEncoderLayer(
+            dim, 2 * size.heads, 4 * dim, dropout=0.0, activation="gelu", batch_first=True, norm_first=True
+        )
+        self.lm = nn.TransformerEncoder(layer, size.lm_layers, nn.LayerNorm(dim), enable_nested_tensor=False)
+
+    def forward(self, features: Tensor, feature_lens: Tensor, tokens: Tensor, token_lens: Tensor) -> Tensor:
+        encoded, _ = self.encoder(features, feature_lens)
+        pairs = pad(encoded, (0, 0, 0, encoded.shape[1] % 2)).unflatten(1, (-1, 2)).flatten(2)
+        sequence = torch.cat([self.adapt(pairs).float(), self.embed(_previous(tokens))], dim=1)
+        hidden = self.lm(sequence, mask=_causal_mask(sequence), is_causal=True)
+        return _token_loss(linear(hidden[:, pairs.shape[1] :], self.embed.weight), tokens)
+
+
+def _previous(tokens: Tensor) -> Tensor:
+    return pad(tokens[:, :-1], (1, 0))
+
+
+def _causal_mask(sequence: Tensor) -> Tensor:
+    return nn.Transformer.generate_square_subsequent_mask(sequence.shape[1], device=sequence.device)
+
+
+def _token_loss(logits: Tensor, tokens: Tensor) -> Tensor:
+    return cross_entropy(logits.flatten(0, 1), tokens.flatten(), ignore_index=0)
+
+
+def _transducer(size: Size, vocabulary: int) -> Transducer:
+    return Transducer(size.encoder(), vocabulary)
+
+
+#: Each model's network, and its vocabulary at full size.
+MODELS: dict[str, tuple[Callable[[Size, int], nn.Module], int]] = {
+    "ctc": (Ctc, 500),
+    "rnnt": (_transducer, 500),
+    "rnnt8k": (_transducer, 8007),
+    "aed": (AttentionDecoder, 16_000),
+    "speechlm": (SpeechLm, 150_000),
+}
+
+
+class Workload(pl.LightningModule):
+    """One of ``MODELS`` in one of ``SIZES``. It trains on the batches of ``lengths.NoiseDataset``."""
+
+    def __init__(self, model: str = "rnnt", size: str = "full") -> None:
+        super().__init__()
+        network, vocabulary = MODELS[model]
+        self.vocabulary = vocabulary // SIZES[size].vocabulary_divisor
+        self.network = network(SIZES[size], self.vocabulary)
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
+        return self.network(batch["features"], batch["feature_lens"], batch["tokens"], batch["token_lens"])
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW([each for each in self.parameters() if each.requires_grad], lr=1e-5, fused=True)
+
+
+def build(model: str, size: str, device: torch.device, *, cudnn_attention: bool = False) -> Workload:
+    """Make the weights on ``device``, and choose the attention kernels for the whole process.
+
+    cuDNN's attention kernel plans anew for each length, which takes about as long as a whole step.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
+    torch.manual_seed(0)
+    with device:
+        return Workload(model, size).to(device)
+
+
+def precision_on(device: torch.device) -> str:
+    return "bf16-mixed" if device.type == "cuda" else "32-true"

@@ -1,0 +1,21 @@
+import json
+
+from benchmarks import overhead, padding, sampler_speed
+
+
+def test_the_overhead_benchmark_meets_the_ooms_that_it_times(capsys):
+    overhead.main(["--size=tiny", "--memory-limit=256MiB", "--batch-size=2", "--steps=2", "--repeats=1"])
+    result = json.loads(capsys.readouterr().out)
+    assert [case["ooms"] for case in result.values() if isinstance(case, dict)] == [2, 2, 2]
+
+
+def test_both_samplers_draw_every_cut(capsys):
+    sampler_speed.main(["--cuts", "2000"])
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [(row["sampler"], row["cuts"]) for row in rows] == [("lhotse", 2000), ("memguard", 2000)]
+
+
+def test_groups_by_cost_pad_a_ctc_model_less(capsys):
+    padding.main(["--models", "ctc"])
+    result = json.loads(capsys.readouterr().out)
+    assert 0 < result["by_cost"]["cost"] < 0.7 * result["by_bucket"]["cost"]
