@@ -1,0 +1,109 @@
+"""The manual's Python runs, its links lead somewhere, and its reference is complete."""
+
+import inspect
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from torch.utils.data import DataLoader
+
+import memguard
+from memguard import MemGuard
+from memguard.batches import registry
+from tests.sampling.data import FromCuts, make_cuts
+from tests.toy import Toy, Utterances, collate, lengths, loader, trainer
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = {
+    f"{page.stem}-{index}": code
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+SIZES = lengths(200)
+
+
+@dataclass
+class ConversationBatch:
+    turns: list
+
+    @classmethod
+    def collate(cls, turns):
+        return cls(turns)
+
+
+def run_block(code, folder):
+    """The names that the pages leave to the reader. Runs are short, and on a CPU the guard needs a limit."""
+    guards = []
+
+    def guard(**options):
+        guards.append(MemGuard(**{"memory_limit": "16MiB", **options}))
+        return guards[-1]
+
+    def short_trainer(callbacks, **options):
+        return trainer(folder, *callbacks, **options | {"max_steps": 3})
+
+    names = {name: getattr(memguard, name) for name in memguard.__all__} | {
+        "memguard": memguard,
+        "MemGuard": guard,
+        "Trainer": short_trainer,
+        "pl": SimpleNamespace(Trainer=short_trainer),
+        "Path": Path,
+        "DataLoader": DataLoader,
+        "model": Toy(),
+        "cuts": make_cuts(SIZES),
+        "dataset": FromCuts(SIZES),
+        "utterances": Utterances(SIZES),
+        "frames": [frames for frames, _ in SIZES],
+        "tokens": [tokens for _, tokens in SIZES],
+        "collate": collate,
+        "batch": next(iter(loader(SIZES))),
+        "ConversationBatch": ConversationBatch,
+        "cfg": SimpleNamespace(trainer={}, memguard={"memory_fraction": 0.8}),
+        "resolve_trainer_cfg": dict,
+        "rows": [{"input_ids": [1] * frames} for frames, _ in SIZES],
+        "tokenizer": None,
+        "DataCollatorForLanguageModeling": lambda tokenizer, mlm: list,
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memguard, "MemGuard", guard, raising=False)
+        patch.setattr(registry, "_layouts", list(registry._layouts))
+        exec(code, names)
+    return guards
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_the_code_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "memguard").mkdir()
+    (tmp_path / "bad.txt").write_text("3\n")
+    shutil.copy(ROOT / "tests/data/dump-format-1.pt", tmp_path / "memguard/oom-step4-rank0.pt")
+    guards = run_block(BLOCKS[name], tmp_path)
+    assert sum(guard.stats.steps for guard in guards) == 3 * (".fit(" in BLOCKS[name])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), anchor
+
+
+def test_the_reference_names_everything():
+    text = (ROOT / "docs/reference.md").read_text()
+    classes = (MemGuard, memguard.MemoryBucketingSampler, memguard.MemoryBatchSampler)
+    names = [*memguard.__all__, *(name for cls in classes for name in inspect.signature(cls).parameters)]
+    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
+
+
+def test_ci_runs_the_readmes_test_command():
+    (command,) = re.findall(r"^(pip install .* pytest .*?)  #", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert command in (ROOT / ".ci/run").read_text()
