@@ -77,3 +77,19 @@ def test_a_finished_job_that_is_started_again_keeps_its_plan(tmp_path):
     again = trainer(tmp_path, MemGuard(memory_limit=LIMIT), max_steps=10)
     again.fit(Toy(), cut_loader(cuts), ckpt_path=tmp_path / "last.ckpt")
     assert run_json("export", tmp_path) == document
+
+
+@pytest.mark.parametrize("contents", ["trainer:\n  max_steps: 10\n", '{"format": "other"}', "see memguard-plan\n"])
+def test_a_file_that_is_no_plan_is_not_replaced(learned, tmp_path, contents):
+    (target := tmp_path / "config.json").write_text(contents)
+    result = run("export", learned[0], "-o", target)
+    assert (result.exit_code, target.read_text()) == (BAD_INPUT, contents)
+    assert "is not a plan" in result.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_earlier_plan_is_replaced_however_it_was_saved(learned, tmp_path, encoding):
+    document = run_json("export", learned[0], "-o", target := tmp_path / "plan.json")
+    target.write_text(json.dumps(document | {"plan": None}, indent=4, sort_keys=True), encoding, newline="\r\n")
+    assert run("export", learned[0], "-o", target).exit_code == OK
+    assert json.loads(target.read_text()) == document

@@ -1,6 +1,8 @@
 """Writing a command's output file without harming the evidence beside it."""
 
+import json
 import os
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from memguard.evidence import runlog
+from memguard.units import MIB
 
 
 def checked_destination(path: Path, *, may_replace: bool) -> Path:
@@ -20,6 +23,18 @@ def checked_destination(path: Path, *, may_replace: bool) -> Path:
         raise FileExistsError(f"{path} could be a dump or a run log, so it is not written. Give another name.")
     if target.is_file() and not may_replace:
         raise FileExistsError(f"{path} exists. Give another name, or --force to replace it.")
+    return path
+
+
+def checked_renewal(path: Path, what: str, mark: str) -> Path:
+    """As ``checked_destination``, for a file that may replace only its own kind: one whose text matches ``mark``."""
+    path = checked_destination(path, may_replace=True)
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(MIB)
+        text = start.decode(json.detect_encoding(start), errors="replace").strip()
+        if text and not re.search(mark, text, re.IGNORECASE):
+            raise FileExistsError(f"{path} exists, and is not {what}. Give another name.")
     return path
 
 

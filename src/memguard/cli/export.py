@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from memguard.cli.destination import checked_destination, replacing
+from memguard.cli.destination import checked_renewal, replacing
 from memguard.cli.output import JsonFlag, one_line_errors, print_json
 from memguard.evidence.runlog import log_paths
 from memguard.report.console import plain
@@ -25,7 +25,8 @@ def export(
 
     with one_line_errors():
         document = learned_plan(path)
-        output = checked_destination(output or log_paths(path)[0].parent / "plan.json", may_replace=True)
+        mark = rf'"format"\s*:\s*"{document["format"]}"'
+        output = checked_renewal(output or log_paths(path)[0].parent / "plan.json", "a plan", mark)
         with replacing(output) as draft:
             draft.write_text(json.dumps(document, indent=2) + "\n")
     if as_json:

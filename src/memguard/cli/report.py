@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from memguard.cli.destination import checked_destination, replacing
+from memguard.cli.destination import checked_renewal, replacing
 from memguard.cli.output import JsonFlag, complain, one_line_errors, print_json
 from memguard.errors import FileFormatError
 from memguard.evidence.runlog import log_paths
@@ -31,8 +31,7 @@ def report(
     problems: list[str] = []
     with one_line_errors():
         folder = log_paths(path)[0].parent
-        output = checked_destination(output or folder / "report.html", may_replace=True)
-        _check_is_a_page(output)
+        output = checked_renewal(output or folder / "report.html", "an HTML page", "^<!doctype html")
         runs = read_runs(path, problems.append)
         if run is not None and run > len(runs):
             raise FileFormatError(f"--run {run} is not there: {path} holds {counted(len(runs), 'run')}.")
@@ -47,14 +46,6 @@ def report(
         print_json({"page": str(output), **summary})
     else:
         _print(summary, output)
-
-
-def _check_is_a_page(path: Path) -> None:
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(1024).lstrip().lower()
-        if start and not start.startswith(b"<!doctype html"):
-            raise FileExistsError(f"{path} exists, and is not an HTML page. Give another name.")
 
 
 def _title(folder: Path) -> str:
