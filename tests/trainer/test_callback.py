@@ -98,6 +98,17 @@ def test_the_table_has_each_signatures_peaks(tmp_path, capsys):
     assert "to 64 frames" in capsys.readouterr().out
 
 
+def test_both_peaks_count_an_attempt_that_failed(tmp_path):
+    class Bursts(Toy):
+        def loss(self, batch):
+            if len(batch["ids"]) > 3:
+                torch.empty(2**26, dtype=torch.uint8)
+            return super().loss(batch)
+
+    stats = fit(tmp_path, Bursts(spike=too_many(3, "forward")), loader(SIZES[:8])).stats
+    assert stats.peak_reserved_bytes >= stats.peak_allocated_bytes > 2**26
+
+
 def test_metrics_go_to_the_logger(tmp_path):
     logger = pl.loggers.CSVLogger(tmp_path, name="logs")
     options = {"logger": logger, "log_every_n_steps": 1, "accumulate_grad_batches": 2}

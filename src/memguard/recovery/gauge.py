@@ -33,6 +33,7 @@ class Failure:
     phase: str
     error: ErrorRecord
     memory: MemoryState
+    peak_reserved_bytes: int
 
 
 class Gauge:
@@ -188,7 +189,7 @@ class Gauge:
         self.budget.update(card, self.budget.resting_bytes)
         frames = "".join(traceback.format_tb(exception.__traceback__))
         record = ErrorRecord(type(exception).__name__, kind.value, message, frames)
-        return Failure(exception, kind, self.phase, record, memory)
+        return Failure(exception, kind, self.phase, record, memory, reading.peak_reserved_bytes)
 
     def learn_from(self, failure: Failure, signature: Signature) -> None:
         """An OOM is a lower bound. A bound far past the card is cut back, or one wild request would bend the fit."""

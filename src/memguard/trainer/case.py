@@ -51,7 +51,7 @@ class Case:
         if failure.kind not in (ErrorKind.DEVICE_FAULT, ErrorKind.PERHAPS_OOM):
             self.ooms += 1
             self._context.ledger.stats.ooms += 1
-        self._context.ledger.note_peaks(failure.memory.peak_allocated_bytes, failure.memory.reserved_bytes)
+        self._context.ledger.note_peaks(failure.memory.peak_allocated_bytes, failure.peak_reserved_bytes)
         if self.incident is None:
             self.incident = self._incident(failure)
             self.diagnosis = diagnose(self.incident)
