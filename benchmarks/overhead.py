@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from benchmarks.peers.arms import peers_allocator
 from benchmarks.workloads import MODELS, SIZES, Workload, build, precision_on
 from memguard import MemGuard
 from memguard.meters.choose import default_device
@@ -126,7 +127,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args(argv)
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+    # The unguarded runs get the allocator that the guard would choose, or its speed would count as the guard's.
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr), peers_allocator(default_device()):
         result = measure(args, folder)
     print(json.dumps(result))
 
