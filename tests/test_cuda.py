@@ -15,6 +15,7 @@ from memguard.meters.allocator import _configure, user_settings
 from memguard.meters.cuda import CudaMeter
 from tests.ranks import run_ranks
 from tests.recovery.test_gradient import PLACES, SIZES, Counting
+from tests.recovery.test_outputs import Returning
 from tests.toy import Toy, dumps, events, fit, gradient_error, lengths, loader, too_many, trainer
 
 pytestmark = pytest.mark.cuda
@@ -109,6 +110,18 @@ def test_mixed_precision(tmp_path, precision):
     model = Unscaled("token_mean", spike=too_many(3, "middle"))
     fit(tmp_path, model, loader(SIZES), LIMIT, **CUDA, precision=precision)
     assert gradient_error(model, reference(tmp_path, Unscaled("token_mean"), precision=precision)) < 0.02
+
+
+@pytest.mark.parametrize(("width", "home"), [(2**21, "cuda"), (2**25, "cpu")])
+def test_large_outputs_come_back_to_the_card_if_they_fit(tmp_path, width, home):
+    def make(losses):
+        return losses.sum(1, keepdim=True).repeat(1, width)
+
+    model, expected = Returning(make, spike=too_many(3, "forward")), Returning(make)
+    assert fit(tmp_path, model, loader(SIZES[:8]), LIMIT, **CUDA).stats.skipped_examples == 0
+    trainer(tmp_path, **CUDA).fit(expected, loader(SIZES[:8]))
+    assert model.extra.device.type == home
+    torch.testing.assert_close(model.extra, expected.extra, check_device=False, rtol=1e-4, atol=0)
 
 
 def test_inductor(tmp_path):
