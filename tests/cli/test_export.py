@@ -79,7 +79,15 @@ def test_a_finished_job_that_is_started_again_keeps_its_plan(tmp_path):
     assert run_json("export", tmp_path) == document
 
 
-@pytest.mark.parametrize("contents", ["trainer:\n  max_steps: 10\n", '{"format": "other"}', "see memguard-plan\n"])
+@pytest.mark.parametrize(
+    "contents",
+    [
+        "trainer:\n  max_steps: 10\n",
+        '{"format": "other"}',
+        "see memguard-plan\n",
+        '{"seed": 1, "sizes": {"format": "memguard-plan"}}',
+    ],
+)
 def test_a_file_that_is_no_plan_is_not_replaced(learned, tmp_path, contents):
     (target := tmp_path / "config.json").write_text(contents)
     result = run("export", learned[0], "-o", target)

@@ -1,16 +1,13 @@
 """Writing a command's output file without harming the evidence beside it."""
 
-import json
 import os
-import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from memguard.evidence import runlog
-from memguard.units import MIB
 
 
 def checked_destination(path: Path, *, may_replace: bool) -> Path:
@@ -26,15 +23,11 @@ def checked_destination(path: Path, *, may_replace: bool) -> Path:
     return path
 
 
-def checked_renewal(path: Path, what: str, mark: str) -> Path:
-    """As ``checked_destination``, for a file that may replace only its own kind: one whose text matches ``mark``."""
+def checked_renewal(path: Path, what: str, is_one: Callable[[Path], bool]) -> Path:
+    """As ``checked_destination``, for a file that may replace only its own kind."""
     path = checked_destination(path, may_replace=True)
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(MIB)
-        text = start.decode(json.detect_encoding(start), errors="replace").strip()
-        if text and not re.search(mark, text, re.IGNORECASE):
-            raise FileExistsError(f"{path} exists, and is not {what}. Give another name.")
+    if path.is_file() and path.stat().st_size and not is_one(path):
+        raise FileExistsError(f"{path} exists, and is not {what}. Give another name.")
     return path
 
 

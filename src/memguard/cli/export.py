@@ -22,11 +22,11 @@ def export(
 ) -> None:
     """Write the batch sizes that a run learned: for a sampler's plan=, and as bucket sizes for NeMo and Lhotse."""
     from memguard.evidence.learned import learned_plan
+    from memguard.planning.plan import is_plan_file
 
     with one_line_errors():
         document = learned_plan(path)
-        mark = rf'"format"\s*:\s*"{document["format"]}"'
-        output = checked_renewal(output or log_paths(path)[0].parent / "plan.json", "a plan", mark)
+        output = checked_renewal(output or log_paths(path)[0].parent / "plan.json", "a plan", is_plan_file)
         with replacing(output) as draft:
             draft.write_text(json.dumps(document, indent=2) + "\n")
     if as_json:

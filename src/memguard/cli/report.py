@@ -31,7 +31,7 @@ def report(
     problems: list[str] = []
     with one_line_errors():
         folder = log_paths(path)[0].parent
-        output = checked_renewal(output or folder / "report.html", "an HTML page", "^<!doctype html")
+        output = checked_renewal(output or folder / "report.html", "an HTML page", _is_page)
         runs = read_runs(path, problems.append)
         if run is not None and run > len(runs):
             raise FileFormatError(f"--run {run} is not there: {path} holds {counted(len(runs), 'run')}.")
@@ -46,6 +46,11 @@ def report(
         print_json({"page": str(output), **summary})
     else:
         _print(summary, output)
+
+
+def _is_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(1024).lstrip().lower().startswith(b"<!doctype html")
 
 
 def _title(folder: Path) -> str:

@@ -142,6 +142,28 @@ def plan_document(plan: Plan, frames_per_second: int | None) -> dict[str, Any]:
 def read_plan(path: str | os.PathLike[str], frames_per_second: int | None) -> Plan:
     """Read what ``memguard export`` wrote, for a sampler that counts in the given unit."""
     path = Path(path).expanduser()
+    document = _read_document(path)
+    if document.get("version") != VERSION:
+        raise FileFormatError(f"{path} has plan format {document.get('version')!r}, not {VERSION}. Upgrade memguard.")
+    if document.get("frames_per_second") != frames_per_second:
+        other = "MemoryBatchSampler" if frames_per_second else "MemoryBucketingSampler"
+        raise FileFormatError(f"{path} was learned by a {other}, which measures length in another unit.")
+    try:
+        return Plan.from_dict(document.get("plan"))
+    except FileFormatError as error:
+        raise FileFormatError(f"{path}: {error}.") from None
+
+
+def is_plan_file(path: Path) -> bool:
+    """Of any version, and for either sampler."""
+    try:
+        _read_document(path)
+    except FileFormatError:
+        return False
+    return True
+
+
+def _read_document(path: Path) -> dict[str, Any]:
     if path.is_dir():
         raise FileFormatError(f"{path} is a folder. `memguard export {path}` writes its plan to a file.")
     if path.stat().st_size > 16 * MIB:
@@ -152,12 +174,4 @@ def read_plan(path: str | os.PathLike[str], frames_per_second: int | None) -> Pl
         raise FileFormatError(f"{path} is not a plan from `memguard export`: it is not whole JSON ({error}).") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise FileFormatError(f"{path} is not a plan from `memguard export`.")
-    if document.get("version") != VERSION:
-        raise FileFormatError(f"{path} has plan format {document.get('version')!r}, not {VERSION}. Upgrade memguard.")
-    if document.get("frames_per_second") != frames_per_second:
-        other = "MemoryBatchSampler" if frames_per_second else "MemoryBucketingSampler"
-        raise FileFormatError(f"{path} was learned by a {other}, which measures length in another unit.")
-    try:
-        return Plan.from_dict(document.get("plan"))
-    except FileFormatError as error:
-        raise FileFormatError(f"{path}: {error}.") from None
+    return document
