@@ -25,9 +25,18 @@ class Step:
     fits: bool
 
 
-def simulate(workload="speechlm", lengths="librispeech", steps=300, noise=0.0, card_at=lambda step: V100, retries=None):
+def simulate(
+    workload="speechlm",
+    lengths="librispeech",
+    steps=300,
+    noise=0.0,
+    card_at=lambda step: V100,
+    retries=None,
+    count=40_000,
+    buffer_size=40_000,
+):
     real, rng = model_of(measured_steps(workload)), np.random.default_rng(0)
-    sampler = MemoryBatchSampler(*draw_lengths(lengths, 40_000).T, shuffle=True, buffer_size=40_000)
+    sampler = MemoryBatchSampler(*draw_lengths(lengths, count).T, shuffle=True, buffer_size=buffer_size)
     feed, budget = sampler.feed, Budget(0.85, V100)
     feed.steer()
     planner, batches = Planner(feed.buckets, feed.plan, budget), iter(sampler)
@@ -54,9 +63,13 @@ def use(history):
     return statistics.mean(step.budget_use for step in history)
 
 
-@pytest.mark.parametrize(("lengths", "most_padding"), [("librispeech", 0.10), ("ami", 0.22)])
-def test_it_grows_within_a_hundred_steps_packs_well_and_then_rests(lengths, most_padding):
-    history, changes = simulate(lengths=lengths, steps=220)
+@pytest.mark.parametrize(
+    ("lengths", "corpus", "most_padding"),
+    [("librispeech", {}, 0.10), ("ami", {}, 0.22), ("ami", {"count": 85_000, "buffer_size": None}, 0.18)],
+    ids=["librispeech", "half of ami in one pool", "ami"],
+)
+def test_it_grows_within_a_hundred_steps_packs_well_and_then_rests(lengths, corpus, most_padding):
+    history, changes = simulate(lengths=lengths, steps=220, **corpus)
     assert max(step.budget_use for step in history) <= 1
     assert use(history[85:100]) > 0.95
     assert use(history[100:]) > 0.95
