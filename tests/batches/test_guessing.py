@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from memguard.batches.registry import examples_of, layout_of, signature_of, split_batch, take
+from memguard.batches.registry import examples_of, signature_of, split_batch, take
 from memguard.batches.signature import Signature
 from memguard.errors import UnknownLayoutError
 from tests.batches.helpers import assert_same, assert_takes, pad, padded, utterances
@@ -238,7 +238,7 @@ def test_a_batch_that_cannot_be_split_may_still_be_measured():
     batch = {"x": noise(3, 9), "x_lens": torch.tensor([9, 5, 4]), "edges": ids(2, 7)}
     assert signature_of(batch) == Signature(3, 9)
     with pytest.raises(UnknownLayoutError):
-        layout_of(batch)
+        examples_of(batch)
 
 
 def test_an_axis_that_a_shared_tensor_lies_along_stays_whole():

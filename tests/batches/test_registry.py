@@ -49,7 +49,7 @@ def test_only_layouts_can_be_registered(layout):
 
 def test_an_unknown_layout_is_described_without_its_contents():
     with pytest.raises(UnknownLayoutError) as caught:
-        registry.layout_of({"a": torch.full((5, 3), 777.0), "b": torch.zeros(7, 3), "text": ["secret", "words"]})
+        registry.examples_of({"a": torch.full((5, 3), 777.0), "b": torch.zeros(7, 3), "text": ["secret", "words"]})
     message = str(caught.value)
     assert "{a: float32[5, 3], b: float32[7, 3], text: list[2 x str]}" in message
     assert all(remedy in message for remedy in ("signature_fn=", "split_fn=", "register_layout"))

@@ -28,22 +28,18 @@ def register_layout(layout: _L) -> _L:
 
 
 def layout_of(batch: Any) -> Layout:
-    """The layout that measures and splits ``batch``. Raises ``UnknownLayoutError`` if none can."""
-    layout = _first_match(batch)
-    if isinstance(layout, PaddedLayout):
-        # These match by outward form, and find out only by reading a batch whether it is ambiguous.
-        layout.examples(batch)
-    return layout
+    """The first layout that matches. The last matches anything, and finds out only by reading whether it can."""
+    return next(layout for layout in _layouts if layout.matches(batch))
 
 
 def signature_of(batch: Any) -> Signature:
     """The padded sizes of ``batch``."""
-    return _first_match(batch).signature(batch)
+    return layout_of(batch).signature(batch)
 
 
 def examples_of(batch: Any) -> list[Example]:
     """The rows of ``batch`` without their padding. Unlike ``signature_of``, it reads values, on any device."""
-    return _first_match(batch).examples(batch)
+    return layout_of(batch).examples(batch)
 
 
 def take(batch: Any, rows: Sequence[int], *, trims_start: bool = True) -> Any:
@@ -51,7 +47,7 @@ def take(batch: Any, rows: Sequence[int], *, trims_start: bool = True) -> Any:
 
     Without ``trims_start``, padding on the left stays on.
     """
-    layout = _first_match(batch)
+    layout = layout_of(batch)
     size, chosen = layout.signature(batch).batch_size, [int(row) for row in rows]
     if not chosen or not all(0 <= row < size for row in chosen):
         raise ValueError(f"rows={chosen} is not accepted. Give one or more of the rows 0 to {size - 1}.")
@@ -67,13 +63,9 @@ def split_batch(batch: Any, pieces: int) -> list[Any]:
     """
     if isinstance(pieces, bool) or not isinstance(pieces, Integral) or pieces < 1:
         raise ValueError(f"pieces={pieces!r} is not accepted. Give a whole number, 1 or more.")
-    layout = _first_match(batch)
+    layout = layout_of(batch)
     examples = layout.examples(batch)
     shortest_first = sorted(range(len(examples)), key=lambda row: (examples[row].frames, examples[row].tokens, -row))
     # The first groups get the spare examples, so those go where rows are cheapest.
     groups = np.array_split(shortest_first, min(pieces, len(examples)))
     return [layout.take(batch, sorted(group.tolist())) for group in reversed(groups)]
-
-
-def _first_match(batch: Any) -> Layout:
-    return next(layout for layout in _layouts if layout.matches(batch))
