@@ -1,7 +1,7 @@
 """What the allocator's figures show about an OOM, with no history of the run to go by."""
 
 from memguard.evidence.causes import Cause, Diagnosis
-from memguard.evidence.message import ABSURD_BYTES, Figures
+from memguard.evidence.message import Figures
 from memguard.units import GIB, MIB, format_bytes
 
 #: The causes that fill a device with tensors. They all give the same message.
@@ -24,7 +24,7 @@ _TELL_THEM_APART = (
 def diagnose_figures(figures: Figures) -> Diagnosis:
     """Name the cause if memory was lost to something other than tensors. Otherwise it is ``unknown``."""
     requested, capacity = figures.requested_bytes, figures.capacity_bytes or figures.allowed_bytes
-    if requested is not None and requested >= ABSURD_BYTES:
+    if figures.is_request_absurd:
         return Diagnosis(
             "unknown",
             "The request was for an exabyte or more, which is a negative or overflowed size, not a real need.",

@@ -85,7 +85,7 @@ def _fails_without(incident: Incident, rows: list[int]) -> bool:
 def _crowded_out(incident: Incident) -> Diagnosis | None:
     """Memory that went elsewhere is to blame if there is much of it, and the step would have fitted in it."""
     memory = incident.memory
-    short_bytes = max(memory.needed_bytes, memory.predicted_bytes or 0) - memory.usable_bytes
+    short_bytes = memory.expected_bytes - memory.usable_bytes
     capacity = format_bytes(memory.capacity_bytes)
     leaked_bytes = max(memory.leaked_bytes, risen_bytes(incident))
     suspects = [
@@ -131,7 +131,7 @@ def _crowded_out(incident: Incident) -> Diagnosis | None:
 def _fragmentation(incident: Incident) -> Diagnosis | None:
     memory = incident.memory
     idle_bytes = memory.reserved_bytes - memory.allocated_bytes
-    would_fit = max(memory.needed_bytes, memory.predicted_bytes or 0) <= memory.usable_bytes
+    would_fit = memory.expected_bytes <= memory.usable_bytes
     if not (memory.requested_bytes and would_fit and idle_bytes >= _IDLE_SHARE * memory.capacity_bytes):
         return None
     return Diagnosis(

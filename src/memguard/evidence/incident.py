@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from memguard.batches.signature import Example, Signature
+from memguard.meters.meter import Card
 from memguard.units import format_bytes
 
 
@@ -31,14 +32,9 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class MemoryState:
+class MemoryState(Card):
     """The card when the step failed."""
 
-    capacity_bytes: int
-    outside_bytes: int = 0
-    other_process_bytes: int = 0
-    #: False without NVML, when ``outside_bytes`` may include other processes.
-    attributed: bool = True
     allocated_bytes: int = 0
     reserved_bytes: int = 0
     peak_allocated_bytes: int = 0
@@ -51,13 +47,14 @@ class MemoryState:
     allocator_retries: int = 0
 
     @property
-    def usable_bytes(self) -> int:
-        return self.capacity_bytes - self.outside_bytes - self.other_process_bytes
-
-    @property
     def needed_bytes(self) -> int:
         """The least that the step would have had to allocate."""
         return max(self.peak_allocated_bytes, self.allocated_bytes + self.requested_bytes)
+
+    @property
+    def expected_bytes(self) -> int:
+        """What the whole step would have taken, as far as is known."""
+        return max(self.needed_bytes, self.predicted_bytes or 0)
 
 
 @dataclass(frozen=True)

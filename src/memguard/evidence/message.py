@@ -33,6 +33,10 @@ class Figures:
     #: The device's index.
     device: int | None = None
 
+    @property
+    def is_request_absurd(self) -> bool:
+        return (self.requested_bytes or 0) >= ABSURD_BYTES
+
 
 def squeeze(text: str) -> str:
     """``text`` without white space, so that it reads the same wherever a terminal or a logger wrapped it."""

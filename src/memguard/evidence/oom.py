@@ -6,7 +6,7 @@ Classes are known by name, so that reading a log does not import torch.
 from collections.abc import Iterator
 from enum import Enum
 
-from memguard.evidence.message import ABSURD_BYTES, parse_figures, phrase, squeeze
+from memguard.evidence.message import parse_figures, phrase, squeeze
 
 
 class ErrorKind(Enum):
@@ -192,7 +192,7 @@ def _kind_of_text(squeezed: str) -> ErrorKind:
     if _KERNEL_TOO_LARGE.search(squeezed):
         return ErrorKind.OTHER
     kind = next((kind for kind, wording in _WORDINGS.items() if wording.search(squeezed)), ErrorKind.OTHER)
-    if kind in (ErrorKind.OOM, ErrorKind.HOST) and (parse_figures(squeezed).requested_bytes or 0) >= ABSURD_BYTES:
+    if kind in (ErrorKind.OOM, ErrorKind.HOST) and parse_figures(squeezed).is_request_absurd:
         return ErrorKind.BAD_SIZE
     return kind
 

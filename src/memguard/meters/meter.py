@@ -33,9 +33,14 @@ class Card:
     attributed: bool = True
 
     @property
+    def foreign_bytes(self) -> int:
+        """What is held outside this process's allocator."""
+        return self.outside_bytes + self.other_process_bytes
+
+    @property
     def usable_bytes(self) -> int:
         """The most that the allocator can hold."""
-        return self.capacity_bytes - self.outside_bytes - self.other_process_bytes
+        return self.capacity_bytes - self.foreign_bytes
 
 
 class Stopwatch(Protocol):

@@ -24,7 +24,7 @@ class Budget:
         self.backoff = 0.0
         #: The bytes that a leak adds with each batch.
         self.leak_rate = 0.0
-        self._foreign = deque([card.capacity_bytes - card.usable_bytes], maxlen=_HOLD_STEPS)
+        self._foreign = deque([card.foreign_bytes], maxlen=_HOLD_STEPS)
         self._resting = deque([0], maxlen=_HOLD_STEPS)
         self._retried: deque[bool] = deque(maxlen=_RETRY_WINDOW)
         self._calm_steps, self._calm_needed = 0, _FIRST_CALM_STEPS
@@ -55,7 +55,7 @@ class Budget:
 
     def update(self, card: Card, resting_bytes: int) -> None:
         self.card, self.resting_bytes = card, resting_bytes
-        self._foreign.append(card.capacity_bytes - card.usable_bytes)
+        self._foreign.append(card.foreign_bytes)
         self._resting.append(resting_bytes)
 
     def note_step(self, *, retried: bool) -> None:

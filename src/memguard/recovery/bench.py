@@ -17,14 +17,8 @@ from memguard.batches.tensors import map_tensors
 from memguard.errors import MemGuardError
 from memguard.evidence.incident import Incident
 from memguard.patches import Patches
+from memguard.recovery.job import HOOKS
 
-#: For each stage: the Trainer's method, and the step.
-_STAGES = {
-    "train": ("fit", "training_step"),
-    "validate": ("validate", "validation_step"),
-    "test": ("test", "test_step"),
-    "predict": ("predict", "predict_step"),
-}
 _STEPS_LEFT = 100_000  # For schedules that are built on trainer.estimated_stepping_batches.
 
 
@@ -39,7 +33,7 @@ class _Done(Exception):
 class Bench:
     def __init__(self, module: Any, incident: Incident, device: torch.device, precision: str) -> None:
         self._lightning = _package_of(module)
-        if incident.stage not in _STAGES:
+        if incident.stage not in HOOKS:
             raise ReplayError(f"the dump's stage is {incident.stage!r}, which has no step to run.")
         self.module, self.device, self._incident = module, device, incident
         self._precision = precision
@@ -48,7 +42,8 @@ class Bench:
 
     def run(self, batch: Any, work: Callable[[], None]) -> None:
         """Call ``work`` where Lightning would call the step for ``batch``."""
-        method, hook = _STAGES[self._incident.stage]
+        stage = self._incident.stage
+        method, hook = "fit" if stage == "train" else stage, HOOKS[stage]
 
         def intercept(step: Callable[..., Any], first: Any, *rest: Any) -> None:
             index, loader_index = self._incident.batch_idx, self._incident.dataloader_idx

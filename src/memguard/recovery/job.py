@@ -12,6 +12,9 @@ from memguard.recovery.merge import Result
 from memguard.recovery.parts import Part
 from memguard.recovery.rollback import Snapshot
 
+#: Each stage's step.
+HOOKS = {"train": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
+
 
 class Work(Protocol):
     """One batch's step, as the Trainer would run it."""

@@ -57,7 +57,7 @@ class Case:
             self.diagnosis = diagnose(self.incident)
             self._saved = self._context.archive.save(self.incident, self.diagnosis, batch)
             if self.diagnosis.cause == "fragmentation":
-                self._gauge.budget.note_fragmentation(self._expected_bytes(failure))
+                self._gauge.budget.note_fragmentation(failure.memory.expected_bytes - failure.memory.resting_bytes)
             if self.diagnosis.cause == "static" and failure.phase in ("forward", "backward"):
                 self._stop_if_sure(failure)
 
@@ -242,10 +242,6 @@ class Case:
         wanted = part.examples[0].frames, part.examples[0].tokens
         rows = [row for row in (part.rows[0], *range(len(lengths))) if row not in self.incident.failed_alone]
         return next((row for row in rows if row < len(lengths) and lengths[row] == wanted), None)
-
-    @staticmethod
-    def _expected_bytes(failure: Failure) -> int:
-        return max(failure.memory.needed_bytes, failure.memory.predicted_bytes or 0) - failure.memory.resting_bytes
 
 
 _FATAL_OUTCOMES = {

@@ -11,9 +11,10 @@ from memguard.batches.signature import Signature
 from memguard.errors import MemGuardError
 from memguard.evidence.incident import PastStep
 from memguard.recovery.attributes import rehearsal
+from memguard.recovery.job import HOOKS
 from memguard.recovery.merge import LogCall, Result
 from memguard.trainer.context import Context
-from memguard.trainer.stage import HOOKS, Arrival, Stage
+from memguard.trainer.stage import Arrival, Stage
 from memguard.trainer.support import takes_iterator
 
 

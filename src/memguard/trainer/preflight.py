@@ -17,11 +17,11 @@ def warn_at_start(context: Context, budget: Budget) -> None:
         headline = f"warning: the model cannot fit (static): {diagnosis.evidence}"
         doubt = "That counts every parameter of the optimizer. Give those that run under no_grad requires_grad=False."
         journal.notice("static", headline, diagnosis.remedy, doubt, by_all_ranks=True)
-    elif is_whole and footprint.total_bytes + card.capacity_bytes - card.usable_bytes > budget.target_bytes:
+    elif is_whole and footprint.total_bytes + card.foreign_bytes > budget.target_bytes:
         journal.notice(
             "no_room",
             f"warning: {journal.who or 'the card '}has no room for batches under memory_fraction={budget.fraction:g} "
             f"({format_bytes(budget.target_bytes)}).",
-            f"The model holds {footprint}; {format_bytes(card.capacity_bytes - card.usable_bytes)} more is taken.",
+            f"The model holds {footprint}; {format_bytes(card.foreign_bytes)} more is taken.",
             "A memguard sampler will make batches of one. Raise memory_fraction.",
         )

@@ -15,6 +15,7 @@ from memguard.evidence.trends import Trends
 from memguard.meters.meter import Meter
 from memguard.options import Options
 from memguard.patches import Patches
+from memguard.recovery.job import HOOKS
 from memguard.recovery.optimizer import size_of, static_tensors
 from memguard.recovery.parts import Splitter
 from memguard.recovery.peers import reduced_by
@@ -28,7 +29,7 @@ from memguard.trainer.lesson import Lesson
 from memguard.trainer.preflight import warn_at_start
 from memguard.trainer.seam import Seam
 from memguard.trainer.skips import Skips
-from memguard.trainer.stage import HOOKS, Arrival
+from memguard.trainer.stage import Arrival
 from memguard.trainer.state import restore, saved_state
 from memguard.trainer.supply import Supply
 from memguard.trainer.support import takes_iterator

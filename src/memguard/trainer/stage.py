@@ -10,7 +10,7 @@ from memguard.batches.signature import Signature
 from memguard.batches.tensors import tensors_in
 from memguard.errors import MemGuardError, UnknownLayoutError
 from memguard.recovery.gauge import Gauge
-from memguard.recovery.job import Job
+from memguard.recovery.job import HOOKS, Job
 from memguard.recovery.merge import LogCall, Result, merge_logs, stand_in_logs, synced_now
 from memguard.recovery.optimizer import size_of
 from memguard.recovery.outputs import Merger
@@ -22,8 +22,6 @@ from memguard.sampling.stream import Draw
 from memguard.trainer.case import Case
 from memguard.trainer.context import Context
 from memguard.trainer.support import step_obstacle
-
-HOOKS = {"train": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 
 @dataclass

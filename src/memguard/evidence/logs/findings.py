@@ -12,7 +12,7 @@ from memguard.evidence.logs.decoding import read_chunks
 from memguard.evidence.logs.lines import split_lines
 from memguard.evidence.logs.mentions import Mention, find_mentions
 from memguard.evidence.logs.passages import find_passages
-from memguard.evidence.message import ABSURD_BYTES, Figures, parse_figures, phrase
+from memguard.evidence.message import Figures, parse_figures, phrase
 from memguard.evidence.oom import ErrorKind, classify
 
 # How far a second printing of an error may lie behind the first: past the tracebacks of a node's other ranks.
@@ -48,7 +48,7 @@ class _Event:
     def __init__(self, mention: Mention) -> None:
         wording = "".join(mention.wordings)
         kind, figures = _classify(wording), parse_figures(mention.text)
-        if kind in (ErrorKind.OOM, ErrorKind.HOST) and (figures.requested_bytes or 0) >= ABSURD_BYTES:
+        if kind in (ErrorKind.OOM, ErrorKind.HOST) and figures.is_request_absurd:
             kind = ErrorKind.BAD_SIZE
         elif kind not in (ErrorKind.OOM, ErrorKind.HOST, ErrorKind.FATAL_OOM):
             figures = Figures()
