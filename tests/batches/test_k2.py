@@ -1,10 +1,14 @@
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 import torch
 from lhotse import CutSet, Fbank
+from lhotse.augmentation import AudioTransform
 from lhotse.dataset import AudioSamples, CutConcatenate, K2SpeechRecognitionDataset, OnTheFlyFeatures, SimpleCutSampler
 from lhotse.supervision import AlignmentItem
 from lhotse.testing.dummies import dummy_cut, dummy_supervision
+from lhotse.utils import fastcopy
 
 from memguard.batches.registry import examples_of, signature_of, split_batch, take
 from memguard.batches.signature import Example, Signature
@@ -114,10 +118,26 @@ def test_a_cut_set_in_a_batch_is_split_with_it(cuts):
 
 
 def test_a_sampled_batch_loads_back_equal(cuts):
-    (sampled,) = SimpleCutSampler(CutSet([cut.copy() for cut in cuts]), max_cuts=4)
+    (sampled,) = SimpleCutSampler(CutSet([fastcopy(cut) for cut in cuts]), max_cuts=4)
     batch = collate_features(list(sampled))
     assert "dataloading_info" in batch["supervisions"]["cut"][0].custom
     assert_same(round_trip(batch), batch)
+
+
+@dataclass
+class Gain(AudioTransform):
+    """It makes a helper for itself, as Lhotse's ``Narrowband`` does."""
+
+    factor: float
+
+    def __post_init__(self):
+        self.helper = lambda samples: samples * self.factor
+
+    def __call__(self, samples, sampling_rate):
+        return self.helper(samples)
+
+    def reverse_timestamps(self, offset, duration, sampling_rate):
+        return offset, duration
 
 
 @pytest.mark.parametrize(
@@ -129,6 +149,7 @@ def test_a_sampled_batch_loads_back_equal(cuts):
         lambda cut: cut.perturb_volume(0.5),
         lambda cut: cut.perturb_speed(1.1),
         lambda cut: cut.resample(8000),
+        lambda cut: fastcopy(cut, recording=fastcopy(cut.recording, transforms=[Gain(0.5)])),
     ],
 )
 def test_stored_cuts_still_load_their_audio(cuts, change):

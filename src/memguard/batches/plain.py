@@ -125,7 +125,13 @@ class _Writer:
         name = classes.name_of_class(type(manifest))
         if isinstance(manifest, sys.modules["lhotse"].CutSet):
             return None if manifest.is_lazy else ("cuts", [self.write(cut) for cut in manifest])
-        return ("object", name, {key: self.write(value) for key, value in attributes(manifest).items()})
+        values = attributes(manifest)
+        if isinstance(manifest, sys.modules["lhotse.augmentation"].AudioTransform):
+            # It may have made itself a codec or a resampler. From a dict, Lhotse makes it anew when audio is loaded.
+            document = manifest.to_dict()
+            if values.keys() - document["kwargs"].keys():
+                return self.write(document)
+        return ("object", name, {key: self.write(value) for key, value in values.items()})
 
 
 def _hashable(stored: Any) -> Any:
