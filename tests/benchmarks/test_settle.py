@@ -16,6 +16,8 @@ from memguard.units import MIB
 @pytest.fixture
 def run(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(settle, "default_device", lambda: torch.device("cpu"))
+    # The sizes here suit the plain loss. torchaudio's needs other amounts of memory.
+    monkeypatch.setattr("examples.conformer_transducer.model.rnnt_loss", None)
     rng = np.random.default_rng(0)
     rows = np.stack([rng.integers(80, 120, 3000), rng.integers(20, 30, 3000)], axis=1)
     np.savetxt(tmp_path / "lengths.csv", rows, fmt="%d", delimiter=",", header="frames,tokens", comments="")

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torchmetrics
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from memguard import MemGuardError, Signature, load_dump, split_batch
 from tests.toy import Toy, collate, dumps, events, fit, gradient_error, lengths, loader, pl, too_many, trainer
@@ -126,6 +127,9 @@ def test_mixed_precision(tmp_path, place, precision):
 
 
 @pytest.mark.parametrize("place", ["forward", "middle"])
+@pytest.mark.skipif(
+    not hasattr(TorchDispatchMode, "ignore_compile_internals"), reason="this torch compiles nothing under the CPU meter"
+)
 def test_torch_compile(tmp_path, place):
     graphs = []
 
