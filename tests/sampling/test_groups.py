@@ -52,3 +52,19 @@ def test_a_group_holds_two_batches_or_more():
 
 def test_batches_that_the_user_sized_keep_their_buckets():
     assert group_edges(FRAMES, TOKENS, plan_for(CTC, frames=30_000)) == list(EDGES)
+
+
+def size_at(fitting, **ceiling):
+    plan = replace(Plan.opening((), Ceiling(**ceiling)), costs=(COST_SCALE, 0, 0, 0, 0, 0), limit_bytes=(fitting,))
+    return plan.batch_size(100, 10)
+
+
+def test_sizes_that_memory_sets_are_few_and_close_under_what_fits():
+    sizes = {fitting: size_at(fitting) for fitting in range(1, 1024)}
+    assert all(0.94 * fitting < size <= fitting for fitting, size in sizes.items())
+    assert all(sizes[fitting] == fitting for fitting in range(1, 33))
+    assert len(set(sizes.values())) == 31 + 5 * 16
+
+
+def test_a_size_that_the_user_set_is_not_rounded_while_it_fits():
+    assert [size_at(fitting, size=67) for fitting in (66, 67, 200)] == [64, 67, 67]

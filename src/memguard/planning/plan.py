@@ -17,6 +17,8 @@ FORMAT, VERSION = "memguard-plan", 1
 UNLIMITED = 2**53
 #: Costs count in this fraction of a byte, since a squared audio sample costs far less than one.
 COST_SCALE = 2**32
+#: Sizes that memory sets keep this many binary digits: 32, 34, ... 64, 68, ... Kernels are chosen anew for each shape.
+_SIZE_BITS = 5
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,11 @@ class Plan:
             self.limit_bytes[bucket] * COST_SCALE // self.cost(frames, tokens),
             self.reach_frames[bucket] // frames,
             self.reach_size,
-            self.ceiling.batch_size(bucket, frames),
         )
-        return max(size, 1)
+        if size >= (allowed := self.ceiling.batch_size(bucket, frames)):
+            return max(allowed, 1)
+        spare_bits = max(size.bit_length() - _SIZE_BITS, 0)
+        return max(size >> spare_bits << spare_bits, 1)
 
     def allowed_size(self, frames: int) -> int:
         """``batch_size`` if memory were no concern."""
