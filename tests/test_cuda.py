@@ -5,13 +5,14 @@ import statistics
 import subprocess
 import sys
 import warnings
+from contextlib import closing, nullcontext
 
 import pynvml
 import pytest
 import torch
 
 from memguard import MemGuard, MemoryBatchSampler, load_dump
-from memguard.meters.allocator import _configure, user_settings
+from memguard.meters.allocator import _configure, expandable_segments, user_settings
 from memguard.meters.cuda import CudaMeter
 from tests.ranks import run_ranks
 from tests.recovery.test_gradient import PLACES, SIZES, Counting
@@ -79,6 +80,29 @@ def test_an_allocator_that_the_user_configured_is_left_alone():
         assert not is_expandable()
     finally:
         _configure("")
+
+
+@pytest.mark.parametrize(("allocator", "is_mended"), [("auto", True), ("keep", False)])
+def test_a_cache_that_retried_under_a_cap_is_mapped_in_one_piece(tmp_path, allocator, is_mended):
+    class Growing(Toy):
+        def training_step(self, batch, batch_idx):
+            torch.empty(4 * GIB + batch_idx * 2**26, dtype=torch.uint8, device=self.device)
+            return self.loss(batch)
+
+    # Each request is a little more than the cache holds, and the two together are more than the cap.
+    with expandable_segments() if allocator == "keep" else nullcontext():
+        guard = fit(tmp_path, Growing(), loader([(60, 20)] * 20, 2), "8GiB", {"allocator": allocator}, **CUDA)
+    retried = [step["count"] for step in events(tmp_path, "step") if step["retries"]]
+    assert retried == ([1] if is_mended else list(range(1, 10)))
+    assert guard.stats.ooms == 0
+    assert guard.stats.peak_allocated_bytes < 5 * GIB
+
+
+def test_without_a_cap_no_memory_is_taken_ahead():
+    with closing(CudaMeter(DEVICE)) as meter:
+        reserved_bytes = meter.read().reserved_bytes
+        meter.mend_cache()
+        assert meter.read().reserved_bytes == reserved_bytes
 
 
 def test_it_works_without_nvml(tmp_path, monkeypatch):

@@ -195,6 +195,7 @@ class _Peaks:
         self._frames = self._tokens = 0
         self._terms = [1] * 6
         self._steps_since_jump = 0
+        self._follows_retry = False
 
     def findings(self, record: StepRecord, *, is_young: bool, is_resizing: bool) -> Iterator[Finding]:
         self._steps_since_jump += 1
@@ -211,8 +212,9 @@ class _Peaks:
         self._reserved_bytes = max(self._reserved_bytes, record.peak_reserved_bytes)
         idle_bytes = self._reserved_bytes - self._allocated_bytes
         rise_bytes = idle_bytes - self._idle_bytes
-        # Larger batches and failed attempts leave a larger cache behind, and that is no news.
+        # Larger batches, failed attempts and the mending after a retry leave a larger cache, and that is no news.
         is_expected = is_young or record.ooms or self._steps_since_jump < (_WARM_UP_STEPS if is_resizing else 1)
+        is_expected, self._follows_retry = is_expected or self._follows_retry, record.retries > 0
         if is_expected or rise_bytes < 0:
             self._idle_bytes = idle_bytes
         elif rise_bytes >= _LARGE_JUMP * record.capacity_bytes:

@@ -11,8 +11,8 @@ _VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 @contextmanager
-def expandable_segments() -> Iterator[None]:
-    """Let new segments grow, unless the user configured the allocator.
+def expandable_segments() -> Iterator[bool]:
+    """Let new segments grow, unless the user configured the allocator. Yields whether it did.
 
     Batches change shape at every step. With fixed segments, memory freed by one shape is in the wrong pieces for the
     next, and a batch fails while a third of the card stands unused.
@@ -23,11 +23,11 @@ def expandable_segments() -> Iterator[None]:
         or torch.cuda.get_allocator_backend() != "native"
         or user_settings()
     ):
-        yield
+        yield False
         return
     _configure("expandable_segments:True")
     try:
-        yield
+        yield True
     finally:
         _configure("expandable_segments:False")
         _configure("")  # Or a later run would take the line above for the user's.

@@ -69,6 +69,9 @@ class CpuMeter:
     def release_cache(self) -> None:
         pass
 
+    def mend_cache(self) -> None:
+        pass
+
     def record_history(self) -> None:
         pass
 

@@ -16,6 +16,8 @@ from memguard.units import GIB, MIB, format_bytes
 # Without NVML, memory outside the allocator counts as this process's own against a limit only up to this.
 _USUAL_CONTEXT_BYTES = int(1.5 * GIB)
 _NOTABLE_BYTES = 16 * MIB
+# A mended cache leaves this much of the cap for small tensors, and this share of the card for NCCL, cuFFT and the like.
+_SPARE_BYTES, _SPARE_SHARE = 512 * MIB, 0.05
 
 
 class CudaMeter:
@@ -37,8 +39,7 @@ class CudaMeter:
         if self._limit_bytes is not None:
             self._undo.callback(torch.cuda.set_per_process_memory_fraction, self._user_share, self._index)
             self.release_cache()  # The cap holds only for new segments.
-        if tune_allocator:
-            self._undo.enter_context(expandable_segments())
+        self._is_tuned = tune_allocator and self._undo.enter_context(expandable_segments())
         self.card(self.read().reserved_bytes)
 
     def read(self) -> Reading:
@@ -105,6 +106,22 @@ class CudaMeter:
 
     def release_cache(self) -> None:
         torch.cuda.empty_cache()
+
+    def mend_cache(self) -> None:
+        """A cap is held against the whole of a request, even where a segment would grow by a page for it. So under one,
+        the allocator retries long before it is full, and each retry leaves holes that bring on the next. A cache that
+        is mapped in one piece up to the cap has no need to grow.
+        """
+        if not self._is_tuned or (self._limit_bytes is None and self._user_share == 1):
+            return
+        self.release_cache()
+        reserved_bytes = self.read().reserved_bytes
+        size_bytes = min(
+            self.card(reserved_bytes).usable_bytes - reserved_bytes - _SPARE_BYTES,
+            torch.cuda.mem_get_info(self._index)[0] - int(_SPARE_SHARE * self._total_bytes),
+        )
+        with suppress(torch.OutOfMemoryError):  # A neighbour was quicker.
+            torch.empty(max(size_bytes, 0), dtype=torch.uint8, device=torch.device("cuda", self._index))
 
     def record_history(self) -> None:
         # torch documents these two under their private names.

@@ -51,7 +51,7 @@ class Stopwatch(Protocol):
 
 
 class Meter(Protocol):
-    """Reads one device's memory. Only ``is_alive``, ``release_cache`` and ``snapshot`` may wait for the device."""
+    """Reads one device's memory. Only ``is_alive``, ``snapshot`` and what changes the cache may wait for it."""
 
     name: str
 
@@ -78,6 +78,9 @@ class Meter(Protocol):
         """Whether the device still runs work after an error."""
 
     def release_cache(self) -> None: ...
+
+    def mend_cache(self) -> None:
+        """Call between steps, after the allocator has retried. It may take as long as a step, and spoils the peaks."""
 
     def record_history(self) -> None:
         """Start keeping what ``snapshot`` needs to say where each block was allocated."""

@@ -21,6 +21,7 @@ from memguard.recovery.parts import Cost
 
 _FAILURE_STEPS = 1000  # How long a signature that failed is split without being tried.
 _AFTER_FAILURE = 0.6  # The share of a failed part's cost that its pieces may have.
+_FIRST_MEND_WAIT, _LONGEST_MEND_WAIT = 8, 256  # In steps. Where mending does not help, it must not cost much either.
 _GUESS = Fit(slopes=(0.0, 1.0, 0.0, 0.0, 0.02, 0.0))
 
 
@@ -53,6 +54,8 @@ class Gauge:
         self._steps = self._batch_bytes = self._gradient_bytes = self._counted_at_bytes = 0
         self._ooms = self._opening.ooms
         self._attempt_start_bytes = self._graph_mark = 0
+        self._is_untried = self._is_mend_due = False
+        self._may_mend_at, self._mend_wait = 0, _FIRST_MEND_WAIT
         #: The whole batch, and any copy of it, which stay on the device while its pieces run.
         self._held_bytes = 0
         self._fit_at_open = Fit()
@@ -62,6 +65,8 @@ class Gauge:
 
     def open_step(self, batch_bytes: int) -> None:
         self._steps += 1
+        if self._is_mend_due:
+            self._mend_cache()
         self._opening = reading = self.meter.read()
         self.meter.reset_peak()
         self._ooms, self._batch_bytes, self.phase = reading.ooms, batch_bytes, "forward"
@@ -74,10 +79,14 @@ class Gauge:
         self.budget.update(self.meter.card(reading.reserved_bytes), resting_bytes)
         self.model.start_bytes = self.resting_bytes
         self._fit_at_open, self._largest_piece = self.model.fit, (1.0, 0.0)
+        self._is_untried = True
 
-    def open_attempt(self) -> None:
-        reading = self.meter.read()
-        self.meter.reset_peak()
+    def open_attempt(self, *, is_whole: bool) -> None:
+        """A usual step's only attempt starts from the step's own reading, so that a phase costs one read."""
+        reading, is_first, self._is_untried = self._opening, is_whole and self._is_untried, False
+        if not is_first:
+            reading = self.meter.read()
+            self.meter.reset_peak()
         self._ooms, self._attempt_start_bytes, self.phase = reading.ooms, reading.allocated_bytes, "forward"
         self._graph_mark = graph_mark()
 
@@ -99,7 +108,7 @@ class Gauge:
     def open_optimizer_phase(self) -> Reading:
         reading = self._fold()
         self.meter.reset_peak()
-        self.phase = "optimizer"
+        self.phase, self._is_untried = "optimizer", False
         return reading
 
     def close_optimizer_phase(self) -> None:
@@ -116,6 +125,7 @@ class Gauge:
             self.budget.update(self.meter.card(reading.reserved_bytes), max(self._resting(reading) - copy_bytes, 0))
         if is_whole:
             self.budget.note_step(retried=self.retries > 0)
+            self._is_mend_due = self.retries > 0 and self._steps >= self._may_mend_at
             if signature is not None:
                 optimizer_bytes = self.optimizer_peak_bytes if self.is_usual and self.optimizer_peak_bytes else None
                 self.model.observe(
@@ -219,6 +229,11 @@ class Gauge:
             gc.collect()  # It takes as long as a step, so only when something is left.
         if thoroughly or self.meter.read().ooms == self._ooms:
             self.meter.release_cache()  # The request was a library's own, which the cache cannot serve.
+
+    def _mend_cache(self) -> None:
+        self._is_mend_due, self._may_mend_at = False, self._steps + self._mend_wait
+        self._mend_wait = min(2 * self._mend_wait, _LONGEST_MEND_WAIT)
+        self.meter.mend_cache()
 
     def _fold(self) -> Reading:
         reading = self.meter.read()

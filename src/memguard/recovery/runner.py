@@ -46,7 +46,7 @@ class Runner:
             job = Job(batch, signature, work, self._rollback.take())
             failure = None
             if signature is None or not self._gauge.expects_failure(signature) or not self._open(job, None, listener):
-                outcome = self._attempt(partial(self._run_whole, job), signature)
+                outcome = self._attempt(partial(self._run_whole, job), signature, is_whole=True)
                 if isinstance(outcome, Result):
                     job.results = [outcome]
                     if self._obstacle:
@@ -202,9 +202,9 @@ class Runner:
             replace(result.detached(), rows=part.rows), self._gauge.meter, self._gauge.budget.card.capacity_bytes
         )
 
-    def _attempt(self, run: Callable[[], T], signature: Signature | None) -> T | Failure:
+    def _attempt(self, run: Callable[[], T], signature: Signature | None, *, is_whole: bool = False) -> T | Failure:
         """The answer is returned, not handled here: inside ``except`` the failed graph is still alive."""
-        self._gauge.open_attempt()
+        self._gauge.open_attempt(is_whole=is_whole)
         try:
             return run()
         except MemGuardError:

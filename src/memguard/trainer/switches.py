@@ -17,19 +17,21 @@ class Switches:
         self._module = module
 
     def reset_on_error(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        values = [attributes.get(name) for attributes, name in self._places]
+        tables, names = self._places
+        values = list(map(dict.get, tables, names))  # Every step pays for this, once for each module.
         try:
             return step(*args, **kwargs)
         except Exception:
-            for (attributes, name), value in zip(self._places, values, strict=True):
+            for table, name, value in zip(tables, names, values, strict=True):
                 if _is_switch(name, value):
-                    attributes[name] = value
+                    table[name] = value
             raise
 
     @cached_property
-    def _places(self) -> list[tuple[dict[str, Any], str]]:
+    def _places(self) -> tuple[list[dict[str, Any]], list[str]]:
         tables = map(vars, self._module.modules())
-        return [(table, name) for table in tables for name, value in table.items() if _is_switch(name, value)]
+        places = [(table, name) for table in tables for name, value in table.items() if _is_switch(name, value)]
+        return [table for table, _ in places], [name for _, name in places]
 
 
 def _is_switch(name: str, value: object) -> bool:

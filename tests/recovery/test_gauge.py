@@ -1,0 +1,49 @@
+"""What the gauge asks of its meter in a step that fits."""
+
+from dataclasses import replace
+
+from memguard.meters.cpu import CpuMeter
+from memguard.recovery.gauge import Gauge
+
+
+class Counted(CpuMeter):
+    def __init__(self):
+        super().__init__(2**30)
+        self.reads = self.retries = self.mends = 0
+
+    def read(self):
+        self.reads += 1
+        return replace(super().read(), retries=self.retries)
+
+    def mend_cache(self):
+        self.mends += 1
+
+
+def step(gauge, *, retries=0, is_whole=True):
+    gauge.open_step(0)
+    gauge.open_attempt(is_whole=is_whole)
+    gauge.meter.retries += retries
+    gauge.open_optimizer_phase()
+    gauge.close_step(None, is_whole=is_whole)
+
+
+def test_a_usual_step_reads_the_counters_at_its_start_and_after_each_phase():
+    gauge = Gauge(meter := Counted(), 0.85)
+    meter.reads = 0
+    step(gauge)
+    assert meter.reads == 3
+
+
+def test_the_cache_is_mended_after_a_retry_and_ever_more_rarely_if_that_does_not_help():
+    gauge, mended_at = Gauge(meter := Counted(), 0.85), []
+    for count in range(1200):
+        step(gauge, retries=count >= 100)
+        mended_at += [count] * (meter.mends - len(mended_at))
+    assert mended_at == [101, 110, 127, 160, 225, 354, 611, 868, 1125]
+
+
+def test_the_retry_before_an_oom_mends_nothing():
+    gauge = Gauge(meter := Counted(), 0.85)
+    step(gauge, retries=1, is_whole=False)
+    step(gauge)
+    assert meter.mends == 0
