@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.peers.cases import CASES
 from benchmarks.peers.comparison import Comparison
-from benchmarks.peers.names import DEFAULT_ARMS, LABELS
+from benchmarks.peers.names import LABELS
 from benchmarks.peers.options import add_shared_options, commit_of, open_folder, positive, setting_of
 from benchmarks.peers.plot import draw
 from benchmarks.peers.store import Store
@@ -25,7 +25,7 @@ def make_parser() -> argparse.ArgumentParser:
     running = commands.add_parser("run", help="measure what the folder does not hold yet")
     running.set_defaults(command=run)
     running.add_argument("--case", choices=CASES, nargs="+", required=True)
-    running.add_argument("--arms", choices=LABELS, nargs="+", default=DEFAULT_ARMS)
+    running.add_argument("--arms", choices=LABELS, nargs="+", default=tuple(LABELS))
     running.add_argument("--steps", type=positive, default=30, help="the timed steps of each stretch")
     running.add_argument("--repeats", type=positive, default=2)
     running.add_argument("--growth-steps", type=positive, default=100, help="memguard's steps before its first stretch")

@@ -10,9 +10,10 @@ from unittest import mock
 import numpy as np
 import pytorch_lightning as pl
 import torch
+from lhotse.dataset import DynamicBucketingSampler
 
 from benchmarks.figures import peak_bytes
-from benchmarks.peers.cases import Setting, corpus_of
+from benchmarks.peers.cases import Corpus, Setting, corpus_of
 from benchmarks.peers.durations import DurationBudget
 from benchmarks.peers.halving import Halving
 from benchmarks.peers.names import EXPANDABLE, HALVING, UNGROUPED
@@ -38,6 +39,13 @@ def peers_allocator(device: torch.device) -> Iterator[None]:
         yield
 
 
+def sampler_of(arm: str, recipe: Recipe, corpus: Corpus, seed: int) -> DynamicBucketingSampler:
+    if arm == HALVING:
+        assert isinstance(recipe, DurationBudget)
+        recipe = DurationBudget(_GENEROUS * recipe.max_duration)
+    return recipe.sampler(corpus, seed)
+
+
 class Peer:
     """``state`` is the microbatch size that halving has come down to."""
 
@@ -50,10 +58,8 @@ class Peer:
         self.callbacks: list[pl.Callback] = [self._cap]
         self.module: pl.LightningModule = self.workload
         if arm == HALVING:
-            assert isinstance(recipe, DurationBudget)
-            recipe = DurationBudget(_GENEROUS * recipe.max_duration)
             self.module = Halving(self.workload, self._meter, state)
-        self.sampler = recipe.sampler(corpus, seed)
+        self.sampler = sampler_of(arm, recipe, corpus, seed)
         self.dropped = len(corpus.cuts) - len(self.sampler.cuts[0])
         self.skipped_ids: list[str] = []
 

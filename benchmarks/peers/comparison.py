@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.peers.cases import Setting
 from benchmarks.peers.isolation import Isolation
-from benchmarks.peers.names import GROWTH, GUARDED, HALVING, MAX_DURATION, MEMGUARD, QUADRATIC
+from benchmarks.peers.names import EXPANDABLE, GROWTH, GUARDED, HALVING, MAX_DURATION, MEMGUARD, QUADRATIC
 from benchmarks.peers.speed import Mix, clock_speed, epoch_speed
 from benchmarks.peers.store import Row, Store, conditions_of
 from benchmarks.peers.stretch import WARM_UP_STEPS, Stretch, describe, train
@@ -37,6 +37,8 @@ class Comparison:
 
     def run(self, arms: Sequence[str], repeats: int) -> bool:
         """Measure what is not in the store yet. Returns whether the benchmark itself worked for every arm."""
+        if self._setting.memory_limit is None and MEMGUARD in arms:  # Without a cap, the two are set up alike.
+            arms = [arm for arm in arms if arm != EXPANDABLE]
         broken = set()
         for repeat in range(repeats):
             # Back and forth, so that a drift in the card's speed favours no arm.

@@ -24,7 +24,7 @@ PHASES = {
 }
 
 _CHUNK_BYTES = 256 * MIB
-_POLL_SECONDS = 0.01
+_POLL_SECONDS, _ARRIVAL_SECONDS = 0.01, 3
 
 
 class Neighbour:
@@ -40,7 +40,13 @@ class Neighbour:
         return self._most_share.value
 
     def want(self, is_wanted: bool) -> None:
-        self._is_wanted.value = is_wanted
+        """As it arrives, the run empties its cache and waits. Else the neighbour would get only the crumbs."""
+        is_arriving, self._is_wanted.value = is_wanted and not self._is_wanted.value, is_wanted
+        if is_arriving and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+            deadline = time.monotonic() + _ARRIVAL_SECONDS
+            while self.most_share < 1 / 3 and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
 
     @contextmanager
     def running(self, most_seconds: float) -> Iterator[None]:

@@ -17,8 +17,6 @@ LABELS = {
     HALVING: "Composer-style halving†",
 }
 GUARDED = (MEMGUARD, UNGROUPED, EXPANDABLE)
-#: ``allocator="auto"`` chooses expandable segments, as the peers do, so that arm would repeat the first.
-DEFAULT_ARMS = tuple(arm for arm in LABELS if arm != EXPANDABLE)
 
 CAVEAT = (
     "† Re-implemented from a description, not the original code. "

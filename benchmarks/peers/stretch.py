@@ -1,7 +1,9 @@
 """One arm under a real Trainer, for a stretch of steps."""
 
+import multiprocessing
 import traceback
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +13,7 @@ from pytorch_lightning.strategies import SingleDeviceStrategy
 from torch.utils.data import DataLoader
 
 from benchmarks.lengths import NoiseDataset
-from benchmarks.peers.arms import Guarded, Peer, Recipe
+from benchmarks.peers.arms import Guarded, Peer, Recipe, sampler_of
 from benchmarks.peers.cases import Corpus, Setting, corpus_of
 from benchmarks.peers.probes import Timeline
 from benchmarks.peers.speed import Mix, Step
@@ -56,9 +58,12 @@ def train(
     survey: bool = True,
     callbacks: Sequence[pl.Callback] = (),
 ) -> Stretch:
-    """Train a peer by its ``recipe``, or memguard without one. With ``survey``, list a whole epoch afterwards."""
+    """Train a peer by its ``recipe``, or memguard without one. With ``survey``, list a whole epoch too."""
     corpus, device, timeline = corpus_of(setting), setting.device, Timeline(setting.device)
     with ExitStack() as stack:
+        if survey and recipe:  # A peer's batches do not depend on its training, so a spare core lists them meanwhile.
+            pool = stack.enter_context(ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("fork")))
+            listing = pool.submit(_peers_epoch, arm, setting, recipe, seed)
         run = Peer(arm, setting, recipe, seed, state, stack) if recipe else Guarded(arm, setting, seed, state, stack)
         loader = DataLoader(
             NoiseDataset(run.workload.vocabulary),
@@ -86,15 +91,23 @@ def train(
         stretch.steps = _steps_of(timeline, run, corpus)
         stretch.ooms, stretch.dropped, stretch.state = max(stretch.ooms, run.ooms), run.dropped, run.state()
         if survey and stretch.error is None:
-            # Each bucket's last, part-filled batch matters only because the corpus is small.
-            run.sampler.drop_last = True
-            epoch = [Step.holding(corpus.lengths_of(batch.ids)) for batch in run.sampler]
+            epoch = listing.result() if recipe else _epoch(run.sampler, corpus)
             stretch.mix = Mix.of(epoch or stretch.steps)
         return stretch
 
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:160]
+
+
+def _peers_epoch(arm: str, setting: Setting, recipe: Recipe, seed: int) -> list[Step]:
+    corpus = corpus_of(setting)
+    return _epoch(sampler_of(arm, recipe, corpus, seed), corpus)
+
+
+def _epoch(sampler: Any, corpus: Corpus) -> list[Step]:
+    sampler.drop_last = True  # Each bucket's last, part-filled batch matters only because the corpus is small.
+    return [Step.holding(corpus.lengths_of(batch.ids)) for batch in sampler]
 
 
 def _steps_of(timeline: Timeline, run: Peer | Guarded, corpus: Corpus) -> list[Step]:

@@ -2,11 +2,20 @@ import json
 
 from benchmarks import overhead, padding, sampler_speed
 
+TINY = ["--size=tiny", "--memory-limit=256MiB", "--batch-size=2", "--steps=2", "--repeats=1"]
+
 
 def test_the_overhead_benchmark_meets_the_ooms_that_it_times(capsys):
-    overhead.main(["--size=tiny", "--memory-limit=256MiB", "--batch-size=2", "--steps=2", "--repeats=1"])
+    overhead.main(["recovered", *TINY])
     result = json.loads(capsys.readouterr().out)
-    assert [case["ooms"] for case in result.values() if isinstance(case, dict)] == [2, 2, 2]
+    assert [case["ooms"] for case in result.values() if isinstance(case, dict)] == [1, 1, 1, 1]
+
+
+def test_the_overhead_benchmark_guards_half_of_its_usual_runs(capsys):
+    overhead.main(["usual", *TINY])
+    printed = capsys.readouterr()
+    assert [len(times) for times in json.loads(printed.out)["running_freely"].values()] == [1, 1]
+    assert printed.err.count("6 steps, 0 OOMs") == 2
 
 
 def test_both_samplers_draw_every_cut(capsys):

@@ -8,7 +8,7 @@ from benchmarks.peers.__main__ import main
 from benchmarks.peers.arms import without_token_groups
 from benchmarks.peers.cases import CAPPED_CASES, Corpus
 from benchmarks.peers.durations import tune_budgets
-from benchmarks.peers.names import DEFAULT_ARMS
+from benchmarks.peers.names import LABELS
 from benchmarks.peers.oomptimizer import BucketSizes, token_corners
 from benchmarks.peers.search import bisect, largest
 from benchmarks.peers.speed import Mix, Step, clock_speed, epoch_speed
@@ -44,12 +44,12 @@ def corpus():
 
 def test_every_arm_trains_under_the_cap(measured):
     rows = {row["arm"]: row for row in measured.results()}
-    assert set(rows) == {*DEFAULT_ARMS, "growth"}
-    for arm in DEFAULT_ARMS:
+    assert set(rows) == {*LABELS, "growth"}
+    for arm in LABELS:
         assert (rows[arm]["error"], len(rows[arm]["steps"])) == (None, 8)
         assert 0.4 < max(Step(*step).peak_share for step in rows[arm]["steps"]) <= 1
         assert (rows[arm]["run"]["card"], rows[arm]["run"]["commit"]) == ("CPU meter", "abc")
-    padding = {arm: rows[arm]["mix"]["token_padding"] for arm in DEFAULT_ARMS}
+    padding = {arm: rows[arm]["mix"]["token_padding"] for arm in LABELS}
     assert padding["memguard"] < padding["oomptimizer-2d"] < min(padding["max_duration"], padding["memguard-ungrouped"])
     assert rows["halving"]["ooms"] > rows["memguard"]["ooms"] == 0
     assert rows["halving"]["microbatch_size"] < max(step[0] for step in rows["halving"]["steps"])
