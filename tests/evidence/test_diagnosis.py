@@ -53,6 +53,16 @@ CASES = {
     ),
     "short examples": (incident([Example(80, 4)] * 200), "many_short", "200 examples is a record (before: 16)"),
     "more examples": (incident([USUAL] * 24), "batch_too_large", "needs at least 32.0 GiB, and there is 31.0 GiB"),
+    "a hidden request, in a batch that was predicted to fit with ease": (
+        incident([USUAL] * 17, memory={"allocated": 23, "reserved": 23, "requested": 0, "predicted": 25}),
+        "unknown",
+        "expected it to fit in 25.0 GiB, but it took 23.0 GiB of the 31.0 GiB",
+    ),
+    "a hidden request, in a batch that was predicted to fill the card": (
+        incident([USUAL] * 17, memory={"allocated": 23, "reserved": 23, "requested": 0, "predicted": 30}),
+        "batch_too_large",
+        "it took 23.0 GiB of the 31.0 GiB",
+    ),
     "more short examples than ever, and more frames": (incident([Example(500, 25)] * 90), "batch_too_large", "needs"),
     "a whole batch of long examples": (incident([Example(2500, 125)] * 12), "batch_too_large", "needs"),
     "a model larger than the card": (

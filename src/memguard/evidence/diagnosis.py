@@ -18,6 +18,7 @@ from memguard.units import GIB, format_bytes
 _LEAK_SHARE, _FOREIGN_SHARE, _IDLE_SHARE = 0.05, 0.1, 0.08
 _SMALL_LEAK_SHARE = 0.01  # Enough, if a batch as large has fitted before.
 _USUAL_OUTSIDE_BYTES = 2 * GIB
+_NEARLY_FULL = 0.9
 
 
 def diagnose(incident: Incident, *, is_hopeless: bool = False) -> Diagnosis:
@@ -171,7 +172,8 @@ def _many_short(incident: Incident) -> Diagnosis | None:
         return None
     most_examples = max(size.batch_size for size in past)
     is_usual_volume = batch.batch_size * batch.frames <= 1.15 * max(size.batch_size * size.frames for size in past)
-    if not (batch.batch_size > most_examples and is_usual_volume and batch.frames < median(s.frames for s in past)):
+    is_short = batch.frames < 0.9 * median(size.frames for size in past)
+    if not (batch.batch_size > most_examples and is_usual_volume and is_short):
         return None
     return Diagnosis(
         "many_short",
@@ -204,6 +206,13 @@ def _too_large(incident: Incident) -> Diagnosis:
     if batch is None:
         remedy = "Give MemGuard signature_fn= and split_fn=, so that it can tell more and recover."
         return Diagnosis("unknown", f"the batch's layout is unknown; {sizes}", remedy, candidates=TENSOR_CAUSES)
+    if memory.predicted_bytes is not None and memory.expected_bytes < _NEARLY_FULL * memory.usable_bytes:
+        return Diagnosis(
+            "unknown",
+            f"the memory model expected it to fit in {format_bytes(memory.predicted_bytes)}, but {sizes}",
+            "Look for a process that takes memory for a moment, or for a request that the model has not seen yet.",
+            candidates=("other_process", "outside_allocator", "fragmentation", "batch_too_large"),
+        )
     return Diagnosis(
         "batch_too_large",
         sizes,
