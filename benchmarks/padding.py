@@ -54,7 +54,8 @@ def one_epoch(lengths: Lengths, model: MemoryModel, *, by_cost: bool) -> dict[st
         "tokens": sum(shape.batch_size * shape.tokens for shape in shapes),
     }
     real = sum(plan.cost(*row) for row in lengths.tolist()), *lengths.sum(axis=0).tolist()
-    return {name: round(1 - part / whole, 3) for (name, whole), part in zip(padded.items(), real, strict=True)}
+    shares = {name: round(1 - part / whole, 3) for (name, whole), part in zip(padded.items(), real, strict=True)}
+    return {**shares, "batches": len(shapes), "shapes": len({(shape.batch_size, shape.frames) for shape in shapes})}
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -7,7 +7,8 @@ import torch
 from benchmarks.lengths import NoiseDataset
 from benchmarks.workloads import Workload
 from memguard import is_oom
-from memguard.meters.meter import Meter
+from memguard.meters.meter import Card, Meter
+from memguard.units import format_bytes
 
 
 def fits(work: Callable[[], object], meter: Meter, device: torch.device) -> bool:
@@ -45,8 +46,16 @@ class Trial:
         self.count += 1
         has_fitted = fits(lambda: self._step(batch), self._meter, self._model.device)
         self._optimizer.zero_grad()
+        if not has_fitted:
+            self._check_is_alone(card)
         step_bytes = self._meter.read().peak_allocated_bytes - before.allocated_bytes
         return step_bytes / (card.usable_bytes - before.allocated_bytes) if has_fitted else None
+
+    def _check_is_alone(self, before: Card) -> None:
+        """A failure that a neighbour caused would make the search's answer too small, and nothing would show it."""
+        now = self._meter.card(self._meter.read().reserved_bytes)
+        if (other_bytes := max(before.other_process_bytes, now.other_process_bytes)) > now.capacity_bytes / 100:
+            raise ValueError(f"Other processes hold {format_bytes(other_bytes)} of the memory. Search on a free card.")
 
     def _step(self, batch: dict[str, torch.Tensor]) -> None:
         device = self._model.device

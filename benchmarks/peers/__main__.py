@@ -30,9 +30,10 @@ def make_parser() -> argparse.ArgumentParser:
     running.add_argument("--repeats", type=positive, default=2)
     running.add_argument("--growth-steps", type=positive, default=100, help="memguard's steps before its first stretch")
     add_shared_options(running)
-    tabling = commands.add_parser("table", help="write table.md and speed.png in the folder, and print the table")
+    tabling = commands.add_parser("table", help="write the results as a page with a plot, and print the page")
     tabling.set_defaults(command=table)
     tabling.add_argument("folder", type=Path)
+    tabling.add_argument("--page", type=Path, help="by default table.md in the folder. The plot goes beside it")
     return parser
 
 
@@ -54,9 +55,13 @@ def table(args: argparse.Namespace) -> int:
     cases = summarise(Store(args.folder).results())
     if not cases:
         raise ValueError(f"{args.folder} holds no results. Give the folder that was --out.")
-    text = markdown(cases)
-    (args.folder / "table.md").write_text(text, encoding="utf-8")
-    draw(cases, args.folder / "speed.png")
+    page = args.page or args.folder / "table.md"
+    if page.suffix != ".md" or not page.parent.is_dir():
+        raise ValueError(f"--page must be a .md file in a folder that exists, not {page}.")
+    plot = page.with_suffix(".png")
+    text = markdown(cases, plot.name)
+    page.write_text(text, encoding="utf-8")
+    draw(cases, plot)
     print(text, end="")
     return 0
 

@@ -12,18 +12,21 @@ _NONE = "-"
 _VERDICTS = {True: "met", False: "**missed**", None: "too little measured"}
 
 
-def markdown(cases: Sequence[CaseResults]) -> str:
+def markdown(cases: Sequence[CaseResults], plot_name: str) -> str:
     targets = ([target, measured, _VERDICTS[is_met]] for target, measured, is_met in verdicts(cases))
     parts = [
-        "### memguard's speed over each arm's",
+        "# Results against the peers",
+        "Written by `python -m benchmarks.peers table` from the raw results. A dash is an arm that was not measured.",
+        f"![Each arm's speed in each case]({plot_name})",
+        "## memguard's speed over each arm's",
         "Unpadded audio seconds per second. The mean of the repeats, ± half of their range. Under 1, the arm wins.",
         _ratios(cases),
         CAVEAT,
-        "### Targets",
+        "## Targets",
         _table(["target", "measured", "verdict"], targets),
     ]
     for case in cases:
-        parts += [f"### {case.name}", _conditions(case), _details(case), *_growth(case)]
+        parts += [f"## {case.name}", _conditions(case), _details(case), *_growth(case)]
     return "\n\n".join([*parts, CAVEAT]) + "\n"
 
 

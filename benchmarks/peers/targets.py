@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from benchmarks.peers.cases import CAPPED_CASES
+from benchmarks.peers.cases import CAPPED_CASES, CASES
 from benchmarks.peers.names import LABELS, MAX_DURATION, MEMGUARD, OOMPTIMIZER_2D
 from benchmarks.peers.summary import CaseResults
 
@@ -34,18 +34,26 @@ def verdicts(cases: Sequence[CaseResults]) -> Iterator[Verdict]:
 
     if ratios := [(ratio.mean, case.name) for case in cases if (ratio := case.ratio(MEMGUARD, OOMPTIMIZER_2D))]:
         worst, name = min(ratios)
-        yield Verdict(f"no case under 0.97x {LABELS[OOMPTIMIZER_2D]}", f"{worst:.3f}x ({name})", worst >= 0.97)
+        is_met = _in_every_case(worst >= 0.97, len(ratios))
+        yield Verdict(f"no case under 0.97x {LABELS[OOMPTIMIZER_2D]}", f"{worst:.3f}x ({name})", is_met)
 
     early = [case for case in cases if case.run["growth_steps"] <= _SETTLED_STEP]
     if shares := [(settling[0], case.name) for case in early if (settling := case.settling())]:
         worst, name = min(shares)
-        yield Verdict(f"within 5% of final speed by step {_SETTLED_STEP}", f"{worst:.1%} ({name})", worst >= 0.95)
+        is_met = _in_every_case(worst >= 0.95, len(shares))
+        yield Verdict(f"within 5% of final speed by step {_SETTLED_STEP}", f"{worst:.1%} ({name})", is_met)
 
     settled = [row for case in cases if MEMGUARD in case.arms for row in case.arms[MEMGUARD].rows]
     if rows := settled + [row for case in cases if case.growth for row in case.growth.rows]:
         crashes, lost = sum(row["error"] is not None for row in rows), sum(row["dropped"] for row in rows)
-        yield Verdict("no crashes, and no examples lost", f"{crashes} and {lost}", crashes == lost == 0)
+        is_met = _in_every_case(crashes == lost == 0, sum(MEMGUARD in case.arms for case in cases))
+        yield Verdict("no crashes, and no examples lost", f"{crashes} and {lost}", is_met)
     if settled:
         ooms, steps = sum(row["ooms"] for row in settled), sum(len(row["steps"]) for row in settled)
         is_met = 1000 * ooms < steps if ooms or steps >= 1000 else None
         yield Verdict("under 1 OOM in 1,000 steps after growth", f"{ooms} in {steps:,}", is_met)
+
+
+def _in_every_case(holds_so_far: bool, measured_cases: int) -> bool | None:
+    """One case can miss such a target, but it takes all to meet it."""
+    return None if holds_so_far and measured_cases < len(CASES) else holds_so_far

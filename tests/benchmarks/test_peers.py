@@ -1,12 +1,13 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from benchmarks.peers.__main__ import main
 from benchmarks.peers.arms import without_token_groups
-from benchmarks.peers.cases import CAPPED_CASES, Corpus
+from benchmarks.peers.cases import CASES, Corpus
 from benchmarks.peers.durations import tune_budgets
 from benchmarks.peers.names import LABELS
 from benchmarks.peers.oomptimizer import BucketSizes, token_corners
@@ -81,18 +82,25 @@ def test_the_table_and_the_plot_come_from_the_raw_results(folder, capsys):
     assert text == (folder / "table.md").read_text(encoding="utf-8")
     for words in ("OOMptimizer-style 2D†", "Re-implemented", "not its speed", "commit abc", "too little measured"):
         assert words in text
-    assert (folder / "speed.png").read_bytes().startswith(b"\x89PNG")
+    assert (folder / "table.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_manuals_page_is_what_the_raw_results_give(tmp_path):
+    root, page = Path(__file__).parents[2], tmp_path / "benchmarks-results.md"
+    assert main(["table", str(root / "benchmarks/results"), f"--page={page}"]) == 0
+    assert page.read_text(encoding="utf-8") == (root / "docs" / page.name).read_text(encoding="utf-8")
 
 
 def test_targets_are_judged_on_ratios(measured):
     rows, step = [], Step(10, 1000, 50, 10_000, 500)
-    for case in CAPPED_CASES:
+    for case in CASES:
         for arm, speed in {"memguard": 1.3, "max_duration": 1, "oomptimizer-2d": 1.25}.items():
             row = json.loads(json.dumps(next(row for row in measured.results() if row["arm"] == arm)))
             row["run"]["case"] = case
             rows.append({**row, "steps": [step._replace(seconds=1 / speed)] * 8, "mix": vars(Mix.of([step]))})
     found = [(verdict.measured[:6], verdict.is_met) for verdict in verdicts(summarise(rows))]
     assert found[:3] == [("1.300x", True), ("1.040x", False), ("1.040x", True)]
+    assert [verdict.is_met for verdict in verdicts(summarise(rows[:-3]))][:3] == [True, False, None]
 
 
 @pytest.mark.parametrize("guess", [1, 90, 5000])

@@ -1,5 +1,6 @@
 import json
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -57,6 +58,15 @@ def test_the_search_passes_over_what_cannot_fit_alone():
     assert 1.9 * seconds < search([(100, 6)], 4 * MIB) < 2.4 * seconds
     with pytest.raises(ValueError, match="batch of one"):
         search([(4000, 100)], 2 * MIB)
+
+
+def test_a_search_on_a_crowded_card_is_refused():
+    class Crowded(CpuMeter):
+        def card(self, reserved_bytes):
+            return replace(super().card(reserved_bytes), other_process_bytes=MIB // 2)
+
+    with closing(Crowded(2 * MIB)) as meter, pytest.raises(ValueError, match=r"Other processes hold 512\.0 KiB"):
+        largest_max_duration(Workload("rnnt", "tiny"), np.array([(100, 6)]), meter)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
