@@ -1,7 +1,7 @@
 """What the guard costs: on a step that fits, and on one that runs out of memory. Prints JSON.
 
-python -m benchmarks.overhead usual --batch-size 26
-python -m benchmarks.overhead recovered --batch-size 48
+python -m benchmarks.overhead usual --memory-limit h100-80gb --batch-size 80
+python -m benchmarks.overhead recovered --memory-limit h100-80gb --batch-size 120
 """
 
 import argparse
@@ -11,7 +11,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, redirect_stdout
+from contextlib import redirect_stdout
 from functools import partial
 from statistics import median
 from typing import Any
@@ -21,10 +21,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from benchmarks.peers.arms import peers_allocator
 from benchmarks.peers.probes import Timeline
 from benchmarks.workloads import MODELS, SIZES, Workload, build, precision_on
 from memguard import MemGuard
-from memguard.meters.allocator import expandable_segments
 from memguard.meters.choose import default_device
 
 FRAMES, TOKENS, WARM_UP_STEPS = 1400, 90, 4
@@ -126,10 +126,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--repeats", type=int, default=2)
     args, device = parser.parse_args(argv), default_device()
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr), ExitStack() as stack:
-        if device.type == "cuda":  # Unguarded runs get the guard's allocator, or its speed would count as the guard's.
-            torch.cuda.init()
-            stack.enter_context(expandable_segments())
+    # All runs get one allocator, or its speed would count as the guard's.
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr), peers_allocator(device):
         run = partial(time_steps, build(args.model, args.size, device), args.batch_size, args.steps)
         guard = partial(MemGuard, memory_limit=args.memory_limit, dump_dir=folder, max_dumps=0, loss_reduction="mean")
         result = (usual if args.step == "usual" else recovered)(run, guard, args.repeats)

@@ -6,9 +6,9 @@ TINY = ["--size=tiny", "--memory-limit=256MiB", "--batch-size=2", "--steps=2", "
 
 
 def test_the_overhead_benchmark_meets_the_ooms_that_it_times(capsys):
-    overhead.main(["recovered", *TINY])
+    overhead.main(["recovered", *TINY, "--steps=3"])
     result = json.loads(capsys.readouterr().out)
-    assert [case["ooms"] for case in result.values() if isinstance(case, dict)] == [1, 1, 1, 1]
+    assert [case["ooms"] for case in result.values() if isinstance(case, dict)] == [2, 2, 2, 2]
 
 
 def test_the_overhead_benchmark_guards_half_of_its_usual_runs(capsys):

@@ -72,7 +72,7 @@ def test_it_grows_within_a_hundred_steps_packs_well_and_then_rests(lengths, corp
     history, changes = simulate(lengths=lengths, steps=220, **corpus)
     assert max(step.budget_use for step in history) <= 1
     assert use(history[85:100]) > 0.94
-    assert use(history[100:]) > 0.94
+    assert use(history[100:]) > 0.95
     assert sum(step > 110 for step, _ in changes) <= 1
     draws = [step.draw for step in history[100:]]
     padded = sum(draw.shape.batch_size * draw.shape.tokens for draw in draws)

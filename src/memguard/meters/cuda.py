@@ -30,6 +30,7 @@ class CudaMeter:
         self._total_bytes = int(properties.total_memory)
         self._limit_bytes = _checked_limit(limit_bytes, self._total_bytes, self.name)
         self._user_share = torch.cuda.get_per_process_memory_fraction(self._index)
+        self._is_capped = self._limit_bytes is not None or self._user_share < 1
         self._processes = Processes(str(properties.uuid))
         self._foreign_bytes = -GIB
         self._card = Card(self._total_bytes)
@@ -75,8 +76,7 @@ class CudaMeter:
     def _attribute(self, foreign_bytes: int, outside_bytes: int | None) -> Card:
         attributed = outside_bytes is not None
         if outside_bytes is None:
-            is_capped = self._limit_bytes is not None or self._user_share < 1
-            outside_bytes = _USUAL_CONTEXT_BYTES if is_capped else foreign_bytes
+            outside_bytes = _USUAL_CONTEXT_BYTES if self._is_capped else foreign_bytes
         outside_bytes = min(outside_bytes, foreign_bytes)
         capacity_bytes = min(
             self._limit_bytes or self._total_bytes, int(self._user_share * self._total_bytes) + outside_bytes
@@ -112,7 +112,7 @@ class CudaMeter:
         the allocator retries long before it is full, and each retry leaves holes that bring on the next. A cache that
         is mapped in one piece up to the cap has no need to grow.
         """
-        if not self._is_tuned or (self._limit_bytes is None and self._user_share == 1):
+        if not (self._is_tuned and self._is_capped):
             return
         self.release_cache()
         reserved_bytes = self.read().reserved_bytes
