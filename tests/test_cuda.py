@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from memguard import MemGuard, MemoryBatchSampler, load_dump
-from memguard.meters.allocator import _configure, expandable_segments, user_settings
+from memguard.meters.allocator import _configure, expandable_segments, page_mib_for, user_settings
 from memguard.meters.cuda import CudaMeter
 from tests.ranks import run_ranks
 from tests.recovery.test_gradient import PLACES, SIZES, Counting
@@ -71,6 +71,20 @@ def test_the_allocator_is_set_up_and_put_back():
     assert (is_expandable(), user_settings()) == (False, "")
     CudaMeter(DEVICE, tune_allocator=False)
     assert not is_expandable()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="the page size cannot be set")
+def test_segments_grow_by_pages_that_suit_the_card_and_then_by_torchs_own():
+    def growth_mib():
+        torch.cuda.empty_cache()
+        before_bytes = torch.cuda.memory_reserved()
+        with torch.cuda.stream(torch.cuda.Stream()):  # A new stream gets a new segment.
+            torch.empty(2**21, dtype=torch.uint8, device=DEVICE)
+        return (torch.cuda.memory_reserved() - before_bytes) / 2**20
+
+    with closing(CudaMeter(DEVICE)):
+        assert growth_mib() == page_mib_for(torch.cuda.mem_get_info()[1])
+    assert growth_mib() == 20
 
 
 def test_an_allocator_that_the_user_configured_is_left_alone():

@@ -7,11 +7,14 @@ from contextlib import contextmanager
 
 import torch
 
+from memguard.units import MIB
+
 _VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_USUAL_PAGE_MIB, _LEAST_PAGES = 20, 1000
 
 
 @contextmanager
-def expandable_segments() -> Iterator[bool]:
+def expandable_segments(page_mib: int = _USUAL_PAGE_MIB) -> Iterator[bool]:
     """Let new segments grow, unless the user configured the allocator. Yields whether it did.
 
     Batches change shape at every step. With fixed segments, memory freed by one shape is in the wrong pieces for the
@@ -25,12 +28,21 @@ def expandable_segments() -> Iterator[bool]:
     ):
         yield False
         return
-    _configure("expandable_segments:True")
+    _configure(_settings(expandable=True, page_mib=page_mib))
     try:
         yield True
     finally:
-        _configure("expandable_segments:False")
+        _configure(_settings(expandable=False, page_mib=_USUAL_PAGE_MIB))
         _configure("")  # Or a later run would take the line above for the user's.
+
+
+def page_mib_for(capacity_bytes: int) -> int:
+    """The size by which segments should grow.
+
+    Before a retry or an OOM the allocator unmaps its cache, and then it maps it again, at a cost for each page. Pages
+    grow with the card, but stay as small a share of it as torch's own are of 20 GiB, since a page in use is not freed.
+    """
+    return _USUAL_PAGE_MIB * max(capacity_bytes // (_LEAST_PAGES * _USUAL_PAGE_MIB * MIB), 1)
 
 
 def user_settings() -> str:
@@ -38,6 +50,11 @@ def user_settings() -> str:
     # Only the snapshot reports settings that were made by a call.
     made_by_call = torch.cuda.memory._snapshot().get("allocator_settings", {}).get("PYTORCH_CUDA_ALLOC_CONF", "")
     return str(made_by_call or next((os.environ[name] for name in _VARIABLES if os.environ.get(name)), ""))
+
+
+def _settings(*, expandable: bool, page_mib: int) -> str:
+    pages = f",large_segment_size_mb:{page_mib}" if torch.__version__ >= "2.11" else ""
+    return f"expandable_segments:{expandable}{pages}"
 
 
 def _configure(settings: str) -> None:

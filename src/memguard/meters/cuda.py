@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memguard.meters.allocator import expandable_segments
+from memguard.meters.allocator import expandable_segments, page_mib_for
 from memguard.meters.limits import CARDS
 from memguard.meters.meter import Card, Reading
 from memguard.meters.nvml import Processes
@@ -40,7 +40,8 @@ class CudaMeter:
         if self._limit_bytes is not None:
             self._undo.callback(torch.cuda.set_per_process_memory_fraction, self._user_share, self._index)
             self.release_cache()  # The cap holds only for new segments.
-        self._is_tuned = tune_allocator and self._undo.enter_context(expandable_segments())
+        page_mib = page_mib_for(self._limit_bytes or int(self._user_share * self._total_bytes))
+        self._is_tuned = tune_allocator and self._undo.enter_context(expandable_segments(page_mib))
         self.card(self.read().reserved_bytes)
 
     def read(self) -> Reading:
