@@ -11,7 +11,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from functools import partial
 from statistics import median
 from typing import Any
@@ -111,6 +111,7 @@ def recovered(run: Callable[..., list[float]], make_guard: Callable[[], MemGuard
         result[name] = {
             "ooms": guard.stats.ooms,
             "recovered_step_in_steps": round(median(seconds[::2]) / step_seconds, 2),
+            "least_and_most": [round(pick(seconds[::2]) / step_seconds, 2) for pick in (min, max)],
             "next_step_in_steps": round(median(seconds[1::2]) / step_seconds, 2),
         }
     return result
@@ -126,8 +127,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--repeats", type=int, default=2)
     args, device = parser.parse_args(argv), default_device()
-    # All runs get one allocator, or its speed would count as the guard's.
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr), peers_allocator(device):
+    # Unguarded runs get the same allocator as guarded ones, or its speed would count as the guard's.
+    allocator = peers_allocator(device) if args.step == "usual" else nullcontext()
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr), allocator:
         run = partial(time_steps, build(args.model, args.size, device), args.batch_size, args.steps)
         guard = partial(MemGuard, memory_limit=args.memory_limit, dump_dir=folder, max_dumps=0, loss_reduction="mean")
         result = (usual if args.step == "usual" else recovered)(run, guard, args.repeats)

@@ -244,6 +244,21 @@ def test_pieces_are_trimmed_and_an_outlier_pads_no_one(tmp_path):
     assert shapes == [(1, 400, 40), (7, 42, 5)]
 
 
+@pytest.mark.parametrize(("size", "halves"), [(20, [10, 10]), (21, [11, 10])])
+def test_a_batch_that_fails_unexpectedly_is_halved(tmp_path, size, halves):
+    trained = []
+
+    class Watched(Toy):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            trained.append(len(batch["ids"]))
+            return loss
+
+    model = Watched(spike=too_many(size - 1, "forward"))
+    fit(tmp_path, model, loader([(40, 4)] * size, size), guard={"loss_reduction": "mean"})
+    assert trained == halves
+
+
 def test_a_kept_loss_does_not_hold_the_failed_graph(tmp_path):
     class Keeping(Toy):
         def training_step(self, batch, batch_idx):
@@ -304,7 +319,7 @@ def test_a_piece_that_returns_none_is_reported_and_weighs_nothing(tmp_path, caps
     sizes, model = [(50, 5), (40, 4), (45, 4)], Picky(spike=too_many(2, "forward"))
     fit(tmp_path, model, loader(sizes), guard={"loss_reduction": "mean"})
     assert "1 example went untrained" in capsys.readouterr().out
-    assert gradient_error(model, unguarded(tmp_path, Picky(), loader(sizes, batch_sampler=[[1, 2]]))) < 1e-5
+    assert gradient_error(model, unguarded(tmp_path, Picky(), loader(sizes, batch_sampler=[[0, 2]]))) < 1e-5
 
 
 def test_auto_follows_the_training_mode_and_sees_through_augmentation(tmp_path):

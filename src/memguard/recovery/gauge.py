@@ -3,7 +3,7 @@
 import gc
 import traceback
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -20,7 +20,6 @@ from memguard.recovery.optimizer import size_of
 from memguard.recovery.parts import Cost
 
 _FAILURE_STEPS = 1000  # How long a signature that failed is split without being tried.
-_AFTER_FAILURE = 0.6  # The share of a failed part's cost that its pieces may have.
 _FIRST_MEND_WAIT, _LONGEST_MEND_WAIT = 8, 256  # In steps. Where mending does not help, it must not cost much either.
 _GUESS = Fit(slopes=(0.0, 1.0, 0.0, 0.0, 0.02, 0.0))
 
@@ -152,9 +151,9 @@ class Gauge:
 
     def piece_limit(self, part: Signature, *, has_failed: bool) -> tuple[Cost, float]:
         """What the pieces of ``part`` cost, and the most that one may. They aim at the budget."""
-        fit = self.model.fit
+        fit, half = self.model.fit, replace(part, batch_size=-(-part.batch_size // 2))
         if not self.model.has_measurements or not any(fit.slopes):
-            return _GUESS.batch_bytes, _GUESS.batch_bytes(part) * _AFTER_FAILURE
+            return _GUESS.batch_bytes, _GUESS.batch_bytes(half)
         # Unlike a whole batch, a piece runs backward on top of the gradients of those before it.
         fixed_bytes = (
             self._held_bytes + fit.constant_bytes + (self.model.fixed_bytes if self.model.has_usual_steps else 0)
@@ -163,7 +162,7 @@ class Gauge:
         if limit_bytes <= 0:  # The model alone is past the budget.
             limit_bytes = (self.budget.hard_room_bytes - fixed_bytes) / 2
         if has_failed:
-            limit_bytes = min(limit_bytes, fit.batch_bytes(part) * _AFTER_FAILURE)
+            limit_bytes = min(limit_bytes, fit.batch_bytes(half))
         return fit.batch_bytes, limit_bytes
 
     def examine(self, exception: Exception, signature: Signature | None = None) -> Failure | None:

@@ -38,8 +38,9 @@ def footprint_of(module: nn.Module, optimizers: Sequence[Optimizer], unused: Con
     """What does not exist yet is expected of each parameter that an optimizer trains, bar the ids in ``unused``."""
     expected = {id(p) for o in optimizers for group in o.param_groups for p in _trained(group) if id(p) not in unused}
     with_state = {id(p) for optimizer in optimizers for p, state in optimizer.state.items() if state}
-    expected |= {id(p) for p in module.parameters() if p.requires_grad and id(p) in with_state}
-    trained = (p for p in module.parameters() if id(p) in expected or p.grad is not None)
+    parameters = list(module.parameters())
+    expected |= {id(p) for p in parameters if p.requires_grad and id(p) in with_state}
+    trained = (p for p in parameters if id(p) in expected or p.grad is not None)
     state_bytes = size_of(tensor for o in optimizers for state in o.state.values() for tensor in _tensors(state))
     return Footprint(
         weight_bytes=size_of(static_tensors(module, ())),
