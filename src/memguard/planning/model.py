@@ -83,6 +83,7 @@ class MemoryModel:
         self._changes: list[tuple[Observation, float]] = []
         self._fit = Fit()
         self._fitted = self._unfitted = 0
+        self._has_seen_several = False
 
     def observe(
         self,
@@ -111,6 +112,7 @@ class MemoryModel:
         if optimizer_peak_bytes is not None:
             self.optimizer_bytes = int(optimizer_peak_bytes) - self.start_bytes
         observation = Observation(signature, max(int(peak_bytes) - self.start_bytes, 1), rough or oom)
+        self._has_seen_several |= signature.batch_size > 1 and (not rough or self.has_usual_steps)
         predicted_bytes = self._fit.step_bytes(signature)
         is_surprise = abs(observation.step_bytes - predicted_bytes) > (0.04 + 2 * self._fit.margin) * predicted_bytes
         if oom:
@@ -145,6 +147,11 @@ class MemoryModel:
         return bool(self._by_size or self._rough)
 
     @property
+    def knows_only_singles(self) -> bool:
+        """Batches of one cannot tell what a step costs from what an example costs. The fit then assumes the worse."""
+        return self.has_usual_steps and not self._has_seen_several
+
+    @property
     def margin(self) -> float:
         """The share to add to a large batch's prediction, sized from the misses on the largest batches so far."""
         return self.fit.margin
@@ -174,6 +181,7 @@ class MemoryModel:
         self._rough.clear()
         for row in state["observations"]:
             self._keep(Observation.from_row(row))
+        self._has_seen_several = self.has_held(Signature(2, 0, 0))
         self._unfitted = self._fitted + 1
 
     def _keep(self, observation: Observation) -> None:

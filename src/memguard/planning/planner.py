@@ -1,6 +1,7 @@
 """From measurements, in the sampler's units, to a plan."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from memguard.planning.proposal import Proposal, Reason
 _YOUNG_STEPS = 6
 _FAILURE_STEPS = 2000  # How long a bucket remembers a batch that did not fit.
 _UNFIT_FACTOR = 1.3
+_PAIR = 2.1  # Two examples, and enough to leave the band within which sizes stay.
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,21 @@ class PlanChange:
 class Planner:
     """Sizes each bucket to the budget. The model sets the sizes, and a bucket's own measurements overrule it."""
 
-    def __init__(self, buckets: Buckets, plan: Plan, budget: Budget, *, sets_aside: bool = True) -> None:
+    def __init__(
+        self,
+        buckets: Buckets,
+        plan: Plan,
+        budget: Budget,
+        *,
+        sets_aside: bool = True,
+        can_split: Callable[[], bool] = lambda: False,
+    ) -> None:
         self.buckets = buckets
         self.plan = plan
         self.model = MemoryModel()
         #: Something happened that the plan should answer at once.
         self.is_urgent = False
-        self._budget, self._sets_aside = budget, sets_aside
+        self._budget, self._sets_aside, self._can_split = budget, sets_aside, can_split
         self._steps = 0
         self._recent = [deque[Observation](maxlen=12) for _ in range(len(buckets))]
         self._failures: dict[int, tuple[int, Observation]] = {}
@@ -80,6 +90,8 @@ class Planner:
         if is_growing:
             room_bytes = min(room_bytes, 2 * largest_bytes)
         limit_bytes = np.array([self._limit_bytes(bucket, fit, room_bytes) for bucket in range(len(self.buckets))])
+        if limit_bytes[0] < _PAIR * cost_bytes[0] and self._should_try_a_pair(fit, cost_bytes[0]):
+            limit_bytes[0] = _PAIR * cost_bytes[0]
         reach_frames, reach_size = self._reach(observations) if is_growing else (np.inf * cost_bytes, np.inf)
 
         is_trusted = self._sets_aside and sum(not observation.rough for observation in observations) >= 2 * _YOUNG_STEPS
@@ -163,6 +175,24 @@ class Planner:
                 limit_bytes = min(limit_bytes, fit.batch_bytes(observation.signature) * scale)
         return max(limit_bytes, 1.0)
 
+    @property
+    def _safe_bytes(self) -> float:
+        """The most that a batch of an untried size may need at worst."""
+        return 0.95 * self._budget.hard_room_bytes
+
+    def _should_try_a_pair(self, fit: Fit, example_bytes: float) -> bool:
+        """Whether to give the shortest bucket two examples against the fit, which only that can correct.
+
+        Much of a step may be the same for any batch, such as autocast's copies of the weights.
+        """
+        single_bytes, room_bytes = fit.constant_bytes + example_bytes, self._budget.room_bytes
+        if self._steps < _YOUNG_STEPS or not self.model.knows_only_singles or single_bytes > room_bytes:
+            return False
+        if fit.constant_bytes + _PAIR * example_bytes <= self._safe_bytes:
+            return True
+        # If the pair fails, its second example has to fit on top of the gradients of the first.
+        return single_bytes + self.model.fixed_bytes <= self._safe_bytes and self._can_split()
+
     def _reach(self, observations: list[Observation]) -> tuple[Floats, float]:
         """How large a batch can get without trusting the model.
 
@@ -170,7 +200,7 @@ class Planner:
         what the card could take, which is what protects a model whose first batches hide under its gradients.
         """
         measured = np.array([observation.to_row()[:4] for observation in observations], dtype=np.float64)
-        factors = np.minimum(0.95 * self._budget.hard_room_bytes / measured[:, 3], 4.0)
+        factors = np.minimum(self._safe_bytes / measured[:, 3], 4.0)
         if np.sum(measured[:, 3] > 0.85 * self._budget.room_bytes) >= 3:  # The model has been seen right at full size.
             factors = np.maximum(factors, 3.0)
         vouched = terms(*measured[:, :3].T) * np.maximum(factors, 1.0)[:, None]

@@ -142,7 +142,8 @@ class Gauge:
         if signature.batch_size == 1:
             return False
         room_bytes = self.budget.hard_room_bytes
-        if (self.predict(signature) or 0) - self.resting_bytes > room_bytes:
+        is_guess = signature.batch_size == 2 and self.model.knows_only_singles
+        if not is_guess and (self.predict(signature) or 0) - self.resting_bytes > room_bytes:
             return not self.model.has_held(signature, room_bytes)
         return any(
             self._steps - step < _FAILURE_STEPS and signature.covers(failed) and room_bytes < 1.02 * room_then

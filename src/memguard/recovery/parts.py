@@ -46,6 +46,15 @@ class Splitter:
         sizes = int(signature.batch_size), int(signature.frames), int(signature.tokens)
         return Signature(*sizes, unit=signature.unit)
 
+    def is_sure_to_split(self, batch: Any) -> bool:
+        """Whether a larger batch of this kind can be split. One example cannot show that of a lone ``signature_fn``."""
+        if self.signature_fn is not None:
+            return self.split_fn is not None
+        try:
+            return bool(examples_of(batch))
+        except UnknownLayoutError:
+            return False
+
     def whole(self, batch: Any) -> Part:
         examples = self.examples(batch)
         return Part(tuple(range(len(examples))), examples, partial(copy_batch, batch), batch)

@@ -64,6 +64,10 @@ class Runner:
             job.is_mixed = bool(job.skipped) and self._peers.has_sent_gradients
         return job
 
+    def can_split(self, batch: Any) -> bool:
+        with self._gauge.meter.unwatched():
+            return self._obstacle is None and self._splitter.is_sure_to_split(batch)
+
     @property
     def _obstacle(self) -> str | None:
         return TALKS if self._peers.talks_in_forward else _IN_A_GRAPH if self._has_met_graph else None

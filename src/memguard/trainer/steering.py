@@ -1,6 +1,7 @@
 """Deciding when to plan again, and putting the new plan to all ranks."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -24,7 +25,14 @@ _SETTLED_STEPS, _WIDE_MARGIN = 150, 0.08
 
 class Steering:
     def __init__(
-        self, context: Context, link: Link, budget: Budget, state: dict[str, Any] | None, *, is_reload: bool
+        self,
+        context: Context,
+        link: Link,
+        budget: Budget,
+        state: dict[str, Any] | None,
+        *,
+        is_reload: bool,
+        can_split: Callable[[], bool],
     ) -> None:
         self.link = link
         self._context, self._budget = context, budget
@@ -34,7 +42,9 @@ class Steering:
         takes_plan = link.begin(state and state["link"], is_reload=is_reload)
         if not context.options.set_aside:  # A frozen or a saved plan may do so.
             feed.schedule(replace(feed.plan, unfit_bytes=UNLIMITED))
-        self.planner = Planner(feed.buckets, feed.plan, budget, sets_aside=context.options.set_aside)
+        self.planner = Planner(
+            feed.buckets, feed.plan, budget, sets_aside=context.options.set_aside, can_split=can_split
+        )
 
         self._agreement = self._finish_line = None
         if link.is_shared and context.journal.world_size > 1:

@@ -70,7 +70,9 @@ class Supply:
             self._saved = self.lesson.for_sampler(found.sampler.feed, context.trainer.current_epoch)
         self._is_restored = False
         link = Link(context, found)
-        training.steering = Steering(context, link, training.gauge.budget, self._saved, is_reload=is_reload)
+        training.steering = Steering(
+            context, link, training.gauge.budget, self._saved, is_reload=is_reload, can_split=training.can_split
+        )
         return loaded
 
     def _refuse_unknown_steps(self) -> None:

@@ -116,6 +116,11 @@ class Training:
         is_rough = split is not None or not gauge.is_usual
         self.steering.observe(case.draw, step_bytes, gauge.model.fixed_bytes, rough=is_rough, oom=case.ooms > 0)
 
+    def can_split(self) -> bool:
+        """Whether a batch like the one in hand could be trained in pieces."""
+        runner, batch = self.stage.runner, self._arrival.host_batch
+        return runner is not None and batch is not None and runner.can_split(batch)
+
     def before_backward(self) -> None:
         self.gauge.phase = "backward"
 
