@@ -8,6 +8,7 @@ import json
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from itertools import pairwise
 
 from benchmarks.peers.arms import Recipe
 from benchmarks.peers.cases import CASES, Setting, corpus_of
@@ -53,8 +54,12 @@ def endure(
         script = Script(hazards, neighbour, seconds)
         stretch = train(arm, setting, recipe, steps=steps or -1, survey=False, callbacks=[script])
     by_phase: dict[str, list[Step]] = {phase: [] for phase in PHASES}
-    for phase, step in zip(script.phases, stretch.steps, strict=False):
+    ooms = dict.fromkeys(PHASES, 0)
+    for phase, step, (before, after) in zip(
+        script.phases, stretch.steps, pairwise([0, *stretch.ooms_so_far]), strict=False
+    ):
         by_phase[phase].append(step)
+        ooms[phase] += after - before
     calm, again = by_phase["calm"], by_phase["calm again"]
     return {
         "finished": stretch.error is None,
@@ -67,7 +72,7 @@ def endure(
         "microbatch_size": stretch.state if arm == HALVING else None,
         "neighbour_share": round(neighbour.most_share, 3),
         "speed_regained": round(clock_speed(again) / clock_speed(calm), 3) if calm and again else None,
-        "phases": {phase: _figures(own) for phase, own in by_phase.items() if own},
+        "phases": {phase: {**_figures(own), "ooms": ooms[phase]} for phase, own in by_phase.items() if own},
         "steps": stretch.steps,
     }
 

@@ -27,6 +27,7 @@ def make_parser() -> argparse.ArgumentParser:
     running.add_argument("--case", choices=CASES, nargs="+", required=True)
     running.add_argument("--arms", choices=LABELS, nargs="+", default=tuple(LABELS))
     running.add_argument("--steps", type=positive, default=30, help="the timed steps of each stretch")
+    running.add_argument("--most-seconds", type=positive, default=20, help="end a stretch's timed steps after this")
     running.add_argument("--repeats", type=positive, default=2)
     running.add_argument("--growth-steps", type=positive, default=100, help="memguard's steps before its first stretch")
     add_shared_options(running)
@@ -42,7 +43,12 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--lengths stands for one corpus, and these cases use two. Run them apart.")
     if args.growth_steps <= WARM_UP_STEPS:
         raise ValueError(f"--growth-steps must be more than the {WARM_UP_STEPS} steps of warm-up.")
-    options = {"commit": commit_of(args), "steps": args.steps, "growth_steps": args.growth_steps}
+    options = {
+        "commit": commit_of(args),
+        "steps": args.steps,
+        "growth_steps": args.growth_steps,
+        "most_seconds": args.most_seconds,
+    }
     store, isolation = open_folder(args, setting_of(args.case[0], args))
     has_worked = [
         Comparison(setting_of(case, args), isolation, store, **options).run(args.arms, args.repeats)
@@ -52,14 +58,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def table(args: argparse.Namespace) -> int:
-    cases = summarise(Store(args.folder).results())
+    store = Store(args.folder)
+    cases = summarise(store.results())
     if not cases:
         raise ValueError(f"{args.folder} holds no results. Give the folder that was --out.")
     page = args.page or args.folder / "table.md"
     if page.suffix != ".md" or not page.parent.is_dir():
         raise ValueError(f"--page must be a .md file in a folder that exists, not {page}.")
     plot = page.with_suffix(".png")
-    text = markdown(cases, plot.name)
+    text = markdown(cases, store.hostile_runs(), plot.name)
     page.write_text(text, encoding="utf-8")
     draw(cases, plot)
     print(text, end="")

@@ -8,7 +8,8 @@ from typing import Any
 
 from benchmarks.peers.cases import Setting
 from benchmarks.peers.isolation import Isolation
-from benchmarks.peers.names import EXPANDABLE, GROWTH, GUARDED, HALVING, MAX_DURATION, MEMGUARD, QUADRATIC
+from benchmarks.peers.names import GROWTH, GUARDED, HALVING, MAX_DURATION, MEMGUARD, QUADRATIC
+from benchmarks.peers.probes import Deadline
 from benchmarks.peers.speed import Mix, clock_speed, epoch_speed
 from benchmarks.peers.store import Row, Store, conditions_of
 from benchmarks.peers.stretch import WARM_UP_STEPS, Stretch, describe, train
@@ -19,10 +20,19 @@ _GROWTH_SEED = 1000
 
 class Comparison:
     def __init__(
-        self, setting: Setting, isolation: Isolation, store: Store, *, commit: str, steps: int, growth_steps: int
+        self,
+        setting: Setting,
+        isolation: Isolation,
+        store: Store,
+        *,
+        commit: str,
+        steps: int,
+        growth_steps: int,
+        most_seconds: float,
     ) -> None:
         self._setting, self._isolation, self._store = setting, isolation, store
         self._steps, self._growth_steps = WARM_UP_STEPS + steps, growth_steps
+        self._most_seconds = most_seconds
         self._tuner = Tuner(setting, isolation, store)
         #: Only results that agree in all of this are compared.
         self._run = {
@@ -37,8 +47,6 @@ class Comparison:
 
     def run(self, arms: Sequence[str], repeats: int) -> bool:
         """Measure what is not in the store yet. Returns whether the benchmark itself worked for every arm."""
-        if self._setting.memory_limit is None and MEMGUARD in arms:  # Without a cap, the two are set up alike.
-            arms = [arm for arm in arms if arm != EXPANDABLE]
         broken = set()
         for repeat in range(repeats):
             # Back and forth, so that a drift in the card's speed favours no arm.
@@ -62,7 +70,8 @@ class Comparison:
         started = time.perf_counter()
         recipe = tuning.recipe if tuning else None
         options = {"steps": self._steps, "seed": repeat, "state": state, "survey": not same}
-        stretch = self._isolation.run(train, arm, self._setting, recipe, **options)
+        deadline = Deadline(self._most_seconds, after_steps=WARM_UP_STEPS)
+        stretch = self._isolation.run(train, arm, self._setting, recipe, **options, callbacks=[deadline])
         if same and stretch.error is None:
             stretch.mix = Mix(**same[0]["mix"])
         starts_again = arm in (MAX_DURATION, QUADRATIC) and stretch.error is not None and stretch.ooms > 0

@@ -40,6 +40,20 @@ class Timeline(pl.Callback):
             self._marks.append(time.perf_counter())
 
 
+class Deadline(pl.Callback):
+    """Ends a stretch once the steps past its first ``after_steps`` have taken ``seconds``."""
+
+    def __init__(self, seconds: float, after_steps: int) -> None:
+        self._seconds, self._after_steps = seconds, after_steps
+        self._started = 0.0
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        if trainer.global_step <= self._after_steps:
+            self._started = time.monotonic()
+        elif time.monotonic() - self._started >= self._seconds:
+            trainer.should_stop = True
+
+
 class Cap(pl.Callback):
     """Keeps a peer under the cap that the guard would have, and measures its peaks as the guard does."""
 

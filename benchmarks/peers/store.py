@@ -47,6 +47,9 @@ class Store:
     def add_tuning(self, row: Row) -> None:
         self._add("tuning", row)
 
+    def hostile_runs(self) -> list[Row]:
+        return self._read("hostile")
+
     def add_hostile(self, row: Row) -> None:
         self._add("hostile", row)
 

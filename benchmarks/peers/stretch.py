@@ -30,6 +30,8 @@ _LOADING = {"num_workers": 4, "persistent_workers": True, "multiprocessing_conte
 class Stretch:
     steps: list[Step] = field(default_factory=list)
     ooms: int = 0
+    #: How many of them had come by the end of each step.
+    ooms_so_far: list[int] = field(default_factory=list)
     #: Examples of the corpus that the arm leaves out.
     dropped: int = 0
     error: str | None = None
@@ -71,6 +73,8 @@ def train(
             batch_size=None,
             **({} if setting.tiny else _LOADING),
         )
+        stretch = Stretch()
+        tally = pl.callbacks.LambdaCallback(on_train_batch_end=lambda *_: stretch.ooms_so_far.append(run.ooms))
         trainer = pl.Trainer(
             accelerator=device.type,
             devices=1,
@@ -78,11 +82,10 @@ def train(
             precision=precision_on(device),
             max_steps=steps,
             max_epochs=-1,
-            callbacks=[*run.callbacks, timeline, *callbacks],
+            callbacks=[*run.callbacks, timeline, tally, *callbacks],
             use_distributed_sampler=False,
             barebones=True,
         )
-        stretch = Stretch()
         try:
             trainer.fit(run.module, loader)
         except Exception as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from statistics import fmean
 
 from benchmarks.peers.cases import CASES
@@ -61,7 +62,7 @@ class CaseResults:
 
     @property
     def name(self) -> str:
-        return self.run["case"]
+        return self.run["case"] + ", cuDNN attention" * self.run["cudnn_attention"]
 
     def ratio(self, arm: str, baseline: str) -> Spread | None:
         """Between stretches of the same repeat, which ran within minutes of each other."""
@@ -82,9 +83,9 @@ class CaseResults:
 
 
 def summarise(rows: Sequence[Row]) -> list[CaseResults]:
-    """The latest run of each case. Results from another commit, card or setting are never mixed in."""
-    latest, cases = {row["run"]["case"]: row["run"] for row in rows}, []
-    for run in (latest[case] for case in CASES if case in latest):
+    """The latest run of each case and attention kernel. Results from another commit, card or setting are left out."""
+    latest, cases = {(row["run"]["cudnn_attention"], row["run"]["case"]): row["run"] for row in rows}, []
+    for run in (latest[key] for key in product((False, True), CASES) if key in latest):
         by_arm = {arm: [row for row in rows if (row["run"], row["arm"]) == (run, arm)] for arm in (*LABELS, GROWTH)}
         arms = {arm: ArmResults(own) for arm, own in by_arm.items() if own}
         growth = arms.pop(GROWTH, None)

@@ -1,18 +1,20 @@
 """The results as Markdown."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
+from benchmarks.peers.hostile_table import hostile_sections
+from benchmarks.peers.markup import NONE, conditions, table
 from benchmarks.peers.names import CAVEAT, LABELS, MAX_DURATION, MEMGUARD
 from benchmarks.peers.speed import clock_speed, mean_share
+from benchmarks.peers.store import Row
 from benchmarks.peers.summary import ArmResults, CaseResults, Spread, timed_steps
 from benchmarks.peers.targets import capped_mean, verdicts
 
-_NONE = "-"
 _VERDICTS = {True: "met", False: "**missed**", None: "too little measured"}
 
 
-def markdown(cases: Sequence[CaseResults], plot_name: str) -> str:
+def markdown(cases: Sequence[CaseResults], hostile_runs: Sequence[Row], plot_name: str) -> str:
     targets = ([target, measured, _VERDICTS[is_met]] for target, measured, is_met in verdicts(cases))
     parts = [
         "# Results against the peers",
@@ -23,29 +25,19 @@ def markdown(cases: Sequence[CaseResults], plot_name: str) -> str:
         _ratios(cases),
         CAVEAT,
         "## Targets",
-        _table(["target", "measured", "verdict"], targets),
+        table(["target", "measured", "verdict"], targets),
     ]
     for case in cases:
-        parts += [f"## {case.name}", _conditions(case), _details(case), *_growth(case)]
-    return "\n\n".join([*parts, CAVEAT]) + "\n"
+        parts += [f"## {case.name}", conditions(case.run), _details(case), *_growth(case)]
+    return "\n\n".join([*parts, *hostile_sections(hostile_runs), CAVEAT]) + "\n"
 
 
 def _ratios(cases: Sequence[CaseResults]) -> str:
     arms = [arm for arm in LABELS if arm != MEMGUARD and any(arm in case.arms for case in cases)]
     rows = [[case.name, *(_spread(case.ratio(MEMGUARD, arm), 2) for arm in arms)] for case in cases]
     means = (capped_mean(cases, MEMGUARD, arm) for arm in arms)
-    rows.append(["geometric mean (capped cases)", *(f"**{m[0]:.2f}** ({m[1]})" if m else _NONE for m in means)])
-    return _table(["case", *(LABELS[arm] for arm in arms)], rows)
-
-
-def _conditions(case: CaseResults) -> str:
-    run = case.run
-    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-    cap = f"capped at {run['memory_limit']}" if run["memory_limit"] else "whole"
-    return (
-        f"{run['card']}, {cap}; {versions}; commit {run['commit']}. Lengths: {run['lengths']}, up to "
-        f"{run['longest_seconds']} s. cuDNN attention {'on' if run['cudnn_attention'] else 'off'}."
-    )
+    rows.append(["geometric mean (capped cases)", *(f"**{m[0]:.2f}** ({m[1]})" if m else NONE for m in means)])
+    return table(["case", *(LABELS[arm] for arm in arms)], rows)
 
 
 def _details(case: CaseResults) -> str:
@@ -62,12 +54,12 @@ def _details(case: CaseResults) -> str:
         ]
         for name, arm in case.arms.items()
     )
-    return _table(header, rows)
+    return table(header, rows)
 
 
 def _measured(arm: ArmResults) -> list[str]:
     if not arm.finished:
-        return [_NONE] * 5
+        return [NONE] * 5
     paddings = (fmean(row["mix"][axis] for row in arm.finished) for axis in ("frame_padding", "token_padding"))
     shares = (f"{share:.0%}" for share in (*paddings, mean_share(arm.steps)))
     return [f"{clock_speed(arm.steps):.0f}", str(len(arm.steps)), *shares]
@@ -76,10 +68,10 @@ def _measured(arm: ArmResults) -> list[str]:
 def _tuning(arm: ArmResults) -> list[str]:
     row = arm.rows[-1]
     if row["tuning"] is None:
-        return ["none", _NONE]
+        return ["none", NONE]
     recipe, seconds = row["tuning"]["recipe"], row["tuning"]["seconds"]
     if not row["tuning"]["trials"]:
-        return ["none", f"microbatches of {row['microbatch_size']}" if row["microbatch_size"] else _NONE]
+        return ["none", f"microbatches of {row['microbatch_size']}" if row["microbatch_size"] else NONE]
     if "buckets" in recipe:
         sizes = [size for _, _, size in recipe["buckets"]]
         return [f"{seconds:.0f} s", f"batches of {min(sizes)} to {max(sizes)}"]
@@ -104,10 +96,6 @@ def _growth(case: CaseResults) -> Iterator[str]:
 
 def _spread(spread: Spread | None, decimals: int) -> str:
     if spread is None:
-        return _NONE
+        return NONE
     half = (spread.high - spread.low) / 2
     return f"{spread.mean:.{decimals}f}" + (f" ± {half:.{decimals}f}" if half else "")
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))

@@ -25,6 +25,7 @@ def capped_mean(cases: Sequence[CaseResults], arm: str, baseline: str) -> tuple[
 
 
 def verdicts(cases: Sequence[CaseResults]) -> Iterator[Verdict]:
+    cases = [case for case in cases if case.name in CASES]  # The targets are set with cuDNN's attention off.
     for baseline, least in ((MAX_DURATION, 1.25), (OOMPTIMIZER_2D, 1.08)):
         target = f"at least {least}x {LABELS[baseline]}, as a geometric mean of the capped cases"
         if found := capped_mean(cases, MEMGUARD, baseline):

@@ -7,6 +7,8 @@ import torch
 
 from benchmarks import hostile
 from benchmarks.peers.hazards import PHASES, Neighbour
+from benchmarks.peers.hostile_table import hostile_sections
+from benchmarks.peers.store import Store
 from memguard.units import GIB
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
@@ -22,10 +24,12 @@ def run(tmp_path, capsys):
 
 
 def test_memguard_outlasts_a_neighbour_and_unfreezing(run):
-    (result,) = run("--steps=120", "--hazards", "neighbour", "unfreeze")
-    assert (result["finished"], result["trained_steps"], result["dropped"]) == (True, 120, 0)
+    (result,) = run("--steps=400", "--hazards", "neighbour", "unfreeze")
+    assert (result["finished"], result["trained_steps"], result["dropped"]) == (True, 400, 0)
     assert list(result["phases"]) == list(PHASES)
     assert result["neighbour_share"] == pytest.approx(1 / 3, abs=0.01)
+    assert sum(phase["ooms"] for phase in result["phases"].values()) == result["ooms"] > 0
+    assert result["phases"]["calm"]["ooms"] == 0
     assert result["phases"]["unfrozen"]["peak_share"] > 0.6
 
 
@@ -39,7 +43,19 @@ def test_what_corrupt_transcripts_do_to_each_arm(run, tmp_path):
     assert "out of memory" in plain["error"]
     assert by_tokens["finished"]
     assert by_tokens["dropped"] >= 5
-    assert len((tmp_path / "hostile.jsonl").read_text().splitlines()) == 3
+    rows = Store(tmp_path).hostile_runs()
+    died = {name: rows[0][name] for name in ("run", "hazards", "corrupt_transcripts")}
+    died |= {"arm": "halving", "finished": False, "error": "BrokenProcessPool: it was terminated"}
+    earlier = {**rows[1], "arm": "earlier", "run": {**rows[1]["run"], "commit": "old"}}
+    heading, _, outcomes, phases = hostile_sections([earlier, *rows, died])
+    assert heading == "## Hostile run: rnnt-librispeech, 6MiB, corrupt"
+    assert [line.split(" | ")[1] for line in outcomes.splitlines()[2:]] == [
+        "finished",
+        f'crashed in "{plain["last_phase"]}" (OutOfMemoryError)',
+        "finished",
+        "died (BrokenProcessPool)",
+    ]
+    assert sum(int(line.split(" | ")[1]) for line in phases.splitlines()[2:]) == 40
 
 
 def test_a_run_by_the_clock_ends(run):

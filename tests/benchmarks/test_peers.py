@@ -14,6 +14,7 @@ from benchmarks.peers.oomptimizer import BucketSizes, token_corners
 from benchmarks.peers.search import bisect, largest
 from benchmarks.peers.speed import Mix, Step, clock_speed, epoch_speed
 from benchmarks.peers.store import Store
+from benchmarks.peers.stretch import WARM_UP_STEPS
 from benchmarks.peers.summary import summarise
 from benchmarks.peers.targets import verdicts
 from memguard import MemoryBucketingSampler
@@ -76,6 +77,13 @@ def test_a_budget_that_fails_is_backed_off_and_another_commit_is_kept_apart(fold
     assert [row["tuning"]["recipe"]["max_duration"] for row in arm.rows[:2]] == [too_large, int(0.9 * too_large)]
 
 
+def test_a_stretch_ends_early_when_its_time_is_up(folder):
+    row = run(folder, "--arms=halving", "--steps=1000000", "--most-seconds=1").results()[-1]
+    assert (row["arm"], row["error"]) == ("halving", None)
+    assert WARM_UP_STEPS < len(row["steps"]) < 1000000
+    assert row["mix"]
+
+
 def test_the_table_and_the_plot_come_from_the_raw_results(folder, capsys):
     assert main(["table", str(folder)]) == 0
     text = capsys.readouterr().out
@@ -83,6 +91,14 @@ def test_the_table_and_the_plot_come_from_the_raw_results(folder, capsys):
     for words in ("OOMptimizer-style 2D†", "Re-implemented", "not its speed", "commit abc", "too little measured"):
         assert words in text
     assert (folder / "table.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_cudnn_attention_is_a_row_of_its_own_and_no_part_of_the_targets(measured):
+    plain = measured.results()
+    other = [{**row, "run": {**row["run"], "cudnn_attention": True}, "ooms": 9} for row in plain]
+    cases = summarise([*plain, *other])
+    assert [case.name for case in cases] == ["rnnt-librispeech", "rnnt-librispeech, cuDNN attention"]
+    assert list(verdicts(cases)) == list(verdicts(summarise(plain)))
 
 
 def test_the_manuals_page_is_what_the_raw_results_give(tmp_path):
