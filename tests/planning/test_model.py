@@ -3,6 +3,7 @@
 import csv
 import random
 import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,54 @@ def test_one_odd_length_is_no_change():
         model.predict(Signature(50, 900, 60))
     assert model.shifts == 0
     assert model.predict(Signature(60, 1400, 80)) == pytest.approx(truth(Signature(60, 1400, 80)), rel=0.01)
+
+
+def packed(count, seed=0):
+    """Batches like a sampler's: tokens follow frames, and all need about 40 GiB."""
+    rng = random.Random(seed)
+    for _ in range(count):
+        frames = rng.randint(300, 1700)
+        tokens = int(frames * rng.uniform(0.04, 0.085))
+        yield Signature(40 * GIB // (truth(Signature(1, frames, tokens)) - GIB), frames, tokens)
+
+
+def padded_by_one(usual, axis, size=60):
+    """A batch with one example thirty times too long, and its peak in a model that pads only eight rows to that."""
+    odd = replace(usual, batch_size=size, **{axis: 30 * getattr(usual, axis)})
+    return odd, truth(replace(odd, batch_size=8)) + truth(replace(usual, batch_size=size - 8)) - GIB
+
+
+@pytest.mark.parametrize("axis", ["tokens", "frames"])
+def test_odd_batches_that_need_less_than_their_shape_says_do_not_bend_the_fit(axis):
+    model = MemoryModel()
+    model.fixed_bytes = GIB
+    for step, usual in enumerate(packed(200)):
+        model.observe(*(padded_by_one(usual, axis) if step % 12 == 11 else (usual, truth(usual))))
+        model.predict(usual)
+    assert model.margin < 0.02
+    for usual in packed(50, seed=1):
+        assert model.predict(usual) == pytest.approx(truth(usual), rel=0.01)
+        odd, peak_bytes = padded_by_one(usual, axis, size=9)
+        assert model.predict(odd) > 0.99 * peak_bytes
+
+
+def test_odd_batches_teach_a_term_that_usual_ones_hide():
+    def with_attention(signature):
+        return truth(signature) + 40 * signature.batch_size * signature.tokens**2
+
+    rng, shapes = random.Random(0), list(packed(200))
+    shapes[19::20] = [replace(shape, batch_size=8, tokens=30 * shape.tokens) for shape in shapes[19::20]]
+    model = model_of([(shape, int(with_attention(shape) * rng.gauss(1, 0.01)), 0, False) for shape in shapes])
+    longer = Signature(4, 500, 6000)
+    assert with_attention(longer) > 1.4 * truth(longer)
+    assert model.predict(longer) == pytest.approx(with_attention(longer), rel=0.1)
+
+
+def test_odd_transcripts_in_a_row_are_no_change():
+    steps = [(usual, truth(usual), 0, False) for usual in packed(200)]
+    model = model_of(steps + [(*padded_by_one(usual, "tokens"), 0, False) for usual in packed(6, seed=1)])
+    assert model.shifts == 0
+    assert model.predict(steps[0][0]) == pytest.approx(steps[0][1], rel=0.01)
 
 
 def test_it_needs_a_step():

@@ -17,6 +17,8 @@ Floats = NDArray[np.float64]
 _KEPT_PER_SIZE = 128  # Observations are kept by order of magnitude, so that a long run remembers its small batches.
 _ROUGH_WEIGHT = 0.02
 _STEPS_FOR_A_SHIFT = 3
+_USUAL_SPREAD = 2  # Up to this many times the median of a term, for each byte measured, a step is like any other.
+_ODD_TOKENS = 3  # Times the median for its frames.
 
 
 def terms(batch_size: Any, frames: Any, tokens: Any) -> Floats:
@@ -197,12 +199,14 @@ class MemoryModel:
     def _follow_shift(self, new: Observation) -> None:
         """After a run of steps that all contradict earlier ones of like length, keep the past only as a hint of shape.
 
-        A surprise at a length never seen, or one that its neighbours share, is the fit's fault and no change.
+        A surprise at a length never or seldom seen, or one that its neighbours share, is the fit's fault and no change.
         """
         run = [observation for observation, _ in self._changes]
         usual = (old for kept in self._by_size.values() for old in kept if old not in run)
         near = [old for old in usual if abs(old.signature.frames - new.signature.frames) < new.signature.frames / 8]
         if not near or self._fitted < 4 * _STEPS_FOR_A_SHIFT:
+            return
+        if new.signature.tokens > _ODD_TOKENS * median(old.signature.tokens for old in near):
             return
         # Pieces, which are all there is once no batch fits whole, run on top of the gradients of other pieces.
         miss = (new.step_bytes - new.rough * self.fixed_bytes) / max(self._fit.step_bytes(new.signature), 1)
@@ -254,7 +258,8 @@ def _solve(observations: list[Observation], fixed_bytes: int) -> Fit:
     rows = np.array([observation.to_row() for observation in observations], dtype=np.float64)
     sizes = np.column_stack([np.ones(len(rows)), terms(*rows[:, :3].T)])
     measured, weights = rows[:, 3], np.where(rows[:, 4], _ROUGH_WEIGHT, 1.0)
-    scale, unit = np.maximum(sizes.max(axis=0), 1.0), measured.max()
+    leverage = _leverage(sizes[:, 1:] / measured[:, None])
+    scale, unit = np.maximum((sizes / leverage[:, None]).max(axis=0), 1.0), measured.max()
     sizes, measured = sizes / scale, measured / unit
     # Errors count between absolutely and relatively: large batches matter most, but small ones pin the constant.
     weights = weights / np.sqrt(measured)
@@ -263,15 +268,25 @@ def _solve(observations: list[Observation], fixed_bytes: int) -> Fit:
     priors = np.array([0.01, *[0.001] * 6]) * weights.max()
     expected = np.array([min(fixed_bytes / unit, measured.min()), *[0.0] * 6])
 
-    trust = np.ones(len(rows))
+    trust = 1 / leverage**2  # Or the first fit would pass through the odd steps, and they would never look odd.
     for _ in range(4):  # Reweighted, so that a few odd steps do not bend the fit for all.
         matrix = np.vstack([sizes * (weights * trust)[:, None], np.diag(priors)])
         solution, _ = nnls(matrix, np.append(measured * weights * trust, expected * priors), maxiter=200)
         errors = np.abs(sizes @ solution - measured) * weights
         trust = 1 / np.sqrt(1 + (errors / (3 * np.median(errors) + 0.003)) ** 2)
+        # An odd step that needed far less than the fit says is no danger: the model trims or truncates. One that
+        # needed more keeps its pull, since it may be the only one to show a term.
+        trust /= np.where(sizes @ solution > 1.25 * measured, leverage, 1.0)
         priors[0] = max(priors[0], 20 * np.median(errors))  # The noisier the steps, the less they can overrule it.
     constant_bytes, *slopes = (solution * unit / scale).tolist()
     return Fit(constant_bytes, tuple(slopes))
+
+
+def _leverage(terms_per_byte: Floats) -> Floats:
+    """How much harder than a usual step each one pulls on the fit, as a batch with a transcript far too long does."""
+    usual = np.median(terms_per_byte, axis=0)
+    ratios = np.divide(terms_per_byte, usual, out=np.zeros_like(terms_per_byte), where=usual > 0)
+    return np.maximum(ratios.max(axis=1) / _USUAL_SPREAD, 1.0)
 
 
 def _margin(fit: Fit, observations: list[Observation]) -> float:
