@@ -286,7 +286,8 @@ def _leverage(terms_per_byte: Floats) -> Floats:
     """How much harder than a usual step each one pulls on the fit, as a batch with a transcript far too long does."""
     usual = np.median(terms_per_byte, axis=0)
     ratios = np.divide(terms_per_byte, usual, out=np.zeros_like(terms_per_byte), where=usual > 0)
-    return np.maximum(ratios.max(axis=1) / _USUAL_SPREAD, 1.0)
+    leverage: Floats = np.maximum(ratios.max(axis=1) / _USUAL_SPREAD, 1.0)
+    return leverage
 
 
 def _margin(fit: Fit, observations: list[Observation]) -> float:
