@@ -3,6 +3,7 @@
 import gc
 import logging
 import multiprocessing
+import os
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -41,6 +42,7 @@ def _quietly(work: Callable[[], T], log: Path) -> T:
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     with log.open("a") as file, redirect_stdout(file):
+        os.dup2(file.fileno(), 2)  # For each OOM inside torchaudio's loss, torch writes a C++ backtrace there.
         return work()
 
 

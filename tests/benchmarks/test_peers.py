@@ -1,14 +1,17 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks.peers.__main__ import main
 from benchmarks.peers.arms import without_token_groups
 from benchmarks.peers.cases import CASES, Corpus
 from benchmarks.peers.durations import tune_budgets
+from benchmarks.peers.isolation import Isolation
 from benchmarks.peers.names import LABELS
 from benchmarks.peers.oomptimizer import BucketSizes, token_corners
 from benchmarks.peers.search import bisect, largest
@@ -75,6 +78,11 @@ def test_a_budget_that_fails_is_backed_off_and_another_commit_is_kept_apart(fold
     (arm,) = case.arms.values()
     assert arm.crashes == len(arm.rows) - len(arm.finished) > 0
     assert [row["tuning"]["recipe"]["max_duration"] for row in arm.rows[:2]] == [too_large, int(0.9 * too_large)]
+
+
+def test_what_a_library_writes_to_stderr_goes_to_the_log(tmp_path, capfd):
+    Isolation(torch.device("cpu"), tmp_path / "output.log").run(os.write, 2, b"frame #0")
+    assert ((tmp_path / "output.log").read_text(), capfd.readouterr().err) == ("frame #0", "")
 
 
 def test_a_stretch_ends_early_when_its_time_is_up(folder):
