@@ -1,6 +1,6 @@
 """The hostile runs as Markdown."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from benchmarks.peers.markup import NONE, conditions, table
 from benchmarks.peers.names import LABELS, MEMGUARD
@@ -8,12 +8,15 @@ from benchmarks.peers.store import Row
 
 
 def hostile_sections(rows: Sequence[Row]) -> Iterator[str]:
-    """A section for each case, cap and set of hazards. It has each arm's latest run at the latest commit."""
+    """A section for each case, cap and set of hazards. It has each arm's latest run in the latest conditions.
+
+    No speeds are compared between arms here, so their commits may differ.
+    """
     for key, run in {_key(row): row["run"] for row in rows}.items():
-        by_arm = {row["arm"]: row for row in rows if (_key(row), row["run"]) == (key, run)}
+        by_arm = {row["arm"]: row for row in rows if _key(row) == key and _is_alike(row["run"], run)}
         case, limit, hazards = key
         yield f"## Hostile run: {case}, {limit or 'whole card'}, {', '.join(hazards)}"
-        yield conditions(run)
+        yield conditions({**run, "commit": _commits(by_arm.values(), run["commit"])})
         header = ["arm", "outcome", "seconds", "steps", "OOMs", "dropped", "corrupt transcripts", "neighbour's share"]
         yield table(header, map(_outcome, by_arm.values()))
         if phases := by_arm.get(LABELS[MEMGUARD], {}).get("phases"):
@@ -23,6 +26,15 @@ def hostile_sections(rows: Sequence[Row]) -> Iterator[str]:
 
 def _key(row: Row) -> tuple[str, str | None, tuple[str, ...]]:
     return row["run"]["case"], row["run"]["memory_limit"], tuple(sorted(row["hazards"]))
+
+
+def _is_alike(run: Row, latest: Row) -> bool:
+    return {**run, "commit": latest["commit"]} == latest
+
+
+def _commits(rows: Iterable[Row], latest: str) -> str:
+    others = [f"{row['arm']}: {commit}" for row in rows if (commit := row["run"]["commit"]) != latest]
+    return f"{latest} ({', '.join(others)})" if others else latest
 
 
 def _outcome(row: Row) -> list[str]:

@@ -46,8 +46,10 @@ def test_what_corrupt_transcripts_do_to_each_arm(run, tmp_path):
     rows = Store(tmp_path).hostile_runs()
     died = {name: rows[0][name] for name in ("run", "hazards", "corrupt_transcripts")}
     died |= {"arm": "halving", "finished": False, "error": "BrokenProcessPool: it was terminated"}
-    earlier = {**rows[1], "arm": "earlier", "run": {**rows[1]["run"], "commit": "old"}}
-    heading, _, outcomes, phases = hostile_sections([earlier, *rows, died])
+    elsewhere = {**rows[1], "arm": "elsewhere", "run": {**rows[1]["run"], "card": "another"}}
+    rows[0]["run"] = {**rows[0]["run"], "commit": "old"}
+    heading, conditions, outcomes, phases = hostile_sections([elsewhere, *rows, died])
+    assert "commit abc (memguard: old)." in conditions
     assert heading == "## Hostile run: rnnt-librispeech, 6MiB, corrupt"
     assert [line.split(" | ")[1] for line in outcomes.splitlines()[2:]] == [
         "finished",
