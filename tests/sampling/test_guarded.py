@@ -120,10 +120,11 @@ def test_the_plan_follows_layers_that_are_unfrozen_and_frozen_again(tmp_path):
 
     fit(tmp_path, Thawing(), index_loader(lengths(4000)), limit=LIMIT, max_steps=190)
     steps, used = events(tmp_path, "step"), shares(tmp_path)
-    frames = [step["real_frames"] for step in steps]
-    frozen, thawed, again = (statistics.median(frames[end - 25 : end]) for end in (70, 130, 190))
-    assert thawed < 0.6 * frozen
-    assert again == pytest.approx(frozen, rel=0.15)
+    # Memory follows the lattice. A full batch's frames vary fourfold with the tokens that it happens to draw.
+    cells = [step["shape"]["batch_size"] * step["shape"]["frames"] * step["shape"]["tokens"] for step in steps]
+    frozen, thawed, again = (statistics.median(cells[end - 25 : end]) for end in (70, 130, 190))
+    assert thawed < 0.45 * frozen
+    assert again == pytest.approx(frozen, rel=0.05)
     for end in (70, 130, 190):
         assert 0.75 < statistics.median(used[end - 25 : end]) <= 0.85
     assert sum(step["ooms"] for step in steps[85:]) == 0
