@@ -95,6 +95,21 @@ def test_it_makes_way_for_another_process_and_moves_back():
     assert [change.reason for step, change in changes if step >= 110] == [Reason.OTHER_PROCESS] * 2
 
 
+def test_when_steps_come_to_need_far_less_it_grows_by_doubling_again():
+    feed = MemoryBatchSampler([1000] * 500, [60] * 500).feed
+    feed.steer()
+    budget, example_bytes = Budget(0.85, V100), GIB // 2
+    planner = Planner(feed.buckets, feed.plan, budget)
+    for size in [*range(30, 50), 400]:  # The last was split, so its bytes are an estimate.
+        planner.observe(Signature(size, 1000, 60), size * example_bytes, rough=size == 400)
+        planner.adopt(planner.propose())
+    for _ in range(3):
+        planner.observe(Signature(50, 1000, 60), 50 * example_bytes // 8)
+    planner.adopt(planner.propose())
+    assert planner.model.falls == 1
+    assert 80 <= planner.plan.batch_size(1000, 60) <= 100
+
+
 def test_it_backs_off_while_the_allocator_retries_and_comes_back():
     history, changes = simulate(retries=lambda step, used: step < 220 and used > 0.95, steps=620)
     assert 0.88 < use(history[190:220]) < 0.95

@@ -78,6 +78,8 @@ class MemoryModel:
         self.fixed_bytes = 0
         #: How often the measurements moved for good, as they do when layers are unfrozen.
         self.shifts = 0
+        #: How many of those moves were down, as when layers are frozen.
+        self.falls = 0
         self._by_size: dict[int, deque[Observation]] = {}
         self._rough: deque[Observation] = deque(maxlen=32)
         self._bounds: deque[Observation] = deque(maxlen=8)
@@ -221,7 +223,8 @@ class MemoryModel:
             return
 
         scale = median(change for _, change in self._changes)
-        past = [old for old in self.observations if old not in run]
+        # Rough steps may be estimates far over the budget. Scaled down, they would vouch for batches never tried.
+        past = [old for old in self.observations if old not in run and (scale > 1 or not old.rough)]
         for store in (self._by_size, self._bounds, self._rough, self._changes):
             store.clear()
         for old in past[:: max(len(past) // 24, 1)]:
@@ -229,6 +232,7 @@ class MemoryModel:
         for observation in run[1 - _STEPS_FOR_A_SHIFT :]:
             self._keep(observation)
         self.shifts += 1
+        self.falls += scale < 1
 
 
 def _fit(observations: list[Observation], bounds: list[Observation], fixed_bytes: int) -> Fit:
