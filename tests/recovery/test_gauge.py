@@ -1,9 +1,10 @@
-"""What the gauge asks of its meter in a step that fits."""
+"""What the gauge asks of its meter in a step that fits, and what it expects to fail."""
 
 from dataclasses import replace
 
 from memguard.meters.cpu import CpuMeter
 from memguard.recovery.gauge import Gauge
+from tests.toy import Toy, events, fit, loader
 
 
 class Counted(CpuMeter):
@@ -47,3 +48,16 @@ def test_the_retry_before_an_oom_mends_nothing():
     step(gauge, retries=1, is_whole=False)
     step(gauge)
     assert meter.mends == 0
+
+
+def test_a_batch_that_failed_is_tried_whole_again_once_steps_need_less(tmp_path):
+    def spike(batch):
+        # Only the large batch fails, and the first time nothing foretells it.
+        return ("forward", (len(batch["ids"]) // 32 * 32 + 8) * 2**18) if model.global_step < 30 else None
+
+    model = Toy(spike=spike)
+    large = (20, 25, 40)
+    batches = [range(32 if count in large else 4 + count % 5) for count in range(41)]
+    fit(tmp_path, model, loader([(40, 4)] * 32, batch_sampler=batches), limit="8MiB")
+    steps = events(tmp_path, "step")
+    assert [(steps[count]["ooms"], steps[count]["pieces"] > 0) for count in large] == [(1, True), (0, True), (0, False)]

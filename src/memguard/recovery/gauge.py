@@ -127,9 +127,12 @@ class Gauge:
             self._is_mend_due = self.retries > 0 and self._steps >= self._may_mend_at
             if signature is not None:
                 optimizer_bytes = self.optimizer_peak_bytes if self.is_usual and self.optimizer_peak_bytes else None
+                falls = self.model.falls
                 self.model.observe(
                     signature, self.batch_peak_bytes, optimizer_peak_bytes=optimizer_bytes, rough=not self.is_usual
                 )
+                if self.model.falls > falls:  # What failed before may fit now.
+                    self._failed.clear()
 
     def predict(self, signature: Signature | None) -> int | None:
         """The expected peak of forward and backward."""
