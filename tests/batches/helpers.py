@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import weakref
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from memguard.batches.plain import from_plain, to_plain
-from memguard.batches.registry import take
+from memguard.batches.registry import reader_of, take
 from memguard.batches.tensors import tensors_in
 
 
@@ -73,12 +74,21 @@ def assert_same(actual, expected):
 
 
 def assert_takes(collate, examples, rows):
+    """The piece comes from a reader whose earlier piece was edited, as a step may do."""
     batch = collate(examples)
-    piece = take(batch, rows)
+    reader = reader_of(batch)
+    for tensor in tensors_in(reader.take(rows[::-1])):
+        tensor.detach().zero_()
+    piece = reader.take(rows)
+    assert_same(piece, take(batch, rows))
     assert_same(piece, collate([examples[row] for row in rows]))
     assert_same(batch, collate(examples))
     storages = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(batch) if tensor.numel()}
     assert all(t.is_contiguous() and t.untyped_storage().data_ptr() not in storages for t in tensors_in(piece))
+    # A cycle in the reader would keep the batch on the device until the next garbage collection.
+    freed = weakref.ref(reader)
+    del reader
+    assert freed() is None
 
 
 def round_trip(batch):

@@ -6,7 +6,8 @@ import torchmetrics
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from memguard import MemGuardError, Signature, load_dump, split_batch
+from memguard import Example, Layout, MemGuardError, Signature, load_dump, register_layout, split_batch
+from memguard.batches import registry
 from tests.toy import Toy, collate, dumps, events, fit, gradient_error, lengths, loader, pl, too_many, trainer
 
 PLACES = ["forward", "early", "middle", "late"]
@@ -380,6 +381,25 @@ def test_the_users_own_signature_and_split(tmp_path):
     model = ReadsOpaque("token_mean", spike=too_many(3, "middle"))
     options = {"signature_fn": opaque_signature, "split_fn": split_opaque}
     guard = fit(tmp_path, model, opaque_loader(), guard=options)
+    assert guard.stats.splits == 4
+    assert gradient_error(model, unguarded(tmp_path, Toy("token_mean"))) < 1e-5
+
+
+def test_a_registered_layout_may_index_tensors_with_its_rows(tmp_path, monkeypatch):
+    class Indexing(Layout):
+        def matches(self, batch):
+            return isinstance(batch, Opaque)
+
+        def examples(self, batch):
+            return [Example(len(features), len(tokens)) for features, tokens, _ in batch.items()]
+
+        def take(self, batch, rows):
+            return Opaque([batch.items()[row] for row in torch.arange(len(batch.items()))[rows].tolist()])
+
+    monkeypatch.setattr(registry, "_layouts", list(registry._layouts))
+    register_layout(Indexing)
+    model = ReadsOpaque("token_mean", spike=too_many(3, "middle"))
+    guard = fit(tmp_path, model, opaque_loader())
     assert guard.stats.splits == 4
     assert gradient_error(model, unguarded(tmp_path, Toy("token_mean"))) < 1e-5
 

@@ -14,7 +14,7 @@ class FairseqLayout(PaddedLayout):
     def matches(self, batch: Any) -> bool:
         return isinstance(batch, Mapping) and isinstance(batch.get("net_input"), Mapping)
 
-    def table(self, batch: Any) -> Table:
+    def reader(self, batch: Any) -> Table:
         span = _target_span(batch)
         if span is None:
             return Table(batch)

@@ -26,10 +26,15 @@ class EncodingLayout(PaddedLayout):
     def matches(self, batch: Any) -> bool:
         return isinstance(batch, UserDict) and bool(vars(batch).get("_encodings"))
 
-    def take(self, batch: Any, rows: Sequence[int], *, trims_start: bool = True) -> Any:
-        piece = super().take(batch, rows, trims_start=trims_start)
+    def reader(self, batch: Any) -> Table:
+        return _EncodingTable(batch)
+
+
+class _EncodingTable(Table):
+    def take(self, rows: Sequence[int], *, trims_start: bool = True) -> Any:
+        piece = super().take(rows, trims_start=trims_start)
         # The public `encodings` has no setter.
-        piece._encodings = take_items(batch.encodings, rows)
+        piece._encodings = take_items(self._fields.batch.encodings, rows)
         return piece
 
 

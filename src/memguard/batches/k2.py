@@ -1,14 +1,15 @@
 """The dict of Lhotse's ``K2SpeechRecognitionDataset``: a row of ``inputs`` holds any number of supervisions."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from memguard.batches.containers import rebuild
-from memguard.batches.layout import Layout, unknown_layout
-from memguard.batches.ragged import take_rows
+from memguard.batches.layout import Reader, ReadingLayout, unknown_layout
+from memguard.batches.ragged import sent_to, take_rows
 from memguard.batches.rulers import Span
 from memguard.batches.signature import Example, Signature
 from memguard.batches.table import Table
@@ -20,7 +21,7 @@ _ALIGNMENTS = frozenset({"word", "word_start", "word_end"})
 _STANDARD = _POSITIONS | _ALIGNMENTS | {"text", "cut"}
 
 
-class K2Layout(Layout):
+class K2Layout(ReadingLayout):
     def matches(self, batch: Any) -> bool:
         if not isinstance(batch, Mapping) or not isinstance(supervisions := batch.get("supervisions"), Mapping):
             return False
@@ -42,36 +43,53 @@ class K2Layout(Layout):
             tokens = _annotations(batch, shape[0]).padded_tokens()
         return Signature(shape[0], shape[_time_axis(batch)], tokens, unit=_unit(supervisions))
 
-    def examples(self, batch: Any) -> list[Example]:
-        owners, size = _owners(batch), len(batch["inputs"])
-        by_row, by_supervision = _separate(batch, owners)
-        rows = _annotations(by_row, size)
+    def reader(self, batch: Any) -> Reader:
+        return _K2Reader(batch)
+
+
+class _K2Reader:
+    def __init__(self, batch: Any) -> None:
+        self._batch, self._size, self._owners = batch, len(batch["inputs"]), _owners(batch)
+        self._ends = _ends(batch, self._owners)
+        self._by_row, self._by_supervision = _separate(batch, self._owners)
+
+    def examples(self) -> list[Example]:
+        owners, size = self._owners, self._size
+        rows = _annotations(self._by_row, size)
         tokens, ids = rows.tokens(), rows.ids()
-        if by_supervision and len(owners):
-            supervisions = _annotations(by_supervision, len(owners))
+        if self._by_supervision and len(owners):
+            supervisions = _annotations(self._by_supervision, len(owners))
             if not any(tokens):
                 tokens = np.bincount(owners, supervisions.tokens(), size).astype(int).tolist()
             for row, name in zip(owners, supervisions.ids(), strict=True):
                 ids[row] = ids[row] or name
         segments = np.bincount(owners, minlength=size).tolist()
-        return [Example(*row) for row in zip(_ends(batch, owners).tolist(), tokens, ids, segments, strict=True)]
+        return [Example(*row) for row in zip(self._ends.tolist(), tokens, ids, segments, strict=True)]
 
-    def take(self, batch: Any, rows: Sequence[int]) -> Any:
-        owners, supervisions = _owners(batch), batch["supervisions"]
-        kept = [np.flatnonzero(owners == row).tolist() for row in rows]
+    def take(self, rows: Sequence[int], *, trims_start: bool = True) -> Any:
+        """The inputs are padded on the right, so ``trims_start`` has no bearing."""
+        batch, supervisions = self._batch, self._batch["supervisions"]
+        kept = [np.flatnonzero(self._owners == row).tolist() for row in rows]
         chosen = [index for indices in kept for index in indices]
-        by_row, by_supervision = _separate(batch, owners)
-        known = {("inputs",): Span.from_start(_time_axis(batch), _ends(batch, owners))}
-        piece = Table(by_row, size=len(batch["inputs"]), known=known).take(rows)
-        if by_supervision:
-            piece.update(Table(by_supervision, size=len(owners), has_input=False).take(chosen))
+        piece = self._row_table.take(rows)
+        if self._by_supervision:
+            piece.update(self._supervision_table.take(chosen))
 
         taken = piece["supervisions"]
         taken.update({key: take_rows(supervisions[key], chosen) for key in _POSITIONS & supervisions.keys()})
-        new_owners = [row for row, indices in enumerate(kept) for _ in indices]
-        taken["sequence_idx"] = supervisions["sequence_idx"].new_tensor(new_owners)
+        new_owners, old = [row for row, indices in enumerate(kept) for _ in indices], supervisions["sequence_idx"]
+        taken["sequence_idx"] = sent_to(old.device, new_owners, old.dtype)
         piece["supervisions"] = rebuild(supervisions, {key: taken[key] for key in supervisions})
         return rebuild(batch, {key: piece[key] for key in batch})
+
+    @cached_property
+    def _row_table(self) -> Table:
+        known = {("inputs",): Span.from_start(_time_axis(self._batch), self._ends)}
+        return Table(self._by_row, size=self._size, known=known)
+
+    @cached_property
+    def _supervision_table(self) -> Table:
+        return Table(self._by_supervision, size=len(self._owners), has_input=False)
 
 
 def _unit(supervisions: Mapping[str, Any]) -> str:

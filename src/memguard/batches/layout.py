@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from memguard.batches.outline import outline
 from memguard.batches.signature import Example, Signature
@@ -27,6 +27,27 @@ class Layout(ABC):
     def signature(self, batch: Any) -> Signature:
         """The padded sizes. It runs on every step, so override it where shapes alone give the answer."""
         return Signature.holding(self.examples(batch))
+
+
+class Reader(Protocol):
+    """One batch, whose layout is worked out once for all the pieces that are taken from it."""
+
+    def examples(self) -> list[Example]: ...
+
+    def take(self, rows: Sequence[int], *, trims_start: bool = True) -> Any: ...
+
+
+class ReadingLayout(Layout):
+    """A layout that has to read a batch's values, which takes time and waits for the device."""
+
+    @abstractmethod
+    def reader(self, batch: Any) -> Reader: ...
+
+    def examples(self, batch: Any) -> list[Example]:
+        return self.reader(batch).examples()
+
+    def take(self, batch: Any, rows: Sequence[int]) -> Any:
+        return self.reader(batch).take(rows)
 
 
 def unknown_layout(batch: Any, reason: str) -> UnknownLayoutError:

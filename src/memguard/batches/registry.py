@@ -1,6 +1,7 @@
 """Finding a batch's layout, and the functions that work on a batch of any known one."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ import numpy as np
 from memguard.batches.fairseq import FairseqLayout
 from memguard.batches.huggingface import EncodingLayout, FlattenedLayout
 from memguard.batches.k2 import K2Layout
-from memguard.batches.layout import Layout
+from memguard.batches.layout import Layout, Reader, ReadingLayout
 from memguard.batches.padded import PaddedLayout
 from memguard.batches.signature import Example, Signature
 
@@ -32,6 +33,26 @@ def layout_of(batch: Any) -> Layout:
     return next(layout for layout in _layouts if layout.matches(batch))
 
 
+def reader_of(batch: Any) -> Reader:
+    """For taking many pieces from ``batch``, which must not be edited meanwhile."""
+    layout = layout_of(batch)
+    return layout.reader(batch) if isinstance(layout, ReadingLayout) else _Asking(layout, batch)
+
+
+@dataclass(frozen=True)
+class _Asking:
+    """The reader for a layout that has none of its own."""
+
+    layout: Layout
+    batch: Any
+
+    def examples(self) -> list[Example]:
+        return self.layout.examples(self.batch)
+
+    def take(self, rows: Sequence[int], *, trims_start: bool = True) -> Any:
+        return self.layout.take(self.batch, list(rows))  # A tensor would take a tuple for one index an axis.
+
+
 def signature_of(batch: Any) -> Signature:
     """The padded sizes of ``batch``."""
     return layout_of(batch).signature(batch)
@@ -47,13 +68,10 @@ def take(batch: Any, rows: Sequence[int], *, trims_start: bool = True) -> Any:
 
     Without ``trims_start``, padding on the left stays on.
     """
-    layout = layout_of(batch)
-    size, chosen = layout.signature(batch).batch_size, [int(row) for row in rows]
+    size, chosen = signature_of(batch).batch_size, [int(row) for row in rows]
     if not chosen or not all(0 <= row < size for row in chosen):
         raise ValueError(f"rows={chosen} is not accepted. Give one or more of the rows 0 to {size - 1}.")
-    if isinstance(layout, PaddedLayout):
-        return layout.take(batch, chosen, trims_start=trims_start)
-    return layout.take(batch, chosen)
+    return reader_of(batch).take(chosen, trims_start=trims_start)
 
 
 def split_batch(batch: Any, pieces: int) -> list[Any]:
@@ -63,9 +81,9 @@ def split_batch(batch: Any, pieces: int) -> list[Any]:
     """
     if isinstance(pieces, bool) or not isinstance(pieces, Integral) or pieces < 1:
         raise ValueError(f"pieces={pieces!r} is not accepted. Give a whole number, 1 or more.")
-    layout = layout_of(batch)
-    examples = layout.examples(batch)
+    reader = reader_of(batch)
+    examples = reader.examples()
     shortest_first = sorted(range(len(examples)), key=lambda row: (examples[row].frames, examples[row].tokens, -row))
     # The first groups get the spare examples, so those go where rows are cheapest.
     groups = np.array_split(shortest_first, min(pieces, len(examples)))
-    return [layout.take(batch, sorted(group.tolist())) for group in reversed(groups)]
+    return [reader.take(sorted(group.tolist())) for group in reversed(groups)]

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-from memguard.batches.registry import examples_of, signature_of, take
+from memguard.batches.layout import Reader
+from memguard.batches.registry import examples_of, reader_of, signature_of
 from memguard.batches.signature import Example, Signature
 from memguard.batches.tensors import copy_batch
 from memguard.errors import MemGuardError, UnknownLayoutError
@@ -21,8 +22,8 @@ class Part:
     rows: tuple[int, ...]
     examples: tuple[Example, ...]
     build: Callable[[], Any]
-    #: The whole batch, from which the rows are taken.
-    root: Any
+    #: Gives the whole batch's reader, from which the rows are taken. A batch that the user splits may have none.
+    root: Callable[[], Reader]
 
     @property
     def signature(self) -> Signature:
@@ -56,8 +57,9 @@ class Splitter:
             return False
 
     def whole(self, batch: Any) -> Part:
-        examples = self.examples(batch)
-        return Part(tuple(range(len(examples))), examples, partial(copy_batch, batch), batch)
+        root = cache(partial(reader_of, batch))
+        examples = tuple(root().examples()) if self.signature_fn is None else self.examples(batch)
+        return Part(tuple(range(len(examples))), examples, partial(copy_batch, batch), root)
 
     def examples(self, batch: Any) -> tuple[Example, ...]:
         if self.signature_fn is None:
@@ -67,8 +69,8 @@ class Splitter:
             singles = [batch]
         elif self.split_fn is not None:
             singles = self._singles(batch, size)
-        elif len(examples_of(batch)) == size:
-            singles = [take(batch, [row]) for row in range(size)]
+        elif len((reader := reader_of(batch)).examples()) == size:
+            singles = [reader.take([row]) for row in range(size)]
         else:
             raise UnknownLayoutError("signature_fn counts other examples than memguard does. Give split_fn= too.")
         return tuple(Example(signature.frames, signature.tokens) for signature in map(self.signature, singles))
@@ -115,7 +117,7 @@ class Splitter:
     def _select(self, part: Part, places: list[int]) -> Part:
         places = sorted(places)
         rows = tuple(part.rows[place] for place in places)
-        build = partial(take, part.root, rows, trims_start=self.trims_start)
+        build = partial(part.root().take, rows, trims_start=self.trims_start)
         return Part(rows, tuple(part.examples[place] for place in places), build, part.root)
 
     def _by_split_fn(self, part: Part, count: int) -> list[Part]:
