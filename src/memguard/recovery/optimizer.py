@@ -22,8 +22,7 @@ def size_of(tensors: Iterable[Tensor | None]) -> int:
 
 def static_tensors(module: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[Tensor]:
     """The weights, buffers and optimizer state that exist now."""
-    yield from (parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
-    yield from (buffer for buffer in module.buffers() if not nn.parameter.is_lazy(buffer))
+    yield from _made([*module.parameters(), *module.buffers()])
     for optimizer in optimizers:
         for state in optimizer.state.values():
             yield from _tensors(state)
@@ -43,7 +42,7 @@ def footprint_of(module: nn.Module, optimizers: Sequence[Optimizer], unused: Con
     trained = (p for p in parameters if id(p) in expected or p.grad is not None)
     state_bytes = size_of(tensor for o in optimizers for state in o.state.values() for tensor in _tensors(state))
     return Footprint(
-        weight_bytes=size_of(static_tensors(module, ())),
+        weight_bytes=size_of(_made([*parameters, *module.buffers()])),
         gradient_bytes=size_of(trained) if optimizers else 0,
         optimizer_bytes=state_bytes + sum(_missing_state_bytes(optimizer, unused) for optimizer in optimizers),
     )
@@ -86,6 +85,10 @@ def _missing_state_bytes(optimizer: Optimizer, unused: Container[int] = ()) -> i
         * size_of(p for p in _trained(group) if not optimizer.state.get(p) and id(p) not in unused)
         for group in optimizer.param_groups
     )
+
+
+def _made(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    return (tensor for tensor in tensors if not nn.parameter.is_lazy(tensor))
 
 
 def _trained(group: dict[str, Any]) -> Iterator[Tensor]:

@@ -64,14 +64,16 @@ class Alone:
         yield
 
     def clear_gradients(self) -> None:
-        for parameter in (*self._module.parameters(), *self._outsiders()):
+        for parameter in (*self._module.parameters(), *self._optimized()):
             parameter.grad = None
+
+    def _optimized(self) -> list[Tensor]:
+        return [p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]]
 
     def _outsiders(self) -> list[Tensor]:
         """Parameters that an optimizer trains, but the module has not registered."""
         known = set(map(id, self._module.parameters()))
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        return [parameter for group in groups for parameter in group["params"] if id(parameter) not in known]
+        return [parameter for parameter in self._optimized() if id(parameter) not in known]
 
     def _count_collectives(self) -> list[int]:
         # The only other way to see them is to intercept every operator. No public name lists the groups either.
