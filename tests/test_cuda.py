@@ -5,15 +5,20 @@ import statistics
 import subprocess
 import sys
 import warnings
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
+from functools import partial
 
 import pynvml
 import pytest
 import torch
 
 from memguard import MemGuard, MemoryBatchSampler, load_dump
+from memguard.batches.registry import reader_of, take
+from memguard.batches.tensors import map_tensors
 from memguard.meters.allocator import _configure, expandable_segments, page_mib_for, user_settings
 from memguard.meters.cuda import CudaMeter
+from tests.batches.helpers import assert_same, utterances
+from tests.batches.test_pieces import alternating, named
 from tests.ranks import run_ranks
 from tests.recovery.test_gradient import PLACES, SIZES, Counting
 from tests.recovery.test_outputs import Returning
@@ -83,7 +88,8 @@ def test_segments_grow_by_pages_that_suit_the_card_and_then_by_torchs_own():
         return (torch.cuda.memory_reserved() - before_bytes) / 2**20
 
     with closing(CudaMeter(DEVICE)):
-        assert growth_mib() == page_mib_for(torch.cuda.mem_get_info()[1])
+        _, total_bytes = torch.cuda.mem_get_info()
+        assert growth_mib() == page_mib_for(total_bytes, total_bytes)
     assert growth_mib() == 20
 
 
@@ -117,6 +123,20 @@ def test_without_a_cap_no_memory_is_taken_ahead():
         reserved_bytes = meter.read().reserved_bytes
         meter.mend_cache()
         assert meter.read().reserved_bytes == reserved_bytes
+
+
+@pytest.mark.parametrize("request_bytes", [2**23, 16 * GIB], ids=["left_full", "left_empty"])
+def test_a_cache_that_is_fitted_after_an_oom_serves_large_and_small_tensors_without_a_retry(request_bytes):
+    take_bytes = partial(torch.empty, dtype=torch.uint8, device=DEVICE)
+    with closing(CudaMeter(DEVICE, 8 * GIB)) as meter:
+        with suppress(torch.OutOfMemoryError):
+            [take_bytes(request_bytes) for _ in range(2000)]
+        meter.fit_cache(3 * GIB)
+        fitted = meter.read()
+        assert fitted.reserved_bytes - fitted.allocated_bytes == pytest.approx(3 * GIB, rel=0.2)
+        held = [take_bytes(size) for size in (2 * GIB, *[2**19] * 100)]
+        assert meter.read().retries == fitted.retries
+        assert meter.read().reserved_bytes - fitted.reserved_bytes <= sum(tensor.nbytes for tensor in held[1:]) + 2**21
 
 
 def test_it_works_without_nvml(tmp_path, monkeypatch):
@@ -194,6 +214,25 @@ def test_no_step_gains_a_synchronisation_and_the_weights_are_bit_identical(tmp_p
         torch.use_deterministic_algorithms(False)
     assert 0 < guarded_waits <= plain_waits
     assert all(map(torch.equal, plain.parameters(), guarded.parameters()))
+
+
+def as_lhotse_collates(examples):
+    inputs, frames, _, _ = alternating(examples)
+    starts, rows = torch.zeros_like(frames), torch.arange(len(examples))
+    return {"inputs": inputs, "supervisions": {"sequence_idx": rows, "start_frame": starts, "num_frames": frames}}
+
+
+@pytest.mark.parametrize("collate", [alternating, named, as_lhotse_collates])
+def test_only_the_first_piece_of_a_batch_waits_for_the_device(collate):
+    batch = collate(utterances([(9, 4), (7, 5), (6, 2), (3, 3)]))
+    reader = reader_of(map_tensors(batch, torch.Tensor.cuda))
+    reader.take([0, 1])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        piece = reader.take([2, 3])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(map_tensors(piece, torch.Tensor.cpu), take(batch, [2, 3]))
 
 
 def test_the_oom_that_torchaudio_hides(tmp_path):

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from memguard.meters.cpu import CpuMeter
 from memguard.recovery.gauge import Gauge
 from tests.toy import Toy, events, fit, loader
@@ -22,7 +24,7 @@ class Counted(CpuMeter):
 
 def step(gauge, *, retries=0, is_whole=True):
     gauge.open_step(0)
-    gauge.open_attempt(is_whole=is_whole)
+    gauge.open_attempt(None, is_whole=is_whole)
     gauge.meter.retries += retries
     gauge.open_optimizer_phase()
     gauge.close_step(None, is_whole=is_whole)
@@ -48,6 +50,19 @@ def test_the_retry_before_an_oom_mends_nothing():
     step(gauge, retries=1, is_whole=False)
     step(gauge)
     assert meter.mends == 0
+
+
+def test_after_an_oom_the_cache_is_fitted_once_to_what_the_first_piece_needs(tmp_path, monkeypatch):
+    def spike(batch):
+        return ("forward", 2**31) if model.global_step == 12 and len(batch["ids"]) == 32 else None
+
+    fitted, model = [], Toy(spike=spike)
+    monkeypatch.setattr(CpuMeter, "fit_cache", lambda _, size_bytes: fitted.append((model.global_step, size_bytes)))
+    batches = [range((16, 32, 8)[count % 3]) for count in range(1, 16)]
+    fit(tmp_path, model, loader([(40, 4)] * 32, batch_sampler=batches), guard={"loss_reduction": "mean"})
+    half = events(tmp_path, "step")[11]
+    assert half["signature"]["batch_size"] == 16
+    assert fitted == [(12, pytest.approx(half["batch_peak_bytes"] - half["resting_bytes"], rel=0.02))]
 
 
 def test_a_batch_that_failed_is_tried_whole_again_once_steps_need_less(tmp_path):

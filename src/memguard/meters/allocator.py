@@ -10,7 +10,8 @@ import torch
 from memguard.units import MIB
 
 _VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
-_USUAL_PAGE_MIB, _LEAST_PAGES = 20, 1000
+_USUAL_PAGE_MIB = 20
+_LEAST_PAGES_A_CARD, _LEAST_PAGES_A_CAP = 500, 200
 
 
 @contextmanager
@@ -36,13 +37,15 @@ def expandable_segments(page_mib: int = _USUAL_PAGE_MIB) -> Iterator[bool]:
         _configure("")  # Or a later run would take the line above for the user's.
 
 
-def page_mib_for(capacity_bytes: int) -> int:
+def page_mib_for(total_bytes: int, cap_bytes: int) -> int:
     """The size by which segments should grow.
 
-    Before a retry or an OOM the allocator unmaps its cache, and then it maps it again, at a cost for each page. Pages
-    grow with the card, but stay as small a share of it as torch's own are of 20 GiB, since a page in use is not freed.
+    Before a retry or an OOM the allocator unmaps its cache, and then it maps it again, at a cost for each page. That
+    weighs most on the short steps of a fast card, and fast cards are large, so pages grow with the card. They stay a
+    small share of the cap, since a page that is partly in use is not freed.
     """
-    return _USUAL_PAGE_MIB * max(capacity_bytes // (_LEAST_PAGES * _USUAL_PAGE_MIB * MIB), 1)
+    most_bytes = min(total_bytes // _LEAST_PAGES_A_CARD, cap_bytes // _LEAST_PAGES_A_CAP)
+    return _USUAL_PAGE_MIB * max(most_bytes // (_USUAL_PAGE_MIB * MIB), 1)
 
 
 def user_settings() -> str:

@@ -72,6 +72,9 @@ class CpuMeter:
     def mend_cache(self) -> None:
         pass
 
+    def fit_cache(self, size_bytes: int) -> None:
+        pass
+
     def record_history(self) -> None:
         pass
 

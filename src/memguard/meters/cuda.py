@@ -16,7 +16,8 @@ from memguard.units import GIB, MIB, format_bytes
 # Without NVML, memory outside the allocator counts as this process's own against a limit only up to this.
 _USUAL_CONTEXT_BYTES = int(1.5 * GIB)
 _NOTABLE_BYTES = 16 * MIB
-# A mended cache leaves this much of the cap for small tensors, and this share of the card for NCCL, cuFFT and the like.
+# A mended or fitted cache leaves this much of the cap for small tensors.
+# A mended one also leaves this share of the card for NCCL, cuFFT and the like.
 _SPARE_BYTES, _SPARE_SHARE = 512 * MIB, 0.05
 
 
@@ -40,7 +41,7 @@ class CudaMeter:
         if self._limit_bytes is not None:
             self._undo.callback(torch.cuda.set_per_process_memory_fraction, self._user_share, self._index)
             self.release_cache()  # The cap holds only for new segments.
-        page_mib = page_mib_for(self._limit_bytes or int(self._user_share * self._total_bytes))
+        page_mib = page_mib_for(self._total_bytes, self._limit_bytes or int(self._user_share * self._total_bytes))
         self._is_tuned = tune_allocator and self._undo.enter_context(expandable_segments(page_mib))
         self.card(self.read().reserved_bytes)
 
@@ -121,8 +122,29 @@ class CudaMeter:
             self.card(reserved_bytes).usable_bytes - reserved_bytes - _SPARE_BYTES,
             torch.cuda.mem_get_info(self._index)[0] - int(_SPARE_SHARE * self._total_bytes),
         )
-        with suppress(torch.OutOfMemoryError):  # A neighbour was quicker.
-            torch.empty(max(size_bytes, 0), dtype=torch.uint8, device=torch.device("cuda", self._index))
+        self._take(size_bytes)
+
+    def fit_cache(self, size_bytes: int) -> None:
+        """An OOM leaves the cache empty or full. An empty one grows more quickly at once than tensor by tensor. A full
+        one has no room for a page of small tensors, and to get that page the allocator would unmap it all.
+        """
+        if not self._is_tuned:
+            return
+        reading = self.read()
+        most_bytes = self.card(reading.reserved_bytes).usable_bytes - _SPARE_BYTES
+        size_bytes = min(size_bytes, most_bytes - reading.allocated_bytes)
+        if reading.reserved_bytes > most_bytes:
+            kept = self._take(size_bytes)
+            self.release_cache()
+            del kept
+        elif reading.reserved_bytes - reading.allocated_bytes < size_bytes:
+            self._take(size_bytes)
+
+    def _take(self, size_bytes: int) -> Tensor | None:
+        try:
+            return torch.empty(max(size_bytes, 0), dtype=torch.uint8, device=torch.device("cuda", self._index))
+        except torch.OutOfMemoryError:  # A neighbour was quicker, or the free memory is in pieces.
+            return None
 
     def record_history(self) -> None:
         # torch documents these two under their private names.

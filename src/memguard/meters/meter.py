@@ -82,6 +82,9 @@ class Meter(Protocol):
     def mend_cache(self) -> None:
         """Call between steps, after the allocator has retried. It may take as long as a step, and spoils the peaks."""
 
+    def fit_cache(self, size_bytes: int) -> None:
+        """Call after an OOM, before work that needs about ``size_bytes``. It spoils the peaks."""
+
     def record_history(self) -> None:
         """Start keeping what ``snapshot`` needs to say where each block was allocated."""
 

@@ -53,7 +53,7 @@ class Gauge:
         self._steps = self._batch_bytes = self._gradient_bytes = self._counted_at_bytes = 0
         self._ooms = self._opening.ooms
         self._attempt_start_bytes = self._graph_mark = 0
-        self._is_untried = self._is_mend_due = False
+        self._is_untried = self._is_mend_due = self._is_cache_unfit = False
         self._may_mend_at, self._mend_wait = 0, _FIRST_MEND_WAIT
         #: The whole batch, and any copy of it, which stay on the device while its pieces run.
         self._held_bytes = 0
@@ -80,10 +80,13 @@ class Gauge:
         self._fit_at_open, self._largest_piece = self.model.fit, (1.0, 0.0)
         self._is_untried = True
 
-    def open_attempt(self, *, is_whole: bool) -> None:
+    def open_attempt(self, signature: Signature | None, *, is_whole: bool) -> None:
         """A usual step's only attempt starts from the step's own reading, so that a phase costs one read."""
         reading, is_first, self._is_untried = self._opening, is_whole and self._is_untried, False
+        is_cache_unfit, self._is_cache_unfit = self._is_cache_unfit, False
         if not is_first:
+            if is_cache_unfit and signature is not None and self.model.has_usual_steps:
+                self.meter.fit_cache(round(self.model.fit.step_bytes(signature)))
             reading = self.meter.read()
             self.meter.reset_peak()
         self._ooms, self._attempt_start_bytes, self.phase = reading.ooms, reading.allocated_bytes, "forward"
@@ -232,6 +235,8 @@ class Gauge:
             gc.collect()  # It takes as long as a step, so only when something is left.
         if thoroughly or self.meter.read().ooms == self._ooms:
             self.meter.release_cache()  # The request was a library's own, which the cache cannot serve.
+        else:
+            self._is_cache_unfit = True
 
     def _mend_cache(self) -> None:
         self._is_mend_due, self._may_mend_at = False, self._steps + self._mend_wait

@@ -208,7 +208,7 @@ class Runner:
 
     def _attempt(self, run: Callable[[], T], signature: Signature | None, *, is_whole: bool = False) -> T | Failure:
         """The answer is returned, not handled here: inside ``except`` the failed graph is still alive."""
-        self._gauge.open_attempt(is_whole=is_whole)
+        self._gauge.open_attempt(signature, is_whole=is_whole)
         try:
             return run()
         except MemGuardError:
