@@ -122,16 +122,16 @@ def fit(field: Field, batch_axis: int, axis: int, ruler: Ruler) -> Fit | None:
 
 def _weigh(rows: Tensor, starts: Ints, ends: Ints) -> tuple[Evidence, bool]:
     """How much the values outside the bounds look like padding, and whether they have a usual padding value."""
-    positions = np.arange(rows.shape[1])
-    outside = (positions < starts[:, None]) | (positions >= ends[:, None])
-    padded = np.flatnonzero(outside.any(axis=1))
+    padded = np.flatnonzero((starts > 0) | (ends < rows.shape[1]))
     if not len(padded) or not rows.numel():
         return Evidence.NONE, False
     # One cell of each padded row refutes most wrong guesses without a pass over the tensor.
-    probes = rows[padded.tolist(), outside[padded].argmax(axis=1).tolist()]
+    probes = rows[padded.tolist(), np.where(starts > 0, 0, ends)[padded].tolist()]
     pad = probes[0]
     if not (probes == pad).all():
         return Evidence.NONE, False
+    positions = np.arange(rows.shape[1])
+    outside = (positions < starts[:, None]) | (positions >= ends[:, None])
     is_pad = _equals(rows, pad)
     usual = bool((pad == pad.flatten()[0]).all()) and (pad.numel() > 1 or pad.item() in _USUAL_PADDING)
     if not is_pad[outside].all() or (outside.sum() == 1 and not usual):
