@@ -27,6 +27,14 @@ def fits(work: Callable[[], object], meter: Meter, device: torch.device) -> bool
     return False
 
 
+def check_is_alone(*cards: Card | None) -> None:
+    """A failure that a neighbour caused would make a peer's tuning too small, and nothing would show it."""
+    for card in filter(None, cards):
+        if card.other_process_bytes > card.capacity_bytes / 100:
+            held = format_bytes(card.other_process_bytes)
+            raise ValueError(f"Other processes hold {held} of the memory. Measure on a free card.")
+
+
 class Trial:
     """Runs whole steps, with no Trainer."""
 
@@ -47,15 +55,9 @@ class Trial:
         has_fitted = fits(lambda: self._step(batch), self._meter, self._model.device)
         self._optimizer.zero_grad()
         if not has_fitted:
-            self._check_is_alone(card)
+            check_is_alone(card, self._meter.card(self._meter.read().reserved_bytes))
         step_bytes = self._meter.read().peak_allocated_bytes - before.allocated_bytes
         return step_bytes / (card.usable_bytes - before.allocated_bytes) if has_fitted else None
-
-    def _check_is_alone(self, before: Card) -> None:
-        """A failure that a neighbour caused would make the search's answer too small, and nothing would show it."""
-        now = self._meter.card(self._meter.read().reserved_bytes)
-        if (other_bytes := max(before.other_process_bytes, now.other_process_bytes)) > now.capacity_bytes / 100:
-            raise ValueError(f"Other processes hold {format_bytes(other_bytes)} of the memory. Search on a free card.")
 
     def _step(self, batch: dict[str, torch.Tensor]) -> None:
         device = self._model.device

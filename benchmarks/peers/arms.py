@@ -22,6 +22,7 @@ from benchmarks.peers.probes import Cap
 from memguard import MemGuard, MemoryBucketingSampler
 from memguard.evidence.runlog import log_paths, read_events
 from memguard.meters.allocator import expandable_segments
+from memguard.meters.meter import Card
 from memguard.sampling import packer, stream
 
 #: What tuning found for a peer.
@@ -66,6 +67,10 @@ class Peer:
     @property
     def ooms(self) -> int:
         return self._meter.read().ooms
+
+    @property
+    def card(self) -> Card:
+        return self._meter.card(self._meter.read().reserved_bytes)
 
     def shares(self) -> dict[int, float]:
         return self._cap.shares

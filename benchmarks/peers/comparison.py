@@ -14,6 +14,7 @@ from benchmarks.peers.speed import Mix, clock_speed, epoch_speed
 from benchmarks.peers.store import Row, Store, conditions_of
 from benchmarks.peers.stretch import WARM_UP_STEPS, Stretch, describe, train
 from benchmarks.peers.tuning import Tuner, Tuning
+from benchmarks.trial import check_is_alone
 
 _GROWTH_SEED = 1000
 
@@ -72,6 +73,7 @@ class Comparison:
         options = {"steps": self._steps, "seed": repeat, "state": state, "survey": not same}
         deadline = Deadline(self._most_seconds, after_steps=WARM_UP_STEPS)
         stretch = self._isolation.run(train, arm, self._setting, recipe, **options, callbacks=[deadline])
+        check_is_alone(stretch.crash_card)
         if same and stretch.error is None:
             stretch.mix = Mix(**same[0]["mix"])
         starts_again = arm in (MAX_DURATION, QUADRATIC) and stretch.error is not None and stretch.ooms > 0

@@ -19,6 +19,7 @@ from benchmarks.peers.probes import Timeline
 from benchmarks.peers.speed import Mix, Step
 from benchmarks.workloads import precision_on
 from memguard import is_oom
+from memguard.meters.meter import Card
 
 #: Left out of every arm's speed: they load kernels, start the workers and make the optimizer's state.
 WARM_UP_STEPS = 5
@@ -35,6 +36,8 @@ class Stretch:
     #: Examples of the corpus that the arm leaves out.
     dropped: int = 0
     error: str | None = None
+    #: Who held the card when a peer crashed.
+    crash_card: Card | None = None
     mix: Mix | None = None
     #: What the arm has learned, for its next stretch.
     state: Any = None
@@ -91,6 +94,7 @@ def train(
         except Exception as error:
             print(traceback.format_exc())
             stretch.error, stretch.ooms = describe(error), int(is_oom(error))
+            stretch.crash_card = run.card if isinstance(run, Peer) else None
         stretch.steps = _steps_of(timeline, run, corpus)
         stretch.ooms, stretch.dropped, stretch.state = max(stretch.ooms, run.ooms), run.dropped, run.state()
         if survey and stretch.error is None:

@@ -16,7 +16,7 @@ from benchmarks.peers.oomptimizer import SEARCH_SHARE, BucketSizes, tune_sizes
 from benchmarks.peers.speed import epoch_speed
 from benchmarks.peers.store import Store, conditions_of
 from benchmarks.peers.stretch import WARM_UP_STEPS, train
-from benchmarks.trial import Trial
+from benchmarks.trial import Trial, check_is_alone
 
 _RACE_STEPS = 15
 
@@ -61,6 +61,7 @@ class Tuner:
         stretch = self._isolation.run(train, arm, self._setting, budget, steps=WARM_UP_STEPS + _RACE_STEPS)
         if stretch.mix is not None:
             return epoch_speed(stretch.timed, stretch.mix), budget
+        check_is_alone(stretch.crash_card)
         if not stretch.ooms:
             raise RuntimeError(stretch.error)
         return self._race(arm, budget.backed_off())

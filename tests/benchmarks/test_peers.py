@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from benchmarks.peers.stretch import WARM_UP_STEPS
 from benchmarks.peers.summary import summarise
 from benchmarks.peers.targets import verdicts
 from memguard import MemoryBucketingSampler
+from memguard.meters.cpu import CpuMeter
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using DynamicBucketingSampler", "ignore:.*use of fork")
 
@@ -78,6 +80,18 @@ def test_a_budget_that_fails_is_backed_off_and_another_commit_is_kept_apart(fold
     (arm,) = case.arms.values()
     assert arm.crashes == len(arm.rows) - len(arm.finished) > 0
     assert [row["tuning"]["recipe"]["max_duration"] for row in arm.rows[:2]] == [too_large, int(0.9 * too_large)]
+
+
+def test_a_crash_beside_another_process_changes_no_tuning_and_is_no_result(folder, monkeypatch, capsys):
+    store, card = Store(folder), CpuMeter.card
+    tuning = next(row for row in store.tunings() if row["arm"] == "max_duration")
+    store.add_tuning({**tuning, "recipe": {"max_duration": 3 * tuning["recipe"]["max_duration"]}})
+    before = store.tunings(), store.results()
+    monkeypatch.setattr(CpuMeter, "card", lambda *args: replace(card(*args), other_process_bytes=2**20))
+    options = ["--case=rnnt-librispeech", "--tiny", "--arms=max_duration", "--commit=def"]
+    assert main(["run", *options, f"--out={folder}"]) == 1
+    assert "not measured. ValueError: Other processes hold 1.0 MiB" in capsys.readouterr().out
+    assert (store.tunings(), store.results()) == before
 
 
 def test_what_a_library_writes_to_stderr_goes_to_the_log(tmp_path, capfd):
