@@ -10,6 +10,8 @@ from memguard.sampling.cuts import FRAMES_PER_SECOND
 from memguard.units import GIB
 
 _LAST_STEPS = 200
+# A step is logged once the device has timed it. For the last ones, that is after the Trainer's teardown.
+_LATE_STEPS = 3
 
 
 def figures_of(folder: Path, *, settled_after: int = 100) -> dict[str, Any]:
@@ -45,7 +47,8 @@ def figures_of(folder: Path, *, settled_after: int = 100) -> dict[str, Any]:
 def _settled(steps: Sequence[Event]) -> dict[str, Any]:
     shares = [peak_bytes(step) / step["capacity_bytes"] for step in steps]
     # By the clock, so that loading and the guard count too. A long run logs only a sample of its steps.
-    step_seconds = (steps[-1]["time"] - steps[0]["time"]) / (steps[-1]["count"] - steps[0]["count"])
+    first, last = steps[0], steps[max(len(steps) - 1 - _LATE_STEPS, 1)]
+    step_seconds = (last["time"] - first["time"]) / (last["count"] - first["count"])
     audio_seconds = fmean(step["real_frames"] for step in steps) / FRAMES_PER_SECOND
     return {
         "from_step": steps[0]["count"],

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from benchmarks import settle
+from benchmarks.figures import figures_of
 from benchmarks.largest_batch import largest_max_duration
 from benchmarks.lengths import NoiseDataset, draw_lengths, load_lengths, make_cuts
 from benchmarks.workloads import MODELS, Workload
@@ -46,6 +47,16 @@ def test_grows_without_a_ceiling_and_reads_only_its_own_run(run, tmp_path):
     grown = run("--steps=40", "--settled-after=25", "--workers=0", f"--out={tmp_path}")
     assert (grown["max_duration"], grown["steps"], grown["ooms"]) == (None, 40, 0)
     assert grown["settled"]["budget_use"] > 0.85
+
+
+def test_the_teardown_after_the_last_step_is_no_part_of_the_speed(run, tmp_path):
+    run("--max-duration=3", "--steps=8", "--workers=0", f"--out={tmp_path}")
+    path = tmp_path / "run-rank0.jsonl"
+    events = [json.loads(line) for line in path.read_text().splitlines()]
+    for step in (event for event in events if event["event"] == "step"):
+        step.update(time=step["count"] + 60 * (step["count"] == 7), real_frames=500)
+    path.write_text("".join(json.dumps(event) + "\n" for event in events))
+    assert figures_of(tmp_path, settled_after=0)["settled"]["audio_seconds_per_second"] == 5
 
 
 def test_the_search_passes_over_what_cannot_fit_alone():
