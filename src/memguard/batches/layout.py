@@ -34,7 +34,8 @@ class Reader(Protocol):
 
     def examples(self) -> list[Example]: ...
 
-    def take(self, rows: Sequence[int], *, trims_start: bool = True) -> Any: ...
+    def take(self, rows: Sequence[int], *, trims_start: bool = True) -> Any:
+        """Without ``trims_start``, padding on the left stays on."""
 
 
 class ReadingLayout(Layout):

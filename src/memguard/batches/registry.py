@@ -63,15 +63,12 @@ def examples_of(batch: Any) -> list[Example]:
     return layout_of(batch).examples(batch)
 
 
-def take(batch: Any, rows: Sequence[int], *, trims_start: bool = True) -> Any:
-    """A batch of ``rows`` in that order, trimmed to the longest, that shares no tensor memory with ``batch``.
-
-    Without ``trims_start``, padding on the left stays on.
-    """
+def take(batch: Any, rows: Sequence[int]) -> Any:
+    """A batch of ``rows`` in that order, trimmed to the longest, that shares no tensor memory with ``batch``."""
     size, chosen = signature_of(batch).batch_size, [int(row) for row in rows]
     if not chosen or not all(0 <= row < size for row in chosen):
         raise ValueError(f"rows={chosen} is not accepted. Give one or more of the rows 0 to {size - 1}.")
-    return reader_of(batch).take(chosen, trims_start=trims_start)
+    return reader_of(batch).take(chosen)
 
 
 def split_batch(batch: Any, pieces: int) -> list[Any]:

@@ -58,19 +58,22 @@ class Splitter:
 
     def whole(self, batch: Any) -> Part:
         root = cache(partial(reader_of, batch))
-        examples = tuple(root().examples()) if self.signature_fn is None else self.examples(batch)
+        examples = self._examples(batch, root)
         return Part(tuple(range(len(examples))), examples, partial(copy_batch, batch), root)
 
     def examples(self, batch: Any) -> tuple[Example, ...]:
+        return self.whole(batch).examples
+
+    def _examples(self, batch: Any, root: Callable[[], Reader]) -> tuple[Example, ...]:
         if self.signature_fn is None:
-            return tuple(examples_of(batch))
+            return tuple(root().examples())
         size = self.signature(batch).batch_size
         if size == 1:
             singles = [batch]
         elif self.split_fn is not None:
             singles = self._singles(batch, size)
-        elif len((reader := reader_of(batch)).examples()) == size:
-            singles = [reader.take([row]) for row in range(size)]
+        elif len(root().examples()) == size:
+            singles = [root().take([row]) for row in range(size)]
         else:
             raise UnknownLayoutError("signature_fn counts other examples than memguard does. Give split_fn= too.")
         return tuple(Example(signature.frames, signature.tokens) for signature in map(self.signature, singles))
