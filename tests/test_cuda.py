@@ -18,6 +18,7 @@ from memguard.batches.tensors import map_tensors
 from memguard.meters.allocator import _configure, expandable_segments, page_mib_for, user_settings
 from memguard.meters.cuda import CudaMeter
 from tests.batches.helpers import assert_same, utterances
+from tests.batches.lookalikes import PaddedBatch
 from tests.batches.test_pieces import alternating, named
 from tests.ranks import run_ranks
 from tests.recovery.test_gradient import PLACES, SIZES, Counting
@@ -222,7 +223,7 @@ def as_lhotse_collates(examples):
     return {"inputs": inputs, "supervisions": {"sequence_idx": rows, "start_frame": starts, "num_frames": frames}}
 
 
-@pytest.mark.parametrize("collate", [alternating, named, as_lhotse_collates])
+@pytest.mark.parametrize("collate", [alternating, named, as_lhotse_collates, PaddedBatch])
 def test_only_the_first_piece_of_a_batch_waits_for_the_device(collate):
     batch = collate(utterances([(9, 4), (7, 5), (6, 2), (3, 3)]))
     reader = reader_of(map_tensors(batch, torch.Tensor.cuda))

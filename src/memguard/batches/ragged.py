@@ -72,6 +72,6 @@ def take_rows(tensor: Tensor, rows: Sequence[int], axis: int = 0) -> Tensor:
     return tensor.detach().index_select(axis, index).contiguous().requires_grad_(tensor.requires_grad)
 
 
-def sent_to(device: torch.device, numbers: Sequence[int], dtype: torch.dtype) -> Tensor:
+def sent_to(device: torch.device, numbers: Sequence[float], dtype: torch.dtype) -> Tensor:
     """Unlike ``torch.tensor(numbers, device=device)``, it does not wait for a GPU to finish its work."""
     return torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")

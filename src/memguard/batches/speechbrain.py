@@ -1,11 +1,12 @@
 """The ``PaddedData`` fields of SpeechBrain's ``PaddedBatch``, whose lengths are shares of the padded length."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from memguard.batches.ragged import Ragged, take_rows
+from memguard.batches.ragged import Ragged, sent_to, take_rows
 
 #: A ``PaddedBatch`` keeps lists of its keys under this prefix, and one of them may be as long as the batch.
 BOOKKEEPING_PREFIX = "_PaddedBatch__"
@@ -29,11 +30,15 @@ class PaddedData(Ragged):
         )
 
     def lengths(self) -> list[int]:
-        return [round(share * self.shape[1]) for share in self._pair.lengths.tolist()]
+        return self._lengths
 
     def take(self, rows: Sequence[int]) -> Any:
-        every = self.lengths()
-        lengths = [every[row] for row in rows]
+        data, shares = self._pair
+        lengths = [self._lengths[row] for row in rows]
         longest = max(*lengths, 1)
-        shares = self._pair.lengths.new_tensor([length / longest for length in lengths])
-        return self._pair._make((take_rows(self._pair.data[:, :longest], rows), shares))
+        shares = sent_to(shares.device, [length / longest for length in lengths], shares.dtype)
+        return self._pair._make((take_rows(data[:, :longest], rows), shares))
+
+    @cached_property
+    def _lengths(self) -> list[int]:
+        return [round(share * self.shape[1]) for share in self._pair.lengths.tolist()]
