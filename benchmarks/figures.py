@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from memguard.evidence.runlog import Event, log_paths, read_events
+from memguard.formats.runlog import Event, log_paths, read_events
 from memguard.sampling.cuts import FRAMES_PER_SECOND
 from memguard.units import GIB
 

@@ -19,7 +19,7 @@ from benchmarks.peers.speed import Step, clock_speed, mean_share
 from benchmarks.peers.store import Row, conditions_of
 from benchmarks.peers.stretch import describe, train
 from benchmarks.peers.tuning import Tuner
-from memguard.meters.limits import parse_limit
+from memguard.memory.limits import parse_limit
 
 _NEIGHBOUR_GRACE_SECONDS = 120
 

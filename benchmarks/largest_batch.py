@@ -5,7 +5,7 @@ from collections.abc import Callable
 from benchmarks.lengths import Lengths
 from benchmarks.trial import Trial
 from benchmarks.workloads import Workload
-from memguard.meters.meter import Meter
+from memguard.memory.meter import Meter
 from memguard.sampling.cuts import FRAMES_PER_SECOND
 
 

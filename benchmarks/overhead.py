@@ -25,7 +25,7 @@ from benchmarks.peers.arms import peers_allocator
 from benchmarks.peers.probes import Timeline
 from benchmarks.workloads import MODELS, SIZES, Workload, build, precision_on
 from memguard import MemGuard
-from memguard.meters.choose import default_device
+from memguard.memory.choose import default_device
 
 FRAMES, TOKENS, WARM_UP_STEPS = 1400, 90, 4
 #: Memory is held until the step is short of this share of its need, as a batch too large is.

@@ -14,7 +14,7 @@ from unittest import mock
 
 from benchmarks.lengths import Lengths, load_lengths, make_cuts
 from memguard import MemoryBucketingSampler, MemoryModel, Signature
-from memguard.meters.limits import CARDS
+from memguard.memory.limits import CARDS
 from memguard.planning.plan import COST_SCALE, Plan
 from memguard.sampling import stream
 from memguard.units import GIB

@@ -23,8 +23,8 @@ from benchmarks.largest_batch import largest_max_duration
 from benchmarks.lengths import BUILT_IN, Lengths, NoiseDataset, load_lengths, make_cuts
 from benchmarks.workloads import MODELS, SIZES, build, precision_on
 from memguard import MemGuard, MemoryBucketingSampler
-from memguard.meters.choose import default_device, open_meter
-from memguard.meters.limits import parse_limit
+from memguard.memory.choose import default_device, open_meter
+from memguard.memory.limits import parse_limit
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -7,7 +7,7 @@ import torch
 from benchmarks.lengths import NoiseDataset
 from benchmarks.workloads import Workload
 from memguard import is_oom
-from memguard.meters.meter import Card, Meter
+from memguard.memory.meter import Card, Meter
 from memguard.units import format_bytes
 
 

@@ -16,13 +16,14 @@ LAYERS = [
     {"cli", "demo", "__main__", "__init__"},
     {"callback"},
     {"trainer"},
-    {"recovery"},
-    {"report"},
-    {"evidence"},
+    {"tools"},
+    {"execution"},
+    {"diagnostics"},
     {"sampling"},
+    {"formats"},
     {"planning"},
+    {"memory"},
     {"batches"},
-    {"meters"},
     {"options", "patches"},
     {"errors", "units", "_version"},
 ]
@@ -57,12 +58,12 @@ def test_imports_point_down():
 @pytest.mark.parametrize(
     ("pattern", "homes"),
     [
-        (r"(?<!call )torch\.cuda\.|pynvml", ("meters/", "demo/")),
+        (r"(?<!call )torch\.cuda\.|pynvml", ("memory/", "demo/")),
         (
             r"\b_(make_closure|data_source|results|logger_connector|current_fx_name|data_fetcher)\b",
             ("trainer/seam.py",),
         ),
-        (r"\b_(pre_forward|post_forward|check_reducer_finalized)\b", ("recovery/peers.py",)),
+        (r"\b_(pre_forward|post_forward|check_reducer_finalized)\b", ("execution/sync.py",)),
         (r"\._(filter_fn|transforms)\b", ("sampling/",)),
     ],
 )
@@ -76,7 +77,7 @@ def test_each_secret_has_one_home(pattern, homes):
     ("statement", "absent"),
     [
         ("import memguard, memguard.cli.main", {"torch", "numpy", "lhotse", "pytorch_lightning", "lightning"}),
-        ("import memguard.planning.planner, memguard.evidence.learned; from memguard import is_oom", {"torch"}),
+        ("import memguard.planning.planner, memguard.tools.export; from memguard import is_oom", {"torch"}),
         ("from memguard import load_dump, MemoryBatchSampler", {"lhotse", "pytorch_lightning", "lightning"}),
     ],
 )

@@ -15,14 +15,14 @@ import torch
 from memguard import MemGuard, MemoryBatchSampler, load_dump
 from memguard.batches.registry import reader_of, take
 from memguard.batches.tensors import map_tensors
-from memguard.meters.allocator import _configure, expandable_segments, page_mib_for, user_settings
-from memguard.meters.cuda import CudaMeter
+from memguard.memory.allocator import _configure, expandable_segments, page_mib_for, user_settings
+from memguard.memory.cuda import CudaMeter
 from tests.batches.helpers import assert_same, utterances
 from tests.batches.lookalikes import PaddedBatch
 from tests.batches.test_pieces import alternating, named
+from tests.execution.test_gradient import PLACES, SIZES, Counting
+from tests.execution.test_outputs import Returning
 from tests.ranks import run_ranks
-from tests.recovery.test_gradient import PLACES, SIZES, Counting
-from tests.recovery.test_outputs import Returning
 from tests.toy import Toy, dumps, events, fit, gradient_error, lengths, loader, too_many, trainer
 
 pytestmark = pytest.mark.cuda

@@ -20,9 +20,9 @@ from benchmarks.peers.names import EXPANDABLE, HALVING, UNGROUPED
 from benchmarks.peers.oomptimizer import BucketSizes
 from benchmarks.peers.probes import Cap
 from memguard import MemGuard, MemoryBucketingSampler
-from memguard.evidence.runlog import log_paths, read_events
-from memguard.meters.allocator import expandable_segments
-from memguard.meters.meter import Card
+from memguard.formats.runlog import log_paths, read_events
+from memguard.memory.allocator import expandable_segments
+from memguard.memory.meter import Card
 from memguard.sampling import packer, stream
 
 #: What tuning found for a peer.

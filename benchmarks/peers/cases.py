@@ -11,9 +11,9 @@ from lhotse.dataset.sampling.dynamic_bucketing import estimate_duration_buckets
 
 from benchmarks.lengths import Lengths, load_lengths, make_cuts
 from benchmarks.workloads import Workload, build
-from memguard.meters.choose import open_meter
-from memguard.meters.limits import parse_limit
-from memguard.meters.meter import Meter
+from memguard.memory.choose import open_meter
+from memguard.memory.limits import parse_limit
+from memguard.memory.meter import Meter
 from memguard.sampling.cuts import FRAMES_PER_SECOND
 
 #: Each case's model, lengths and memory limit. Without a limit it has the whole card.

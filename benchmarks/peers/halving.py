@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.trial import fits
 from benchmarks.workloads import Workload
-from memguard.meters.meter import Meter
+from memguard.memory.meter import Meter
 
 
 class Halving(pl.LightningModule):

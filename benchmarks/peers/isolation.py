@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from memguard.meters.cpu import CpuMeter
+from memguard.memory.cpu import CpuMeter
 
 T = TypeVar("T")
 

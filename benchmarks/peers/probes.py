@@ -8,7 +8,7 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from memguard.meters.meter import Meter
+from memguard.memory.meter import Meter
 
 
 class Timeline(pl.Callback):

@@ -19,7 +19,7 @@ from benchmarks.peers.probes import Timeline
 from benchmarks.peers.speed import Mix, Step
 from benchmarks.workloads import precision_on
 from memguard import is_oom
-from memguard.meters.meter import Card
+from memguard.memory.meter import Card
 
 #: Left out of every arm's speed: they load kernels, start the workers and make the optimizer's state.
 WARM_UP_STEPS = 5

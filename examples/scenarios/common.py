@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import pytorch_lightning as pl
 import torch
 
-from memguard.evidence.runlog import Event, read_events
+from memguard.formats.runlog import Event, read_events
 
 ON_CUDA = torch.cuda.is_available()
 

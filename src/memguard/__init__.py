@@ -16,26 +16,26 @@ if TYPE_CHECKING:
     from memguard.batches.signature import Example as Example
     from memguard.batches.signature import Signature as Signature
     from memguard.callback import MemGuard as MemGuard
+    from memguard.diagnostics.oom import is_oom as is_oom
     from memguard.errors import MemGuardError as MemGuardError
-    from memguard.evidence.dump import Dump as Dump
-    from memguard.evidence.dump import load_dump as load_dump
-    from memguard.evidence.oom import is_oom as is_oom
-    from memguard.planning.model import MemoryModel as MemoryModel
+    from memguard.formats.dump import Dump as Dump
+    from memguard.formats.dump import load_dump as load_dump
+    from memguard.memory.model import MemoryModel as MemoryModel
     from memguard.sampling.cuts import MemoryBucketingSampler as MemoryBucketingSampler
     from memguard.sampling.indices import MemoryBatchSampler as MemoryBatchSampler
 
 _HOMES = {
-    "Dump": "evidence.dump",
+    "Dump": "formats.dump",
     "Example": "batches.signature",
     "Layout": "batches.layout",
     "MemGuard": "callback",
     "MemGuardError": "errors",
     "MemoryBatchSampler": "sampling.indices",
     "MemoryBucketingSampler": "sampling.cuts",
-    "MemoryModel": "planning.model",
+    "MemoryModel": "memory.model",
     "Signature": "batches.signature",
-    "is_oom": "evidence.oom",
-    "load_dump": "evidence.dump",
+    "is_oom": "diagnostics.oom",
+    "load_dump": "formats.dump",
     "register_layout": "batches.registry",
     "signature_of": "batches.registry",
     "split_batch": "batches.registry",

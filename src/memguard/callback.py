@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from memguard import options as check
+from memguard.diagnostics.console import say
+from memguard.diagnostics.ledger import Ledger, SignatureRow, Stats
 from memguard.errors import MemGuardError
-from memguard.evidence.ledger import Ledger, SignatureRow, Stats
-from memguard.meters.choose import open_meter
-from memguard.meters.limits import parse_limit
-from memguard.report.console import say
+from memguard.memory.choose import open_meter
+from memguard.memory.limits import parse_limit
 from memguard.trainer.base import Callback
 from memguard.trainer.lesson import Lesson
 from memguard.trainer.run import Run

@@ -22,7 +22,7 @@ from benchmarks.peers.stretch import WARM_UP_STEPS
 from benchmarks.peers.summary import summarise
 from benchmarks.peers.targets import verdicts
 from memguard import MemoryBucketingSampler
-from memguard.meters.cpu import CpuMeter
+from memguard.memory.cpu import CpuMeter
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using DynamicBucketingSampler", "ignore:.*use of fork")
 

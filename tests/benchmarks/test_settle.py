@@ -11,7 +11,7 @@ from benchmarks.figures import figures_of
 from benchmarks.largest_batch import largest_max_duration
 from benchmarks.lengths import NoiseDataset, draw_lengths, load_lengths, make_cuts
 from benchmarks.workloads import MODELS, Workload
-from memguard.meters.cpu import CpuMeter
+from memguard.memory.cpu import CpuMeter
 from memguard.units import MIB
 
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from memguard.cli.main import app
 from memguard.cli.output import BAD_INPUT, NOTHING_FOUND, OK
 from memguard.units import GIB
-from tests.evidence.messages import FRAGMENTED, HOST, oom, traceback
+from tests.diagnostics.messages import FRAGMENTED, HOST, oom, traceback
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import torch
 
 from memguard import Example, MemGuard, load_dump
 from memguard.cli.output import BAD_INPUT, NOTHING_FOUND, OK
-from memguard.recovery.subsets import SubsetSearch
+from memguard.tools.replay.subsets import SubsetSearch
 from tests.cli.evidence import CULPRIT, Named, dump_outlier, run, run_json
 from tests.toy import Toy, dumps, events, fit, lengths, loader, too_many, trainer
 

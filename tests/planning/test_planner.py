@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks.lengths import draw_lengths
 from memguard import MemoryBatchSampler, Signature
-from memguard.meters.meter import Card
-from memguard.planning.budget import Budget
+from memguard.memory.budget import Budget
+from memguard.memory.meter import Card
 from memguard.planning.planner import Planner
 from memguard.planning.proposal import Proposal, Reason
 from tests.planning.test_model import GIB, measured_steps, model_of

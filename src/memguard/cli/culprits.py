@@ -6,8 +6,8 @@ from typing import Any
 from memguard.cli.destination import replacing
 from memguard.cli.output import BAD_INPUT, NOTHING_FOUND, OK, complain
 from memguard.errors import FileFormatError
-from memguard.evidence.contents import cuts_of
-from memguard.evidence.dump import Dump
+from memguard.formats.dump import Dump
+from memguard.tools.contents import cuts_of
 from memguard.units import counted
 
 _MANIFEST_ENDINGS = (".jsonl", ".jsonl.gz", ".json", ".json.gz")

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from memguard.evidence import runlog
+from memguard.formats import runlog
 
 
 def checked_destination(path: Path, *, may_replace: bool) -> Path:

@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.padding import Padding
 
 from memguard.cli.output import BAD_INPUT, NOTHING_FOUND, OK, JsonFlag, complain
+from memguard.diagnostics.console import plain
+from memguard.diagnostics.logs.findings import Finding, explain_log
 from memguard.errors import FileFormatError
-from memguard.evidence.logs.findings import Finding, explain_log
-from memguard.report.console import plain
-from memguard.report.facts import fact_grid
+from memguard.tools.report.facts import fact_grid
 
 
 def explain(

@@ -9,8 +9,8 @@ from rich.console import Console
 
 from memguard.cli.destination import checked_renewal, replacing
 from memguard.cli.output import JsonFlag, one_line_errors, print_json
-from memguard.evidence.runlog import log_paths
-from memguard.report.console import plain
+from memguard.diagnostics.console import plain
+from memguard.formats.runlog import log_paths
 
 
 def export(
@@ -21,8 +21,8 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write the batch sizes that a run learned: for a sampler's plan=, and as bucket sizes for NeMo and Lhotse."""
-    from memguard.evidence.learned import learned_plan
     from memguard.planning.plan import is_plan_file
+    from memguard.tools.export import learned_plan
 
     with one_line_errors():
         document = learned_plan(path)

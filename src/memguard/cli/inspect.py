@@ -10,11 +10,11 @@ from rich.console import Console
 
 from memguard.cli.destination import checked_destination
 from memguard.cli.output import BAD_INPUT, NOTHING_FOUND, JsonFlag, complain, one_line_errors, print_json
+from memguard.diagnostics.console import plain
 from memguard.errors import FileFormatError
-from memguard.report.console import plain
 
 if TYPE_CHECKING:
-    from memguard.evidence.dump import Dump
+    from memguard.formats.dump import Dump
 
 
 def inspect(
@@ -28,7 +28,7 @@ def inspect(
 ) -> None:
     """Show what failed, why, and which examples are to blame."""
     from memguard.cli.culprits import CulpritFiles
-    from memguard.report.dumps import dump_record, dump_view
+    from memguard.tools.report.dumps import dump_record, dump_view
 
     with one_line_errors():
         manifest, ids = (path and checked_destination(path, may_replace=force) for path in (manifest, ids))
@@ -57,7 +57,7 @@ def inspect(
 
 def _dumps(paths: list[Path], unreadable: list[Path]) -> Iterator["Dump"]:
     """One at a time, since each holds a batch. What cannot be read is added to ``unreadable``."""
-    from memguard.evidence.dump import open_dump
+    from memguard.formats.dump import open_dump
 
     for path in (path for given in paths for path in _files(given.expanduser())):
         try:
@@ -69,7 +69,7 @@ def _dumps(paths: list[Path], unreadable: list[Path]) -> Iterator["Dump"]:
 
 def _files(path: Path) -> list[Path]:
     """In the order of their steps."""
-    from memguard.evidence.dump_folder import PATTERN
+    from memguard.formats.dump_folder import PATTERN
 
     if not path.is_dir():
         return [path]

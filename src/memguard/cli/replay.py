@@ -15,16 +15,16 @@ from rich.padding import Padding
 from memguard.batches.signature import Signature
 from memguard.cli.factory import find_factory
 from memguard.cli.output import BAD_INPUT, NOTHING_FOUND, OK, JsonFlag, complain, one_line_errors, print_json
+from memguard.diagnostics.console import plain
 from memguard.errors import FileFormatError, MemGuardError
-from memguard.meters.limits import parse_limit
-from memguard.report.console import plain
-from memguard.report.facts import fact_grid
+from memguard.memory.limits import parse_limit
+from memguard.tools.report.facts import fact_grid
 from memguard.units import counted, format_bytes
 
 if TYPE_CHECKING:
-    from memguard.evidence.dump import Dump
-    from memguard.recovery.replay import Replay
-    from memguard.recovery.trials import Outcome
+    from memguard.formats.dump import Dump
+    from memguard.tools.replay.run import Replay
+    from memguard.tools.replay.trials import Outcome
 
 _MOST_NAMED = 12
 
@@ -46,7 +46,7 @@ def replay(
     except ValueError as error:
         complain(error)
         raise typer.Exit(BAD_INPUT) from None
-    from memguard.recovery.replay import replay_dump
+    from memguard.tools.replay.run import replay_dump
 
     with one_line_errors():
         dump = _open(path)
@@ -65,7 +65,7 @@ def replay(
 
 
 def _open(path: Path) -> "Dump":
-    from memguard.evidence.dump import open_dump
+    from memguard.formats.dump import open_dump
 
     if path.expanduser().is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give one dump; `memguard inspect {path}` lists them.")

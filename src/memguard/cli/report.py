@@ -8,9 +8,9 @@ from rich.console import Console
 
 from memguard.cli.destination import checked_renewal, replacing
 from memguard.cli.output import JsonFlag, complain, one_line_errors, print_json
+from memguard.diagnostics.console import plain
 from memguard.errors import FileFormatError
-from memguard.evidence.runlog import log_paths
-from memguard.report.console import plain
+from memguard.formats.runlog import log_paths
 from memguard.units import counted
 
 
@@ -23,10 +23,10 @@ def report(
     as_json: JsonFlag = False,
 ) -> None:
     """Draw a run's memory, OOMs, batch sizes and speed on one HTML page. The run may be live, or killed."""
-    from memguard.evidence.history import latest_training, read_runs
-    from memguard.report.page import render_page
-    from memguard.report.summary import summarise
-    from memguard.report.training import Training
+    from memguard.tools.history import latest_training, read_runs
+    from memguard.tools.report.page import render_page
+    from memguard.tools.report.summary import summarise
+    from memguard.tools.report.training import Training
 
     problems: list[str] = []
     with one_line_errors():

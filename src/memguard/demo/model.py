@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from memguard.demo.corpus import ALPHABET, FEATURES
 from memguard.demo.loss import BLANK, transducer_loss
-from memguard.meters.choose import default_device
+from memguard.memory.choose import default_device
 
 _DIM, _STRIDE = 64, 4
 

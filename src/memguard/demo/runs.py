@@ -20,8 +20,8 @@ from memguard.batches.tensors import tensors_in
 from memguard.callback import MemGuard
 from memguard.demo.corpus import NamedBatches
 from memguard.demo.model import make_model
-from memguard.meters.choose import open_meter
-from memguard.meters.meter import Meter
+from memguard.memory.choose import open_meter
+from memguard.memory.meter import Meter
 from memguard.sampling.cuts import MemoryBucketingSampler
 from memguard.units import GIB
 

@@ -9,11 +9,11 @@ import torch
 
 from memguard.demo import runs
 from memguard.demo.corpus import make_cuts
+from memguard.diagnostics.console import plain
+from memguard.diagnostics.ledger import Stats
 from memguard.errors import MemGuardError
-from memguard.evidence import dump_folder, runlog
-from memguard.evidence.ledger import Stats
-from memguard.meters.choose import default_device
-from memguard.report.console import plain
+from memguard.formats import dump_folder, runlog
+from memguard.memory.choose import default_device
 from memguard.units import counted, format_bytes
 
 _CUTS = 400

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from memguard.batches.signature import Signature
+from memguard.memory.budget import Budget
+from memguard.memory.model import Fit, Floats, MemoryModel, Observation, terms
 from memguard.planning.buckets import Buckets
-from memguard.planning.budget import Budget
-from memguard.planning.model import Fit, Floats, MemoryModel, Observation, terms
 from memguard.planning.plan import COST_SCALE, UNLIMITED, Plan
 from memguard.planning.proposal import Proposal, Reason
 

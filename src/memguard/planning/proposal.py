@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from memguard.planning.model import Floats
+from memguard.memory.model import Floats
 
 
 class Reason(IntEnum):

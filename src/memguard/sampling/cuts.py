@@ -15,9 +15,9 @@ from lhotse.dataset.sampling.base import CutSampler, attach_dataloading_info, ma
 from lhotse.utils import Seconds
 
 from memguard.planning.plan import UNLIMITED, Ceiling, read_plan
+from memguard.sampling.config import Recipe
 from memguard.sampling.feed import Feed
 from memguard.sampling.lazy_shuffles import LazyShuffles
-from memguard.sampling.recipe import Recipe
 from memguard.sampling.shuffling import shuffled_indices
 from memguard.sampling.stream import Settings
 from memguard.units import optional_whole_number, positive_number, whole_number

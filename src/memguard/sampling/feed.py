@@ -17,10 +17,10 @@ from memguard.batches.signature import Example
 from memguard.errors import FileFormatError, MemGuardError
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import Ceiling, Plan
-from memguard.sampling.board import Board
+from memguard.sampling.config import Recipe, Source
 from memguard.sampling.cursor import Cursor
 from memguard.sampling.lookback import Drawn, Lookback
-from memguard.sampling.recipe import Recipe, Source
+from memguard.sampling.plan_file import Board
 from memguard.sampling.stream import Draw, Stream, StreamChangedError
 
 T = TypeVar("T")

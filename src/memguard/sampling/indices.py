@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 from torch.utils.data import Sampler
 
 from memguard.planning.plan import UNLIMITED, Ceiling, read_plan
+from memguard.sampling.config import Recipe
 from memguard.sampling.feed import Feed
 from memguard.sampling.packer import Ints
-from memguard.sampling.recipe import Recipe
 from memguard.sampling.shuffling import shuffled_indices
 from memguard.sampling.stream import Settings
 from memguard.units import optional_whole_number, whole_number

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from memguard.errors import MemGuardError
-from memguard.planning.model import Floats
+from memguard.memory.model import Floats
 
 _FAR_STEPS = 7
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from memguard._version import __version__
 from memguard.batches.tensors import tensors_in
-from memguard.evidence.causes import Diagnosis
-from memguard.evidence.dump import dump_document
-from memguard.evidence.dump_folder import DumpFolder, NoRoomError
-from memguard.evidence.incident import Incident
-from memguard.evidence.oom import without_quotes
-from memguard.meters.meter import Meter
+from memguard.diagnostics.oom import without_quotes
+from memguard.execution.optimizer import size_of
+from memguard.formats.causes import Diagnosis
+from memguard.formats.dump import dump_document
+from memguard.formats.dump_folder import DumpFolder, NoRoomError
+from memguard.formats.incident import Incident
+from memguard.memory.meter import Meter
 from memguard.options import Options
-from memguard.recovery.optimizer import size_of
 from memguard.units import KIB
 
 _METADATA_BYTES = 32 * KIB

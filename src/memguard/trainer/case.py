@@ -7,15 +7,15 @@ from dataclasses import asdict, replace
 from typing import Any, NoReturn
 
 from memguard.batches.signature import Example, Signature
+from memguard.diagnostics.diagnosis import diagnose
+from memguard.diagnostics.oom import ErrorKind
+from memguard.diagnostics.outliers import is_ordinary, name_of
 from memguard.errors import MemGuardError
-from memguard.evidence.causes import Diagnosis
-from memguard.evidence.diagnosis import diagnose
-from memguard.evidence.incident import Incident
-from memguard.evidence.oom import ErrorKind
-from memguard.evidence.outliers import is_ordinary, name_of
-from memguard.recovery.gauge import Failure, Gauge
-from memguard.recovery.job import Job
-from memguard.recovery.parts import Part
+from memguard.execution.gauge import Failure, Gauge
+from memguard.execution.job import Job
+from memguard.execution.microbatches import Part
+from memguard.formats.causes import Diagnosis
+from memguard.formats.incident import Incident
 from memguard.sampling.stream import Draw
 from memguard.trainer.archive import Saved, versions
 from memguard.trainer.context import Context

@@ -4,15 +4,15 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from memguard.evidence.incident import Footprint, PastStep
-from memguard.evidence.ledger import Ledger
-from memguard.evidence.trends import Trends
-from memguard.meters.meter import Meter
+from memguard.diagnostics.ledger import Ledger
+from memguard.diagnostics.trends import Trends
+from memguard.execution.microbatches import Splitter
+from memguard.execution.optimizer import footprint_of, without_gradient
+from memguard.formats.incident import Footprint, PastStep
+from memguard.memory.meter import Meter
 from memguard.options import Options
 from memguard.patches import Patches
-from memguard.recovery.optimizer import footprint_of, without_gradient
-from memguard.recovery.parts import Splitter
-from memguard.sampling.board import Board
+from memguard.sampling.plan_file import Board
 from memguard.trainer.archive import Archive
 from memguard.trainer.journal import Journal
 from memguard.trainer.seam import Seam

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from memguard.batches.signature import Signature
 from memguard.errors import MemGuardError
-from memguard.evidence.incident import PastStep
-from memguard.recovery.attributes import rehearsal
-from memguard.recovery.job import HOOKS
-from memguard.recovery.merge import LogCall, Result
+from memguard.execution.attributes import rehearsal
+from memguard.execution.job import HOOKS
+from memguard.execution.merge import LogCall, Result
+from memguard.formats.incident import PastStep
 from memguard.trainer.context import Context
 from memguard.trainer.stage import Arrival, Stage
 from memguard.trainer.support import takes_iterator

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from memguard.batches.signature import Example
-from memguard.planning.model import Floats
+from memguard.memory.model import Floats
 
 _MOST_MATCHED, _MOST_NAMED = 4096, 8
 # In the logarithm of a length: how far speed perturbation moves frames, and a tokenizer tokens.

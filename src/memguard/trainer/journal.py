@@ -3,8 +3,8 @@
 from collections import Counter
 from pathlib import Path
 
-from memguard.evidence.runlog import RunLog
-from memguard.report.console import say
+from memguard.diagnostics.console import say
+from memguard.formats.runlog import RunLog
 
 _ALWAYS_SHOWN = 16
 

@@ -6,11 +6,11 @@ from typing import Any
 from memguard.batches.signature import Example
 from memguard.errors import MemGuardError
 from memguard.planning.plan import Plan
-from memguard.sampling.board import Board
+from memguard.sampling.batch_info import Parcel, unpack
 from memguard.sampling.cursor import Cursor
 from memguard.sampling.feed import Feed
 from memguard.sampling.lookback import Lookback
-from memguard.sampling.parcel import Parcel, unpack
+from memguard.sampling.plan_file import Board
 from memguard.sampling.stream import Draw
 from memguard.trainer.context import Context
 from memguard.trainer.loaders import Found

@@ -1,7 +1,7 @@
 """What can be seen to be wrong before the first step."""
 
-from memguard.evidence.diagnosis import static_diagnosis
-from memguard.planning.budget import Budget
+from memguard.diagnostics.diagnosis import static_diagnosis
+from memguard.memory.budget import Budget
 from memguard.trainer.context import Context
 from memguard.trainer.support import step_obstacle
 from memguard.units import format_bytes

@@ -4,11 +4,11 @@ from collections import deque
 
 import torch
 
-from memguard.evidence.incident import PastStep
-from memguard.evidence.ledger import StepRecord
-from memguard.evidence.pace import Pace
-from memguard.evidence.runlog import is_logged
-from memguard.meters.meter import Stopwatch
+from memguard.diagnostics.ledger import StepRecord
+from memguard.diagnostics.pace import Pace
+from memguard.formats.incident import PastStep
+from memguard.formats.runlog import is_logged
+from memguard.memory.meter import Stopwatch
 from memguard.trainer.context import Context
 from memguard.units import GIB
 

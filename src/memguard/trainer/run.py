@@ -10,16 +10,16 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 
 from memguard.batches.tensors import tensors_in
-from memguard.evidence.ledger import Ledger
-from memguard.evidence.trends import Trends
-from memguard.meters.meter import Meter
+from memguard.diagnostics.ledger import Ledger
+from memguard.diagnostics.summary import print_summary
+from memguard.diagnostics.trends import Trends
+from memguard.execution.job import HOOKS
+from memguard.execution.microbatches import Splitter
+from memguard.execution.optimizer import size_of, static_tensors
+from memguard.execution.sync import reduced_by
+from memguard.memory.meter import Meter
 from memguard.options import Options
 from memguard.patches import Patches
-from memguard.recovery.job import HOOKS
-from memguard.recovery.optimizer import size_of, static_tensors
-from memguard.recovery.parts import Splitter
-from memguard.recovery.peers import reduced_by
-from memguard.report.tables import print_summary
 from memguard.trainer.archive import Archive, versions
 from memguard.trainer.case import Case
 from memguard.trainer.context import Context

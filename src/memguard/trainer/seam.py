@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from memguard.execution.attributes import rehearsal
+from memguard.execution.merge import LogCall, Result
 from memguard.patches import Patches
-from memguard.recovery.attributes import rehearsal
-from memguard.recovery.merge import LogCall, Result
 
 Wrapper = Callable[..., Any]
 

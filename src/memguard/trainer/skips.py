@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from memguard.batches.signature import Example
+from memguard.diagnostics.ledger import Ledger
 from memguard.errors import MemGuardError
-from memguard.evidence.ledger import Ledger
 from memguard.options import Options
 from memguard.trainer.journal import Journal
 from memguard.units import counted

@@ -9,15 +9,15 @@ from torch.nn.parallel import DistributedDataParallel
 from memguard.batches.signature import Signature
 from memguard.batches.tensors import tensors_in
 from memguard.errors import MemGuardError, UnknownLayoutError
-from memguard.recovery.gauge import Gauge
-from memguard.recovery.job import HOOKS, Job
-from memguard.recovery.merge import LogCall, Result, merge_logs, stand_in_logs, synced_now
-from memguard.recovery.optimizer import size_of
-from memguard.recovery.outputs import Merger
-from memguard.recovery.peers import Alone, DdpPeers, reduced_by
-from memguard.recovery.reduction import Reduction
-from memguard.recovery.rollback import Rollback
-from memguard.recovery.runner import Runner
+from memguard.execution.executor import Runner
+from memguard.execution.gauge import Gauge
+from memguard.execution.job import HOOKS, Job
+from memguard.execution.merge import LogCall, Result, merge_logs, stand_in_logs, synced_now
+from memguard.execution.optimizer import size_of
+from memguard.execution.outputs import Merger
+from memguard.execution.reduction import Reduction
+from memguard.execution.rollback import Rollback
+from memguard.execution.sync import Alone, DdpPeers, reduced_by
 from memguard.sampling.stream import Draw
 from memguard.trainer.case import Case
 from memguard.trainer.context import Context

@@ -3,7 +3,7 @@
 from typing import Any
 
 from memguard.errors import FileFormatError
-from memguard.recovery.gauge import Gauge
+from memguard.execution.gauge import Gauge
 from memguard.trainer.journal import Journal
 from memguard.units import format_bytes
 

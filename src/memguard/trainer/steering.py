@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from memguard.planning.budget import Budget
+from memguard.memory.budget import Budget
 from memguard.planning.plan import UNLIMITED
 from memguard.planning.planner import PlanChange, Planner
 from memguard.planning.proposal import Proposal, Reason

@@ -7,7 +7,7 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 
 from memguard.errors import MemGuardError
-from memguard.recovery.peers import ddp_obstacle
+from memguard.execution.sync import ddp_obstacle
 from memguard.trainer.loaders import Found
 from memguard.trainer.seam import Seam
 

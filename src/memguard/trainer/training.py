@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from memguard.evidence.ledger import StepRecord
-from memguard.meters.meter import Stopwatch
+from memguard.diagnostics.ledger import StepRecord
+from memguard.execution.job import Job
+from memguard.execution.merge import Result
+from memguard.execution.optimizer import make_lean
+from memguard.memory.meter import Stopwatch
 from memguard.patches import Patches
-from memguard.recovery.job import Job
-from memguard.recovery.merge import Result
-from memguard.recovery.optimizer import make_lean
 from memguard.trainer.case import Case
 from memguard.trainer.context import Context
 from memguard.trainer.recorder import Recorder

@@ -1,7 +1,7 @@
 """Keeping the Trainer's pass over its DataLoader apart from those that the user's code makes."""
 
 from memguard.patches import Patches
-from memguard.sampling.parcel import PackParcel, point_at_sampler
+from memguard.sampling.batch_info import PackParcel, point_at_sampler
 from memguard.trainer.loaders import Found
 
 

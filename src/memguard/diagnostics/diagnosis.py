@@ -1,0 +1,220 @@
+"""Why a step ran out of memory, from the card's figures, the batch and the run so far."""
+
+from statistics import median
+
+from memguard.batches.cost import example_cost
+from memguard.batches.signature import Signature
+from memguard.diagnostics.by_figures import TENSOR_CAUSES
+from memguard.diagnostics.by_wording import diagnose_error
+from memguard.diagnostics.leaks import FIND_THE_LEAK, hoard, risen_bytes
+from memguard.diagnostics.message import parse_figures
+from memguard.diagnostics.oom import ErrorKind
+from memguard.diagnostics.outliers import find_outliers, is_ordinary, name_of
+from memguard.formats.causes import Diagnosis
+from memguard.formats.incident import Footprint, Incident, PastStep
+from memguard.units import GIB, format_bytes
+
+# Shares of the card from which something is worth blaming.
+_LEAK_SHARE, _FOREIGN_SHARE, _IDLE_SHARE = 0.05, 0.1, 0.08
+_SMALL_LEAK_SHARE = 0.01  # Enough, if a batch as large has fitted before.
+_USUAL_OUTSIDE_BYTES = 2 * GIB
+_NEARLY_FULL = 0.9
+
+
+def diagnose(incident: Incident, *, is_hopeless: bool = False) -> Diagnosis:
+    """``is_hopeless`` says that ordinary examples keep failing alone."""
+    kind = ErrorKind(incident.error.kind)
+    if kind is not ErrorKind.OOM:
+        return diagnose_error(kind, incident.error.message, parse_figures(incident.error.message))
+    if incident.footprint.total_bytes > incident.memory.capacity_bytes - incident.memory.outside_bytes:
+        return static_diagnosis(incident.footprint, incident.memory.capacity_bytes, incident.memory.outside_bytes)
+    return (
+        (None if is_hopeless else _outlier(incident))
+        or _crowded_out(incident)
+        or _fragmentation(incident)
+        or hoard(incident, is_hopeless)
+        or _static(incident, is_hopeless)
+        or _too_long_alone(incident)
+        or _many_short(incident)
+        or _too_large(incident)
+    )
+
+
+def static_diagnosis(footprint: Footprint, capacity_bytes: int, outside_bytes: int, lead: str = "") -> Diagnosis:
+    left_bytes = capacity_bytes - outside_bytes - footprint.total_bytes
+    verdict = f"leaves {format_bytes(left_bytes)}" if left_bytes > 0 else f"is {format_bytes(-left_bytes)} too much"
+    evidence = f"{lead}{footprint}, which {verdict} on a card of {format_bytes(capacity_bytes)}."
+    if footprint.total_bytes < (capacity_bytes - outside_bytes) / 2:
+        remedy = "Use activation checkpointing, mixed precision, shorter examples or a larger card."
+    else:
+        remedy = (
+            f"Shard the model over {footprint.cards_needed(capacity_bytes - outside_bytes)} or more such cards (FSDP "
+            "or DeepSpeed), train fewer parameters, or use an optimizer with less state."
+        )
+    return Diagnosis("static", evidence, f"No batch size cures this. {remedy}")
+
+
+def _precedent(incident: Incident) -> PastStep | None:
+    """The latest step that fitted with a batch at least as large. If there is one, this batch is not to blame."""
+    batch = incident.signature
+    return next((step for step in reversed(incident.history) if batch and step.signature.covers(batch)), None)
+
+
+def _outlier(incident: Incident) -> Diagnosis | None:
+    found = find_outliers(incident)
+    if not found or incident.phase == "optimizer" or _precedent(incident):
+        return None
+    rows = sorted(found, key=lambda row: (row not in incident.failed_alone, -incident.examples[row].tokens))
+    is_wordy = "the usual is" in found[rows[0]]
+    if not is_wordy and rows[0] not in incident.failed_alone and _fails_without(incident, rows):
+        return None
+    more = f" {len(rows) - 1} more are like it." if len(rows) > 1 else ""
+    remedy = "Check that transcript." if is_wordy else "Check that example, or cut it shorter."
+    return Diagnosis("outlier", f"{found[rows[0]]}.{more}", remedy, culprits=tuple(rows))
+
+
+def _fails_without(incident: Incident, rows: list[int]) -> bool:
+    """Whether the memory model says that the batch's other examples are too many by themselves."""
+    others = [example for row, example in enumerate(incident.examples) if row not in rows]
+    if not others:
+        return False
+    rest, memory = Signature.holding(others), incident.memory
+    rest_bytes = rest.batch_size * example_cost(incident.slopes, rest.frames, rest.tokens)
+    return memory.resting_bytes + rest_bytes > memory.usable_bytes
+
+
+def _crowded_out(incident: Incident) -> Diagnosis | None:
+    """Memory that went elsewhere is to blame if there is much of it, and the step would have fitted in it."""
+    memory = incident.memory
+    short_bytes = memory.expected_bytes - memory.usable_bytes
+    capacity = format_bytes(memory.capacity_bytes)
+    leaked_bytes = max(memory.leaked_bytes, risen_bytes(incident))
+    suspects = [
+        (
+            leaked_bytes,
+            _SMALL_LEAK_SHARE if _precedent(incident) else _LEAK_SHARE,
+            Diagnosis(
+                "leak",
+                f"the memory held between steps has risen by {format_bytes(leaked_bytes)}, to "
+                f"{format_bytes(memory.resting_bytes)} of {capacity}.",
+                FIND_THE_LEAK,
+            ),
+        ),
+        (
+            memory.other_process_bytes,
+            _FOREIGN_SHARE,
+            Diagnosis(
+                "other_process",
+                f"other processes hold {format_bytes(memory.other_process_bytes)} of the card's {capacity}.",
+                "Find them with nvidia-smi, and check that each rank has a card of its own.",
+            ),
+        ),
+        (
+            memory.outside_bytes - _USUAL_OUTSIDE_BYTES,
+            _FOREIGN_SHARE,
+            Diagnosis(
+                "outside_allocator" if memory.attributed else "unknown",
+                f"{format_bytes(memory.outside_bytes)} of the card's {capacity} is held outside torch's allocator"
+                + (", by this process." if memory.attributed else ". Without NVML it is not known by whom."),
+                "Look for a library that allocates for itself, such as NCCL, cuFFT's plan cache, CuPy or JAX.",
+                candidates=() if memory.attributed else ("other_process", "outside_allocator"),
+            ),
+        ),
+    ]
+    guilty = [
+        (size_bytes, diagnosis)
+        for size_bytes, share, diagnosis in suspects
+        if size_bytes >= max(share * memory.capacity_bytes, short_bytes)
+    ]
+    return max(guilty, key=lambda suspect: suspect[0])[1] if guilty else None
+
+
+def _fragmentation(incident: Incident) -> Diagnosis | None:
+    memory = incident.memory
+    idle_bytes = memory.reserved_bytes - memory.allocated_bytes
+    would_fit = memory.expected_bytes <= memory.usable_bytes
+    if not (memory.requested_bytes and would_fit and idle_bytes >= _IDLE_SHARE * memory.capacity_bytes):
+        return None
+    return Diagnosis(
+        "fragmentation",
+        f"{format_bytes(memory.requested_bytes)} was requested while {format_bytes(idle_bytes)} lay idle in torch's "
+        "cache, in pieces too small to use.",
+        'Use allocator="auto" or PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or lower memory_fraction.',
+    )
+
+
+def _static(incident: Incident, is_hopeless: bool) -> Diagnosis | None:
+    is_nearly_full = incident.footprint.total_bytes > 0.8 * incident.memory.usable_bytes and not incident.history
+    if incident.phase == "optimizer":
+        lead = "the optimizer's step does not fit, whatever the batch: "
+    elif is_hopeless or (is_nearly_full and any(is_ordinary(incident, row) for row in incident.failed_alone)):
+        lead = "ordinary examples fail even alone: "
+    else:
+        return None
+    return static_diagnosis(incident.footprint, incident.memory.capacity_bytes, incident.memory.outside_bytes, lead)
+
+
+def _too_long_alone(incident: Incident) -> Diagnosis | None:
+    if not incident.failed_alone:
+        return None
+    row = incident.failed_alone[0]
+    example, unit = incident.examples[row], incident.signature.unit if incident.signature else "frames"
+    evidence = f"{name_of(row, example)}, of {example.frames} {unit} and {example.tokens} tokens, does not fit alone."
+    if incident.history or len(incident.examples) > 1:
+        return Diagnosis("outlier", evidence, "Cut such examples shorter.", culprits=incident.failed_alone)
+    remedy = "Nothing has fitted yet to compare it with. If the next ones fail too, the model is too large."
+    return Diagnosis("unknown", evidence, remedy, candidates=("outlier", "static"), culprits=incident.failed_alone)
+
+
+def _many_short(incident: Incident) -> Diagnosis | None:
+    batch, past = incident.signature, [step.signature for step in incident.history]
+    if batch is None or not past:
+        return None
+    most_examples = max(size.batch_size for size in past)
+    is_usual_volume = batch.batch_size * batch.frames <= 1.15 * max(size.batch_size * size.frames for size in past)
+    is_short = batch.frames < 0.9 * median(size.frames for size in past)
+    if not (batch.batch_size > most_examples and is_usual_volume and is_short):
+        return None
+    return Diagnosis(
+        "many_short",
+        f"{batch.batch_size} examples is a record (before: {most_examples}), at an ordinary "
+        f"{batch.batch_size * batch.frames} padded {batch.unit}. Each example costs memory however short it is.",
+        "Cap the number of examples in a batch. memguard's samplers do so for the short buckets alone.",
+    )
+
+
+def _too_large(incident: Incident) -> Diagnosis:
+    memory, batch = incident.memory, incident.signature
+    needed, usable = format_bytes(memory.needed_bytes), format_bytes(memory.usable_bytes)
+    sizes = f"it needs at least {needed}, and there is {usable}."
+    if memory.needed_bytes <= memory.usable_bytes < (memory.predicted_bytes or 0):
+        sizes = f"by the memory model it needs {format_bytes(memory.predicted_bytes or 0)}, and there is {usable}."
+    elif memory.needed_bytes <= memory.usable_bytes:  # The error did not give its request, or the rest was in scraps.
+        sizes = f"it took {needed} of the {usable} that there is, and needed more."
+    precedent = _precedent(incident)
+    if precedent or incident.phase == "outside a step":
+        lead = "a batch as large has fitted before, but now" if precedent else "the error came from outside a step:"
+        rise_bytes = memory.resting_bytes - precedent.resting_bytes if precedent else 0
+        if precedent and precedent.step and rise_bytes >= _SMALL_LEAK_SHARE * memory.capacity_bytes:
+            sizes += f" {format_bytes(rise_bytes)} more is held between steps than at step {precedent.step}."
+        return Diagnosis(
+            "unknown",
+            f"{lead} {sizes}",
+            "Look for what changed: layers unfrozen, a rare branch of the model, or work done in a hook.",
+            candidates=("static", "leak", "fragmentation", "other_process"),
+        )
+    if batch is None:
+        remedy = "Give MemGuard signature_fn= and split_fn=, so that it can tell more and recover."
+        return Diagnosis("unknown", f"the batch's layout is unknown; {sizes}", remedy, candidates=TENSOR_CAUSES)
+    if memory.predicted_bytes is not None and memory.expected_bytes < _NEARLY_FULL * memory.usable_bytes:
+        return Diagnosis(
+            "unknown",
+            f"the memory model expected it to fit in {format_bytes(memory.predicted_bytes)}, but {sizes}",
+            "Look for a process that takes memory for a moment, or for a request that the model has not seen yet.",
+            candidates=("other_process", "outside_allocator", "fragmentation", "batch_too_large"),
+        )
+    return Diagnosis(
+        "batch_too_large",
+        sizes,
+        "memguard's samplers shrink such batches by themselves. With another, lower the batch size.",
+    )

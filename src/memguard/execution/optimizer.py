@@ -1,0 +1,99 @@
+"""The memory that training holds whatever the batch, and making the optimizer's step fit."""
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from memguard.formats.incident import Footprint
+from memguard.patches import Patches
+
+# How many tensors the size of the parameter each optimizer keeps. Others are counted only once their state exists.
+_MOMENTS = {"Adam": 2, "AdamW": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelta": 2, "RMSprop": 1, "Adagrad": 1}
+
+
+def size_of(tensors: Iterable[Tensor | None]) -> int:
+    """The bytes that this rank holds of ``tensors``."""
+    dense: Iterator[Any] = (tensor for tensor in tensors if tensor is not None and tensor.layout is torch.strided)
+    return sum((tensor.to_local() if hasattr(tensor, "to_local") else tensor).nbytes for tensor in dense)
+
+
+def static_tensors(module: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[Tensor]:
+    """The weights, buffers and optimizer state that exist now."""
+    yield from _made([*module.parameters(), *module.buffers()])
+    for optimizer in optimizers:
+        for state in optimizer.state.values():
+            yield from _tensors(state)
+
+
+def without_gradient(module: nn.Module) -> set[int]:
+    """After a backward: the ids of the parameters that require a gradient and got none, as under ``no_grad``."""
+    return {id(parameter) for parameter in module.parameters() if parameter.requires_grad and parameter.grad is None}
+
+
+def footprint_of(module: nn.Module, optimizers: Sequence[Optimizer], unused: Container[int] = ()) -> Footprint:
+    """What does not exist yet is expected of each parameter that an optimizer trains, bar the ids in ``unused``."""
+    expected = {id(p) for o in optimizers for group in o.param_groups for p in _trained(group) if id(p) not in unused}
+    with_state = {id(p) for optimizer in optimizers for p, state in optimizer.state.items() if state}
+    parameters = list(module.parameters())
+    expected |= {id(p) for p in parameters if p.requires_grad and id(p) in with_state}
+    trained = (p for p in parameters if id(p) in expected or p.grad is not None)
+    state_bytes = size_of(tensor for o in optimizers for state in o.state.values() for tensor in _tensors(state))
+    return Footprint(
+        weight_bytes=size_of(_made([*parameters, *module.buffers()])),
+        gradient_bytes=size_of(trained) if optimizers else 0,
+        optimizer_bytes=state_bytes + sum(_missing_state_bytes(optimizer, unused) for optimizer in optimizers),
+    )
+
+
+def make_lean(optimizer: Optimizer, free_bytes: int, patches: Patches, *, foreach_is_default: bool) -> bool:
+    """If its temporaries would not fit, have the optimizer update one parameter at a time for this step.
+
+    An optimizer's step cannot be run again after an OOM, so this is the only cure. Returns whether it was needed and
+    can be enough.
+    """
+    groups = [
+        group
+        for group in optimizer.param_groups
+        if not group.get("fused") and (group.get("foreach") or (foreach_is_default and group.get("foreach", 0) is None))
+    ]
+    temporary_bytes = max((_temporaries(optimizer, group) * size_of(_trained(group)) for group in groups), default=0)
+    if not temporary_bytes or (spare_bytes := free_bytes - _missing_state_bytes(optimizer)) >= 1.05 * temporary_bytes:
+        return False
+    for group in groups:
+        patches.callback(group.__setitem__, "foreach", group["foreach"])
+        group["foreach"] = False
+    return spare_bytes >= 0
+
+
+def _moments(optimizer: Optimizer, group: dict[str, Any]) -> int:
+    moments = next((_MOMENTS[base.__name__] for base in type(optimizer).__mro__ if base.__name__ in _MOMENTS), 0)
+    return moments + sum(bool(group.get(option)) for option in ("momentum", "amsgrad", "centered"))
+
+
+def _temporaries(optimizer: Optimizer, group: dict[str, Any]) -> int:
+    """Copies of all the group's parameters that a ``foreach`` step makes: a denominator, and a decayed gradient."""
+    is_decoupled = group.get("decoupled_weight_decay") or type(optimizer).__name__ == "AdamW"
+    return (_moments(optimizer, {}) > 0) + bool(group.get("weight_decay") and not is_decoupled)
+
+
+def _missing_state_bytes(optimizer: Optimizer, unused: Container[int] = ()) -> int:
+    return sum(
+        _moments(optimizer, group)
+        * size_of(p for p in _trained(group) if not optimizer.state.get(p) and id(p) not in unused)
+        for group in optimizer.param_groups
+    )
+
+
+def _made(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    return (tensor for tensor in tensors if not nn.parameter.is_lazy(tensor))
+
+
+def _trained(group: dict[str, Any]) -> Iterator[Tensor]:
+    return (p for p in group["params"] if p.requires_grad and not nn.parameter.is_lazy(p))
+
+
+def _tensors(state: object) -> Iterator[Tensor]:
+    return (value for value in state.values() if isinstance(value, Tensor)) if isinstance(state, dict) else iter(())

@@ -1,0 +1,227 @@
+"""Keeping DDP in step while one rank recovers.
+
+Whatever happens on this rank, its peers must see the collectives of one ordinary step: those that DDP issues before
+forward, then each bucket's all-reduce once. So the two halves of DDP's forward are called here, once each, and the
+attempts run between them. torch offers no public way to do so.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from memguard.errors import MemGuardError
+from memguard.execution.aliases import Touch, aliased
+from memguard.patches import Patches
+
+TALKS = "the step talks to other ranks in forward, so one rank cannot run it again."
+_COUNTING_BACKENDS = ("gloo", "nccl", "undefined", "cpu:gloo,cuda:nccl")
+
+
+class Alone:
+    """A model that DDP does not wrap."""
+
+    def __init__(self, module: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
+        #: The step's forward talks to other ranks, so one rank cannot run it again.
+        self.talks_in_forward = False
+        self._module = module
+        self._optimizers = optimizers
+        self._has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+    @contextmanager
+    def step(self, batch: Any) -> Iterator[Any]:
+        """Around all attempts at one batch. Yields the batch to use."""
+        yield batch
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        before = self._count_collectives()
+        try:
+            yield
+        finally:
+            self.talks_in_forward |= self._count_collectives() != before
+
+    def check_is_silent(self) -> None:
+        if self.talks_in_forward:
+            raise MemGuardError(f"memguard cannot run this batch in pieces: {TALKS}")
+
+    def before_whole_backward(self, loss: Tensor | None) -> Tensor | None:
+        return loss
+
+    def note_failure(self, loss: Tensor | None) -> None:
+        """The whole batch failed, after ``before_whole_backward`` if ``loss`` is given."""
+
+    @property
+    def has_sent_gradients(self) -> bool:
+        return False
+
+    @contextmanager
+    def in_pieces(self, *, has_backward: bool) -> Iterator[None]:
+        yield
+
+    def clear_gradients(self) -> None:
+        for parameter in (*self._module.parameters(), *self._optimized()):
+            parameter.grad = None
+
+    def _optimized(self) -> list[Tensor]:
+        return [p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]]
+
+    def _outsiders(self) -> list[Tensor]:
+        """Parameters that an optimizer trains, but the module has not registered."""
+        known = set(map(id, self._module.parameters()))
+        return [parameter for parameter in self._optimized() if id(parameter) not in known]
+
+    def _count_collectives(self) -> list[int]:
+        # The only other way to see them is to intercept every operator. No public name lists the groups either.
+        groups: dict[Any, Any] = dist.distributed_c10d._world.pg_map if self._has_peers else {}
+        counted = (group for group, (name, _) in groups.items() if group.size() > 1 and name in _COUNTING_BACKENDS)
+        return [group._get_sequence_number_for_group() for group in counted]
+
+
+class DdpPeers(Alone):
+    """``reduced`` are the parameters that were trained when DDP was made. Later freezing does not change its list."""
+
+    def __init__(
+        self,
+        ddp: DistributedDataParallel,
+        reduced: Sequence[nn.Parameter],
+        optimizers: Sequence[Optimizer],
+        undo: ExitStack,
+    ) -> None:
+        super().__init__(ddp.module, optimizers)
+        self._ddp = ddp
+        self._parameters = reduced
+        #: The parameters that have had their gradient in this step's whole backward.
+        self._heard: list[Tensor] = []
+        self._last_heard: Sequence[Tensor] = self._parameters
+        #: After a failure in a syncing backward: the parameters that the reducer still waits for.
+        self._awaited: list[nn.Parameter] | None = None
+        self._to_clear: Sequence[Tensor] | None = None
+        self._is_closed = False
+        self._sent_count = 0
+        self._close_forward: Callable[[Any], Any] = ddp._post_forward
+        for parameter in self._parameters if optimizers else ():
+            is_trained = parameter.requires_grad  # A frozen parameter refuses a hook, and may be unfrozen later.
+            undo.callback(parameter.requires_grad_().register_post_accumulate_grad_hook(self._heard.append).remove)
+            parameter.requires_grad_(is_trained)
+
+    @contextmanager
+    def step(self, batch: Any) -> Iterator[Any]:
+        ddp = self._ddp
+        self._heard.clear()
+        self._awaited, self._is_closed = None, False
+        (batch,), _ = ddp._pre_forward(batch)
+        with Patches() as patches:
+            patches.set(ddp, "_pre_forward", lambda *inputs, **kwargs: (inputs, kwargs))
+            patches.set(ddp, "_post_forward", lambda output: output)
+            yield batch
+        if not self._is_closed:
+            self._close_forward(None)
+        self._last_heard = list(self._heard) or self._last_heard
+
+    def before_whole_backward(self, loss: Tensor | None) -> Tensor | None:
+        self._is_closed = True
+        closed: Tensor | None = self._close_forward(loss)
+        return closed
+
+    def note_failure(self, loss: Tensor | None) -> None:
+        if not (self._is_closed and self._ddp.require_backward_grad_sync):
+            return
+        expected = _leaves(loss) if self._ddp.find_unused_parameters else set(map(id, self._parameters))
+        expected -= set(map(id, self._heard))
+        self._awaited = [parameter for parameter in self._parameters if id(parameter) in expected]
+        self._sent_count = len(self._heard)
+
+    @property
+    def has_sent_gradients(self) -> bool:
+        return self._awaited is not None and self._sent_count > 0
+
+    @contextmanager
+    def in_pieces(self, *, has_backward: bool) -> Iterator[None]:
+        """The reducer hears nothing of the pieces. At the end it is handed the finished gradients."""
+        ddp = self._ddp
+        if self._awaited is None:
+            yield
+            if ddp.require_backward_grad_sync and has_backward:
+                _backward(self.before_whole_backward(_touching(self._used())))
+        elif not self._awaited:
+            raise self._stuck()
+        else:
+            # The reducer is part-way through, and cannot be reset. What it has is right: the whole batch's gradient.
+            reduced = set(map(id, self._parameters))
+            unreduced = [p for p in self._module.parameters() if p.requires_grad and id(p) not in reduced]
+            outsiders = self._outsiders()  # Now, since among stand-ins every real parameter would look like one.
+            with aliased(self._module, [*self._awaited, *unreduced]) as stand_ins:
+                self._to_clear = [*stand_ins, *outsiders]
+                yield
+            self._to_clear = None
+            _backward(_touching(self._awaited))
+        try:
+            ddp._check_reducer_finalized()
+        except RuntimeError:
+            raise self._stuck() from None
+
+    def clear_gradients(self) -> None:
+        # In place: the reducer has noted which parameters had a gradient, and a bucket may be their storage.
+        for parameter in self._to_clear or (*self._module.parameters(), *self._outsiders()):
+            if parameter.grad is not None:
+                parameter.grad.zero_()
+
+    def _used(self) -> Sequence[Tensor]:
+        if not self._ddp.find_unused_parameters:
+            return self._parameters
+        used = set(map(id, self._heard or self._last_heard))
+        return [parameter for parameter in self._parameters if id(parameter) in used]
+
+    @staticmethod
+    def _stuck() -> MemGuardError:
+        return MemGuardError(
+            "Memory ran out inside DDP's all-reduce, or after the last gradient. DDP cannot finish such a step, and "
+            "going on would hang the other ranks. Lower memory_fraction, and resume from the last checkpoint."
+        )
+
+
+def reduced_by(ddp: DistributedDataParallel) -> list[nn.Parameter]:
+    """Call before any parameter is frozen or unfrozen under ``ddp``."""
+    named = ddp.module.named_parameters()
+    return [parameter for name, parameter in named if parameter.requires_grad and name not in ddp.parameters_to_ignore]
+
+
+def ddp_obstacle(ddp: DistributedDataParallel) -> str | None:
+    """Why one rank of this DDP cannot run a step again, if it cannot."""
+    if ddp.static_graph:
+        return "DDP's static_graph counts on the same backward in every step"
+    if ddp.mixed_precision is not None or ddp._delay_all_reduce_params or ddp._use_python_reducer:
+        return "DDP is set up to reduce gradients in a way that memguard has not been tested with"
+    if ddp.process_group.size() > 1 and any(isinstance(module, nn.SyncBatchNorm) for module in ddp.modules()):
+        return "SyncBatchNorm talks to other ranks in forward"
+    if any(isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse for module in ddp.modules()):
+        return "DDP reduces sparse gradients apart, in a way that memguard does not follow"
+    return None
+
+
+def _touching(parameters: Iterable[Tensor]) -> Tensor:
+    # Through views, so that gradients arrive last layer first: DDP lays out its buckets by the order that it sees.
+    touch: Tensor = Touch.apply(*(parameter.view_as(parameter) for parameter in parameters))  # type: ignore[no-untyped-call]
+    return touch
+
+
+def _backward(loss: Tensor | None) -> None:
+    assert loss is not None
+    loss.backward()
+
+
+def _leaves(loss: Tensor | None) -> set[int]:
+    """The ids of the parameters that ``loss`` depends on."""
+    nodes = [] if loss is None else [loss.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        for child, _ in node.next_functions if node is not None else ():
+            if child not in seen:
+                seen.add(child)
+                nodes.append(child)
+    return {id(node.variable) for node in nodes if node is not None and hasattr(node, "variable")}

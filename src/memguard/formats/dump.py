@@ -1,0 +1,128 @@
+"""The dump: a failing batch with its evidence, as one file that plain ``torch.load(weights_only=True)`` opens."""
+
+import os
+import zipfile
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from memguard.batches.outline import outline
+from memguard.batches.plain import from_plain, to_plain
+from memguard.batches.signature import Signature
+from memguard.errors import FileFormatError
+from memguard.formats.causes import Diagnosis
+from memguard.formats.incident import Incident
+from memguard.formats.records import read_record
+from memguard.units import MIB
+
+FORMAT, VERSION = "memguard-dump", 1
+_NOT_THE_EXAMPLES = ("static", "leak", "other_process", "outside_allocator", "fragmentation")
+
+
+@dataclass(frozen=True)
+class Dump:
+    path: Path
+    incident: Incident
+    diagnosis: Diagnosis
+    #: The batch's structure and shapes, which even a dump of metadata keeps.
+    outline: str
+    #: The batch as built-in types and tensors. None if the dump holds metadata only.
+    stored_batch: Any = field(repr=False, compare=False)
+    #: torch's memory snapshot, if the guard was asked for one.
+    snapshot: dict[str, Any] | None = field(default=None, repr=False)
+
+    @cached_property
+    def batch(self) -> Any:
+        """On the CPU, and ready for ``training_step``. None if the dump holds metadata only."""
+        try:
+            return from_plain(self.stored_batch)
+        except FileFormatError as error:
+            raise FileFormatError(f"{self.path} is a damaged dump. {error}") from None
+
+    @property
+    def signature(self) -> Signature | None:
+        return self.incident.signature
+
+    @property
+    def culprits(self) -> tuple[int, ...]:
+        """The rows that the diagnosis blames, and those that failed even alone where the card was not to blame."""
+        is_cards_fault = self.diagnosis.cause in _NOT_THE_EXAMPLES or "leak" in self.diagnosis.candidates
+        return tuple(dict.fromkeys((*self.diagnosis.culprits, *(() if is_cards_fault else self.incident.failed_alone))))
+
+
+def dump_document(
+    incident: Incident, diagnosis: Diagnosis, batch: Any, *, with_batch: bool, snapshot: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        **asdict(incident),
+        "diagnosis": asdict(diagnosis),
+        "outline": outline(batch),
+        "batch": to_plain(batch) if with_batch and batch is not None else None,
+        "snapshot": snapshot,
+    }
+
+
+def load_dump(path: str | os.PathLike[str]) -> Dump:
+    """Open a dump. Only known classes are rebuilt, and no code from the file is run."""
+    dump = open_dump(Path(path))
+    _ = dump.batch
+    return dump
+
+
+def open_dump(path: Path) -> Dump:
+    """``load_dump``, but the batch is rebuilt only once it is asked for, since that may import Lhotse."""
+    path = path.expanduser()
+    document = _read(path)
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise FileFormatError(f"{path} is a torch file, but not a memguard dump.")
+    version = document.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise FileFormatError(
+            f"{path} has dump format {version}, newer than this memguard's {VERSION}. Upgrade memguard."
+        )
+    try:
+        return _dump(path, document)
+    except KeyError as error:
+        raise FileFormatError(f"{path} is a damaged dump: {error.args[0]} is missing.") from None
+    except ValueError as error:
+        raise FileFormatError(f"{path} is a damaged dump: {error}.") from None
+
+
+def _read(path: Path) -> Any:
+    with path.open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            file.seek(0)
+            problem = "is cut off: it was not written or copied whole" if file.read(2) in (b"PK", b"") else ""
+            raise FileFormatError(f"{path} {problem or 'is not a memguard dump'}.")
+        try:
+            _verify(file)
+            file.seek(0)
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # torch raises half a dozen types here, with advice to turn the safety off.
+            raise FileFormatError(f"{path} is damaged, or is not a memguard dump ({type(error).__name__}).") from None
+
+
+def _verify(file: IO[bytes]) -> None:
+    """torch writes checksums, unless told not to, but never reads them. ``zipfile`` does, at the end of each entry."""
+    with zipfile.ZipFile(file) as archive:
+        for entry in archive.infolist():
+            with archive.open(entry) as contents:
+                while entry.CRC and contents.read(MIB):
+                    pass
+
+
+def _dump(path: Path, document: dict[str, Any]) -> Dump:
+    if not isinstance(document["version"], int) or document["version"] < 1:
+        raise ValueError("its version is not one that memguard writes")
+    incident, diagnosis = read_record(Incident, document), read_record(Diagnosis, document["diagnosis"])
+    dump = Dump(path, incident, diagnosis, str(document["outline"]), document["batch"], document["snapshot"])
+    if not all(0 <= row < len(incident.examples) for row in (*diagnosis.culprits, *incident.failed_alone)):
+        raise ValueError("it blames a row that its batch does not have")
+    if len(incident.slopes) != len(Incident.slopes):
+        raise ValueError(f"it has {len(incident.slopes)} slopes, not {len(Incident.slopes)}")
+    return dump

@@ -1,0 +1,99 @@
+"""The run log's events other than steps, as far as the report reads them. docs/report.md has every field."""
+
+from dataclasses import dataclass, field
+
+from memguard.batches.signature import Example, Signature
+from memguard.formats.incident import Footprint
+from memguard.planning.buckets import Buckets
+
+
+@dataclass(frozen=True)
+class Start:
+    time: float
+    stage: str
+    rank: int
+    world_size: int
+    device: str
+    capacity_bytes: int
+    memory_fraction: float
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    name: str
+    buckets: Buckets
+
+
+@dataclass(frozen=True)
+class Oom:
+    count: int
+    step: int
+    stage: str
+    phase: str
+    signature: Signature | None
+    needed_bytes: int
+    cause: str
+    evidence: str
+    remedy: str
+    outcome: str
+    dump: str | None = None
+    bucket: int | None = None
+    candidates: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PlanChange:
+    step: int
+    reason: str
+    #: Each bucket's usual batch size.
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+    @property
+    def moved(self) -> list[tuple[int, int, int]]:
+        """Each bucket that changed, with its size before and after."""
+        return [(b, old, new) for b, (old, new) in enumerate(zip(self.before, self.after, strict=False)) if old != new]
+
+
+@dataclass(frozen=True)
+class Skip:
+    step: int
+    stage: str
+    how: str
+    examples: tuple[Example, ...]
+
+
+@dataclass(frozen=True)
+class Notice:
+    step: int
+    kind: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Totals:
+    steps: int = 0
+    ooms: int = 0
+    splits: int = 0
+    skipped_examples: int = 0
+    allocator_retries: int = 0
+
+
+@dataclass(frozen=True)
+class End(Totals):
+    """The callback's counts, over all the runs that it has guarded."""
+
+    failed: bool = False
+    pace: tuple[str, ...] = ()
+
+
+EVENTS: dict[str, type] = {
+    "end": End,
+    "footprint": Footprint,
+    "notice": Notice,
+    "oom": Oom,
+    "plan": PlanChange,
+    "sampler": Sampler,
+    "skip": Skip,
+}

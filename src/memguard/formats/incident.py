@@ -1,0 +1,109 @@
+"""All that is known about one failure, apart from its batch."""
+
+import math
+from dataclasses import dataclass, field
+
+from memguard.batches.signature import Example, Signature
+from memguard.memory.meter import Card
+from memguard.units import format_bytes
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What training holds whatever the batch. Gradients and optimizer state count even before they exist."""
+
+    weight_bytes: int = 0
+    gradient_bytes: int = 0
+    optimizer_bytes: int = 0
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes
+
+    def cards_needed(self, bytes_per_card: float) -> int:
+        """How many cards it takes, fully sharded, to leave a quarter of each for batches."""
+        return max(math.ceil(self.total_bytes / max(0.75 * bytes_per_card, 1)), 2)
+
+    def __str__(self) -> str:
+        return (
+            f"{format_bytes(self.weight_bytes)} of weights + {format_bytes(self.gradient_bytes)} of gradients + "
+            f"{format_bytes(self.optimizer_bytes)} of optimizer state = {format_bytes(self.total_bytes)}"
+        )
+
+
+@dataclass(frozen=True)
+class MemoryState(Card):
+    """The card when the step failed."""
+
+    allocated_bytes: int = 0
+    reserved_bytes: int = 0
+    peak_allocated_bytes: int = 0
+    requested_bytes: int = 0
+    #: Allocated between steps, gradients and the batch aside, and how much of that has built up as a leak.
+    resting_bytes: int = 0
+    leaked_bytes: int = 0
+    #: What the memory model expected the peak to be, if it had seen enough to say.
+    predicted_bytes: int | None = None
+    allocator_retries: int = 0
+
+    @property
+    def needed_bytes(self) -> int:
+        """The least that the step would have had to allocate."""
+        return max(self.peak_allocated_bytes, self.allocated_bytes + self.requested_bytes)
+
+    @property
+    def expected_bytes(self) -> int:
+        """What the whole step would have taken, as far as is known."""
+        return max(self.needed_bytes, self.predicted_bytes or 0)
+
+
+@dataclass(frozen=True)
+class PastStep:
+    """An earlier step that fitted whole."""
+
+    step: int
+    signature: Signature
+    resting_bytes: int
+    peak_allocated_bytes: int
+
+
+@dataclass(frozen=True)
+class ErrorRecord:
+    type: str
+    #: The value of an ``ErrorKind``.
+    kind: str
+    message: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Incident:
+    #: train, validate, test or predict.
+    stage: str
+    #: transfer, forward, backward, optimizer, or "outside a step".
+    phase: str
+    step: int
+    error: ErrorRecord
+    memory: MemoryState
+    epoch: int = 0
+    batch_idx: int = 0
+    #: Where an evaluation has several DataLoaders.
+    dataloader_idx: int | None = None
+    rank: int = 0
+    world_size: int = 1
+    device: str = ""
+    precision: str = "32-true"
+    accumulate_grad_batches: int = 1
+    time: float = 0.0
+    #: None where the batch's layout is unknown.
+    signature: Signature | None = None
+    examples: tuple[Example, ...] = ()
+    #: The rows that failed even alone.
+    failed_alone: tuple[int, ...] = ()
+    footprint: Footprint = field(default_factory=Footprint)
+    history: tuple[PastStep, ...] = ()
+    #: The memory model's bytes for ``B, BT, BU, BT², BTU, BU²``.
+    slopes: tuple[float, ...] = (0.0,) * 6
+    #: How many of the batch's time units make a second, if a sampler told.
+    frames_per_second: float | None = None
+    versions: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,80 @@
+"""How much memory a step may use."""
+
+from collections import deque
+
+from memguard.memory.meter import Card
+
+_HOLD_STEPS = 32  # Memory that was taken counts as taken for this long, so that a flicker does not move the plan.
+_LEAD_STEPS = 8  # A plan serves batches that are trained about this much later.
+_RETRY_WINDOW, _TOO_MANY_RETRIES = 32, 8
+_RETRY_BACKOFF, _MOST_RETRY_BACKOFF = 0.02, 0.06
+_FRAGMENTATION_BACKOFF, _MOST_BACKOFF = 0.05, 0.4
+_FIRST_CALM_STEPS = 100
+
+
+class Budget:
+    """``fraction`` of the card, less what is there before a step, and less a share if the allocator struggles."""
+
+    def __init__(self, fraction: float, card: Card) -> None:
+        self.fraction = fraction
+        self.card = card
+        #: What the model holds between steps, gradients and the batch aside.
+        self.resting_bytes = 0
+        #: The share of the card given up to the allocator.
+        self.backoff = 0.0
+        #: The bytes that a leak adds with each batch.
+        self.leak_rate = 0.0
+        self._foreign = deque([card.foreign_bytes], maxlen=_HOLD_STEPS)
+        self._resting = deque([0], maxlen=_HOLD_STEPS)
+        self._retried: deque[bool] = deque(maxlen=_RETRY_WINDOW)
+        self._calm_steps, self._calm_needed = 0, _FIRST_CALM_STEPS
+
+    @property
+    def target_bytes(self) -> int:
+        """What everything on the card should stay under."""
+        return int(self.card.capacity_bytes * max(self.fraction - self.backoff, self.fraction / 2))
+
+    @property
+    def room_bytes(self) -> int:
+        """What a step should stay under, above its resting memory."""
+        return self.target_bytes - sum(self.taken_bytes)
+
+    @property
+    def taken_bytes(self) -> tuple[int, int]:
+        """The most that was lately held outside the allocator, and the most that the model will soon hold at rest."""
+        return max(self._foreign), max(self._resting) + int(self.leak_rate * _LEAD_STEPS)
+
+    @property
+    def hard_room_bytes(self) -> int:
+        """What a step cannot pass, above its resting memory."""
+        return self.card.usable_bytes - self.resting_bytes
+
+    def set_accumulation(self, batches: int) -> None:
+        """What is held between steps rises through an accumulation, so its highest is remembered for a whole one."""
+        self._resting = deque(self._resting, maxlen=max(_HOLD_STEPS, batches + 1))
+
+    def update(self, card: Card, resting_bytes: int) -> None:
+        self.card, self.resting_bytes = card, resting_bytes
+        self._foreign.append(card.foreign_bytes)
+        self._resting.append(resting_bytes)
+
+    def note_step(self, *, retried: bool) -> None:
+        """A retry is the allocator emptying its cache to find room. Now and then it is cheap; often, it is not."""
+        self._retried.append(retried)
+        self._calm_steps = 0 if retried else self._calm_steps + 1
+        if retried and sum(self._retried) >= _TOO_MANY_RETRIES and len(self._retried) == _RETRY_WINDOW:
+            self._back_off(_RETRY_BACKOFF, _MOST_RETRY_BACKOFF)
+        elif self.backoff and self._calm_steps >= self._calm_needed:
+            self.backoff = max(round(self.backoff - _RETRY_BACKOFF, 4), 0.0)
+            self._calm_steps = 0
+            self._calm_needed *= 2  # If the trouble comes back, each try is rarer than the last.
+
+    def note_fragmentation(self, needed_bytes: int) -> None:
+        """A step that needed ``needed_bytes`` above resting failed, though the card had that much."""
+        if needed_bytes <= self.room_bytes:  # Else the batch was too large, or drawn before the last cut.
+            self._back_off(_FRAGMENTATION_BACKOFF, _MOST_BACKOFF)
+
+    def _back_off(self, share: float, most: float) -> None:
+        self.backoff = max(min(self.backoff + share, most), self.backoff)
+        self._retried.clear()
+        self._calm_steps = 0

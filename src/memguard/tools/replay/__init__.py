@@ -1,0 +1,1 @@
+"""Running a dumped batch through a model again."""

@@ -1,0 +1,117 @@
+"""Running a dump through a model again, to see whether it fails and which examples it takes."""
+
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from memguard.batches.registry import examples_of, take
+from memguard.batches.signature import Example
+from memguard.batches.tensors import copy_batch
+from memguard.diagnostics.ranking import costliest_first
+from memguard.errors import UnknownLayoutError
+from memguard.formats.dump import Dump
+from memguard.formats.incident import Footprint
+from memguard.memory.choose import default_device, open_meter
+from memguard.memory.meter import Meter
+from memguard.tools.replay.bench import Bench, ReplayError
+from memguard.tools.replay.subsets import Rows, SubsetSearch
+from memguard.tools.replay.trials import Outcome, Trials
+from memguard.units import format_bytes
+
+
+@dataclass
+class Replay:
+    device: str
+    capacity_bytes: int
+    examples: tuple[Example, ...]
+    whole: Outcome = field(init=False)
+    #: Each run of a subset, in order.
+    subsets: dict[Rows, Outcome] = field(default_factory=dict)
+    #: None where there was no search.
+    smallest_failing: Rows | None = None
+    largest_fitting: Rows | None = None
+    footprint: Footprint = field(default_factory=Footprint)
+    ballast_bytes: int = 0
+    notes: list[str] = field(default_factory=list)
+
+    def outcome_of(self, rows: Rows) -> Outcome:
+        return self.subsets.get(rows, self.whole)
+
+
+def replay_dump(dump: Dump, module: Any, *, limit_bytes: int | None, precision: str, accumulates: bool) -> Replay:
+    """An error of the model's that is no OOM is raised as it is."""
+    incident, device, batch = dump.incident, default_device(), dump.batch
+    bench = Bench(module, incident, device, precision)
+    with closing(_meter(device, limit_bytes, incident.memory.capacity_bytes)) as meter:
+        replay = Replay(meter.name, meter.card(meter.read().reserved_bytes).capacity_bytes, incident.examples)
+        trials = Trials(bench, meter, incident, accumulates=accumulates)
+
+        def work() -> None:
+            replay.whole = trials.prepare()
+            if replay.whole.fits:
+                replay.whole = trials.run(copy_batch(batch))
+            if replay.whole.phase in ("setup", "optimizer"):
+                replay.notes.append("The model and its optimizer do not fit, whatever the batch.")
+            elif not replay.whole.fits:
+                _search(dump, trials, replay)
+
+        try:
+            bench.run(batch, work)
+        except Exception as error:
+            replay.whole = trials.failure_of(error)
+            replay.notes.append("It ran out of memory before the step, so no subset was tried.")
+    replay.footprint, replay.ballast_bytes = trials.footprint, trials.ballast_bytes
+    replay.notes += _differences(dump, replay, is_limit_given=limit_bytes is not None)
+    return replay
+
+
+def _meter(device: torch.device, limit_bytes: int | None, dumped_bytes: int) -> Meter:
+    try:
+        meter = open_meter(device, limit_bytes or dumped_bytes)
+    except ValueError as error:  # The card is smaller than that.
+        if limit_bytes is not None:
+            raise ReplayError(str(error)) from None
+        meter = open_meter(device, None)
+    assert meter is not None
+    return meter
+
+
+def _search(dump: Dump, trials: Trials, replay: Replay) -> None:
+    try:
+        examples = tuple(examples_of(dump.batch))
+    except UnknownLayoutError:
+        replay.notes.append(
+            "The batch's layout is unknown, so no subset was tried. Call memguard.register_layout in the factory."
+        )
+        return
+    # The dump's own rows have the ids that the sampler drew.
+    suspects = dump.culprits if len(examples) == len(replay.examples) else ()
+    replay.examples = replay.examples if len(examples) == len(replay.examples) else examples
+
+    def fits(rows: Rows) -> bool:
+        replay.subsets[rows] = trials.run(take(dump.batch, rows))
+        return replay.subsets[rows].fits
+
+    order = list(dict.fromkeys([*suspects, *costliest_first(replay.examples, dump.incident.slopes)]))
+    search = SubsetSearch(replay.examples, order, fits)
+    replay.smallest_failing, replay.largest_fitting = search.smallest_failing(), search.largest_fitting()
+
+
+def _differences(dump: Dump, replay: Replay, *, is_limit_given: bool) -> list[str]:
+    """How the replay is unlike the run, where that may change the result."""
+    notes, then = [], dump.incident
+    if not is_limit_given and replay.capacity_bytes < 0.99 * then.memory.capacity_bytes:
+        notes.append(f"This card is smaller than the run's {format_bytes(then.memory.capacity_bytes)}.")
+    weight_bytes = replay.footprint.weight_bytes
+    if weight_bytes and abs(weight_bytes - then.footprint.weight_bytes) > 0.01 * weight_bytes:
+        notes.append(
+            f"This model has {format_bytes(weight_bytes)} of weights; the run's had "
+            f"{format_bytes(then.footprint.weight_bytes)}."
+        )
+    if replay.whole.fits and not is_limit_given:
+        notes.append(
+            f"The run's diagnosis was {dump.diagnosis.cause}. A replay has no leak, fragmentation or other process."
+        )
+    return notes

@@ -1,0 +1,121 @@
+"""Running parts of a dumped batch under a meter, on top of the memory that the run held."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from memguard.batches.tensors import tensors_in
+from memguard.diagnostics.oom import ErrorKind
+from memguard.execution.gauge import Gauge
+from memguard.execution.optimizer import footprint_of, make_lean, static_tensors
+from memguard.formats.incident import Footprint, Incident
+from memguard.memory.meter import Meter
+from memguard.patches import Patches
+from memguard.tools.replay.bench import Bench
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fits: bool
+    peak_allocated_bytes: int
+    #: Of a failure: the least that it would have taken, the phase, and the error.
+    needed_bytes: int | None = None
+    phase: str | None = None
+    error: str | None = None
+
+
+class Trials:
+    def __init__(self, bench: Bench, meter: Meter, incident: Incident, *, accumulates: bool) -> None:
+        self.footprint = Footprint()
+        #: Memory that stands for all that the run held and the replay does not, such as DDP's buckets.
+        self.ballast_bytes = 0
+        self._bench, self._meter, self._incident, self._accumulates = bench, meter, incident, accumulates
+        self._gauge = Gauge(meter, 1.0)
+        self._gauge.phase = "setup"
+        self._trains = incident.stage == "train"
+        self._ballast: torch.Tensor | None = None
+
+    def prepare(self) -> Outcome:
+        """Make what was there before the step."""
+        self._meter.adopt(static_tensors(self._bench.module, ()))
+        self.footprint = footprint_of(self._bench.module, self._optimizers)
+        return self._measure(self._restore)
+
+    def run(self, batch: Any) -> Outcome:
+        """``batch`` is a copy that the step may edit."""
+        self._bench.module.zero_grad()
+        return self._measure(lambda: self._step(batch))
+
+    def failure_of(self, error: Exception) -> Outcome:
+        """Call while ``error`` is being handled. It is raised again unless it is an OOM that can be tried again."""
+        failure = self._gauge.examine(error)
+        if failure is None or failure.kind is not ErrorKind.OOM:
+            raise error
+        memory, text = failure.memory, f"{failure.error.type}: {failure.error.message}"
+        self._gauge.let_go(failure)
+        return Outcome(False, memory.peak_allocated_bytes, memory.needed_bytes, failure.phase, text)
+
+    @property
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        return list(self._bench.trainer.optimizers) if self._trains else []
+
+    def _measure(self, work: Callable[[], None]) -> Outcome:
+        self._gauge.open_step(0)
+        try:
+            work()
+        except Exception as error:
+            return self.failure_of(error)
+        return Outcome(True, self._meter.read().peak_allocated_bytes)
+
+    def _restore(self) -> None:
+        has_state = self._trains and self._incident.step > 0
+        self._gauge.phase = "setup"
+        with self._meter.watching(()):
+            if has_state:
+                self._fill_gradients()
+                for optimizer in self._optimizers:
+                    with Patches() as patches:  # The step only makes the state, so it takes as little room as it can.
+                        make_lean(optimizer, 0, patches, foreach_is_default=True)
+                        optimizer.step(lambda: 0.0)
+                self._bench.module.zero_grad()
+            self.ballast_bytes = self._missing_bytes(has_state=has_state)
+            self._ballast = torch.empty(self.ballast_bytes, dtype=torch.uint8, device=self._bench.device)
+
+    def _missing_bytes(self, *, has_state: bool) -> int:
+        """Beside weights and optimizer state, so that a smaller model gains its room. A leak is not the batch's."""
+
+        def static_bytes(footprint: Footprint) -> int:
+            return footprint.weight_bytes + footprint.optimizer_bytes * has_state
+
+        then, reading = self._incident.memory, self._meter.read()
+        outside_bytes = self._meter.card(reading.reserved_bytes).outside_bytes
+        then_bytes = then.resting_bytes - then.leaked_bytes - static_bytes(self._incident.footprint)
+        now_bytes = reading.allocated_bytes - static_bytes(self.footprint)
+        return max(then_bytes - now_bytes, 0) + max(then.outside_bytes - outside_bytes, 0)
+
+    def _step(self, batch: Any) -> None:
+        bench, gauge, incident = self._bench, self._gauge, self._incident
+        gauge.phase = "transfer"
+        batch = bench.to_device(batch)
+        with self._meter.watching(tensors_in(batch)):
+            gauge.phase = "forward"
+            # Lightning keeps the last step's gradients through forward, and through backward only if it accumulates.
+            if self._trains and (incident.step > 0 or incident.batch_idx > 0):
+                self._fill_gradients()
+            if (loss := bench.forward(batch)) is None:
+                return
+            if not self._accumulates:
+                bench.module.zero_grad()
+            gauge.phase = "backward"
+            bench.backward(loss)
+            if incident.phase == "optimizer":
+                gauge.phase = "optimizer"
+                for optimizer in self._optimizers:
+                    optimizer.step(lambda: 0.0)
+
+    def _fill_gradients(self) -> None:
+        for parameter in self._bench.module.parameters():
+            if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
+                parameter.grad = torch.zeros_like(parameter)

@@ -1,0 +1,179 @@
+"""The report's charts, as inline SVG."""
+
+import io
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, StrMethodFormatter
+
+from memguard.diagnostics.console import plain
+from memguard.tools.history import Steps
+from memguard.tools.report.thinning import envelope, spread
+from memguard.tools.report.training import Floats, Training, foreign_bytes, peak_bytes, timed, used_bytes
+from memguard.units import GIB, KIB, MIB
+
+_BLUE, _RED, _AMBER, _GREEN = "#2563eb", "#dc2626", "#d97706", "#059669"
+_PALE, _GREY, _INK = "#bfd3fa", "#8b95a5", "#1f2937"
+_WIDE, _HALF = (11.0, 3.7), (5.35, 3.4)
+_STYLE: dict[str, Any] = {
+    "axes.axisbelow": True,
+    "axes.edgecolor": "#cbd2dc",
+    "axes.grid": True,
+    "axes.labelcolor": "#5b6575",
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.sans-serif": ["Inter", "Segoe UI", "Helvetica", "Arial", "DejaVu Sans"],
+    "font.size": 9.5,
+    "grid.color": "#edf0f4",
+    "legend.frameon": False,
+    "svg.fonttype": "none",
+    "text.color": _INK,
+    "text.parse_math": False,
+    "xtick.color": "#5b6575",
+    "xtick.major.size": 0,
+    "ytick.color": "#5b6575",
+    "ytick.major.size": 0,
+}
+
+
+def draw_charts(training: Training) -> dict[str, str]:
+    """By name. A chart with nothing to show is left out."""
+    charts = {"memory": _memory, "signature": _signature, "predicted": _predicted, "sizes": _sizes, "time": _time}
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
+        drawn = {name: _svg(draw, training, _WIDE if name == "memory" else _HALF) for name, draw in charts.items()}
+    return {name: svg for name, svg in drawn.items() if svg}
+
+
+def _svg(draw: Callable[[Axes, Training], None], training: Training, size: tuple[float, float]) -> str:
+    figure = Figure(figsize=size, layout="constrained")
+    axes = figure.subplots()
+    draw(axes, training)
+    if not axes.has_data():
+        return ""
+    axes.set_ylim(bottom=0)
+    if labels := axes.get_legend_handles_labels()[1]:
+        spacing = {"handletextpad": 0.4, "columnspacing": 1.2, "handlelength": 1.4, "borderaxespad": 0.1}
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1.01), ncols=len(labels), **spacing)
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    # HTML needs no prologue or namespaces, and the page sets the size.
+    return re.sub(r"\A.*?<svg [^>]*?(viewBox=\"[^\"]*\")[^>]*>", r"<svg \1>", text.getvalue(), flags=re.DOTALL)
+
+
+def _memory(axes: Axes, training: Training) -> None:
+    steps, (scale, unit) = training.steps, _scale(training)
+    foreign = foreign_bytes(steps)
+
+    def line(values: Floats, extreme: np.ufunc = np.maximum) -> tuple[Floats, Floats]:
+        x, y = envelope(steps["step"], values / scale, extreme)
+        return np.append(x, steps["step"].max() + 1), np.append(y, y[-1])
+
+    axes.fill_between(*line(used_bytes(steps)), step="post", color=_PALE, alpha=0.55, linewidth=0)
+    axes.step(*line(used_bytes(steps)), where="post", color=_BLUE, linewidth=1.2, label="peak in use", zorder=3)
+    reserved = line(steps["peak_reserved_bytes"] + foreign)
+    axes.step(*reserved, where="post", color=_GREY, linewidth=1, label="with cache")
+    resting = line(steps["resting_bytes"] + foreign)
+    axes.fill_between(*resting, step="post", color=_BLUE, alpha=0.3, linewidth=0, label="between steps")
+    budget, capacity = line(steps["target_bytes"], np.minimum), line(steps["capacity_bytes"], np.minimum)
+    axes.step(*budget, where="post", color=_GREEN, linewidth=1.4, linestyle="--", label="budget", zorder=4)
+    axes.step(*capacity, where="post", color=_INK, linewidth=1.2, label="capacity")
+
+    top = steps["capacity_bytes"].max() / scale
+    changes = [change.step for change in training.events("plan") if change.moved]
+    _marks(axes, changes, 1.05 * top, marker="v", color=_AMBER, label="plan change")
+    _marks(axes, [oom.step for oom in training.events("oom")], top, marker="X", color=_RED, label="OOM", markersize=9)
+    _marks(axes, [run.first_step or 0 for run in training.runs[1:]], 0, marker="^", color=_INK, label="resumed")
+    axes.set(xlabel="step", ylabel=unit, ylim=(0, max(1.1 * top, 1.02 * reserved[1].max())))
+    axes.margins(x=0.008)
+    _count_steps(axes)
+
+
+def _signature(axes: Axes, training: Training) -> None:
+    steps, (scale, unit) = _whole(training.steps), _scale(training)
+    if _dots(axes, _work(steps), peak_bytes(steps) / scale, _BLUE, "ran whole"):
+        _dots(axes, *_failures(training), _RED, "OOM", marker="X", size=7)
+        axes.axhline(steps["target_bytes"][-1] / scale, color=_GREEN, linewidth=1.4, linestyle="--", label="budget")
+    axes.set_ylabel(f"peak allocated, {unit}")
+    _label_work(axes, training)
+
+
+def _predicted(axes: Axes, training: Training) -> None:
+    steps, (scale, unit) = _whole(training.steps), _scale(training)
+    predicted, measured = steps["predicted_bytes"] / scale, steps["batch_peak_bytes"] / scale
+    if _dots(axes, predicted, measured, _BLUE, "a step"):
+        axes.axline((0, 0), slope=1, color=_INK, linewidth=0.8, label="exact")
+    axes.set(xlabel=f"predicted, {unit}", ylabel=f"measured, {unit}", xlim=(0, None))
+
+
+def _sizes(axes: Axes, training: Training) -> None:
+    steps = training.steps
+    is_split = steps["pieces"] > 0
+    _dots(axes, steps["step"][~is_split], steps["batch_size"][~is_split], _BLUE, "ran whole")
+    _dots(axes, steps["step"][is_split], steps["batch_size"][is_split], _RED, "ran in pieces")
+    axes.set(xlabel="step", ylabel="examples")
+    _count_steps(axes)
+
+
+def _time(axes: Axes, training: Training) -> None:
+    steps = timed(training.steps)
+    retried, is_new = steps["retries"] > 0, steps["is_new_shape"] == 1
+    for chosen, color, label in (
+        (~retried & is_new, _AMBER, "new shape"),
+        (~retried & ~is_new, _BLUE, "shape seen before"),
+        (retried, _RED, "allocator retried"),
+    ):
+        _dots(axes, _work(steps)[chosen], 1000 * steps["seconds"][chosen], color, label)
+    axes.set_ylabel("milliseconds")
+    _label_work(axes, training)
+
+
+def _failures(training: Training) -> tuple[Floats, Floats]:
+    """A failed batch has no peak, so it is drawn at the card's capacity."""
+    failed = [oom.signature for oom in training.events("oom") if oom.signature and oom.stage == "train"]
+    work = np.array([signature.batch_size * signature.frames for signature in failed], dtype=float)
+    return work, np.full_like(work, training.steps["capacity_bytes"][-1] / _scale(training)[0])
+
+
+def _dots(axes: Axes, x: Floats, y: Floats, color: str, label: str, marker: str = "o", size: float = 3.5) -> bool:
+    """Returns whether there was any to draw."""
+    x, y = spread(x, y)
+    if len(x):
+        axes.plot(x, y, marker, color=color, label=label, markersize=size, markeredgewidth=0, alpha=0.65)
+    return len(x) > 0
+
+
+def _marks(axes: Axes, steps: list[int], height: float, **style: Any) -> None:
+    if steps:
+        x, y = envelope(np.array(steps, dtype=float), np.full(len(steps), height))
+        axes.plot(x, y, linestyle="", markeredgewidth=0, clip_on=False, zorder=5, **style)
+
+
+def _count_steps(axes: Axes) -> None:
+    axes.xaxis.set(major_locator=MaxNLocator(6, integer=True), major_formatter=StrMethodFormatter("{x:,.0f}"))
+
+
+def _label_work(axes: Axes, training: Training) -> None:
+    axes.set(xlabel=f"batch size x {plain(training.unit).plain}", xlim=(0, None))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def _whole(steps: Steps) -> Steps:
+    chosen: Steps = steps[(steps["pieces"] == 0) & (steps["ooms"] == 0)]
+    return chosen
+
+
+def _work(steps: Steps) -> Floats:
+    work: Floats = steps["batch_size"] * steps["frames"]
+    return work
+
+
+def _scale(training: Training) -> tuple[int, str]:
+    capacity_bytes = training.steps["capacity_bytes"].max()
+    return next(((size, name) for size, name in ((GIB, "GiB"), (MIB, "MiB")) if capacity_bytes >= size), (KIB, "KiB"))

@@ -1,0 +1,150 @@
+"""The report's figures and lists as plain data, which the page lays out and ``--json`` prints."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from memguard.formats.events import Totals
+from memguard.tools.history import RankRun, Run, Steps
+from memguard.tools.report.training import Floats, Training, peak_bytes, peak_share, timed
+
+Row = dict[str, Any]
+
+_LATEST_STEPS = 20
+_NAMED_BUCKETS = 4
+
+
+def summarise(runs: list[Run], training: Training | None) -> Row:
+    """Totals and lists cover ``runs``. The figures under "training" cover the one that is charted."""
+    ooms = _listed(runs, "oom", lambda _, oom: [asdict(oom)])
+    totals = _totals(runs)
+    shares = [share for run in runs for rank in run.ranks if (share := peak_share(rank.steps)) is not None]
+    return {
+        "status": runs[-1].status,
+        **totals,
+        "peak_share": max(shares, default=None),
+        "causes": dict(Counter(oom["cause"] for oom in ooms for _ in oom["ranks"]).most_common()),
+        "runs": [_run(run) for run in runs],
+        "training": training and _training(training),
+        "failures": ooms,
+        "notices": _listed(runs, "notice", lambda _, notice: [{"step": notice.step, "text": notice.text}]),
+        "skips": _listed(runs, "skip", _skips),
+        "plan_changes": _listed(runs, "plan", _plan_change),
+    }
+
+
+def _totals(runs: list[Run]) -> Row:
+    """Ranks take their steps together, and meet the rest each on its own."""
+    by_run = [[asdict(rank.totals) for rank in run.ranks] for run in runs]
+    totals = {name: sum(rank[name] for ranks in by_run for rank in ranks) for name in vars(Totals())}
+    return totals | {"steps": sum(max(rank["steps"] for rank in ranks) for ranks in by_run)}
+
+
+def _run(run: Run) -> Row:
+    start = asdict(run.start)
+    del start["rank"]
+    footprints = run.ranks[0].events["footprint"]
+    return {
+        "run": run.number,
+        **start,
+        "status": run.status,
+        "first_step": run.first_step,
+        **_totals([run]),
+        "footprint": asdict(footprints[0]) if footprints else None,
+    }
+
+
+def _training(training: Training) -> Row:
+    steps = training.steps[(training.steps["pieces"] == 0) & (training.steps["batch_peak_bytes"] > 0)]
+    misses = steps["predicted_bytes"] / steps["batch_peak_bytes"] - 1
+    changes = training.runs[-1].ranks[0].events["plan"]
+    planned = dict(enumerate(changes[-1].after)) if changes else {}
+    by_rank = defaultdict(list)
+    for rank in training.ranks:
+        by_rank[rank.start.rank].append(rank)
+    return {
+        "runs": [run.number for run in training.runs],
+        "median_prediction_error": _median(np.abs(misses)),
+        "pace": training.pace(),
+        "buckets": [
+            {"bucket": label, "planned_size": None if index is None else planned.get(index), **_bucket(training, rows)}
+            for index, label, rows in training.by_bucket()
+        ],
+        "ranks": [_rank(number, parts) for number, parts in sorted(by_rank.items())],
+    }
+
+
+def _bucket(training: Training, steps: Steps) -> Row:
+    latest, clocked = steps[-_LATEST_STEPS:], timed(steps)
+    seconds, per_second = clocked["seconds"].sum(), training.buckets and training.buckets.frames_per_second
+    return {
+        "logged_steps": len(steps),
+        "batch_size": _median(
+            np.where(np.isnan(latest["batch_size"]), latest["drawn_batch_size"], latest["batch_size"])
+        ),
+        "peak_allocated_bytes": int(peak_bytes(latest).max()),
+        "peak_share": peak_share(latest),
+        "frame_padding": _padding(steps, "frames"),
+        "token_padding": _padding(steps, "tokens"),
+        "step_seconds": _median(timed(latest)["seconds"]),
+        "examples_per_second": _ratio(np.nansum(clocked["batch_size"]), seconds) or None,
+        "audio_seconds_per_second": _ratio(clocked["real_frames"].sum(), seconds * (per_second or 0)),
+        "ooms": int(steps["ooms"].sum()),
+    }
+
+
+def _rank(number: int, parts: list[RankRun]) -> Row:
+    steps = np.concatenate([part.steps for part in parts])
+    return {
+        "rank": number,
+        "device": parts[-1].start.device,
+        **{name: sum(getattr(part.totals, name) for part in parts) for name in vars(Totals())},
+        "peak_allocated_bytes": int(peak_bytes(steps).max(initial=0)),
+        "peak_share": peak_share(steps),
+        "step_seconds": _median(timed(steps)["seconds"]),
+    }
+
+
+def _listed(runs: list[Run], kind: str, describe: Callable[[RankRun, Any], Iterable[Row]]) -> list[Row]:
+    """In the order of runs and steps. What several ranks logged alike is one row."""
+    rows: dict[tuple[object, ...], Row] = {}
+    for run in runs:
+        for rank in run.ranks:
+            seen = Counter[str]()
+            for row in (row for event in rank.events[kind] for row in describe(rank, event)):
+                seen[text := repr(row)] += 1
+                shared = rows.setdefault((run.number, text, seen[text]), {"run": run.number, "ranks": [], **row})
+                shared["ranks"].append(rank.start.rank)
+    return sorted(rows.values(), key=lambda row: (row["run"], row["step"]))
+
+
+def _skips(_: RankRun, skip: Any) -> Iterable[Row]:
+    place = {"step": skip.step, "stage": skip.stage, "how": skip.how}
+    return (place | {"id": example.id, "frames": example.frames, "tokens": example.tokens} for example in skip.examples)
+
+
+def _plan_change(rank: RankRun, change: Any) -> Iterable[Row]:
+    if not (moved := change.moved) or not rank.events["sampler"]:
+        return []
+    buckets = rank.events["sampler"][-1].buckets
+    moved = [move for move in moved if move[0] <= len(buckets.edges)]
+    moved.sort(key=lambda move: min(move[1:]) / max(*move[1:], 1))
+    largest = [{"bucket": buckets.label(b), "before": old, "after": new} for b, old, new in moved[:_NAMED_BUCKETS]]
+    return [{"step": change.step, "reason": change.reason, "resized": len(moved), "largest": largest}]
+
+
+def _padding(steps: Steps, axis: str) -> float | None:
+    filled = _ratio(np.nansum(steps[f"real_{axis}"]), np.nansum(steps["drawn_batch_size"] * steps[f"drawn_{axis}"]))
+    return None if filled is None else 1 - filled
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole > 0 else None
+
+
+def _median(values: Floats) -> float | None:
+    known = values[np.isfinite(values)]
+    return float(np.median(known)) if len(known) else None

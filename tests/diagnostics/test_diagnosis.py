@@ -1,0 +1,185 @@
+from dataclasses import replace
+from typing import get_args
+
+import pytest
+
+from memguard import Example, Signature
+from memguard.diagnostics.diagnosis import diagnose
+from memguard.diagnostics.oom import classify
+from memguard.formats.causes import Cause
+from memguard.formats.incident import ErrorRecord, Footprint, Incident, MemoryState, PastStep
+from memguard.units import GIB
+
+USUAL = Example(1000, 50)
+HISTORY = tuple(PastStep(step, Signature(16, 1000 + step, 55), 3 * GIB, 26 * GIB) for step in range(1, 21))
+
+
+def incident(examples=(USUAL,) * 16, *, message="CUDA out of memory.", memory=None, **fields):
+    """By default a batch like those that fitted, on a full card of 32 GiB. ``memory`` is in GiB."""
+    sizes = {"capacity": 32, "outside": 1, "allocated": 30, "reserved": 30.5, "requested": 2, "resting": 3}
+    state = MemoryState(**{f"{name}_bytes": int(size * GIB) for name, size in (sizes | (memory or {})).items()})
+    defaults = {
+        "phase": "forward",
+        "signature": Signature.holding(examples),
+        "footprint": Footprint(GIB, GIB, 2 * GIB),
+        "history": HISTORY,
+    }
+    error = ErrorRecord("RuntimeError", classify(message).value, message, "")
+    return Incident(stage="train", step=21, error=error, memory=state, examples=tuple(examples), **defaults | fields)
+
+
+def with_one(example):
+    return [USUAL] * 7 + [example] + [USUAL] * 4
+
+
+CASES = {
+    "a long transcript": (
+        incident(with_one(Example(1500, 2210, "bad")), frames_per_second=100),
+        "outlier",
+        "example 7 (id bad) has 147 tokens a second; the usual is 5.4.",
+    ),
+    "a long transcript in the first batch": (
+        incident(with_one(Example(1000, 900)), history=()),
+        "outlier",
+        "has 90 tokens per 100 frames; the usual is 5.",
+    ),
+    "long audio": (incident(with_one(Example(9000, 50))), "outlier", "has 9000 frames; a long one has 1019"),
+    "many tokens": (incident(with_one(Example(1000, 150))), "outlier", "has 150 tokens; a long one has 55"),
+    "bad transcripts that a sampler put together": (incident([Example(1000, 900)] * 3), "outlier", "2 more are like"),
+    "a longer example that fails alone": (
+        incident(with_one(Example(1500, 70)), failed_alone=(7,)),
+        "outlier",
+        "example 7, of 1500 frames and 70 tokens, does not fit alone",
+    ),
+    "short examples": (incident([Example(80, 4)] * 200), "many_short", "200 examples is a record (before: 16)"),
+    "more examples": (incident([USUAL] * 24), "batch_too_large", "needs at least 32.0 GiB, and there is 31.0 GiB"),
+    "a hidden request, in a batch that was predicted to fit with ease": (
+        incident([USUAL] * 17, memory={"allocated": 23, "reserved": 23, "requested": 0, "predicted": 25}),
+        "unknown",
+        "expected it to fit in 25.0 GiB, but it took 23.0 GiB of the 31.0 GiB",
+    ),
+    "a hidden request, in a batch that was predicted to fill the card": (
+        incident([USUAL] * 17, memory={"allocated": 23, "reserved": 23, "requested": 0, "predicted": 30}),
+        "batch_too_large",
+        "it took 23.0 GiB of the 31.0 GiB",
+    ),
+    "more short examples than ever, and more frames": (incident([Example(500, 25)] * 90), "batch_too_large", "needs"),
+    "a whole batch of long examples": (incident([Example(2500, 125)] * 12), "batch_too_large", "needs"),
+    "a model larger than the card": (
+        incident(with_one(Example(9000, 50)), footprint=Footprint(10 * GIB, 10 * GIB, 20 * GIB)),
+        "static",
+        "= 40.0 GiB, which is 9.0 GiB too much on a card of 32.0 GiB",
+    ),
+    "the optimizer's step": (incident(phase="optimizer"), "static", "the optimizer's step does not fit"),
+    "a model that leaves no room": (
+        incident([USUAL], footprint=Footprint(7 * GIB, 7 * GIB, 14 * GIB), history=(), failed_alone=(0,)),
+        "static",
+        "ordinary examples fail even alone",
+    ),
+    "idle cache": (incident(memory={"allocated": 22}), "fragmentation", "2.0 GiB was requested while 8.5 GiB lay idle"),
+    "idle cache that would not have been enough": (
+        incident([USUAL] * 32, memory={"allocated": 22, "predicted": 49}),
+        "batch_too_large",
+        "needs",
+    ),
+    "a leak": (incident(memory={"leaked": 6, "resting": 9}), "leak", "risen by 6.0 GiB, to 9.0 GiB"),
+    "a small leak on a full card": (incident(memory={"leaked": 1.2}), "leak", "risen by 1.2 GiB"),
+    "a leak too small to matter": (
+        incident([USUAL] * 32, memory={"leaked": 2, "predicted": 51}),
+        "batch_too_large",
+        "",
+    ),
+    "a leak, and an odd example in a batch no larger than earlier ones": (
+        incident(
+            with_one(Example(9000, 50)),
+            memory={"leaked": 6},
+            history=(*HISTORY, *HISTORY, replace(HISTORY[0], signature=Signature(12, 9000, 50))),
+        ),
+        "leak",
+        "risen by 6.0 GiB",
+    ),
+    "a leak that only this stage's history shows": (
+        incident(
+            memory={"resting": 13}, history=[replace(s, resting_bytes=(6 + s.step) * GIB // 2) for s in HISTORY[:-1]]
+        ),
+        "leak",
+        "risen by 9.0 GiB",
+    ),
+    "a leak too fast for a trend": (
+        incident([USUAL], memory={"resting": 28}, history=HISTORY[:1], failed_alone=(0,)),
+        "leak",
+        "24.0 GiB of the card's 32.0 GiB is held between steps",
+    ),
+    "much that was held from the start": (
+        incident([USUAL], memory={"resting": 28}, history=(), failed_alone=(0,)),
+        "unknown",
+        "beyond the weights",
+    ),
+    "a long example in a batch that is too large without it": (
+        incident([USUAL] * 200 + [Example(2100, 50)], slopes=(0, 1.5e6, 0, 0, 0, 0)),
+        "batch_too_large",
+        "needs",
+    ),
+    "a neighbour": (
+        incident(memory={"other_process": 10, "allocated": 20, "reserved": 20.5}),
+        "other_process",
+        "hold 10.0 GiB",
+    ),
+    "a library": (
+        incident(memory={"outside": 11, "allocated": 20, "reserved": 20.5}),
+        "outside_allocator",
+        "11.0 GiB of the card's 32.0 GiB",
+    ),
+    "RAM": (incident(message="DefaultCPUAllocator: can't allocate memory"), "host", "RAM"),
+    "a timeout": (incident(message="CUDA error: the launch timed out and was terminated"), "not_oom", "watchdog"),
+    "a batch that fitted before": (incident(), "unknown", "a batch as large has fitted before"),
+    "one rise, which is no leak yet": (
+        incident(memory={"resting": 8}),
+        "unknown",
+        "5.0 GiB more is held between steps",
+    ),
+    "a hook": (incident(phase="outside a step", signature=None), "unknown", "outside a step"),
+    "an unknown layout": (incident(signature=None), "unknown", "layout is unknown"),
+    "a first example": (incident([USUAL], history=(), failed_alone=(0,)), "unknown", "does not fit alone"),
+}
+
+
+@pytest.mark.parametrize(("case", "cause", "evidence"), CASES.values(), ids=CASES)
+def test_cause_and_evidence(case, cause, evidence):
+    diagnosis = diagnose(case)
+    assert diagnosis.cause == cause
+    assert evidence in diagnosis.evidence
+    assert diagnosis.remedy
+    assert bool(diagnosis.candidates) == (cause == "unknown")
+
+
+def test_every_cause_has_a_case():
+    assert {cause for _, cause, _ in CASES.values()} == set(get_args(Cause))
+
+
+def test_the_culprit_that_failed_alone_comes_first():
+    examples = [USUAL, Example(1000, 900), USUAL, Example(1000, 600), USUAL]
+    assert diagnose(incident(examples)).culprits == (1, 3)
+    assert diagnose(incident(examples, failed_alone=(3,))).culprits == (3, 1)
+
+
+def test_a_batch_of_long_examples_blames_only_those_that_fail_alone():
+    diagnosis = diagnose(incident([Example(2500, 125)] * 12, failed_alone=(2,)))
+    assert (diagnosis.cause, diagnosis.culprits) == ("outlier", (2,))
+
+
+def test_without_nvml_the_holder_is_left_open():
+    case = incident(memory={"outside": 11, "allocated": 20, "reserved": 20.5})
+    diagnosis = diagnose(replace(case, memory=replace(case.memory, attributed=False)))
+    assert (diagnosis.cause, diagnosis.candidates) == ("unknown", ("other_process", "outside_allocator"))
+
+
+def test_static_counts_the_cards_that_sharding_needs():
+    case = incident(footprint=Footprint(10 * GIB, 10 * GIB, 20 * GIB), memory={"capacity": 24})
+    assert "over 3 or more such cards" in diagnose(case).remedy
+
+
+def test_when_ordinary_examples_keep_failing_a_small_model_is_not_told_to_shard():
+    diagnosis = diagnose(incident(with_one(Example(9000, 50)), failed_alone=(7, 0, 1, 2)), is_hopeless=True)
+    assert diagnosis.cause == "static"
+    assert "activation checkpointing" in diagnosis.remedy

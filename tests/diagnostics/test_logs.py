@@ -1,0 +1,233 @@
+import gzip
+import io
+import json
+import textwrap
+import tracemalloc
+from itertools import chain
+
+import pytest
+from rich.console import Console
+from rich.traceback import Traceback
+
+from memguard.diagnostics.logs import decoding
+from memguard.diagnostics.logs.findings import explain_log
+from memguard.diagnostics.message import parse_figures
+from memguard.diagnostics.oom import classify
+from memguard.errors import FileFormatError
+from memguard.units import KIB, MIB
+from tests.diagnostics.messages import ASYNC, CUDA_FOOTER, FRAGMENTED, HOST, NCCL, oom, traceback
+from tests.diagnostics.test_oom import TEXTS
+
+STEP = "step 12 | loss 0.25 | memory 31.2GiB | 词错率 3.1\n"
+LOG = STEP * 3 + traceback(FRAGMENTED)
+
+
+def read(log, warn=pytest.fail):
+    return list(explain_log(io.BytesIO(log.encode() if isinstance(log, str) else log), "train.log", warn))
+
+
+def summary(log):
+    return [(finding.line_number, finding.rank, finding.figures) for finding in read(log)]
+
+
+def hard_wrap(text, width):
+    return "".join(f"{line[at : at + width]}\n" for line in text.splitlines() for at in range(0, len(line), width))
+
+
+def test_every_known_error_is_found_once_in_one_log():
+    texts = [text for text in chain(*TEXTS.values()) if text and "speaker" not in text]
+    findings = read("".join(traceback(text, "RuntimeError", prefix=f"[rank{n}]: ") for n, text in enumerate(texts)))
+    assert [(finding.rank, finding.kind) for finding in findings] == list(enumerate(map(classify, texts)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gbk"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_encodings_with_crlf(encoding, pack):
+    assert summary(pack(LOG.replace("\n", "\r\n").encode(encoding))) == [(7, None, parse_figures(FRAGMENTED))]
+
+
+def test_a_hole_at_the_start_is_not_utf16():
+    assert summary(bytes(5000) + LOG.encode()) == summary(LOG)
+
+
+def test_gzip_members_follow_each_other():
+    assert [finding.line_number for finding in read(gzip.compress(LOG.encode()) * 2)] == [7, 14]
+
+
+@pytest.mark.parametrize(("ending", "word"), [(slice(-12), "cut off"), (slice(None), "damaged")])
+def test_a_broken_gzip_gives_what_it_has(ending, word):
+    warnings = []
+    packed = gzip.compress((LOG + STEP * 50).encode())[ending] + (b"junk" if word == "damaged" else b"")
+    assert len(read(packed, warnings.append)) == 1
+    assert [word in warning for warning in warnings] == [True]
+
+
+def test_a_dump_is_not_a_log():
+    with pytest.raises(FileFormatError, match="memguard inspect"):
+        read(b"PK\x03\x04" + LOG.encode())
+
+
+@pytest.mark.parametrize(
+    ("prefix", "rank"),
+    [
+        ("[rank3]: ", 3),
+        ("[default3]:", 3),
+        ("[default1]:[rank9]: ", 9),
+        (" 3: ", 3),
+        ("[1,3]<stderr>:", 3),
+        ("2025-03-01T10:15:00.123Z ", None),
+        ("[2025-03-01 10:15:00,123] ERROR - [rank3]: ", 3),
+        ("\x1b[36m(RayTrainWorker pid=77, ip=10.0.0.1)\x1b[0m ", None),
+    ],
+)
+def test_prefixes_on_wrapped_lines(prefix, rank):
+    assert summary(traceback(textwrap.fill(FRAGMENTED, 30), prefix=prefix)) == [(4, rank, parse_figures(FRAGMENTED))]
+
+
+@pytest.mark.parametrize(("lead", "rank"), [("[Rank 2] skipped: ", 2), ("[train.py:80] (2/8) ", 2), ("crank 2 ", None)])
+def test_a_rank_in_the_loggers_own_words(lead, rank):
+    assert [finding.rank for finding in read(lead + oom())] == [rank]
+
+
+def test_a_terminal_of_any_width():
+    for width in range(30, 130):
+        found = read(hard_wrap(traceback(FRAGMENTED, "RuntimeError", prefix="[rank1]: "), width))
+        assert [(finding.rank, finding.figures) for finding in found] == [(1, parse_figures(FRAGMENTED))], width
+
+
+def test_interleaved_ranks_keep_their_own_figures():
+    messages = [oom(requested=rank + 2, allocated=30 + rank, device=rank) for rank in range(8)]
+    ranks = [traceback(textwrap.fill(text, 40), prefix=f"{n}: ").splitlines(True) for n, text in enumerate(messages)]
+    found = read("".join(chain(*zip(*ranks, strict=True))))
+    assert [(finding.rank, finding.figures) for finding in found] == list(enumerate(map(parse_figures, messages)))
+
+
+def test_an_error_printed_over_a_progress_bar():
+    bar = "\rEpoch 0:  10%|█         | 1/10 [00:01<00:09]"
+    assert summary(f"{STEP}{bar * 5000}[rank2]: RuntimeError: {oom()}\n") == [(2, 2, parse_figures(oom()))]
+
+
+@pytest.mark.parametrize("width", [80, 140])
+def test_a_rich_traceback_with_colours_source_and_locals(width):
+    console = Console(file=io.StringIO(), width=width, force_terminal=True)
+    try:
+        earlier = "CUDA out of memory. Tried to allocate 1.00 GiB."
+        raise RuntimeError(FRAGMENTED if earlier else "CUDA error: out of memory")
+    except RuntimeError:
+        console.print(Traceback(show_locals=True))
+    assert [finding.figures for finding in read(console.file.getvalue())] == [parse_figures(FRAGMENTED)]
+
+
+def test_json_lines():
+    record = {"level": "error", "extra": {"rank": 5}, "exc_info": traceback(f"\x1b[31m{ASYNC}\x1b[0m")}
+    assert summary(f'{{"step": 1}}\n{json.dumps(record)}\n') == [(2, 5, parse_figures(ASYNC))]
+
+
+def test_dockers_json_has_a_record_for_each_line():
+    lines = traceback(textwrap.fill(FRAGMENTED, 50), prefix="[rank1]: ").splitlines(True)
+    log = "\n".join(json.dumps({"log": line, "stream": "stderr", "time": "2025-03-01T10:15:00Z"}) for line in lines)
+    assert summary(log) == [(4, 1, parse_figures(FRAGMENTED))]
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        traceback("bad", "KeyError", source="except torch.cuda.OutOfMemoryError:"),
+        traceback("bad", "KeyError", source='log("CUDA out of memory")', prefix="[rank0]: "),
+        '---> 12     if "CUDA out of memory" in str(error):\n',
+        "    except MemoryError:\n",
+        "Lower max_duration to avoid CUDA out of memory errors.\n",
+        "word error: 3.1, ran out of memory slots\n",
+        "",
+    ],
+)
+def test_talk_of_ooms_is_not_one(log):
+    assert read(log) == []
+
+
+CHAIN = "\nThe above exception was the direct cause of the following exception:\n\n"
+TIMEOUT = "CUDA error: the launch timed out and was terminated\nSearch for `cudaErrorLaunchTimeout' in" + CUDA_FOOTER
+
+
+@pytest.mark.parametrize(
+    ("log", "ranks"),
+    [
+        (traceback(oom()) + traceback(oom(), prefix="[rank2]: "), [2]),
+        (traceback(oom()) + "Root Cause (first observed failure):\n" + traceback(oom(), prefix="  "), [None]),
+        (traceback(oom()) + CHAIN + traceback(oom()), [None]),
+        (f"Skipping a batch: {oom()}\n" * 3 + traceback(oom()), [None] * 3),
+        (traceback(oom(), prefix="[rank0]: ") + traceback(oom(), prefix="[rank1]: "), [0, 1]),
+        ((traceback(oom()) + STEP) * 3, [None] * 3),
+        (traceback("CUDA error: out of memory\nSearch for `cudaErrorMemoryAllocation' in", "RuntimeError"), [None]),
+        ("CUDA error: out of memory\n" * 2, [None] * 2),
+        (traceback(TIMEOUT, "RuntimeError") * 2, [None]),
+        ("NCCL WARN Cuda failure 'out of memory'\n" + traceback(NCCL, "DistBackendError", prefix="[rank1]: "), [1]),
+        (traceback(textwrap.fill(HOST, 50), "RuntimeError"), [None]),
+        (traceback("std::bad_alloc", "MemoryError"), [None]),
+    ],
+)
+def test_one_finding_for_each_failure(log, ranks):
+    assert [finding.rank for finding in read(log)] == ranks
+
+
+def test_a_cut_off_message_takes_no_figures_from_the_next():
+    cut = "CUDA out of memory. Tried to allocate 9.00 GiB. GPU"
+    assert [finding.figures for finding in read(f"{cut}\n{oom()}\n")] == [parse_figures(cut), parse_figures(oom())]
+
+
+@pytest.mark.parametrize("chunk_bytes", [7, 1000, 256 * KIB])
+@pytest.mark.parametrize(("gap", "count"), [(0, 300), (170, 12)])
+def test_nothing_is_lost_or_repeated_at_a_boundary(monkeypatch, chunk_bytes, gap, count):
+    monkeypatch.setattr(decoding, "CHUNK_BYTES", chunk_bytes)
+    messages = [oom(requested=2 + n / 100) for n in range(count)]
+    log = "".join(STEP * gap + traceback(hard_wrap(message, 40)) for message in messages)
+    numbers = [number for number, line in enumerate(log.split("\n"), 1) if line.startswith("torch.")]
+    assert summary(log) == [(number, None, parse_figures(text)) for number, text in zip(numbers, messages, strict=True)]
+
+
+def test_a_log_without_newlines():
+    messages = [oom(requested=2 + n / 100) for n in range(20)]
+    log = "".join(STEP * (n * 150) + message + " " for n, message in enumerate(messages)).replace("\n", " ")
+    assert summary(log) == [(1, None, parse_figures(message)) for message in messages]
+
+
+@pytest.mark.parametrize(
+    ("piece", "times", "pack", "count"),
+    [(STEP, 400_000, gzip.compress, 1), ("x" * KIB, 20_000, bytes, 1), (traceback(oom()), 6000, bytes, 6001)],
+    ids=["gzip", "one line", "all errors"],
+)
+def test_memory_stays_flat(piece, times, pack, count):
+    stream = io.BytesIO(pack((piece * times + LOG).encode()))
+    tracemalloc.start()
+    try:
+        found = sum(1 for _ in explain_log(stream, "train.log", pytest.fail))
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert found == count
+    assert peak_bytes < 4 * MIB
+
+
+@pytest.mark.parametrize(
+    ("line", "causes"),
+    [
+        ("srun: error: node7: task 3: Out Of Memory", ["host"]),
+        ("slurmstepd: error: 1 oom_kill event. Tasks were OOM Killed.\nsrun: error: task 0: Out Of Memory", ["host"]),
+        ("      Reason:       OOMKilled", ["host"]),
+        ("[81.5] Memory cgroup out of memory: Killed process 77 (python3)", ["host"]),
+        ("ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.", ["host"]),
+        ("cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 4,096 bytes", ["unknown"]),
+        ("[F] context.cu:90 Check failed: e == cudaSuccess (2 vs. 0)  Error: out of memory.", ["unknown"]),
+        ("RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`", ["unknown"]),
+        ("conv.py:9: UserWarning: Plan failed with a cudnnException: cudnn_status: CUDNN_STATUS_NOT_SUPPORTED", []),
+    ],
+)
+def test_what_schedulers_and_other_libraries_print(line, causes):
+    assert [finding.diagnosis.cause for finding in read(f"{STEP}{line}\n{STEP}")] == causes
+
+
+def test_the_size_that_wsl_prints_for_a_process_is_no_size():
+    figures = parse_figures(
+        "this process has 17179869184.00 GiB memory in use. Process 7 has 17179869184.00 GiB memory"
+    )
+    assert (figures.process_bytes, figures.listed_process_bytes) == (None, ())
