@@ -7,7 +7,7 @@ import torch
 from benchmarks.lengths import NoiseDataset
 from benchmarks.workloads import Workload
 from memguard import is_oom
-from memguard.memory.meter import Card, Meter
+from memguard.memory.meter import GpuMemory, Meter
 from memguard.units import format_bytes
 
 
@@ -27,7 +27,7 @@ def fits(work: Callable[[], object], meter: Meter, device: torch.device) -> bool
     return False
 
 
-def check_is_alone(*cards: Card | None) -> None:
+def check_is_alone(*cards: GpuMemory | None) -> None:
     """A failure that a neighbour caused would make a peer's tuning too small, and nothing would show it."""
     for card in filter(None, cards):
         if card.other_process_bytes > card.capacity_bytes / 100:
@@ -49,13 +49,13 @@ class Trial:
     def __call__(self, lengths: Sequence[tuple[int, int]]) -> float | None:
         """The share of the free memory that a batch of these frames and tokens took, or None if it did not fit."""
         batch, before = self._dataset.batch_of(lengths), self._meter.read()
-        card = self._meter.card(before.reserved_bytes)  # The cap follows the CUDA context, which grows as kernels load.
+        card = self._meter.gpu(before.reserved_bytes)  # The cap follows the CUDA context, which grows as kernels load.
         self._meter.reset_peak()
         self.count += 1
         has_fitted = fits(lambda: self._step(batch), self._meter, self._model.device)
         self._optimizer.zero_grad()
         if not has_fitted:
-            check_is_alone(card, self._meter.card(self._meter.read().reserved_bytes))
+            check_is_alone(card, self._meter.gpu(self._meter.read().reserved_bytes))
         step_bytes = self._meter.read().peak_allocated_bytes - before.allocated_bytes
         return step_bytes / (card.usable_bytes - before.allocated_bytes) if has_fitted else None
 

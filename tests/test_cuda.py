@@ -1,4 +1,4 @@
-"""What only a real card shows."""
+"""What only a real GPU shows."""
 
 import gc
 import statistics
@@ -53,20 +53,20 @@ def is_expandable():
 
 def test_the_limit_covers_the_context_and_is_lifted_afterwards():
     meter = CudaMeter(DEVICE, 4 * GIB)
-    card = meter.card(meter.read().reserved_bytes)
-    assert (card.capacity_bytes, card.attributed) == (4 * GIB, True)
-    assert 0.2 * GIB < card.outside_bytes < 2 * GIB
-    spare_bytes = card.usable_bytes - meter.read().reserved_bytes
+    gpu = meter.gpu(meter.read().reserved_bytes)
+    assert (gpu.capacity_bytes, gpu.attributed) == (4 * GIB, True)
+    assert 0.2 * GIB < gpu.outside_bytes < 2 * GIB
+    spare_bytes = gpu.usable_bytes - meter.read().reserved_bytes
     torch.empty(spare_bytes - 2**26, dtype=torch.uint8, device=DEVICE)
     with pytest.raises(torch.OutOfMemoryError):
-        torch.empty(card.usable_bytes + 2**26, dtype=torch.uint8, device=DEVICE)
+        torch.empty(gpu.usable_bytes + 2**26, dtype=torch.uint8, device=DEVICE)
     assert meter.read().peak_allocated_bytes >= spare_bytes - 2**26
     meter.close()
     assert torch.cuda.get_per_process_memory_fraction(0) == pytest.approx(1)
 
 
 def test_more_than_the_card_is_an_error(tmp_path):
-    with pytest.raises(ValueError, match=r"1\.0 TiB, more than the .* of this card"):
+    with pytest.raises(ValueError, match=r"1\.0 TiB, more than the .* of this GPU"):
         fit(tmp_path, Toy(), loader(SIZES), limit="1TiB", **CUDA)
 
 

@@ -22,7 +22,7 @@ from benchmarks.peers.probes import Cap
 from memguard import MemGuard, MemoryBucketingSampler
 from memguard.formats.runlog import log_paths, read_events
 from memguard.memory.allocator import expandable_segments
-from memguard.memory.meter import Card
+from memguard.memory.meter import GpuMemory
 from memguard.sampling import packer, stream
 
 #: What tuning found for a peer.
@@ -69,8 +69,8 @@ class Peer:
         return self._meter.read().ooms
 
     @property
-    def card(self) -> Card:
-        return self._meter.card(self._meter.read().reserved_bytes)
+    def card(self) -> GpuMemory:
+        return self._meter.gpu(self._meter.read().reserved_bytes)
 
     def shares(self) -> dict[int, float]:
         return self._cap.shares

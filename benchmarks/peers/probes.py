@@ -73,7 +73,7 @@ class Cap(pl.Callback):
     def on_train_batch_end(self, *_: Any) -> None:
         self._step.close()
         reading = self._meter.read()
-        card = self._meter.card(reading.reserved_bytes)
+        card = self._meter.gpu(reading.reserved_bytes)
         self.shares[len(self.shares)] = 1 - (card.usable_bytes - reading.peak_allocated_bytes) / card.capacity_bytes
 
     def on_exception(self, *_: Any) -> None:

@@ -19,7 +19,7 @@ from benchmarks.peers.probes import Timeline
 from benchmarks.peers.speed import Mix, Step
 from benchmarks.workloads import precision_on
 from memguard import is_oom
-from memguard.memory.meter import Card
+from memguard.memory.meter import GpuMemory
 
 #: Left out of every arm's speed: they load kernels, start the workers and make the optimizer's state.
 WARM_UP_STEPS = 5
@@ -37,7 +37,7 @@ class Stretch:
     dropped: int = 0
     error: str | None = None
     #: Who held the card when a peer crashed.
-    crash_card: Card | None = None
+    crash_card: GpuMemory | None = None
     mix: Mix | None = None
     #: What the arm has learned, for its next stretch.
     state: Any = None

@@ -82,7 +82,7 @@ def _search(arm: str, setting: Setting) -> tuple[list[Any], float, int]:
             with closing(setting.open_meter()) as meter:
                 Trial(model, meter)  # Loads the kernels. NeMo caps the allocator alone, so they come on top.
                 gc.collect()
-                card = meter.card(meter.read().reserved_bytes)
+                card = meter.gpu(meter.read().reserved_bytes)
             limit_bytes = min(int(SEARCH_SHARE * card.capacity_bytes) + card.outside_bytes, card.capacity_bytes)
         with closing(setting.open_meter(limit_bytes)) as meter:
             trial = Trial(model, meter)

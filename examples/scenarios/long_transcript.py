@@ -83,7 +83,7 @@ def cuts() -> CutSet:
 
 
 def run(out: Path) -> list[str]:
-    # Unlike NCCL, gloo lets ranks share a card.
+    # Unlike NCCL, gloo lets ranks share a GPU.
     devices = [torch.device(f"cuda:{rank % torch.cuda.device_count()}" if ON_CUDA else "cpu") for rank in range(RANKS)]
     strategy = DDPStrategy(parallel_devices=devices, process_group_backend="gloo", timeout=timedelta(seconds=60))
     model, trainer = Transducer(), common.make_trainer(out, MemGuard(memory_limit=LIMIT), strategy=strategy)
@@ -99,7 +99,7 @@ def run(out: Path) -> list[str]:
         for name in filter(None, (oom["dump"] for oom in common.events(out, "oom", rank))):
             memory = load_dump(out / "memguard" / name).incident.memory
             asked, capacity = format_bytes(memory.requested_bytes), format_bytes(memory.capacity_bytes)
-            lines.append(f"rank {rank}: asked for {asked} on a card of {capacity} ({name})")
+            lines.append(f"rank {rank}: asked for {asked} on a GPU of {capacity} ({name})")
         lines.append(f"rank {rank}: {common.totals(out, rank)}")
     return [*lines, f"the ranks' weights are identical: {are_identical}"]
 

@@ -1,7 +1,7 @@
 """Batches hold 160 seconds each. Those of sentences fit; those of hundreds of one-word commands do not.
 
 The encoder pads what is shorter than its window, so the sentences give no hint of what a command costs. The guard
-says ``many_short``, trains that batch in pieces, and caps the short buckets alone.
+says ``many_short``, trains that batch in micro-batches, and caps the short buckets alone.
 """
 
 import random
@@ -15,7 +15,7 @@ from examples.scenarios import common
 from examples.scenarios.common import ON_CUDA, Batch, Utterance
 from memguard import MemGuard, MemoryBatchSampler
 
-# A frame costs about 320 x WIDTH bytes, so a batch of sentences takes about 40% of the card.
+# A frame costs about 320 x WIDTH bytes, so a batch of sentences takes about 40% of the GPU.
 LIMIT, FEATURES, WIDTH = ("14GiB", 80, 1024) if ON_CUDA else ("24MiB", 1, 2)
 MAX_FRAMES, WINDOW_FRAMES, BLOCKS = 16_000, 400, 8
 

@@ -1,4 +1,4 @@
-"""A speech LM starts with batches that fill half the card. Then its memory steps up, for five different reasons.
+"""A speech LM starts with batches that fill half the GPU. Then its memory steps up, for five different reasons.
 
 The guard names each step up, and shrinks the batches to stay at 0.85. The CPU meter has no cache and no driver, so it
 shows three of the five.
@@ -20,7 +20,7 @@ from memguard import MemGuard, MemoryBatchSampler
 from memguard.units import MIB
 
 CAPACITY_BYTES = torch.cuda.get_device_properties(0).total_memory if ON_CUDA else 64 * MIB
-# The logits take nearly all the memory, so the same batches fill any card alike. An H100 gets 150,000 tokens.
+# The logits take nearly all the memory, so the same batches fill any GPU alike. An H100 gets 150,000 tokens.
 VOCABULARY = CAPACITY_BYTES // 566_000
 FEATURES, WIDTH = (16, 256) if ON_CUDA else (2, 2)
 CACHE_STEP, VALIDATION_STEP, LIBRARY_STEP, LEAK_STEP, LAST_STEP = 48, 76, 84, 92, 130
@@ -91,7 +91,7 @@ def run(out: Path) -> list[str]:
     plans = common.events(out, "plan")
     return [
         *(f"{notice['kind']}: {notice['text']}" for notice in common.events(out, "notice")),
-        f"share of the card: {max(shares[:20]):.2f} in the first 20 steps, {max(shares[-20:]):.2f} in the last 20, "
+        f"share of the GPU: {max(shares[:20]):.2f} in the first 20 steps, {max(shares[-20:]):.2f} in the last 20, "
         f"{max(shares):.2f} at most",
         f"{common.totals(out)}, plans since the leak began={sum(plan['step'] >= LEAK_STEP for plan in plans)}",
     ]

@@ -1,4 +1,4 @@
-"""A model of 2.7 billion parameters is trained with Adam on a 24 GB card, and fails even at a batch size of one.
+"""A model of 2.7 billion parameters is trained with Adam on a 24 GB GPU, and fails even at a batch size of one.
 
 The guard shows the arithmetic before the first step, and stops at the first OOM. On the CPU, GiB become MiB.
 """

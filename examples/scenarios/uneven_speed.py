@@ -1,7 +1,7 @@
 """``cudnn.benchmark`` is on while shapes vary, the allocator retries now and then, and a kernel times out.
 
 The guard prices the new shapes and the retries, warns about the setting, and calls the timeout ``not_oom``.
-The timeout is simulated, with the driver's own words: a data-centre card has no watchdog to end a kernel.
+The timeout is simulated, with the driver's own words: a data-centre GPU has no watchdog to end a kernel.
 """
 
 from pathlib import Path

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from memguard.callback import MemGuard as MemGuard
     from memguard.diagnostics.oom import is_oom as is_oom
     from memguard.errors import MemGuardError as MemGuardError
+    from memguard.errors import UnknownLayoutError as UnknownLayoutError
     from memguard.formats.dump import Dump as Dump
     from memguard.formats.dump import load_dump as load_dump
     from memguard.memory.model import MemoryModel as MemoryModel
@@ -34,6 +35,7 @@ _HOMES = {
     "MemoryBucketingSampler": "sampling.cuts",
     "MemoryModel": "memory.model",
     "Signature": "batches.signature",
+    "UnknownLayoutError": "errors",
     "is_oom": "diagnostics.oom",
     "load_dump": "formats.dump",
     "register_layout": "batches.registry",

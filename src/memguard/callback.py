@@ -20,17 +20,17 @@ from memguard.units import whole_number
 
 
 class MemGuard(Callback):
-    """Measures every step, trains a batch that runs out of memory in pieces, and sizes a memguard sampler's batches.
+    """Measures every step, trains a batch that runs out of memory in micro-batches, and sizes a memguard sampler's batches.
 
     Args:
-        memory_fraction: The share of the card that everything on it should stay under. A target, not a hard cap.
-        memory_limit: A hard cap that stands in for the card's capacity: a size such as ``"24GiB"``, or a card such as
+        memory_fraction: The share of the GPU that everything on it should stay under. A target, not a hard cap.
+        memory_limit: A hard cap that stands in for the GPU's capacity: a size such as ``"24GiB"``, or a GPU such as
             ``"v100-32gb"``. On a CPU it turns on the CPU meter.
-        on_oom: ``"split"`` dumps the batch and trains it in pieces. ``"raise"`` dumps it and raises.
+        on_oom: ``"split"`` dumps the batch and trains it in micro-batches. ``"raise"`` dumps it and raises.
         on_unfit: For an example that fails even alone: ``"skip"`` it and record its id, or ``"raise"``.
         max_skipped_fraction: The run stops when more than this share of its examples was skipped.
         loss_reduction: How the loss is reduced over a batch: ``"mean"``, ``"token_mean"``, ``"sum"``, or a function
-            that gives a piece's weight. ``"auto"`` finds out at the first split.
+            that gives a micro-batch's weight. ``"auto"`` finds out at the first split.
         dump_dir: For dumps and the run log. By default ``memguard`` in the Trainer's ``default_root_dir``.
         max_dumps: The most dumps in that folder. Later ones are not written.
         max_dump_bytes: The most that they may hold together.

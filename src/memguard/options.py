@@ -86,7 +86,7 @@ def function(name: str, value: object) -> Callable[..., Any] | None:
 def reduction(value: object) -> str | Callable[[Any], float]:
     if callable(value) or (isinstance(value, str) and ("." in value or ":" in value)):
         return function("loss_reduction", value) or "auto"
-    return choice("loss_reduction", value, REDUCTIONS, ", or a function that gives a piece's weight")
+    return choice("loss_reduction", value, REDUCTIONS, ", or a function that gives a micro-batch's weight")
 
 
 def adoption(value: object) -> str:

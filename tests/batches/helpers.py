@@ -1,4 +1,4 @@
-"""Small batches whose right pieces are known: a piece must equal its examples collated on their own."""
+"""Small batches whose right micro-batches are known: a micro-batch must equal its examples collated on their own."""
 
 import dataclasses
 import io
@@ -74,7 +74,7 @@ def assert_same(actual, expected):
 
 
 def assert_takes(collate, examples, rows):
-    """The piece comes from a reader whose earlier piece was edited, as a step may do."""
+    """The micro-batch comes from a reader whose earlier micro-batch was edited, as a step may do."""
     batch = collate(examples)
     reader = reader_of(batch)
     for tensor in tensors_in(reader.take(rows[::-1])):

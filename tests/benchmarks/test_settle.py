@@ -74,7 +74,7 @@ def test_the_search_passes_over_what_cannot_fit_alone():
 def test_a_search_on_a_crowded_card_is_refused():
     class Crowded(CpuMeter):
         def card(self, reserved_bytes):
-            return replace(super().card(reserved_bytes), other_process_bytes=MIB // 2)
+            return replace(super().gpu(reserved_bytes), other_process_bytes=MIB // 2)
 
     with closing(Crowded(2 * MIB)) as meter, pytest.raises(ValueError, match=r"Other processes hold 512\.0 KiB"):
         largest_max_duration(Workload("rnnt", "tiny"), np.array([(100, 6)]), meter)

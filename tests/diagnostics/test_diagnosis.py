@@ -15,7 +15,7 @@ HISTORY = tuple(PastStep(step, Signature(16, 1000 + step, 55), 3 * GIB, 26 * GIB
 
 
 def incident(examples=(USUAL,) * 16, *, message="CUDA out of memory.", memory=None, **fields):
-    """By default a batch like those that fitted, on a full card of 32 GiB. ``memory`` is in GiB."""
+    """By default a batch like those that fitted, on a full GPU of 32 GiB. ``memory`` is in GiB."""
     sizes = {"capacity": 32, "outside": 1, "allocated": 30, "reserved": 30.5, "requested": 2, "resting": 3}
     state = MemoryState(**{f"{name}_bytes": int(size * GIB) for name, size in (sizes | (memory or {})).items()})
     defaults = {
@@ -58,17 +58,17 @@ CASES = {
         "unknown",
         "expected it to fit in 25.0 GiB, but it took 23.0 GiB of the 31.0 GiB",
     ),
-    "a hidden request, in a batch that was predicted to fill the card": (
+    "a hidden request, in a batch that was predicted to fill the GPU": (
         incident([USUAL] * 17, memory={"allocated": 23, "reserved": 23, "requested": 0, "predicted": 30}),
         "batch_too_large",
         "it took 23.0 GiB of the 31.0 GiB",
     ),
     "more short examples than ever, and more frames": (incident([Example(500, 25)] * 90), "batch_too_large", "needs"),
     "a whole batch of long examples": (incident([Example(2500, 125)] * 12), "batch_too_large", "needs"),
-    "a model larger than the card": (
+    "a model larger than the GPU": (
         incident(with_one(Example(9000, 50)), footprint=Footprint(10 * GIB, 10 * GIB, 20 * GIB)),
         "static",
-        "= 40.0 GiB, which is 9.0 GiB too much on a card of 32.0 GiB",
+        "= 40.0 GiB, which is 9.0 GiB too much on a GPU of 32.0 GiB",
     ),
     "the optimizer's step": (incident(phase="optimizer"), "static", "the optimizer's step does not fit"),
     "a model that leaves no room": (
@@ -83,7 +83,7 @@ CASES = {
         "needs",
     ),
     "a leak": (incident(memory={"leaked": 6, "resting": 9}), "leak", "risen by 6.0 GiB, to 9.0 GiB"),
-    "a small leak on a full card": (incident(memory={"leaked": 1.2}), "leak", "risen by 1.2 GiB"),
+    "a small leak on a full GPU": (incident(memory={"leaked": 1.2}), "leak", "risen by 1.2 GiB"),
     "a leak too small to matter": (
         incident([USUAL] * 32, memory={"leaked": 2, "predicted": 51}),
         "batch_too_large",
@@ -108,7 +108,7 @@ CASES = {
     "a leak too fast for a trend": (
         incident([USUAL], memory={"resting": 28}, history=HISTORY[:1], failed_alone=(0,)),
         "leak",
-        "24.0 GiB of the card's 32.0 GiB is held between steps",
+        "24.0 GiB of the GPU's 32.0 GiB is held between steps",
     ),
     "much that was held from the start": (
         incident([USUAL], memory={"resting": 28}, history=(), failed_alone=(0,)),
@@ -128,7 +128,7 @@ CASES = {
     "a library": (
         incident(memory={"outside": 11, "allocated": 20, "reserved": 20.5}),
         "outside_allocator",
-        "11.0 GiB of the card's 32.0 GiB",
+        "11.0 GiB of the GPU's 32.0 GiB",
     ),
     "RAM": (incident(message="DefaultCPUAllocator: can't allocate memory"), "host", "RAM"),
     "a timeout": (incident(message="CUDA error: the launch timed out and was terminated"), "not_oom", "watchdog"),
@@ -176,7 +176,7 @@ def test_without_nvml_the_holder_is_left_open():
 
 def test_static_counts_the_cards_that_sharding_needs():
     case = incident(footprint=Footprint(10 * GIB, 10 * GIB, 20 * GIB), memory={"capacity": 24})
-    assert "over 3 or more such cards" in diagnose(case).remedy
+    assert "over 3 or more such GPUs" in diagnose(case).remedy
 
 
 def test_when_ordinary_examples_keep_failing_a_small_model_is_not_told_to_shard():

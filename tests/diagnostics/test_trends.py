@@ -15,7 +15,7 @@ KINDS |= {"new_shape", "same_shape", "cache"}
 
 
 class Run:
-    """Steps on a card of 100 GiB. Sizes are in GiB, and last until they are changed."""
+    """Steps on a GPU of 100 GiB. Sizes are in GiB, and last until they are changed."""
 
     def __init__(self, accumulation=1):
         self.now = {"static": 10, "kept": 0, "need": 50, "predicted": 50, "idle": 2, "outside": 1, "other": 0}

@@ -61,7 +61,7 @@ def test_a_model_too_large_is_static_and_nothing_is_tried_in_vain(tmp_path):
     assert warning["kind"] == oom["cause"] == "static"
     for text in (warning["text"], f"{oom['evidence']} {oom['remedy']}"):
         assert re.search(r"10.1 MiB of weights \+ 10.1 MiB of gradients \+ 20.\d MiB of optimizer state = 40", text)
-        assert "over 3 or more such cards" in text
+        assert "over 3 or more such GPUs" in text
     assert counts(tmp_path) == (1, 0, 0)
 
 

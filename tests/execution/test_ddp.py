@@ -31,7 +31,7 @@ class Case:
     limits: tuple = (ROOMY, ROOMY)
     model: dict = field(default_factory=dict)
     model_class: type | None = None
-    #: On CUDA, the ranks share the first card.
+    #: On CUDA, the ranks share the first GPU.
     accelerator: str = "cpu"
 
 

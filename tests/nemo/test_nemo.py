@@ -128,6 +128,6 @@ def test_an_oom_inside_the_fused_loss_leaves_the_whole_batchs_gradient(tmp_path,
         return kept.values
 
     guard = MemGuard(memory_limit="1GiB")
-    whole, in_pieces = gradient(), gradient(guard)
+    whole, splitting = gradient(), gradient(guard)
     assert (guard.stats.ooms, guard.stats.splits) == (1, 1)
-    assert (in_pieces - whole).norm() < 1e-3 * whole.norm()
+    assert (splitting - whole).norm() < 1e-3 * whole.norm()

@@ -1,4 +1,4 @@
-"""The planner, the budget and the packer together, on a card simulated from steps that were measured on an H100."""
+"""The planner, the budget and the packer together, on a GPU simulated from steps that were measured on an H100."""
 
 import statistics
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ import pytest
 from benchmarks.lengths import draw_lengths
 from memguard import MemoryBatchSampler, Signature
 from memguard.memory.budget import Budget
-from memguard.memory.meter import Card
+from memguard.memory.meter import GpuMemory
 from memguard.planning.planner import Planner
 from memguard.planning.proposal import Proposal, Reason
 from tests.planning.test_model import GIB, measured_steps, model_of
 
-V100 = Card(int(31.75 * GIB), int(1.2 * GIB))
+V100 = GpuMemory(int(31.75 * GIB), int(1.2 * GIB))
 LAG = 9  # Four workers, two batches each, and Lightning's one.
 
 
@@ -88,7 +88,7 @@ def test_when_the_samplers_lengths_are_only_a_guide():
 
 
 def test_it_makes_way_for_another_process_and_moves_back():
-    crowded = Card(V100.capacity_bytes, V100.outside_bytes, 10 * GIB)
+    crowded = GpuMemory(V100.capacity_bytes, V100.outside_bytes, 10 * GIB)
     history, changes = simulate(card_at=lambda step: crowded if 110 <= step < 170 else V100, steps=250)
     assert 0.95 < use(history[110 + LAG + 2 : 170]) <= 1
     assert 0.95 < use(history[220:]) <= 1
@@ -125,7 +125,7 @@ def test_many_ranks_reach_one_plan_that_the_smallest_can_hold(ranks):
     feed = MemoryBatchSampler(*lengths.T, max_frames=10**6).feed
     planners, wishes = [], []
     for rank in range(ranks):
-        budget = Budget(0.85, Card(V100.capacity_bytes, V100.outside_bytes, 8 * GIB * (rank == 37) + rank * 2**20))
+        budget = Budget(0.85, GpuMemory(V100.capacity_bytes, V100.outside_bytes, 8 * GIB * (rank == 37) + rank * 2**20))
         planners.append(planner := Planner(feed.buckets, feed.plan, budget))
         for signature, peak_bytes, start_bytes, _ in steps[1 + rank % 50 :][:14]:
             planner.observe(signature, peak_bytes - start_bytes)

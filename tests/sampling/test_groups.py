@@ -23,7 +23,7 @@ def plan_for(costs, **ceiling):
 
 def padded_cost(plan, edges):
     order = packer.line_up(FRAMES, TOKENS, edges, np.random.default_rng(0), packer.NOISE_IN_PART)
-    batches, shapes = packer.cut(order.tolist(), FRAMES.tolist(), TOKENS.tolist(), plan)
+    batches, shapes = packer.pack(order.tolist(), FRAMES.tolist(), TOKENS.tolist(), plan)
     return sum(len(batch) * plan.cost(*shape) for batch, shape in zip(batches, shapes, strict=True))
 
 

@@ -80,7 +80,7 @@ def test_batches_that_all_fit_are_the_samplers_own(tmp_path):
 
 
 class Heavy(Toy):
-    """Weights and optimizer state fill two thirds of a 24 MiB card."""
+    """Weights and optimizer state fill two thirds of a 24 MiB GPU."""
 
     def __init__(self):
         super().__init__(optimizer="adam")

@@ -38,7 +38,7 @@ def run(folder, model, sizes=VARIED, workers=0, steps=100, **options):
 @pytest.mark.parametrize(
     ("step_mib", "sizes", "workers"),
     [(14, ALIKE, 0), (22, ALIKE, 0), (22, VARIED, 0), (22, VARIED, 2)],
-    ids=["half the card", "one length", "varied", "workers"],
+    ids=["half the GPU", "one length", "varied", "workers"],
 )
 def test_memory_that_any_batch_needs_does_not_hold_batches_at_one(tmp_path, step_mib, sizes, workers):
     stats, steps = run(tmp_path, Burdened(step_mib), sizes, workers)
@@ -106,7 +106,7 @@ def test_nor_is_a_pair_whose_second_piece_would_be_skipped(tmp_path):
             self.ballast = torch.nn.Parameter(torch.ones(6 * MIB // 4))
 
         def loss(self, batch):
-            # The burst comes before this batch's own gradient, and in a second piece on top of the first's.
+            # The burst comes before this batch's own gradient, and in a second micro-batch on top of the first's.
             burst = Spike.apply(self.ballast[0], 0, 21 * MIB * len(batch["ids"]))
             return super().loss(batch) + burst
 

@@ -61,7 +61,7 @@ def test_a_schedulers_log_gets_plain_whole_lines(tmp_path, capsys):
     fit(tmp_path, Logging(), loader(SIZES))
     output = capsys.readouterr().out
     assert not re.search("[\x1b\r]", output)
-    assert re.search(r"^  Trained all 8 in \d pieces\. Saved \S+\.pt\.$", output, re.MULTILINE)
+    assert re.search(r"^  Trained all 8 in \d micro-batches\. Saved \S+\.pt\.$", output, re.MULTILINE)
 
 
 def test_tensorboard_and_csv_get_the_guards_figures_at_the_steps_of_the_loss(tmp_path):

@@ -54,12 +54,12 @@ def train(folder, model, loader, *callbacks, **options):
 
 def assert_trains_as_if_whole(folder, make_model, make_loader, limit):
     """Returns the guard, after an epoch."""
-    guard, whole, in_pieces = MemGuard(memory_limit=limit), Gradient(), Gradient()
-    for callbacks, steps in (([whole], 1), ([in_pieces, guard], -1)):
+    guard, whole, splitting = MemGuard(memory_limit=limit), Gradient(), Gradient()
+    for callbacks, steps in (([whole], 1), ([splitting, guard], -1)):
         torch.manual_seed(0)
         train(folder, make_model(), make_loader(), *callbacks, max_steps=steps)
     assert events(folder, "oom")[0]["step"] == 0
-    expected, found = (np.concatenate([value.ravel() for value in kept.values]) for kept in (whole, in_pieces))
+    expected, found = (np.concatenate([value.ravel() for value in kept.values]) for kept in (whole, splitting))
     assert np.linalg.norm(found - expected) < 1e-4 * np.linalg.norm(expected)
     return guard
 

@@ -161,7 +161,7 @@ def test_other_errors_pass_untouched(tmp_path, error):
         ("CUDA error: an illegal memory access was encountered", "not_oom", "no memory problem"),
         ("NCCL error. Last error: Failed to CUDA calloc 4194304 bytes", "outside_allocator", "Not tried again"),
         ("CUDA out of memory. Tried to allocate 17179869183.50 GiB", "unknown", "nothing is learned"),
-        ("cuFFT error: CUFFT_INTERNAL_ERROR", "unknown", "the card was not full"),
+        ("cuFFT error: CUFFT_INTERNAL_ERROR", "unknown", "the GPU was not full"),
         ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 99 bytes", "host", "RAM"),
     ],
 )

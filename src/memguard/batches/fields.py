@@ -171,7 +171,7 @@ class Fields:
 
 
 def _build(path: Path, node: Any, values: Mapping[Path, Any], parents: set[Path]) -> Any:
-    # Not a closure: one that calls itself is a cycle, and would hold the piece's memory until the collector runs.
+    # Not a closure: one that calls itself is a cycle, and would hold the micro-batch's memory until the collector runs.
     if path in parents:
         return rebuild(node, {key: _build((*path, key), child, values, parents) for key, child in children(node)})
     return values[path] if path in values else copy_batch(node)

@@ -30,7 +30,7 @@ class Layout(ABC):
 
 
 class Reader(Protocol):
-    """One batch, whose layout is worked out once for all the pieces that are taken from it."""
+    """One batch, whose layout is worked out once for all the micro-batches that are taken from it."""
 
     def examples(self) -> list[Example]: ...
 

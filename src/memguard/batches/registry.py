@@ -34,7 +34,7 @@ def layout_of(batch: Any) -> Layout:
 
 
 def reader_of(batch: Any) -> Reader:
-    """For taking many pieces from ``batch``, which must not be edited meanwhile."""
+    """For taking many micro-batches from ``batch``, which must not be edited meanwhile."""
     layout = layout_of(batch)
     return layout.reader(batch) if isinstance(layout, ReadingLayout) else _Asking(layout, batch)
 
@@ -74,7 +74,7 @@ def take(batch: Any, rows: Sequence[int]) -> Any:
 def split_batch(batch: Any, pieces: int) -> list[Any]:
     """Cut ``batch`` into ``pieces`` trimmed batches of near-equal size, or into single examples if it has fewer.
 
-    Examples of like length go together, the longest into the first piece. Within a piece they keep their order.
+    Examples of like length go together, the longest into the first micro-batch. Within a micro-batch they keep their order.
     """
     if isinstance(pieces, bool) or not isinstance(pieces, Integral) or pieces < 1:
         raise ValueError(f"pieces={pieces!r} is not accepted. Give a whole number, 1 or more.")

@@ -40,7 +40,7 @@ class Ruler:
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    """Where each row's data lies on one axis of a tensor. A piece keeps from the least start to the greatest end."""
+    """Where each row's data lies on one axis of a tensor. A micro-batch keeps from the least start to the greatest end."""
 
     axis: int
     starts: Ints
@@ -52,7 +52,7 @@ class Span:
         return cls(axis, np.zeros_like(lengths), lengths, lengths)
 
     def kept(self, rows: list[int], trims_start: bool) -> tuple[int, int]:
-        """The start and the length of what a piece of ``rows`` keeps."""
+        """The start and the length of what a micro-batch of ``rows`` keeps."""
         start = int(self.starts[rows].min()) if trims_start else 0
         return start, int(self.ends[rows].max()) - start
 

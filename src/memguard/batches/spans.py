@@ -1,4 +1,4 @@
-"""Which lengths belong to which axis of which tensor, and so how far a piece may be trimmed.
+"""Which lengths belong to which axis of which tensor, and so how far a micro-batch may be trimmed.
 
 Leaving padding on is harmless and cutting data off is not, so every doubt ends in a wider span or in none.
 """

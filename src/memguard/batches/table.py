@@ -189,7 +189,7 @@ class Table:
         return torch.cat([parts[row] for row in rows]).requires_grad_(field.data.requires_grad)
 
     def _recount(self, rows: list[int], trims_start: bool) -> dict[Path, Any]:
-        """The numbers that describe the whole batch, for a piece of it."""
+        """The numbers that describe the whole batch, for a micro-batch of it."""
         values = {}
         for path, number in self._fields.numbers.items():
             if path and (count := self._recounted(path, number, rows, trims_start)) is not None:

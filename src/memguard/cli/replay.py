@@ -34,7 +34,7 @@ def replay(
     model: Annotated[
         str, typer.Option(help="pkg.module:factory or file.py:factory. It takes nothing and returns a LightningModule.")
     ],
-    memory_limit: Annotated[str | None, typer.Option(help="A size or a card. By default, the dump's capacity.")] = None,
+    memory_limit: Annotated[str | None, typer.Option(help="A size or a GPU. By default, the dump's capacity.")] = None,
     precision: Annotated[str | None, typer.Option(help="Such as bf16-mixed. By default, the run's.")] = None,
     accumulate: Annotated[bool, typer.Option("--accumulate", help="As if the run accumulated gradients.")] = False,
     traceback: Annotated[bool, typer.Option("--traceback", help="Show where an error in the model arose.")] = False,

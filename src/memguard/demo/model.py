@@ -37,7 +37,7 @@ class SmallTransducer(pl.LightningModule):
         frame_lens = -(-supervisions["num_frames"] // _STRIDE)
 
         # Lhotse pads with the logarithm of silence, and the convolution with zeros. They must agree for a batch's
-        # pieces, which are padded less, to have the loss of the whole.
+        # micro-batches, which are padded less, to have the loss of the whole.
         is_speech = torch.arange(batch["inputs"].shape[1], device=self.device) < supervisions["num_frames"][:, None]
         encoded = self.encode(batch["inputs"].mT * is_speech[:, None]).mT.contiguous()
         predicted = self.predict(pad(tokens, (1, 0), value=BLANK))

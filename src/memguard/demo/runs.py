@@ -65,7 +65,7 @@ def measure_limit(cuts: CutSet, device: torch.device) -> int:
             model.training_step(model.transfer_batch_to_device(half, device, 0), 0)["loss"].backward()
             optimizer.step()
         reading = meter.read()
-        return reading.peak_allocated_bytes + meter.card(reading.reserved_bytes).outside_bytes
+        return reading.peak_allocated_bytes + meter.gpu(reading.reserved_bytes).outside_bytes
 
 
 def train_unguarded(cuts: CutSet, device: torch.device, limit_bytes: int) -> tuple[int, str] | None:

@@ -78,7 +78,7 @@ def _account(figures: Figures, requested: int, capacity: int, allocated: int) ->
         return Diagnosis(
             "fragmentation",
             f"{state}, while {format_bytes(idle)} ({idle / capacity:.0%} of the device) lay idle in torch's cache, "
-            "in pieces too small to use.",
+            "in blocks too small to use.",
             "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. If it is set already, lower the batch size.",
         )
     return Diagnosis(

@@ -1,4 +1,4 @@
-"""Why a step ran out of memory, from the card's figures, the batch and the run so far."""
+"""Why a step ran out of memory, from the GPU's figures, the batch and the run so far."""
 
 from statistics import median
 
@@ -14,7 +14,7 @@ from memguard.formats.causes import Diagnosis
 from memguard.formats.incident import Footprint, Incident, PastStep
 from memguard.units import GIB, format_bytes
 
-# Shares of the card from which something is worth blaming.
+# Shares of the GPU from which something is worth blaming.
 _LEAK_SHARE, _FOREIGN_SHARE, _IDLE_SHARE = 0.05, 0.1, 0.08
 _SMALL_LEAK_SHARE = 0.01  # Enough, if a batch as large has fitted before.
 _USUAL_OUTSIDE_BYTES = 2 * GIB
@@ -43,12 +43,12 @@ def diagnose(incident: Incident, *, is_hopeless: bool = False) -> Diagnosis:
 def static_diagnosis(footprint: Footprint, capacity_bytes: int, outside_bytes: int, lead: str = "") -> Diagnosis:
     left_bytes = capacity_bytes - outside_bytes - footprint.total_bytes
     verdict = f"leaves {format_bytes(left_bytes)}" if left_bytes > 0 else f"is {format_bytes(-left_bytes)} too much"
-    evidence = f"{lead}{footprint}, which {verdict} on a card of {format_bytes(capacity_bytes)}."
+    evidence = f"{lead}{footprint}, which {verdict} on a GPU of {format_bytes(capacity_bytes)}."
     if footprint.total_bytes < (capacity_bytes - outside_bytes) / 2:
-        remedy = "Use activation checkpointing, mixed precision, shorter examples or a larger card."
+        remedy = "Use activation checkpointing, mixed precision, shorter examples or a larger GPU."
     else:
         remedy = (
-            f"Shard the model over {footprint.cards_needed(capacity_bytes - outside_bytes)} or more such cards (FSDP "
+            f"Shard the model over {footprint.gpus_needed(capacity_bytes - outside_bytes)} or more such GPUs (FSDP "
             "or DeepSpeed), train fewer parameters, or use an optimizer with less state."
         )
     return Diagnosis("static", evidence, f"No batch size cures this. {remedy}")
@@ -105,8 +105,8 @@ def _crowded_out(incident: Incident) -> Diagnosis | None:
             _FOREIGN_SHARE,
             Diagnosis(
                 "other_process",
-                f"other processes hold {format_bytes(memory.other_process_bytes)} of the card's {capacity}.",
-                "Find them with nvidia-smi, and check that each rank has a card of its own.",
+                f"other processes hold {format_bytes(memory.other_process_bytes)} of the GPU's {capacity}.",
+                "Find them with nvidia-smi, and check that each rank has a GPU of its own.",
             ),
         ),
         (
@@ -114,7 +114,7 @@ def _crowded_out(incident: Incident) -> Diagnosis | None:
             _FOREIGN_SHARE,
             Diagnosis(
                 "outside_allocator" if memory.attributed else "unknown",
-                f"{format_bytes(memory.outside_bytes)} of the card's {capacity} is held outside torch's allocator"
+                f"{format_bytes(memory.outside_bytes)} of the GPU's {capacity} is held outside torch's allocator"
                 + (", by this process." if memory.attributed else ". Without NVML it is not known by whom."),
                 "Look for a library that allocates for itself, such as NCCL, cuFFT's plan cache, CuPy or JAX.",
                 candidates=() if memory.attributed else ("other_process", "outside_allocator"),
@@ -138,7 +138,7 @@ def _fragmentation(incident: Incident) -> Diagnosis | None:
     return Diagnosis(
         "fragmentation",
         f"{format_bytes(memory.requested_bytes)} was requested while {format_bytes(idle_bytes)} lay idle in torch's "
-        "cache, in pieces too small to use.",
+        "cache, in blocks too small to use.",
         'Use allocator="auto" or PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or lower memory_fraction.',
     )
 

@@ -8,7 +8,7 @@ from memguard.formats.causes import Diagnosis
 from memguard.formats.incident import Incident
 from memguard.units import format_bytes
 
-_RISE_SHARE, _HOARD_SHARE = 0.001, 0.25  # Of the card.
+_RISE_SHARE, _HOARD_SHARE = 0.001, 0.25  # Of the GPU.
 FIND_THE_LEAK = (
     "Look for tensors kept from step to step, such as a list of losses or outputs, or a metric that is never reset. "
     "Detach them, and move them to the CPU."
@@ -37,13 +37,13 @@ def risen_bytes(incident: Incident) -> int:
 
 
 def hoard(incident: Incident, is_hopeless: bool) -> Diagnosis | None:
-    """Ordinary examples fail alone, and what fills the card is neither they nor the model."""
+    """Ordinary examples fail alone, and what fills the GPU is neither they nor the model."""
     memory, kept_bytes = incident.memory, _kept_bytes(incident)
     fail_alone = is_hopeless or any(is_ordinary(incident, row) for row in incident.failed_alone)
     if not fail_alone or kept_bytes < _HOARD_SHARE * memory.capacity_bytes:
         return None
     evidence = (
-        f"{format_bytes(kept_bytes)} of the card's {format_bytes(memory.capacity_bytes)} is held between steps, "
+        f"{format_bytes(kept_bytes)} of the GPU's {format_bytes(memory.capacity_bytes)} is held between steps, "
         "beyond the weights, gradients and optimizer state."
     )
     has_risen = incident.history and memory.resting_bytes - incident.history[0].resting_bytes > kept_bytes / 2

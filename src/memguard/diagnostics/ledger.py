@@ -13,10 +13,10 @@ MAX_SIGNATURES = 10_000
 class Stats:
     """This rank's counts."""
 
-    #: Training batches, whether whole or in pieces.
+    #: Training batches, whether whole or in micro-batches.
     steps: int = 0
     ooms: int = 0
-    #: Batches run in pieces, after an OOM or ahead of one.
+    #: Batches run in micro-batches, after an OOM or ahead of one.
     splits: int = 0
     skipped_examples: int = 0
     peak_allocated_bytes: int = 0
@@ -61,13 +61,13 @@ class StepRecord:
 
     @property
     def share(self) -> float:
-        """How full the card was at the peak, counting all that was on it but the allocator's idle cache."""
+        """How full the GPU was at the peak, counting all that was on it but the allocator's idle cache."""
         return (self.peak_allocated_bytes + self.outside_bytes + self.other_process_bytes) / self.capacity_bytes
 
 
 @dataclass(slots=True)
 class SignatureRow:
-    """The highest peaks of the batches with one signature. For a batch that was split, they are its pieces'."""
+    """The highest peaks of the batches with one signature. For a batch that was split, they are its micro-batches'."""
 
     signature: Signature
     steps: int = 0

@@ -11,7 +11,7 @@ from memguard.units import format_bytes
 
 _SETTLE_STEPS = 3  # A level is the least over this many steps, or over a round of accumulation, so blips do not count.
 _WARM_UP_STEPS, _RECENT_STEPS = 20, 50
-# Shares of the card.
+# Shares of the GPU.
 _RISE, _JUMP, _LARGE_JUMP, _LEAK = 0.002, 0.02, 0.05, 0.01
 _FAR_LONGER = 1.5
 _UNEVEN = 4  # Three rises are a leak, unless their gaps or their sizes differ by more than this factor.

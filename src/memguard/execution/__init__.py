@@ -1,1 +1,1 @@
-"""Running one batch as pieces, with the gradient of the whole."""
+"""Running one batch as micro-batches, with the gradient of the whole."""

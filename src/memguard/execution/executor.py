@@ -1,4 +1,4 @@
-"""Running one batch: whole if it fits, and otherwise in pieces that add up to it."""
+"""Running one batch: whole if it fits, and otherwise in micro-batches that add up to it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +12,7 @@ from memguard.errors import MemGuardError, UnknownLayoutError
 from memguard.execution.gauge import Failure, Gauge
 from memguard.execution.job import Job, Listener, Work
 from memguard.execution.merge import Result
-from memguard.execution.microbatches import Part, Splitter
+from memguard.execution.microbatches import Microbatch, Splitter
 from memguard.execution.optimizer import size_of
 from memguard.execution.outputs import park
 from memguard.execution.probe import probe
@@ -22,12 +22,14 @@ from memguard.execution.sync import TALKS, Alone
 
 T = TypeVar("T")
 
-_IN_A_GRAPH = "the batch comes out of trained layers, which its pieces could not train. Run those inside the step."
+_IN_A_GRAPH = (
+    "the batch comes out of trained layers, which its micro-batches could not train. Run those inside the step."
+)
 
 
 class Runner:
     """A failure in backward leaves gradients half added up, with no way to tell how far. So they are cleared, and all
-    that went into them is run again: the batch's earlier pieces, and the earlier batches of an accumulation.
+    that went into them is run again: the batch's earlier micro-batches, and the earlier batches of an accumulation.
     """
 
     def __init__(
@@ -59,7 +61,7 @@ class Runner:
                 job.failed_rows = {(0,)} if is_single else set()
                 self._open(job, failure, listener)
             work.zero_grad()
-            with self._peers.in_pieces(has_backward=work.has_backward), self._rollback.in_pieces():
+            with self._peers.splitting(has_backward=work.has_backward), self._rollback.splitting():
                 self._run_pieces(job, failure, listener)
             job.is_mixed = bool(job.skipped) and self._peers.has_sent_gradients
         return job
@@ -152,7 +154,7 @@ class Runner:
             self._peers.check_is_silent()
             if isinstance(outcome, Result) and (outcome.loss is not None or not self._trains):
                 job.results.append(outcome)
-                listener.on_piece()
+                listener.on_microbatch()
                 continue
             count = len(job.parts)
             if isinstance(outcome, Failure):
@@ -192,7 +194,7 @@ class Runner:
         assert job.whole is not None
         return self._reduction.shares(job.whole, job.parts, job.skipped + job.declined)
 
-    def _run_part(self, job: Job, part: Part, share: float) -> Result:
+    def _run_part(self, job: Job, part: Microbatch, share: float) -> Result:
         piece = part.build()
         signature, piece_bytes = self._splitter.signature(piece), size_of(tensors_in(piece))
         with self._peers.forward():
@@ -201,9 +203,9 @@ class Runner:
             if job.work.has_backward and result.loss is not None and share:
                 self._gauge.phase = "backward"
                 job.work.backward(job.work.before_backward(result.loss * share))
-        self._gauge.close_piece(signature, piece_bytes)
+        self._gauge.close_microbatch(signature, piece_bytes)
         return park(
-            replace(result.detached(), rows=part.rows), self._gauge.meter, self._gauge.budget.card.capacity_bytes
+            replace(result.detached(), rows=part.rows), self._gauge.meter, self._gauge.budget.gpu.capacity_bytes
         )
 
     def _attempt(self, run: Callable[[], T], signature: Signature | None, *, is_whole: bool = False) -> T | Failure:
@@ -227,18 +229,18 @@ class Runner:
             self._gauge.learn_from(failure, signature)
         listener.on_failure(failure, job.batch)
 
-    def _divide(self, part: Part, *, has_failed: bool) -> list[Part]:
+    def _divide(self, part: Microbatch, *, has_failed: bool) -> list[Microbatch]:
         if len(part.rows) == 1:
             return [part]
-        parts = self._splitter.divide(part, *self._gauge.piece_limit(part.signature, has_failed=has_failed))
+        parts = self._splitter.divide(part, *self._gauge.microbatch_limit(part.signature, has_failed=has_failed))
         if not self._trains and len({len(piece.rows) for piece in parts}) == 1 and len(parts[-1].rows) > 1:
-            # Only pieces of different sizes show which of their outputs have a row for each example.
+            # Only micro-batches of different sizes show which of their outputs have a row for each example.
             parts[-1:] = self._splitter.divide(parts[-1], lambda size: size.batch_size, len(parts[-1].rows) - 1)
         return parts
 
-    def _redivide(self, parts: list[Part]) -> list[Part]:
+    def _redivide(self, parts: list[Microbatch]) -> list[Microbatch]:
         """The first has just failed. The others that cost as much would fail too."""
-        cost, _ = self._gauge.piece_limit(parts[0].signature, has_failed=True)
+        cost, _ = self._gauge.microbatch_limit(parts[0].signature, has_failed=True)
         failed_cost = cost(parts[0].signature)
         with self._gauge.meter.unwatched():
             return [

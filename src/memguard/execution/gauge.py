@@ -26,7 +26,7 @@ _GUESS = Fit(slopes=(0.0, 1.0, 0.0, 0.0, 0.02, 0.0))
 
 @dataclass(frozen=True)
 class Failure:
-    """A memory error, or one that is taken for it, and the card as it was then."""
+    """A memory error, or one that is taken for it, and the GPU as it was then."""
 
     exception: Exception
     kind: ErrorKind
@@ -43,7 +43,7 @@ class Gauge:
         self.meter = meter
         self.model = MemoryModel()
         self._opening = meter.read()
-        self.budget = Budget(fraction, meter.card(self._opening.reserved_bytes))
+        self.budget = Budget(fraction, meter.gpu(self._opening.reserved_bytes))
         self.phase = "forward"
         #: The highest peaks of the step's phases that succeeded, and whether the step is a usual one to learn from.
         self.batch_peak_bytes = self.optimizer_peak_bytes = self.peak_reserved_bytes = 0
@@ -55,10 +55,10 @@ class Gauge:
         self._attempt_start_bytes = self._graph_mark = 0
         self._is_untried = self._is_mend_due = self._is_cache_unfit = False
         self._may_mend_at, self._mend_wait = 0, _FIRST_MEND_WAIT
-        #: The whole batch, and any copy of it, which stay on the device while its pieces run.
+        #: The whole batch, and any copy of it, which stay on the device while its micro-batches run.
         self._held_bytes = 0
         self._fit_at_open = Fit()
-        #: Of the step's largest piece: the bytes that were predicted to grow with it, and those that did.
+        #: Of the step's largest micro-batch: the bytes that were predicted to grow with it, and those that did.
         self._largest_piece = (1.0, 0.0)
         self._failed: deque[tuple[int, Signature, int]] = deque(maxlen=64)
 
@@ -75,7 +75,7 @@ class Gauge:
         # Lightning keeps the last step's gradients through forward, but not before the first or after a validation.
         self.is_usual = self._steps > 1 and self._gradient_bytes >= gradient_bytes
         resting_bytes = self.resting_bytes if self.is_usual or self._steps == 1 else self.budget.resting_bytes
-        self.budget.update(self.meter.card(reading.reserved_bytes), resting_bytes)
+        self.budget.update(self.meter.gpu(reading.reserved_bytes), resting_bytes)
         self.model.start_bytes = self.resting_bytes
         self._fit_at_open, self._largest_piece = self.model.fit, (1.0, 0.0)
         self._is_untried = True
@@ -92,8 +92,8 @@ class Gauge:
         self._ooms, self._attempt_start_bytes, self.phase = reading.ooms, reading.allocated_bytes, "forward"
         self._graph_mark = graph_mark()
 
-    def close_piece(self, signature: Signature, piece_bytes: int) -> None:
-        """Learn from a piece as if it had been a batch: with a copy of itself, and without the batch it came from."""
+    def close_microbatch(self, signature: Signature, piece_bytes: int) -> None:
+        """Learn from a micro-batch as if it had been a batch: with a copy of itself, and without the batch it came from."""
         peak_bytes, fit = self._fold().peak_allocated_bytes - self._held_bytes + piece_bytes, self._fit_at_open
         if self.model.has_usual_steps and (predicted_bytes := fit.batch_bytes(signature)) > self._largest_piece[0]:
             held_bytes = self.resting_bytes + fit.constant_bytes + self.model.fixed_bytes
@@ -101,7 +101,7 @@ class Gauge:
         self.model.observe(signature, max(peak_bytes, 0), rough=True)
 
     def estimate_whole(self, signature: Signature) -> int:
-        """What the batch that has just run in pieces would have needed whole, above resting memory."""
+        """What the batch that has just run in micro-batches would have needed whole, above resting memory."""
         fit, (predicted_bytes, measured_bytes) = self._fit_at_open, self._largest_piece
         if measured_bytes <= 0:
             return round(self.model.fit.step_bytes(signature))
@@ -124,7 +124,7 @@ class Gauge:
         self.retries = reading.retries - self._opening.retries
         if not self.is_usual:  # The optimizer's state may be new, and the plan must not wait a step to hear of it.
             copy_bytes = self._held_bytes - self._batch_bytes
-            self.budget.update(self.meter.card(reading.reserved_bytes), max(self._resting(reading) - copy_bytes, 0))
+            self.budget.update(self.meter.gpu(reading.reserved_bytes), max(self._resting(reading) - copy_bytes, 0))
         if is_whole:
             self.budget.note_step(retried=self.retries > 0)
             self._is_mend_due = self.retries > 0 and self._steps >= self._may_mend_at
@@ -156,12 +156,12 @@ class Gauge:
             for step, failed, room_then in self._failed
         )
 
-    def piece_limit(self, part: Signature, *, has_failed: bool) -> tuple[Cost, float]:
-        """What the pieces of ``part`` cost, and the most that one may. They aim at the budget."""
+    def microbatch_limit(self, part: Signature, *, has_failed: bool) -> tuple[Cost, float]:
+        """What the micro-batches of ``part`` cost, and the most that one may. They aim at the budget."""
         fit, half = self.model.fit, replace(part, batch_size=-(-part.batch_size // 2))
         if not self.model.has_measurements or not any(fit.slopes):
             return _GUESS.batch_bytes, _GUESS.batch_bytes(half)
-        # Unlike a whole batch, a piece runs backward on top of the gradients of those before it.
+        # Unlike a whole batch, a micro-batch runs backward on top of the gradients of those before it.
         fixed_bytes = (
             self._held_bytes + fit.constant_bytes + (self.model.fixed_bytes if self.model.has_usual_steps else 0)
         )
@@ -175,12 +175,12 @@ class Gauge:
     def examine(self, exception: Exception, signature: Signature | None = None) -> Failure | None:
         """Call while ``exception`` is being handled. None if it has nothing to do with memory."""
         kind, reading = classify(exception), self.meter.read()
-        card = self.meter.card(reading.reserved_bytes)
+        gpu = self.meter.gpu(reading.reserved_bytes)
         message = error_text(exception)
         if kind in (ErrorKind.OTHER, ErrorKind.PERHAPS_OOM):
             # torchaudio and k2 hide the allocator's error behind one of their own, but its counter moves.
             is_hidden = reading.ooms > self._ooms and isinstance(exception, RuntimeError)
-            is_full = reading.peak_reserved_bytes > 0.9 * card.usable_bytes
+            is_full = reading.peak_reserved_bytes > 0.9 * gpu.usable_bytes
             if kind is ErrorKind.OTHER and not is_hidden:
                 return None
             if kind is ErrorKind.OTHER:
@@ -193,7 +193,7 @@ class Gauge:
         # By now the frames that failed have let go of some tensors, so the message knows better what was held.
         figures = parse_figures(message)
         memory = MemoryState(
-            **vars(card),
+            **vars(gpu),
             allocated_bytes=figures.allocated_bytes or reading.allocated_bytes,
             reserved_bytes=figures.reserved_bytes or reading.reserved_bytes,
             peak_allocated_bytes=reading.peak_allocated_bytes,
@@ -202,13 +202,13 @@ class Gauge:
             predicted_bytes=self.predict(signature) if self.model.has_usual_steps else None,
             allocator_retries=reading.retries,
         )
-        self.budget.update(card, self.budget.resting_bytes)
+        self.budget.update(gpu, self.budget.resting_bytes)
         frames = "".join(traceback.format_tb(exception.__traceback__))
         record = ErrorRecord(type(exception).__name__, kind.value, message, frames)
         return Failure(exception, kind, self.phase, record, memory, reading.peak_reserved_bytes)
 
     def learn_from(self, failure: Failure, signature: Signature) -> None:
-        """An OOM is a lower bound. A bound far past the card is cut back, or one wild request would bend the fit."""
+        """An OOM is a lower bound. A bound far past the GPU is cut back, or one wild request would bend the fit."""
         needed_bytes = min(failure.memory.needed_bytes, int(1.5 * max(failure.memory.usable_bytes, 0)))
         self.model.observe(signature, needed_bytes, oom=True)
         if not self.model.has_held(signature):
@@ -228,7 +228,7 @@ class Gauge:
             with self.meter.unwatched(), torch.enable_grad():
                 torch.zeros((), requires_grad=True).backward()
         start_bytes = max(self._attempt_start_bytes, self._opening.allocated_bytes)
-        spare_bytes = 2 * self._batch_bytes + self.model.fixed_bytes + self.budget.card.capacity_bytes // 50
+        spare_bytes = 2 * self._batch_bytes + self.model.fixed_bytes + self.budget.gpu.capacity_bytes // 50
         if thoroughly or self.meter.read().allocated_bytes > start_bytes + spare_bytes:
             if self._trained is not None:
                 detach_kept(self._trained, self._graph_mark)

@@ -9,7 +9,7 @@ from torch import Tensor
 from memguard.batches.signature import Signature
 from memguard.execution.gauge import Failure
 from memguard.execution.merge import Result
-from memguard.execution.microbatches import Part
+from memguard.execution.microbatches import Microbatch
 from memguard.execution.rollback import Snapshot
 
 #: Each stage's step.
@@ -42,15 +42,15 @@ class Listener(Protocol):
 
     def on_failure(self, failure: Failure, batch: Any) -> None: ...
 
-    def on_unfit(self, failure: Failure, part: Part, batch: Any) -> None: ...
+    def on_unfit(self, failure: Failure, part: Microbatch, batch: Any) -> None: ...
 
     def on_obstacle(self, failure: Failure | None, reason: str) -> None:
         """The batch cannot be split. After a failure, this must raise."""
 
     def on_reduction(self, finding: str) -> None: ...
 
-    def on_piece(self) -> None:
-        """A piece has fitted."""
+    def on_microbatch(self) -> None:
+        """A micro-batch has fitted."""
 
 
 @dataclass
@@ -63,11 +63,11 @@ class Job:
     #: Buffers, metrics and the module's own settings as the batch found them.
     snapshot: Snapshot
     #: Empty until the batch is split.
-    parts: list[Part] = field(default_factory=list)
-    whole: Part | None = None
+    parts: list[Microbatch] = field(default_factory=list)
+    whole: Microbatch | None = None
     #: Parts that failed even alone, and parts for which the training step returned None.
-    skipped: list[Part] = field(default_factory=list)
-    declined: list[Part] = field(default_factory=list)
+    skipped: list[Microbatch] = field(default_factory=list)
+    declined: list[Microbatch] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     failed_rows: set[tuple[int, ...]] = field(default_factory=set)
     #: Some gradients had gone to other ranks before an example was skipped, and so include it.

@@ -1,4 +1,4 @@
-"""What an attempt gives, and putting the pieces' logged values together as the whole batch would have logged them."""
+"""What an attempt gives, and putting the micro-batches' logged values together as the whole batch would have logged them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -70,7 +70,7 @@ def stand_in_logs(calls: Sequence[LogCall]) -> list[LogCall]:
 def _merge_calls(calls: Sequence[LogCall], results: Sequence[Result]) -> LogCall:
     values, sizes = [call.value for call in calls], [call.options.get("batch_size") for call in calls]
     if not isinstance(values[0], Tensor):
-        return calls[-1]  # A torchmetrics object, which has counted every piece itself.
+        return calls[-1]  # A torchmetrics object, which has counted every micro-batch itself.
     total_size = None if None in sizes else sum(size or 0 for size in sizes)
     reduction = _reduction(calls[0])
     if reduction in ("sum", "max", "min"):

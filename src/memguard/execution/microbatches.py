@@ -16,7 +16,7 @@ Cost = Callable[[Signature], float]
 
 
 @dataclass(frozen=True)
-class Part:
+class Microbatch:
     """Some of a batch's examples. Its tensors are made anew for each attempt, which may then edit them."""
 
     rows: tuple[int, ...]
@@ -56,10 +56,10 @@ class Splitter:
         except UnknownLayoutError:
             return False
 
-    def whole(self, batch: Any) -> Part:
+    def whole(self, batch: Any) -> Microbatch:
         root = cache(partial(reader_of, batch))
         examples = self._examples(batch, root)
-        return Part(tuple(range(len(examples))), examples, partial(copy_batch, batch), root)
+        return Microbatch(tuple(range(len(examples))), examples, partial(copy_batch, batch), root)
 
     def examples(self, batch: Any) -> tuple[Example, ...]:
         return self.whole(batch).examples
@@ -78,7 +78,7 @@ class Splitter:
             raise UnknownLayoutError("signature_fn counts other examples than memguard does. Give split_fn= too.")
         return tuple(Example(signature.frames, signature.tokens) for signature in map(self.signature, singles))
 
-    def divide(self, part: Part, cost: Cost, limit: float) -> list[Part]:
+    def divide(self, part: Microbatch, cost: Cost, limit: float) -> list[Microbatch]:
         """Two or more parts, of like examples, that each cost at most ``limit``. The costliest examples come first."""
         if self.split_fn is not None:
             count = math.ceil(cost(part.signature) / max(limit, 1e-9))
@@ -101,12 +101,12 @@ class Splitter:
             groups[-1].append(groups[-2].pop())
         return [self._select(part, group) for group in groups]
 
-    def singles(self, part: Part) -> list[Part]:
+    def singles(self, part: Microbatch) -> list[Microbatch]:
         if len(part.rows) == 1:
             return [part]
         return [single for piece in self.divide(part, lambda _: 1.0, 0.0) for single in self.singles(piece)]
 
-    def pairs(self, part: Part) -> list[Part]:
+    def pairs(self, part: Microbatch) -> list[Microbatch]:
         """Small parts that each hold short examples of unlike lengths."""
         if self.split_fn is not None:
             return [piece for piece in self._by_split_fn(part, len(part.rows) // 2) if len(piece.rows) > 1]
@@ -117,20 +117,20 @@ class Splitter:
         places.sort(key=lambda place: (examples[place].tokens, examples[place].frames))
         return [self._select(part, [places[i], places[-1 - i]]) for i in range(len(places) // 2)]
 
-    def _select(self, part: Part, places: list[int]) -> Part:
+    def _select(self, part: Microbatch, places: list[int]) -> Microbatch:
         places = sorted(places)
         rows = tuple(part.rows[place] for place in places)
         build = partial(part.root().take, rows, trims_start=self.trims_start)
-        return Part(rows, tuple(part.examples[place] for place in places), build, part.root)
+        return Microbatch(rows, tuple(part.examples[place] for place in places), build, part.root)
 
-    def _by_split_fn(self, part: Part, count: int) -> list[Part]:
+    def _by_split_fn(self, part: Microbatch, count: int) -> list[Microbatch]:
         if count < 2:
             return [part]
         parts, start = [], 0
         for piece in self._split(part.build(), count, len(part.rows)):
             examples = self.examples(piece)
             parts.append(
-                Part(part.rows[start : start + len(examples)], examples, partial(copy_batch, piece), part.root)
+                Microbatch(part.rows[start : start + len(examples)], examples, partial(copy_batch, piece), part.root)
             )
             start += len(examples)
         return parts
@@ -147,7 +147,7 @@ class Splitter:
         sizes = [self.signature(piece).batch_size for piece in pieces]
         if sum(sizes) != size or max(sizes) == size:
             raise MemGuardError(
-                f"split_fn was asked for {count} pieces of a batch of {size}, and returned pieces of {sizes}. "
+                f"split_fn was asked for {count} micro-batches of a batch of {size}, and returned micro-batches of {sizes}. "
                 "It must return two or more that together hold every example once."
             )
         return [piece for piece, piece_size in zip(pieces, sizes, strict=True) if piece_size]

@@ -1,4 +1,4 @@
-"""Putting the pieces' outputs together as the whole batch would have given them."""
+"""Putting the micro-batches' outputs together as the whole batch would have given them."""
 
 import math
 import re
@@ -17,12 +17,12 @@ from memguard.batches.tensors import map_tensors
 from memguard.execution.merge import Result, average
 from memguard.memory.meter import Meter
 
-_LARGE_SHARE = 0.002  # Of the card.
+_LARGE_SHARE = 0.002  # Of the GPU.
 _COUNT_NAME = re.compile("correct|err|count|total", re.IGNORECASE)
 
 
 def park(result: Result, meter: Meter, capacity_bytes: int) -> Result:
-    """Move a piece's large outputs, such as logits, to the host, where they take no room from the later pieces."""
+    """Move a micro-batch's large outputs, such as logits, to the host, where they take no room from the later micro-batches."""
     homes = {}
 
     def to_host(tensor: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def park(result: Result, meter: Meter, capacity_bytes: int) -> Result:
 class Merger:
     """Rows go back in the batch's order, and scalars are averaged.
 
-    What is neither is described to ``on_misfit``, and is the last piece's if that returns.
+    What is neither is described to ``on_misfit``, and is the last micro-batch's if that returns.
     """
 
     def __init__(self, results: Sequence[Result], meter: Meter, on_misfit: Callable[[str], None]) -> None:
@@ -91,7 +91,7 @@ class Merger:
                 for place, item in zip(*pair, strict=True)
             }
             return type(first)(self._back_home(items[place]) for place in range(count))
-        # Pieces are trimmed, so their outputs are too. Zeros make up the difference.
+        # Micro-batches are trimmed, so their outputs are too. Zeros make up the difference.
         shape = count, *map(max, zip(*(value.shape[1:] for value in values), strict=True))
         whole: Any = (
             self._zeros(shape, values) if isinstance(first, Tensor) else np.zeros(shape, np.result_type(*values))
@@ -116,7 +116,7 @@ class Merger:
 
     def _has_room(self, size_bytes: int) -> bool:
         reading = self._meter.read()
-        free_bytes = self._meter.card(reading.reserved_bytes).usable_bytes - reading.allocated_bytes
+        free_bytes = self._meter.gpu(reading.reserved_bytes).usable_bytes - reading.allocated_bytes
         fits = 2 * size_bytes < free_bytes  # The optimizer has yet to step.
         self.has_left_on_host |= not fits
         return fits

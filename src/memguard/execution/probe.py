@@ -6,7 +6,7 @@ from collections import defaultdict
 from torch import Tensor
 
 from memguard.execution.job import Job
-from memguard.execution.microbatches import Part, Splitter
+from memguard.execution.microbatches import Microbatch, Splitter
 from memguard.execution.reduction import LOSS, Reduction, Sample, infer
 from memguard.execution.sync import Alone
 
@@ -29,7 +29,7 @@ def probe(job: Job, splitter: Splitter, peers: Alone, reduction: Reduction) -> s
 
 
 def _sample(
-    job: Job, pairs: list[Part], splitter: Splitter, peers: Alone, *, as_evaluation: bool
+    job: Job, pairs: list[Microbatch], splitter: Splitter, peers: Alone, *, as_evaluation: bool
 ) -> dict[str, list[Sample]]:
     samples: dict[str, list[Sample]] = defaultdict(list)
     with job.work.rehearsal(as_evaluation=as_evaluation):
@@ -44,12 +44,12 @@ def _sample(
     return samples
 
 
-def _values(job: Job, part: Part, peers: Alone) -> dict[str, float]:
+def _values(job: Job, part: Microbatch, peers: Alone) -> dict[str, float]:
     try:
         with peers.forward():
             result = job.work.forward(part.build())
         named = {call.name: call.value for call in result.logs} | {LOSS: result.loss}
-    except Exception:  # It may not fit, or need a graph. If the fault is real, the pieces will raise it.
+    except Exception:  # It may not fit, or need a graph. If the fault is real, the micro-batches will raise it.
         named = {}
     peers.check_is_silent()
     values = {name: float(value) for name, value in named.items() if isinstance(value, Tensor)}

@@ -1,4 +1,4 @@
-"""How much each piece's loss counts towards the whole batch's."""
+"""How much each micro-batch's loss counts towards the whole batch's."""
 
 import math
 from collections import defaultdict
@@ -8,7 +8,7 @@ from typing import Any
 
 from memguard.batches.signature import Example
 from memguard.errors import MemGuardError
-from memguard.execution.microbatches import Part
+from memguard.execution.microbatches import Microbatch
 
 #: What an example weighs in each kind of mean, and its name in a notice. Of kinds that fit alike, the first is taken.
 _MEANS: dict[str, tuple[Callable[[Example], float], str]] = {
@@ -57,7 +57,7 @@ class Reduction:
         self._samples: dict[str, list[Sample]] = defaultdict(list)
         self._logged_kinds: dict[str, str] = {}
 
-    def wants_probe(self, whole: Part) -> bool:
+    def wants_probe(self, whole: Microbatch) -> bool:
         if not self._is_sure or not self._probes_left:
             return self._probes_left > 0
         # Rows of one supervision each cannot tell a mean over rows from one over supervisions.
@@ -96,11 +96,11 @@ class Reduction:
             "the batch does not show, and with those a split batch's gradient is only approximate."
         )
 
-    def logged_shares(self, whole: Part, parts: Sequence[Part]) -> dict[str, list[float]]:
+    def logged_shares(self, whole: Microbatch, parts: Sequence[Microbatch]) -> dict[str, list[float]]:
         """The factor for each part's value, for the logged values whose reduction is known."""
         return {name: _shares(kind, whole, parts) for name, kind in self._logged_kinds.items()}
 
-    def shares(self, whole: Part, parts: Sequence[Part], skipped: Sequence[Part]) -> list[float]:
+    def shares(self, whole: Microbatch, parts: Sequence[Microbatch], skipped: Sequence[Microbatch]) -> list[float]:
         """The factor for each part's loss. The result is the loss of the batch without the skipped examples."""
         if self._weigh_fn is None:
             return _shares(self._kind, whole, parts)
@@ -109,7 +109,7 @@ class Reduction:
         is_count = math.isclose(sum(weights) + left_out, total, rel_tol=1e-4)
         return _divided(weights, total - left_out * is_count)
 
-    def _weigh(self, part: Part) -> float:
+    def _weigh(self, part: Microbatch) -> float:
         assert self._weigh_fn is not None
         weight = float(self._weigh_fn(part.build()))
         if not 0 <= weight < math.inf:
@@ -117,7 +117,7 @@ class Reduction:
         return weight
 
 
-def _shares(kind: str, whole: Part, parts: Sequence[Part]) -> list[float]:
+def _shares(kind: str, whole: Microbatch, parts: Sequence[Microbatch]) -> list[float]:
     if kind == "sum":
         return [1.0] * len(parts)
     has_tokens = any(example.tokens for example in whole.examples)  # In a batch of text alone, they are its frames.

@@ -13,7 +13,7 @@ from memguard.execution.attributes import ListSizes, settings_of, without_trace
 from memguard.patches import Patches
 from memguard.units import MIB
 
-# Buffers are copied at every step while they are small, alone or as a share of the card. Large ones are masks, position
+# Buffers are copied at every step while they are small, alone or as a share of the GPU. Large ones are masks, position
 # tables and frozen weights, and are copied only once they are seen to change.
 _SMALL_BYTES, _SMALL_SHARE = MIB, 0.005
 # What Metric.forward changes besides its states. A failure can strike between its setting and its resetting of these.
@@ -52,7 +52,7 @@ class Rollback:
         return Snapshot(self._module, bindings, copied, self._metrics, lists)
 
     @contextmanager
-    def in_pieces(self) -> Iterator[None]:
+    def splitting(self) -> Iterator[None]:
         """A ``MetricCollection`` ties for good the metrics that agree at its first update, as a few rows' may do."""
         with Patches() as patches:
             for collection in self._collections:

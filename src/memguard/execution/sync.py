@@ -47,7 +47,7 @@ class Alone:
 
     def check_is_silent(self) -> None:
         if self.talks_in_forward:
-            raise MemGuardError(f"memguard cannot run this batch in pieces: {TALKS}")
+            raise MemGuardError(f"memguard cannot run this batch in micro-batches: {TALKS}")
 
     def before_whole_backward(self, loss: Tensor | None) -> Tensor | None:
         return loss
@@ -60,7 +60,7 @@ class Alone:
         return False
 
     @contextmanager
-    def in_pieces(self, *, has_backward: bool) -> Iterator[None]:
+    def splitting(self, *, has_backward: bool) -> Iterator[None]:
         yield
 
     def clear_gradients(self) -> None:
@@ -141,8 +141,8 @@ class DdpPeers(Alone):
         return self._awaited is not None and self._sent_count > 0
 
     @contextmanager
-    def in_pieces(self, *, has_backward: bool) -> Iterator[None]:
-        """The reducer hears nothing of the pieces. At the end it is handed the finished gradients."""
+    def splitting(self, *, has_backward: bool) -> Iterator[None]:
+        """The reducer hears nothing of the micro-batches. At the end it is handed the finished gradients."""
         ddp = self._ddp
         if self._awaited is None:
             yield

@@ -48,9 +48,9 @@ class Dump:
 
     @property
     def culprits(self) -> tuple[int, ...]:
-        """The rows that the diagnosis blames, and those that failed even alone where the card was not to blame."""
-        is_cards_fault = self.diagnosis.cause in _NOT_THE_EXAMPLES or "leak" in self.diagnosis.candidates
-        return tuple(dict.fromkeys((*self.diagnosis.culprits, *(() if is_cards_fault else self.incident.failed_alone))))
+        """The rows that the diagnosis blames, and those that failed even alone where the GPU was not to blame."""
+        is_gpus_fault = self.diagnosis.cause in _NOT_THE_EXAMPLES or "leak" in self.diagnosis.candidates
+        return tuple(dict.fromkeys((*self.diagnosis.culprits, *(() if is_gpus_fault else self.incident.failed_alone))))
 
 
 def dump_document(

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from memguard.batches.signature import Example, Signature
-from memguard.memory.meter import Card
+from memguard.memory.meter import GpuMemory
 from memguard.units import format_bytes
 
 
@@ -20,9 +20,9 @@ class Footprint:
     def total_bytes(self) -> int:
         return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes
 
-    def cards_needed(self, bytes_per_card: float) -> int:
-        """How many cards it takes, fully sharded, to leave a quarter of each for batches."""
-        return max(math.ceil(self.total_bytes / max(0.75 * bytes_per_card, 1)), 2)
+    def gpus_needed(self, bytes_per_gpu: float) -> int:
+        """How many GPUs it takes, fully sharded, to leave a quarter of each for batches."""
+        return max(math.ceil(self.total_bytes / max(0.75 * bytes_per_gpu, 1)), 2)
 
     def __str__(self) -> str:
         return (
@@ -32,8 +32,8 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class MemoryState(Card):
-    """The card when the step failed."""
+class MemoryState(GpuMemory):
+    """The GPU when the step failed."""
 
     allocated_bytes: int = 0
     reserved_bytes: int = 0

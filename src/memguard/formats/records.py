@@ -1,6 +1,6 @@
 """Rebuilding records from a file's plain data, with every field checked against its annotation."""
 
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, asdict, fields, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -40,3 +40,8 @@ def _record(cls: Any, data: dict[str, Any]) -> Any:
         elif field.default is MISSING and field.default_factory is MISSING:
             raise ValueError(f"{field.name} is missing")
     return cls(**values)
+
+
+def stored(record: Any) -> dict[str, Any]:
+    """``record`` as the plain data that a file holds."""
+    return asdict(record)

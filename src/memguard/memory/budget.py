@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from memguard.memory.meter import Card
+from memguard.memory.meter import GpuMemory
 
 _HOLD_STEPS = 32  # Memory that was taken counts as taken for this long, so that a flicker does not move the plan.
 _LEAD_STEPS = 8  # A plan serves batches that are trained about this much later.
@@ -13,26 +13,26 @@ _FIRST_CALM_STEPS = 100
 
 
 class Budget:
-    """``fraction`` of the card, less what is there before a step, and less a share if the allocator struggles."""
+    """``fraction`` of the GPU, less what is there before a step, and less a share if the allocator struggles."""
 
-    def __init__(self, fraction: float, card: Card) -> None:
+    def __init__(self, fraction: float, gpu: GpuMemory) -> None:
         self.fraction = fraction
-        self.card = card
+        self.gpu = gpu
         #: What the model holds between steps, gradients and the batch aside.
         self.resting_bytes = 0
-        #: The share of the card given up to the allocator.
+        #: The share of the GPU given up to the allocator.
         self.backoff = 0.0
         #: The bytes that a leak adds with each batch.
         self.leak_rate = 0.0
-        self._foreign = deque([card.foreign_bytes], maxlen=_HOLD_STEPS)
+        self._foreign = deque([gpu.foreign_bytes], maxlen=_HOLD_STEPS)
         self._resting = deque([0], maxlen=_HOLD_STEPS)
         self._retried: deque[bool] = deque(maxlen=_RETRY_WINDOW)
         self._calm_steps, self._calm_needed = 0, _FIRST_CALM_STEPS
 
     @property
     def target_bytes(self) -> int:
-        """What everything on the card should stay under."""
-        return int(self.card.capacity_bytes * max(self.fraction - self.backoff, self.fraction / 2))
+        """What everything on the GPU should stay under."""
+        return int(self.gpu.capacity_bytes * max(self.fraction - self.backoff, self.fraction / 2))
 
     @property
     def room_bytes(self) -> int:
@@ -47,15 +47,15 @@ class Budget:
     @property
     def hard_room_bytes(self) -> int:
         """What a step cannot pass, above its resting memory."""
-        return self.card.usable_bytes - self.resting_bytes
+        return self.gpu.usable_bytes - self.resting_bytes
 
     def set_accumulation(self, batches: int) -> None:
         """What is held between steps rises through an accumulation, so its highest is remembered for a whole one."""
         self._resting = deque(self._resting, maxlen=max(_HOLD_STEPS, batches + 1))
 
-    def update(self, card: Card, resting_bytes: int) -> None:
-        self.card, self.resting_bytes = card, resting_bytes
-        self._foreign.append(card.foreign_bytes)
+    def update(self, gpu: GpuMemory, resting_bytes: int) -> None:
+        self.gpu, self.resting_bytes = gpu, resting_bytes
+        self._foreign.append(gpu.foreign_bytes)
         self._resting.append(resting_bytes)
 
     def note_step(self, *, retried: bool) -> None:
@@ -70,7 +70,7 @@ class Budget:
             self._calm_needed *= 2  # If the trouble comes back, each try is rarer than the last.
 
     def note_fragmentation(self, needed_bytes: int) -> None:
-        """A step that needed ``needed_bytes`` above resting failed, though the card had that much."""
+        """A step that needed ``needed_bytes`` above resting failed, though the GPU had that much."""
         if needed_bytes <= self.room_bytes:  # Else the batch was too large, or drawn before the last cut.
             self._back_off(_FRAGMENTATION_BACKOFF, _MOST_BACKOFF)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 # The one way to see every operator, backward included. It is documented, but has no public home.
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from memguard.memory.meter import Card, Reading
+from memguard.memory.meter import GpuMemory, Reading
 from memguard.units import format_bytes
 
 _BLOCK_BYTES = 512  # The CUDA allocator's granularity.
@@ -39,8 +39,8 @@ class CpuMeter:
     def reset_peak(self) -> None:
         self._peak_bytes = self._live_bytes
 
-    def card(self, reserved_bytes: int) -> Card:
-        return Card(self._capacity_bytes)
+    def gpu(self, reserved_bytes: int) -> GpuMemory:
+        return GpuMemory(self._capacity_bytes)
 
     def adopt(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from memguard.memory.allocator import expandable_segments, page_mib_for
-from memguard.memory.limits import CARDS
-from memguard.memory.meter import Card, Reading
+from memguard.memory.limits import GPUS
+from memguard.memory.meter import GpuMemory, Reading
 from memguard.memory.nvml import Processes
 from memguard.units import GIB, MIB, format_bytes
 
@@ -17,12 +17,12 @@ from memguard.units import GIB, MIB, format_bytes
 _USUAL_CONTEXT_BYTES = int(1.5 * GIB)
 _NOTABLE_BYTES = 16 * MIB
 # A mended or fitted cache leaves this much of the cap for small tensors.
-# A mended one also leaves this share of the card for NCCL, cuFFT and the like.
+# A mended one also leaves this share of the GPU for NCCL, cuFFT and the like.
 _SPARE_BYTES, _SPARE_SHARE = 512 * MIB, 0.05
 
 
 class CudaMeter:
-    """Reads the caching allocator's counters, and asks the driver and NVML about the rest of the card."""
+    """Reads the caching allocator's counters, and asks the driver and NVML about the rest of the GPU."""
 
     def __init__(self, device: torch.device, limit_bytes: int | None = None, *, tune_allocator: bool = True) -> None:
         self._index = torch.cuda.current_device() if device.index is None else device.index
@@ -34,7 +34,7 @@ class CudaMeter:
         self._is_capped = self._limit_bytes is not None or self._user_share < 1
         self._processes = Processes(str(properties.uuid))
         self._foreign_bytes = -GIB
-        self._card = Card(self._total_bytes)
+        self._gpu = GpuMemory(self._total_bytes)
 
         self._undo = ExitStack()
         self._undo.callback(self._processes.close)
@@ -43,7 +43,7 @@ class CudaMeter:
             self.release_cache()  # The cap holds only for new segments.
         page_mib = page_mib_for(self._total_bytes, self._limit_bytes or int(self._user_share * self._total_bytes))
         self._is_tuned = tune_allocator and self._undo.enter_context(expandable_segments(page_mib))
-        self.card(self.read().reserved_bytes)
+        self.gpu(self.read().reserved_bytes)
 
     def read(self) -> Reading:
         # Five times cheaper than memory_stats() or max_memory_allocated(), which flatten the same dict.
@@ -61,21 +61,21 @@ class CudaMeter:
     def reset_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats(self._index)
 
-    def card(self, reserved_bytes: int) -> Card:
+    def gpu(self, reserved_bytes: int) -> GpuMemory:
         try:
             free_bytes, _ = torch.cuda.mem_get_info(self._index)
         except RuntimeError:  # A dead context. Its dump gets the last figures.
-            return self._card
+            return self._gpu
         foreign_bytes = max(self._total_bytes - free_bytes - reserved_bytes, 0)
         if abs(foreign_bytes - self._foreign_bytes) > _NOTABLE_BYTES:
             self._foreign_bytes = foreign_bytes
-            self._card = self._attribute(foreign_bytes, self._processes.outside_bytes(reserved_bytes))
+            self._gpu = self._attribute(foreign_bytes, self._processes.outside_bytes(reserved_bytes))
             if self._limit_bytes is not None:
-                allowed_bytes = max(self._card.capacity_bytes - self._card.outside_bytes, 0)
+                allowed_bytes = max(self._gpu.capacity_bytes - self._gpu.outside_bytes, 0)
                 torch.cuda.set_per_process_memory_fraction(allowed_bytes / self._total_bytes, self._index)
-        return self._card
+        return self._gpu
 
-    def _attribute(self, foreign_bytes: int, outside_bytes: int | None) -> Card:
+    def _attribute(self, foreign_bytes: int, outside_bytes: int | None) -> GpuMemory:
         attributed = outside_bytes is not None
         if outside_bytes is None:
             outside_bytes = _USUAL_CONTEXT_BYTES if self._is_capped else foreign_bytes
@@ -83,9 +83,9 @@ class CudaMeter:
         capacity_bytes = min(
             self._limit_bytes or self._total_bytes, int(self._user_share * self._total_bytes) + outside_bytes
         )
-        # Other processes fill the part of the card beyond the limit first.
+        # Other processes fill the part of the GPU beyond the limit first.
         other_bytes = max(foreign_bytes - outside_bytes - (self._total_bytes - capacity_bytes), 0)
-        return Card(capacity_bytes, outside_bytes, other_bytes, attributed)
+        return GpuMemory(capacity_bytes, outside_bytes, other_bytes, attributed)
 
     def adopt(self, tensors: Iterable[Tensor]) -> None:
         pass
@@ -112,14 +112,14 @@ class CudaMeter:
     def mend_cache(self) -> None:
         """A cap is held against the whole of a request, even where a segment would grow by a page for it. So under one,
         the allocator retries long before it is full, and each retry leaves holes that bring on the next. A cache that
-        is mapped in one piece up to the cap has no need to grow.
+        is mapped in one range up to the cap has no need to grow.
         """
         if not (self._is_tuned and self._is_capped):
             return
         self.release_cache()
         reserved_bytes = self.read().reserved_bytes
         size_bytes = min(
-            self.card(reserved_bytes).usable_bytes - reserved_bytes - _SPARE_BYTES,
+            self.gpu(reserved_bytes).usable_bytes - reserved_bytes - _SPARE_BYTES,
             torch.cuda.mem_get_info(self._index)[0] - int(_SPARE_SHARE * self._total_bytes),
         )
         self._take(size_bytes)
@@ -131,7 +131,7 @@ class CudaMeter:
         if not self._is_tuned:
             return
         reading = self.read()
-        most_bytes = self.card(reading.reserved_bytes).usable_bytes - _SPARE_BYTES
+        most_bytes = self.gpu(reading.reserved_bytes).usable_bytes - _SPARE_BYTES
         size_bytes = min(size_bytes, most_bytes - reading.allocated_bytes)
         if reading.reserved_bytes > most_bytes:
             kept = self._take(size_bytes)
@@ -143,7 +143,7 @@ class CudaMeter:
     def _take(self, size_bytes: int) -> Tensor | None:
         try:
             return torch.empty(max(size_bytes, 0), dtype=torch.uint8, device=torch.device("cuda", self._index))
-        except torch.OutOfMemoryError:  # A neighbour was quicker, or the free memory is in pieces.
+        except torch.OutOfMemoryError:  # A neighbour was quicker, or the free memory is fragmented.
             return None
 
     def record_history(self) -> None:
@@ -181,9 +181,9 @@ class _Stopwatch:
 def _checked_limit(limit_bytes: int | None, total_bytes: int, name: str) -> int | None:
     if limit_bytes is None or limit_bytes <= total_bytes:
         return limit_bytes
-    if limit_bytes in CARDS.values() and limit_bytes < 1.02 * total_bytes:  # Cards of one name differ a little.
+    if limit_bytes in GPUS.values() and limit_bytes < 1.02 * total_bytes:  # GPUs of one name differ a little.
         return total_bytes
     raise ValueError(
-        f"memory_limit is {format_bytes(limit_bytes)}, more than the {format_bytes(total_bytes)} of this card "
-        f"({name}). Lower it, or leave it out to use the whole card."
+        f"memory_limit is {format_bytes(limit_bytes)}, more than the {format_bytes(total_bytes)} of this GPU "
+        f"({name}). Lower it, or leave it out to use the whole GPU."
     )

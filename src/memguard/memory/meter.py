@@ -22,7 +22,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuMemory:
     """The device as a whole, or the part of it that ``memory_limit`` leaves."""
 
     capacity_bytes: int
@@ -59,7 +59,7 @@ class Meter(Protocol):
 
     def reset_peak(self) -> None: ...
 
-    def card(self, reserved_bytes: int) -> Card:
+    def gpu(self, reserved_bytes: int) -> GpuMemory:
         """Who holds the device's memory, given that the allocator holds ``reserved_bytes``."""
 
     def adopt(self, tensors: Iterable["Tensor"]) -> None:

@@ -107,7 +107,7 @@ class MemoryModel:
             start_bytes: What was allocated when the step began. By default, as in the step before.
             optimizer_peak_bytes: The peak of the optimizer's phase, if it was measured apart.
             oom: The step failed, so ``peak_bytes`` is only a lower bound.
-            rough: The step was not a usual one (the first, or a piece of a batch), so it counts for little.
+            rough: The step was not a usual one (the first, or a micro-batch of a batch), so it counts for little.
         """
         if peak_bytes < 0 or signature.batch_size < 1:
             raise ValueError(f"Cannot learn from a peak of {peak_bytes} bytes for a batch of {signature}.")
@@ -210,7 +210,7 @@ class MemoryModel:
             return
         if new.signature.tokens > _ODD_TOKENS * median(old.signature.tokens for old in near):
             return
-        # Pieces, which are all there is once no batch fits whole, run on top of the gradients of other pieces.
+        # Micro-batches, which are all there is once no batch fits whole, run on top of the gradients of other micro-batches.
         miss = (new.step_bytes - new.rough * self.fixed_bytes) / max(self._fit.step_bytes(new.signature), 1)
         change = miss / median(old.step_bytes / max(self._fit.step_bytes(old.signature), 1) for old in near)
         if new.rough and change < 1.25:

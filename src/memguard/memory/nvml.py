@@ -1,4 +1,4 @@
-"""Telling this process's share of a card from other processes'."""
+"""Telling this process's share of a GPU from other processes'."""
 
 import os
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import pynvml
 
 
 class Processes:
-    """The processes on one card. NVML may be missing or refuse to answer; then nothing is known."""
+    """The processes on one GPU. NVML may be missing or refuse to answer; then nothing is known."""
 
     def __init__(self, uuid: str) -> None:
         self._handle = None
@@ -22,7 +22,7 @@ class Processes:
     def outside_bytes(self, reserved_bytes: int) -> int | None:
         """What this process holds beyond its allocator's ``reserved_bytes``.
 
-        The rest of the card's use is then others'. Their own entries would not do: they change between two calls, and
+        The rest of the GPU's use is then others'. Their own entries would not do: they change between two calls, and
         NVML does not list the processes of other containers.
         """
         if self._handle is None:

@@ -95,8 +95,8 @@ class Planner:
         reach_frames, reach_size = self._reach(observations) if is_growing else (np.inf * cost_bytes, np.inf)
 
         is_trusted = self._sets_aside and sum(not observation.rough for observation in observations) >= 2 * _YOUNG_STEPS
-        # Neighbours come and go, so an example is unfit only if it would be with the card to itself.
-        alone_bytes = self._budget.hard_room_bytes + self._budget.card.other_process_bytes - fit.constant_bytes
+        # Neighbours come and go, so an example is unfit only if it would be with the GPU to itself.
+        alone_bytes = self._budget.hard_room_bytes + self._budget.gpu.other_process_bytes - fit.constant_bytes
         return Proposal(
             sizes=limit_bytes / cost_bytes,
             slack=np.array([bucket not in self._over for bucket in range(len(self.buckets))], dtype=np.float64),
@@ -197,7 +197,7 @@ class Planner:
         """How large a batch can get without trusting the model.
 
         A batch that is at most k times a measured one in every term needs at most k times its memory. So k is held to
-        what the card could take, which is what protects a model whose first batches hide under its gradients.
+        what the GPU could take, which is what protects a model whose first batches hide under its gradients.
         """
         measured = np.array([observation.to_row()[:4] for observation in observations], dtype=np.float64)
         factors = np.minimum(self._safe_bytes / measured[:, 3], 4.0)
@@ -231,9 +231,9 @@ class Planner:
             recent.clear()
 
     def _read_conditions(self) -> dict[Reason, float]:
-        """What the plan depends on besides the batches, as shares of the card."""
+        """What the plan depends on besides the batches, as shares of the GPU."""
         budget = self._budget
-        capacity_bytes, (foreign_bytes, resting_bytes) = budget.card.capacity_bytes, budget.taken_bytes
+        capacity_bytes, (foreign_bytes, resting_bytes) = budget.gpu.capacity_bytes, budget.taken_bytes
         return {
             Reason.OTHER_PROCESS: foreign_bytes / capacity_bytes,
             Reason.RESTING_MEMORY: resting_bytes / capacity_bytes,

@@ -44,7 +44,7 @@ def stand_in_for(sampler: DynamicBucketingSampler, *, keep_sizes: bool) -> Memor
         world_size=sampler.world_size,
         rank=sampler.rank,
     )
-    stand_in.feed.recipe = replace(stand_in.feed.recipe, ceiling=ceiling if keep_sizes else Ceiling())
+    stand_in.feed.config = replace(stand_in.feed.config, ceiling=ceiling if keep_sizes else Ceiling())
     stand_in.set_epoch(sampler.epoch)
     # filter() and map() keep their arguments under these names, and offer no way to read them back.
     stand_in.filter(sampler._filter_fn)

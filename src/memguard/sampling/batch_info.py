@@ -10,7 +10,7 @@ from torch.utils.data._utils.pin_memory import pin_memory  # What the DataLoader
 from memguard.batches.containers import Kind, children, kind, rebuild
 from memguard.batches.signature import Example
 from memguard.sampling.feed import Feed
-from memguard.sampling.stream import Draw
+from memguard.sampling.stream import BatchInfo
 
 
 class HasFeed(Protocol):
@@ -18,13 +18,13 @@ class HasFeed(Protocol):
 
 
 @dataclass(frozen=True)
-class Parcel:
+class BatchWithInfo:
     batch: Any
-    draw: Draw
+    draw: BatchInfo
     set_aside: list[Example]
     worker: int
 
-    def pin_memory(self) -> "Parcel":
+    def pin_memory(self) -> "BatchWithInfo":
         return replace(self, batch=pin_memory(self.batch))
 
 
@@ -34,9 +34,9 @@ def point_at_sampler(dataset: Any) -> None:
         dataset._sampler_iter = dataset.sampler
 
 
-def unpack(batch: Any) -> tuple[Any, Parcel | None]:
+def unpack(batch: Any) -> tuple[Any, BatchWithInfo | None]:
     """Lightning nests a batch as the user nested its DataLoader, as in ``{"speech": loader}``."""
-    if isinstance(batch, Parcel):
+    if isinstance(batch, BatchWithInfo):
         return batch.batch, batch
     if kind(batch) in (Kind.MAPPING, Kind.SEQUENCE) and len(batch) == 1:
         ((key, child),) = children(batch)
@@ -47,15 +47,15 @@ def unpack(batch: Any) -> tuple[Any, Parcel | None]:
 
 
 @dataclass(frozen=True)
-class PackParcel:
+class CollateWithInfo:
     """A ``collate_fn``. It travels to a worker together with the dataset, so ``sampler`` is that worker's copy."""
 
     collate_fn: Callable[[Any], Any]
     sampler: HasFeed
 
-    def __call__(self, batch: Any) -> Parcel:
+    def __call__(self, batch: Any) -> BatchWithInfo:
         feed, worker = self.sampler.feed, get_worker_info()
         draw = feed.draws.pop()
         feed.draws.clear()
         set_aside, feed.set_aside = feed.set_aside, []
-        return Parcel(self.collate_fn(batch), draw, set_aside, worker.id if worker else 0)
+        return BatchWithInfo(self.collate_fn(batch), draw, set_aside, worker.id if worker else 0)

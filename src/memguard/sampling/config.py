@@ -28,7 +28,7 @@ class Source(Ruler[T], Protocol[T]):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SamplerConfig:
     """A sampler's arguments, in the packer's units."""
 
     #: The sampler's class and its ceiling's argument, for messages.

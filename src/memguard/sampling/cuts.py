@@ -15,7 +15,7 @@ from lhotse.dataset.sampling.base import CutSampler, attach_dataloading_info, ma
 from lhotse.utils import Seconds
 
 from memguard.planning.plan import UNLIMITED, Ceiling, read_plan
-from memguard.sampling.config import Recipe
+from memguard.sampling.config import SamplerConfig
 from memguard.sampling.feed import Feed
 from memguard.sampling.lazy_shuffles import LazyShuffles
 from memguard.sampling.shuffling import shuffled_indices
@@ -84,7 +84,7 @@ class MemoryBucketingSampler(CutSampler):  # type: ignore[misc]
             raise TypeError(f"tokens_fn={tokens_fn!r} is not accepted. Give a function from a cut to its token count.")
         if seed not in ("randomized", "trng"):
             seed = whole_number("seed", seed, least=0)
-        recipe = Recipe(
+        config = SamplerConfig(
             name=type(self).__name__,
             ceiling_name="max_duration",
             settings=Settings(shuffle, drop_last, sync_buckets),
@@ -104,10 +104,10 @@ class MemoryBucketingSampler(CutSampler):  # type: ignore[misc]
         #: A tuple, as in Lhotse's samplers: ``IterableDatasetWrapper`` passes the epoch on through it.
         self.cuts = (cuts if isinstance(cuts, CutSet) else CutSet(cuts),)
         self.tokens_fn = tokens_fn or count_characters
-        self.feed: Feed[Cut] = Feed(_CutSource(self), recipe)
-        if recipe.world_size is not None:
-            self.world_size, self.rank = recipe.world_size, recipe.rank or 0
-            if recipe.rank is not None:
+        self.feed: Feed[Cut] = Feed(_CutSource(self), config)
+        if config.world_size is not None:
+            self.world_size, self.rank = config.world_size, config.rank or 0
+            if config.rank is not None:
                 self.feed.placement()
 
     @property
@@ -146,7 +146,7 @@ class MemoryBucketingSampler(CutSampler):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """The plan, and the place after the last batch drawn. Under a guard, the Trainer's checkpoint has both."""
-        return self.feed.state_dict(self.feed.cursor)
+        return self.feed.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.feed.load_state_dict(state_dict)

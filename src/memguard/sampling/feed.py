@@ -17,11 +17,11 @@ from memguard.batches.signature import Example
 from memguard.errors import FileFormatError, MemGuardError
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import Ceiling, Plan
-from memguard.sampling.config import Recipe, Source
+from memguard.sampling.config import SamplerConfig, Source
 from memguard.sampling.cursor import Cursor
 from memguard.sampling.lookback import Drawn, Lookback
-from memguard.sampling.plan_file import Board
-from memguard.sampling.stream import Draw, Stream, StreamChangedError
+from memguard.sampling.plan_file import PlanFile
+from memguard.sampling.stream import BatchInfo, Stream, StreamChangedError
 
 T = TypeVar("T")
 
@@ -31,13 +31,13 @@ _LEAST_BUFFER, _MOST_BUFFER, _BUFFER_SECONDS = 20_000, 64_000, 70 * 3600
 
 
 class Feed(Generic[T]):
-    def __init__(self, source: Source[T], recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, source: Source[T], config: SamplerConfig) -> None:
+        self.config = config
         self.epoch = 0
         #: Set by the guard where this feed is copied into DataLoader workers.
-        self.board: Board | None = None
+        self.plan_file: PlanFile | None = None
         #: Draws that have not reached the guard yet, and examples that it has not heard were set apart.
-        self.draws: deque[Draw] = deque()
+        self.draws: deque[BatchInfo] = deque()
         self.set_aside: list[Example] = []
         self.is_steered = False
         #: The last batch pads the epoch's last step with an example that another rank has too.
@@ -56,18 +56,18 @@ class Feed(Generic[T]):
 
     @cached_property
     def buckets(self) -> Buckets:
-        recipe = self.recipe
-        lengths = list(map(self._source.measure, islice(self._source.sample(), recipe.sample_size)))
-        edges = recipe.frozen.edges if recipe.frozen else recipe.edges
-        return Buckets.estimate(lengths, recipe.num_buckets, edges, recipe.frames_per_second)
+        config = self.config
+        lengths = list(map(self._source.measure, islice(self._source.sample(), config.sample_size)))
+        edges = config.frozen.edges if config.frozen else config.edges
+        return Buckets.estimate(lengths, config.num_buckets, edges, config.frames_per_second)
 
     @property
     def buffer_size(self) -> int:
         """Short cuts make few, large batches, so it takes more of them to have several token groups a bucket."""
-        recipe = self.recipe
-        if recipe.buffer_size or not recipe.frames_per_second:
-            return recipe.buffer_size or _MOST_BUFFER
-        fitting = _BUFFER_SECONDS * recipe.frames_per_second // self.buckets.mean_frames
+        config = self.config
+        if config.buffer_size or not config.frames_per_second:
+            return config.buffer_size or _MOST_BUFFER
+        fitting = _BUFFER_SECONDS * config.frames_per_second // self.buckets.mean_frames
         return min(max(fitting, _LEAST_BUFFER), _MOST_BUFFER)
 
     @property
@@ -94,10 +94,10 @@ class Feed(Generic[T]):
             found = dist.get_world_size(), dist.get_rank()
         else:
             found = (int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])) if _in_a_launcher() else (1, 0)
-        world_size = self.recipe.world_size or found[0]
-        rank = self.recipe.rank if self.recipe.rank is not None else found[1] if world_size > 1 else 0
+        world_size = self.config.world_size or found[0]
+        rank = self.config.rank if self.config.rank is not None else found[1] if world_size > 1 else 0
         if rank >= world_size:
-            raise ValueError(f"{self.recipe.name} has rank={rank}, which must be below world_size={world_size}.")
+            raise ValueError(f"{self.config.name} has rank={rank}, which must be below world_size={world_size}.")
         return world_size, rank
 
     def steer(self) -> None:
@@ -110,7 +110,7 @@ class Feed(Generic[T]):
     def release(self) -> None:
         """Go on alone, with the last plan."""
         self.is_steered, self.lookback = False, Lookback()
-        self.board = self.anchor = self.is_trainers_pass = None
+        self.plan_file = self.anchor = self.is_trainers_pass = None
         self.draws.clear()
 
     def schedule(self, plan: Plan, step: int = 0) -> None:
@@ -140,8 +140,8 @@ class Feed(Generic[T]):
 
     def start(self) -> None:
         """Begin a pass. A DataLoader may call this twice before it draws."""
-        if self.board is not None and (worker := get_worker_info()) is not None:
-            self._plan, epoch, cursors = self.board.read()
+        if self.plan_file is not None and (worker := get_worker_info()) is not None:
+            self._plan, epoch, cursors = self.plan_file.read()
             self.epoch = max(self.epoch, epoch)
             self._resume_at, self.anchor = None, cursors.get(worker.id)
         self._scheduled.clear()
@@ -169,8 +169,8 @@ class Feed(Generic[T]):
     def _draw(self) -> Drawn[T] | None:
         assert self._stream is not None
         stream = self._stream
-        if self.board is not None and get_worker_info() is not None and self.board.has_news():
-            self.schedule(self.board.read()[0])
+        if self.plan_file is not None and get_worker_info() is not None and self.plan_file.has_news():
+            self.schedule(self.plan_file.read()[0])
         while self._scheduled and self._scheduled[0][0] <= stream.step:
             stream.use(self._scheduled.popleft()[1])
         found, set_aside = stream.draw(), self._account_for_losses(stream)
@@ -180,10 +180,13 @@ class Feed(Generic[T]):
         self._has_ended, self.set_aside = True, self.set_aside + set_aside
         if self.is_steered and stream.step == 0 and get_worker_info() is None:
             # Lightning would go through empty epochs for ever, on its way to max_steps.
-            raise MemGuardError(f"{self.recipe.name} has no examples: its data are empty, or all were left out.")
+            raise MemGuardError(f"{self.config.name} has no examples: its data are empty, or all were left out.")
         return None
 
-    def state_dict(self, cursor: Cursor | None) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
+        return self.state_at(self.cursor)
+
+    def state_at(self, cursor: Cursor | None) -> dict[str, Any]:
         return {
             "version": STATE_VERSION,
             "epoch": self.epoch,
@@ -196,15 +199,15 @@ class Feed(Generic[T]):
         """Returns whether the saved plan was taken, which it is unless the sampler's arguments now rule it out."""
         if state.get("version") != STATE_VERSION:
             raise FileFormatError(
-                f"This {self.recipe.name} state has format {state.get('version')!r}, not {STATE_VERSION}. "
+                f"This {self.config.name} state has format {state.get('version')!r}, not {STATE_VERSION}. "
                 "It is from another sampler, or from a newer memguard."
             )
-        recipe, saved, plan = self.recipe, Buckets.from_dict(state["buckets"]), Plan.from_dict(state["plan"])
-        takes_plan = recipe.frozen is None and (saved.edges == self.buckets.edges or self._keeps_edges(saved))
+        config, saved, plan = self.config, Buckets.from_dict(state["buckets"]), Plan.from_dict(state["plan"])
+        takes_plan = config.frozen is None and (saved.edges == self.buckets.edges or self._keeps_edges(saved))
         if takes_plan:
             self.buckets = saved
-            is_same_kind = plan.ceiling.sets_batches == recipe.ceiling.sets_batches
-            self.schedule(replace(plan, ceiling=recipe.ceiling) if is_same_kind else self._opening_plan())
+            is_same_kind = plan.ceiling.sets_batches == config.ceiling.sets_batches
+            self.schedule(replace(plan, ceiling=config.ceiling) if is_same_kind else self._opening_plan())
         self.epoch, self._resume_at, self._stream = state["epoch"], None, None
         if state["cursor"] is not None:
             self.resume(Cursor.from_dict(state["cursor"]))
@@ -216,23 +219,23 @@ class Feed(Generic[T]):
 
     def _keeps_edges(self, saved: Buckets) -> bool:
         """Estimates from a shuffled stream differ a little at each start, and what was learned holds all the same."""
-        is_same_unit = saved.frames_per_second == self.recipe.frames_per_second
-        return is_same_unit and self.recipe.edges is None and len(saved) == len(self.buckets)
+        is_same_unit = saved.frames_per_second == self.config.frames_per_second
+        return is_same_unit and self.config.edges is None and len(saved) == len(self.buckets)
 
     def _opening_plan(self) -> Plan:
-        recipe = self.recipe
-        if recipe.frozen is not None:
-            return replace(recipe.frozen, ceiling=recipe.frozen.ceiling.within(recipe.ceiling))
-        plan = Plan.opening(self.buckets.edges, recipe.ceiling)
-        if recipe.ceiling.sets_batches:
+        config = self.config
+        if config.frozen is not None:
+            return replace(config.frozen, ceiling=config.frozen.ceiling.within(config.ceiling))
+        plan = Plan.opening(self.buckets.edges, config.ceiling)
+        if config.ceiling.sets_batches:
             return plan
         if self.is_steered:  # About one of the longest examples, or the like in short ones.
             reach_frames = (self.buckets.usual[-1][0],) * len(self.buckets)
             return replace(plan, reach_frames=reach_frames, reach_size=_OPENING_SIZE)
-        if recipe.ceiling != Ceiling(quadratic_frames=recipe.ceiling.quadratic_frames):
+        if config.ceiling != Ceiling(quadratic_frames=config.ceiling.quadratic_frames):
             return plan
         raise MemGuardError(
-            f"{recipe.name} does not know how large a batch may be. Give it {recipe.ceiling_name}= or plan=, or make "
+            f"{config.name} does not know how large a batch may be. Give it {config.ceiling_name}= or plan=, or make "
             "it the sampler of the only training DataLoader of a Trainer with a MemGuard callback (on a CPU, one with "
             "memory_limit=)."
         )
@@ -244,10 +247,10 @@ class Feed(Generic[T]):
 
     def _open(self, cursor: Cursor | None) -> Stream[T]:
         world_size, rank = self.placement()
-        settings = replace(self.recipe.settings, world_size=world_size, rank=rank, buffer_size=self.buffer_size)
-        if world_size > 1 and not self.recipe.has_fixed_seed:
+        settings = replace(self.config.settings, world_size=world_size, rank=rank, buffer_size=self.buffer_size)
+        if world_size > 1 and not self.config.has_fixed_seed:
             raise MemGuardError(
-                f"{self.recipe.name} shares its data among {world_size} ranks, so all need the same integer seed. "
+                f"{self.config.name} shares its data among {world_size} ranks, so all need the same integer seed. "
                 "If each rank reads its own data, pass world_size=1 and rank=0."
             )
         worker = get_worker_info()
@@ -265,7 +268,7 @@ class Feed(Generic[T]):
             self._stream.seek(cursor)
         except StreamChangedError:
             warnings.warn(
-                f"{self.recipe.name} cannot find its place in epoch {cursor.epoch}: the data, or their order, are not "
+                f"{self.config.name} cannot find its place in epoch {cursor.epoch}: the data, or their order, are not "
                 "those of the checkpoint. The epoch starts again, so its first examples are trained twice. To resume "
                 "exactly, read the data in an order that depends only on the seed and the epoch.",
                 stacklevel=2,
@@ -283,7 +286,7 @@ class Feed(Generic[T]):
             return examples
         if examples:
             ids = ", ".join(ascii(example.id) for example in examples)
-            warnings.warn(f"{self.recipe.name} left out what its plan says can never fit: {ids}", stacklevel=2)
+            warnings.warn(f"{self.config.name} left out what its plan says can never fit: {ids}", stacklevel=2)
         return []
 
 

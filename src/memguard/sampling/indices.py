@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch.utils.data import Sampler
 
 from memguard.planning.plan import UNLIMITED, Ceiling, read_plan
-from memguard.sampling.config import Recipe
+from memguard.sampling.config import SamplerConfig
 from memguard.sampling.feed import Feed
 from memguard.sampling.packer import Ints
 from memguard.sampling.shuffling import shuffled_indices
@@ -52,7 +52,7 @@ class MemoryBatchSampler(Sampler[list[int]]):
         tokens = np.zeros_like(frames) if tokens is None else _lengths("tokens", tokens)
         if len(tokens) != len(frames):
             raise ValueError(f"There are {len(frames)} frames but {len(tokens)} tokens. Give one of each an example.")
-        recipe = Recipe(
+        config = SamplerConfig(
             name=type(self).__name__,
             ceiling_name="max_frames",
             settings=Settings(shuffle, drop_last, sync_buckets),
@@ -69,7 +69,7 @@ class MemoryBatchSampler(Sampler[list[int]]):
             count=len(frames),
         )
         source = _IndexSource(frames, tokens, shuffle, whole_number("seed", seed, least=0))
-        self.feed: Feed[int] = Feed(source, recipe)
+        self.feed: Feed[int] = Feed(source, config)
         if world_size is not None and rank is not None:
             self.feed.placement()
 
@@ -89,7 +89,7 @@ class MemoryBatchSampler(Sampler[list[int]]):
 
     def state_dict(self) -> dict[str, Any]:
         """The plan, and the place after the last batch drawn. Under a guard, the Trainer's checkpoint has both."""
-        return self.feed.state_dict(self.feed.cursor)
+        return self.feed.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.feed.load_state_dict(state_dict)

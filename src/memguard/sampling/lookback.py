@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from memguard.batches.signature import Example
 from memguard.sampling.cursor import Cursor
-from memguard.sampling.stream import Draw
+from memguard.sampling.stream import BatchInfo
 
 T = TypeVar("T")
 
@@ -14,7 +14,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Drawn(Generic[T]):
     items: list[T]
-    draw: Draw
+    draw: BatchInfo
     #: What was set aside on the way to this draw.
     set_aside: list[Example]
 

@@ -32,7 +32,7 @@ def line_up(frames: Ints, tokens: Ints, edges: Sequence[int], rng: np.random.Gen
     return np.lexsort((keys, buckets))
 
 
-def cut(
+def pack(
     order: Sequence[int], frames: Sequence[int], tokens: Sequence[int], plan: Plan
 ) -> tuple[list[Batch], list[tuple[int, int]]]:
     """Runs of ``order``, each as long as the plan allows, and the frames and tokens to which each is padded.

@@ -8,7 +8,7 @@ from memguard.planning.plan import Plan
 from memguard.sampling.cursor import Cursor
 
 
-class Board:
+class PlanFile:
     """A small file that the guard replaces and workers read.
 
     A path, unlike shared memory, still means the same after fork, spawn, ``deepcopy`` or dill.

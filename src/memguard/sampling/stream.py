@@ -49,7 +49,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Draw:
+class BatchInfo:
     """One rank's batch of one step, in the sampler's units."""
 
     ids: Sequence[str]
@@ -130,7 +130,7 @@ class Stream(Generic[T]):
         if not (is_same_cut and all(self._obeys(batch) for step in self._steps for batch in step)):
             self._drop_steps()
 
-    def draw(self) -> tuple[list[T], Draw] | None:
+    def draw(self) -> tuple[list[T], BatchInfo] | None:
         """This rank's next batch, or None at the end of the epoch."""
         size = self._settings.buffer_size
         while not self._steps and not self._is_last_cut:
@@ -150,7 +150,7 @@ class Stream(Generic[T]):
         shape = Signature(len(batch), max(frames), max(tokens))
         ids, bucket = tuple(map(self._ruler.name, items)), bisect_left(self._plan.edges, shape.frames)
         is_ending = self._is_all_read or self._is_pool_small
-        return list(items), Draw(ids, frames, tokens, shape, bucket, self.cursor, is_repeat, is_ending)
+        return list(items), BatchInfo(ids, frames, tokens, shape, bucket, self.cursor, is_repeat, is_ending)
 
     def _take(self) -> list[list[_Entry[T]]]:
         step = self._steps.popleft()
@@ -208,7 +208,7 @@ class Stream(Generic[T]):
         order = self._line_up(np.array(frames), np.array(tokens), rng)
         # The end of the line waits for the next cut, so it must not always be the same end.
         is_reversed = (cursor.cuts + cursor.epoch * settings.shuffle) % 2 == 1
-        batches, shapes = packer.cut((order[::-1] if is_reversed else order).tolist(), frames, tokens, cursor.plan)
+        batches, shapes = packer.pack((order[::-1] if is_reversed else order).tolist(), frames, tokens, cursor.plan)
         self._is_cut_by_memory = any(cursor.plan.batch_size(*s) < cursor.plan.allowed_size(s[0]) for s in set(shapes))
 
         is_tail_full = bool(batches) and len(batches[-1]) >= cursor.plan.batch_size(*shapes[-1])

@@ -13,10 +13,10 @@ from memguard.diagnostics.outliers import is_ordinary, name_of
 from memguard.errors import MemGuardError
 from memguard.execution.gauge import Failure, Gauge
 from memguard.execution.job import Job
-from memguard.execution.microbatches import Part
+from memguard.execution.microbatches import Microbatch
 from memguard.formats.causes import Diagnosis
 from memguard.formats.incident import Incident
-from memguard.sampling.stream import Draw
+from memguard.sampling.stream import BatchInfo
 from memguard.trainer.archive import Saved, versions
 from memguard.trainer.context import Context
 from memguard.trainer.identify import with_ids
@@ -24,15 +24,17 @@ from memguard.trainer.skips import DoesNotFitError
 from memguard.units import counted
 
 _NOT_EXACT = (
-    "in pieces, BatchNorm, dropout and losses that compare examples are not what they are in the whole batch.",
+    "in micro-batches, BatchNorm, dropout and losses that compare examples are not what they are in the whole batch.",
     "Nor is a model that hears its padding, and the step's own counters and lists see every attempt.",
 )
 
 
 class Case:
-    """Listens to the runner. A batch gets one dump and one notice, however often its pieces fail."""
+    """Listens to the runner. A batch gets one dump and one notice, however often its micro-batches fail."""
 
-    def __init__(self, context: Context, gauge: Gauge, stage: str, batch: Any = None, draw: Draw | None = None) -> None:
+    def __init__(
+        self, context: Context, gauge: Gauge, stage: str, batch: Any = None, draw: BatchInfo | None = None
+    ) -> None:
         self.batch, self.draw = batch, draw
         self.signature: Signature | None = None
         self.batch_idx = context.seam.batch_idx if stage == "train" else 0
@@ -43,7 +45,7 @@ class Case:
         self._context, self._gauge, self._stage = context, gauge, stage
         self._saved = Saved(None, "")
         self._is_dump_stale = self._is_told = False
-        #: A failure put down to a footprint that is still a guess, which the first piece to fit will settle.
+        #: A failure put down to a footprint that is still a guess, which the first micro-batch to fit will settle.
         self._doubted: Failure | None = None
 
     def on_failure(self, failure: Failure, batch: Any) -> None:
@@ -61,7 +63,7 @@ class Case:
             if self.diagnosis.cause == "static" and failure.phase in ("forward", "backward"):
                 self._stop_if_sure(failure)
 
-    def on_unfit(self, failure: Failure, part: Part, batch: Any) -> None:
+    def on_unfit(self, failure: Failure, part: Microbatch, batch: Any) -> None:
         assert self.incident is not None
         skips, row = self._context.skips, self._row_of(part)
         if batch is not self.batch or row is None:
@@ -88,7 +90,7 @@ class Case:
     def on_reduction(self, finding: str) -> None:
         self._context.journal.notice(finding, finding, once=True)
 
-    def on_piece(self) -> None:
+    def on_microbatch(self) -> None:
         self._context.skips.streak = 0
         if self._doubted is None:
             return
@@ -101,15 +103,17 @@ class Case:
             self._stop(failure, "Stopped.")
 
     def close(self, job: Job) -> None:
-        """The batch has run in pieces."""
+        """The batch has run in micro-batches."""
         context = self._context
         context.ledger.stats.splits += 1
         size = sum(len(part.rows) for part in job.parts)
         verb = "Trained" if self._stage == "train" else "Ran"
-        pieces = counted(len(job.parts), "piece")
+        pieces = counted(len(job.parts), "micro-batch", "micro-batches")
         outcome = f"{verb} {'the other' if job.skipped or job.declined else 'all'} {size} in {pieces}." if size else ""
         if declined := sum(len(part.rows) for part in job.declined):
-            headline = f"{context.journal.who}training_step returned None for pieces of a batch ({self.signature})."
+            headline = (
+                f"{context.journal.who}training_step returned None for micro-batches of a batch ({self.signature})."
+            )
             context.journal.notice("declined", headline, f"{counted(declined, 'example')} went untrained.")
         skipped: list[Example] = []
         if self.incident is not None:
@@ -144,7 +148,7 @@ class Case:
         if not self._is_told and not getattr(error, "memguard_told", False):
             failure = None if isinstance(error, MemGuardError) else self._gauge.examine(error, self.signature)
             if failure is not None:
-                self.give_up("Its pieces then failed too.")
+                self.give_up("Its micro-batches then failed too.")
                 self.incident, self._is_told = None, False
                 failure = replace(failure, phase=phase or failure.phase)
                 with suppress(DoesNotFitError):  # The error on its way up is the one to keep.
@@ -235,7 +239,7 @@ class Case:
             versions=versions(),
         )
 
-    def _row_of(self, part: Part) -> int | None:
+    def _row_of(self, part: Microbatch) -> int | None:
         """A user's ``split_fn`` may reorder the examples, so the row is checked against the lengths."""
         assert self.incident is not None
         lengths = [(example.frames, example.tokens) for example in self.incident.examples]
@@ -246,7 +250,7 @@ class Case:
 
 _FATAL_OUTCOMES = {
     ErrorKind.DEVICE_FAULT: "Not tried again: a smaller batch would not help.",
-    ErrorKind.PERHAPS_OOM: "Not tried again: the card was not full.",
+    ErrorKind.PERHAPS_OOM: "Not tried again: the GPU was not full.",
     ErrorKind.FATAL_OOM: "Not tried again: this error leaves the device's libraries broken.",
     ErrorKind.BAD_SIZE: "Not tried again, and nothing is learned from it.",
     ErrorKind.HOST: "Not tried again.",

@@ -12,7 +12,7 @@ from memguard.formats.incident import Footprint, PastStep
 from memguard.memory.meter import Meter
 from memguard.options import Options
 from memguard.patches import Patches
-from memguard.sampling.plan_file import Board
+from memguard.sampling.plan_file import PlanFile
 from memguard.trainer.archive import Archive
 from memguard.trainer.journal import Journal
 from memguard.trainer.seam import Seam
@@ -37,7 +37,7 @@ class Context:
     #: The parameters whose gradients DDP reduces.
     reduced: list[Any] | None = None
     #: One for the run, since workers may outlive a reload of their DataLoader.
-    board: Board | None = None
+    plan_file: PlanFile | None = None
     #: The ids of the parameters that the first backward left without a gradient. None until then.
     unused: set[int] | None = None
     #: How many of the sampler's frames make a second.

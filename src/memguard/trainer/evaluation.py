@@ -56,7 +56,7 @@ class Evaluation:
 
     def _refuse(self, signature: Signature | None, misfit: str) -> None:
         raise MemGuardError(
-            f"A {self._name} batch ({signature}) does not fit whole, and the outputs of its pieces cannot be merged: "
+            f"A {self._name} batch ({signature}) does not fit whole, and the outputs of its micro-batches cannot be merged: "
             f"{HOOKS[self._name]} returns {misfit}. Use smaller batches for it."
         )
 

@@ -6,12 +6,12 @@ from typing import Any
 from memguard.batches.signature import Example
 from memguard.errors import MemGuardError
 from memguard.planning.plan import Plan
-from memguard.sampling.batch_info import Parcel, unpack
+from memguard.sampling.batch_info import BatchWithInfo, unpack
 from memguard.sampling.cursor import Cursor
 from memguard.sampling.feed import Feed
 from memguard.sampling.lookback import Lookback
-from memguard.sampling.plan_file import Board
-from memguard.sampling.stream import Draw
+from memguard.sampling.plan_file import PlanFile
+from memguard.sampling.stream import BatchInfo
 from memguard.trainer.context import Context
 from memguard.trainer.loaders import Found
 from memguard.trainer.place import Place
@@ -42,7 +42,7 @@ class Link:
         """Whether the ranks cut one stream between them, and so must change plans at the same step."""
         return self.feed.placement()[0] > 1
 
-    def receive(self, batch: Any) -> tuple[Any, Draw | None]:
+    def receive(self, batch: Any) -> tuple[Any, BatchInfo | None]:
         """The batch as the user knows it, and the draw that it was made from."""
         self.turn.set(is_trainers=False)
         batch, parcel = unpack(batch)
@@ -56,13 +56,13 @@ class Link:
         self._report_set_aside()
         return batch, draw
 
-    def mark_trained(self, draw: Draw) -> None:
+    def mark_trained(self, draw: BatchInfo) -> None:
         self.place.mark_trained(self._worker, draw.cursor)
 
     def send(self, plan: Plan, step: int = 0) -> None:
         self.feed.schedule(plan, step)
-        if self.feed.board is not None:
-            self.feed.board.post(plan, self.feed.epoch, self._anchors)
+        if self.feed.plan_file is not None:
+            self.feed.plan_file.post(plan, self.feed.epoch, self._anchors)
 
     def end_epoch(self) -> None:
         place = self.place
@@ -92,9 +92,9 @@ class Link:
         """Returns whether the dataset keeps its stream from one epoch to the next, as Lhotse's wrapper does."""
         context, loader, workers = self._context, self._found.loader, self._found.workers
         if workers:
-            if context.board is None:
-                context.board = Board(context.patches.enter_context(TemporaryDirectory(prefix="memguard-")))
-            self.feed.board = context.board
+            if context.plan_file is None:
+                context.plan_file = PlanFile(context.patches.enter_context(TemporaryDirectory(prefix="memguard-")))
+            self.feed.plan_file = context.plan_file
         if getattr(loader.dataset, "reset_on_iter", True) not in (False, _RESETS_FOR_THE_GUARD):
             return False
         # The wrapper would go on after what was prefetched. The sampler goes on after what was trained.
@@ -106,18 +106,18 @@ class Link:
         self._anchors = dict(cursors)
         self.feed.anchor = None if self._found.workers else cursors.get(0)
 
-    def _check_follows(self, parcel: Parcel) -> None:
+    def _check_follows(self, parcel: BatchWithInfo) -> None:
         cursor, last = parcel.draw.cursor, self._last_received.get(parcel.worker)
         self._last_received[parcel.worker] = cursor
         # A dataset other than Lhotse's wrapper may pass over batches on purpose.
         if last and cursor.step != last.step + 1 and hasattr(self._found.loader.dataset, "reset_on_iter"):
             raise MemGuardError(
-                f"{self.feed.recipe.name} went from batch {last.step} to batch {cursor.step} within an epoch, so "
+                f"{self.feed.config.name} went from batch {last.step} to batch {cursor.step} within an epoch, so "
                 "examples would be lost or repeated. Another iterator over the training DataLoader is open, and its "
                 "dataset holds one stream. Give it a DataLoader of its own."
             )
 
-    def _check_workers_differ(self, parcel: Parcel) -> None:
+    def _check_workers_differ(self, parcel: BatchWithInfo) -> None:
         cursor = parcel.draw.cursor
         twins = (other for worker, other in self.place.cursors.items() if worker != parcel.worker)
         if any((other.checksum, other.seed) == (cursor.checksum, cursor.seed) for other in twins):

@@ -39,7 +39,7 @@ class Place:
 
     def state_dict(self) -> dict[str, Any]:
         trained = {} if self.next_epoch is not None else self.cursors
-        state = self._feed.state_dict(None)
+        state = self._feed.state_at(None)
         epoch = next((cursor.epoch for cursor in trained.values()), self.next_epoch or state["epoch"])
         cursors = [[worker, cursor.to_dict()] for worker, cursor in trained.items()]
         return {"feed": {**state, "epoch": epoch}, "workers": self._workers, "cursors": cursors}
@@ -76,7 +76,7 @@ class Place:
         return None
 
     def _warn_of_the_unread(self) -> None:
-        if not self._feed.recipe.is_shuffled_whole and self._context.trainer.max_epochs != 1:
+        if not self._feed.config.is_shuffled_whole and self._context.trainer.max_epochs != 1:
             self._context.journal.notice(
                 "unread",
                 "warning: limit_train_batches ended the epoch, and the next reads the data from their start again.",

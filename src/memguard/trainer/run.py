@@ -73,7 +73,7 @@ class Run:
             rank=journal.rank,
             world_size=journal.world_size,
             device=meter.name,
-            capacity_bytes=self.training.gauge.budget.card.capacity_bytes,
+            capacity_bytes=self.training.gauge.budget.gpu.capacity_bytes,
             memory_fraction=options.memory_fraction,
             versions=versions(),
         )

@@ -63,5 +63,5 @@ class Skips:
         if skipped > allowed * max(seen, _LEAST_SEEN):
             raise DoesNotFitError(
                 f"{skipped} of {seen} examples do not fit even alone, which is past max_skipped_fraction={allowed:g}. "
-                f"{self._journal.log.path} lists them. Cut them shorter, use a larger card, or raise the fraction."
+                f"{self._journal.log.path} lists them. Cut them shorter, use a larger GPU, or raise the fraction."
             )

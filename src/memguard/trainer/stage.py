@@ -18,7 +18,7 @@ from memguard.execution.outputs import Merger
 from memguard.execution.reduction import Reduction
 from memguard.execution.rollback import Rollback
 from memguard.execution.sync import Alone, DdpPeers, reduced_by
-from memguard.sampling.stream import Draw
+from memguard.sampling.stream import BatchInfo
 from memguard.trainer.case import Case
 from memguard.trainer.context import Context
 from memguard.trainer.support import step_obstacle
@@ -29,7 +29,7 @@ class Arrival:
     """The batch in hand, as it came from the DataLoader."""
 
     host_batch: Any = None
-    draw: Draw | None = None
+    draw: BatchInfo | None = None
 
 
 class Stage:
@@ -52,7 +52,7 @@ class Stage:
             self._rollback.refresh()
             return
         self._rollback = Rollback(
-            trainer.lightning_module, self.gauge.budget.card.capacity_bytes, with_lists=self._name != "train"
+            trainer.lightning_module, self.gauge.budget.gpu.capacity_bytes, with_lists=self._name != "train"
         )
         if context.options.on_oom == "raise":
             self.outcome = 'Raising it, as on_oom="raise".'

@@ -14,7 +14,7 @@ def saved_state(gauge: Gauge, sampler: dict[str, Any] | None) -> dict[str, Any]:
     return {
         "version": VERSION,
         "memory_fraction": gauge.budget.fraction,
-        "capacity_bytes": gauge.budget.card.capacity_bytes,
+        "capacity_bytes": gauge.budget.gpu.capacity_bytes,
         "resting_bytes": gauge.budget.resting_bytes,
         "backoff": gauge.budget.backoff,
         "model": gauge.model.state_dict(),
@@ -34,8 +34,8 @@ def restore(state: dict[str, Any], gauge: Gauge, journal: Journal) -> dict[str, 
     """Take up what was learned. Returns the sampler's part, which waits until the sampler is found."""
     budget, sampler = gauge.budget, state["sampler"]
     gauge.model.load_state_dict(state["model"])
-    budget.update(budget.card, state["resting_bytes"])
-    was_bytes, capacity_bytes = state["capacity_bytes"], budget.card.capacity_bytes
+    budget.update(budget.gpu, state["resting_bytes"])
+    was_bytes, capacity_bytes = state["capacity_bytes"], budget.gpu.capacity_bytes
     if state["memory_fraction"] == budget.fraction and abs(was_bytes - capacity_bytes) < capacity_bytes / 100:
         budget.backoff = state["backoff"]
     elif sampler is not None:

@@ -12,7 +12,7 @@ from memguard.planning.plan import UNLIMITED
 from memguard.planning.planner import PlanChange, Planner
 from memguard.planning.proposal import Proposal, Reason
 from memguard.sampling.cursor import Cursor
-from memguard.sampling.stream import Draw
+from memguard.sampling.stream import BatchInfo
 from memguard.trainer.agreement import Agreement, FinishLine
 from memguard.trainer.context import Context
 from memguard.trainer.link import Link
@@ -48,15 +48,15 @@ class Steering:
 
         self._agreement = self._finish_line = None
         if link.is_shared and context.journal.world_size > 1:
-            self._agreement = Agreement(feed.recipe.name)
+            self._agreement = Agreement(feed.config.name)
             # First, since ranks with different buckets would send messages of different sizes.
-            self._agreement.least(np.zeros(0), zlib.crc32(repr((feed.plan, feed.recipe.settings)).encode()))
+            self._agreement.least(np.zeros(0), zlib.crc32(repr((feed.plan, feed.config.settings)).encode()))
         elif context.journal.world_size > 1:
-            self._finish_line = FinishLine(feed.recipe.name)
+            self._finish_line = FinishLine(feed.config.name)
         link.send(feed.plan)
-        context.frames_per_second = feed.recipe.frames_per_second
+        context.frames_per_second = feed.config.frames_per_second
         context.journal.log.write(
-            "sampler", name=feed.recipe.name, buckets=asdict(feed.buckets), plan=feed.plan.to_dict()
+            "sampler", name=feed.config.name, buckets=asdict(feed.buckets), plan=feed.plan.to_dict()
         )
         if state is not None and takes_plan:
             self.planner.load_state_dict(state["planner"])
@@ -67,7 +67,7 @@ class Steering:
         """Whether batches from a new plan may still be arriving."""
         return self._steps - self._moved_at < 3 * _BUSY_FOR
 
-    def observe(self, draw: Draw, step_bytes: int | None, fixed_bytes: int, *, rough: bool, oom: bool) -> None:
+    def observe(self, draw: BatchInfo, step_bytes: int | None, fixed_bytes: int, *, rough: bool, oom: bool) -> None:
         """``step_bytes`` is None for a batch that says nothing about its bucket."""
         self._steps, self._cursor = self._steps + 1, draw.cursor
         self.planner.model.fixed_bytes = fixed_bytes
@@ -98,7 +98,7 @@ class Steering:
 
     def _replan(self) -> None:
         feed, buckets = self.link.feed, len(self.planner.buckets)
-        proposal = None if feed.recipe.frozen else self.planner.propose(leads=self._agreement is None or self._leads)
+        proposal = None if feed.config.frozen else self.planner.propose(leads=self._agreement is None or self._leads)
         step = feed.next_step
         if self._agreement is not None:
             wish = np.full(Proposal.length(buckets), np.inf) if proposal is None else proposal.to_array()

@@ -78,7 +78,7 @@ class Supply:
     def _refuse_unknown_steps(self) -> None:
         if self._training.steering is None:
             return
-        name = self._training.steering.link.feed.recipe.name
+        name = self._training.steering.link.feed.config.name
         text = (
             f"trainer.estimated_stepping_batches is -1, because with {name} the number of steps in an epoch is not "
             "known. A schedule built on it would train at a learning rate of zero. Set Trainer(max_steps=...)."

@@ -19,7 +19,7 @@ def takes_iterator(step: Any) -> bool:
 
 
 def step_obstacle(trainer: Any, hook: str) -> str | None:
-    """Why the step called ``hook`` cannot be run in pieces, if it cannot."""
+    """Why the step called ``hook`` cannot be run in micro-batches, if it cannot."""
     module, strategy = trainer.lightning_module, trainer.strategy
     # By name, because the classes exist once in each Lightning package. A subclass passes if it leaves the step alone.
     bases = type(strategy).__mro__
@@ -42,7 +42,7 @@ def step_obstacle(trainer: Any, hook: str) -> str | None:
 
 def check_sampler_habits(seam: Seam, found: Found) -> None:
     """Refuse the Trainer settings that do the sampler's job, or need the epoch's length that it leaves unknown."""
-    trainer, name = seam.trainer, found.sampler.feed.recipe.name
+    trainer, name = seam.trainer, found.sampler.feed.config.name
     if seam.is_scaling_batch_size:
         raise MemGuardError(f"{name} sets the batch sizes, so scale_batch_size has nothing to scale. Leave it out.")
     if seam.uses_distributed_sampler and not found.is_in_dataset:
@@ -61,19 +61,19 @@ def check_sampler_habits(seam: Seam, found: Found) -> None:
 
 def check_loader(found: Found, ranks: int) -> None:
     """Refuse a DataLoader in which the sampler would lose examples, or fail obscurely."""
-    loader, recipe = found.loader, found.sampler.feed.recipe
-    name, world_size = recipe.name, found.sampler.feed.placement()[0]
+    loader, config = found.loader, found.sampler.feed.config
+    name, world_size = config.name, found.sampler.feed.placement()[0]
     if not getattr(loader, "in_order", True) and not found.is_in_dataset:
         raise MemGuardError(f"{name} must know which draw each batch came from. Leave in_order=True.")
-    if recipe.count is None and found.sampler is loader.batch_sampler:
+    if config.count is None and found.sampler is loader.batch_sampler:
         raise MemGuardError(f"{name} gives CutSets, not indices. Pass it as sampler=, with batch_size=None.")
     if found.sampler is loader.sampler and loader.batch_size is not None:
-        fix = "batch_size=None to the DataLoader" if recipe.count is None else "it as batch_sampler=, not as sampler="
+        fix = "batch_size=None to the DataLoader" if config.count is None else "it as batch_sampler=, not as sampler="
         raise MemGuardError(f"{name} makes whole batches. Pass {fix}.")
     is_indexed = found.sampler is loader.batch_sampler and isinstance(loader.dataset, Sized)
-    if is_indexed and (count := len(loader.dataset)) != recipe.count:  # type: ignore[arg-type]
+    if is_indexed and (count := len(loader.dataset)) != config.count:  # type: ignore[arg-type]
         raise MemGuardError(
-            f"{name} has the lengths of {recipe.count} examples, and the Dataset has {count}. Give one length for "
+            f"{name} has the lengths of {config.count} examples, and the Dataset has {count}. Give one length for "
             "each; to train on a part, use a torch Subset."
         )
     if world_size > 1 and found.workers:
@@ -81,7 +81,7 @@ def check_loader(found: Found, ranks: int) -> None:
             f"{name} runs inside DataLoader workers here, where it cannot share one stream among {world_size} "
             "ranks. Split the cuts by rank and worker, as Lhotse's Shar reader can, and pass world_size=1, rank=0."
         )
-    if world_size > 1 and ranks == 1 and recipe.frozen is None:
+    if world_size > 1 and ranks == 1 and config.frozen is None:
         raise MemGuardError(
             f"{name} has world_size={world_size}, but the Trainer has one rank, so a change of plan could not be "
             "agreed with the others. Leave world_size out, or freeze the sizes with plan=."

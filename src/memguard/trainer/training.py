@@ -34,7 +34,7 @@ class Step:
     stopwatch: Stopwatch
     #: For a step that takes ``dataloader_iter``: how many batches had been fetched before it.
     fetched: int | None
-    #: Set if the batch ran in pieces.
+    #: Set if the batch ran in micro-batches.
     split: Job | None = None
 
 
@@ -117,7 +117,7 @@ class Training:
         self.steering.observe(case.draw, step_bytes, gauge.model.fixed_bytes, rough=is_rough, oom=case.ooms > 0)
 
     def can_split(self) -> bool:
-        """Whether a batch like the one in hand could be trained in pieces."""
+        """Whether a batch like the one in hand could be trained in micro-batches."""
         runner, batch = self.stage.runner, self._arrival.host_batch
         return runner is not None and batch is not None and runner.can_split(batch)
 
@@ -131,7 +131,7 @@ class Training:
             self._context.note_gradients()
         if self.stage.runner is not None and not isinstance(optimizer, torch.optim.LBFGS):
             self.stage.runner.accumulated.clear()
-        free_bytes = self.gauge.budget.card.usable_bytes - self.gauge.open_optimizer_phase().allocated_bytes
+        free_bytes = self.gauge.budget.gpu.usable_bytes - self.gauge.open_optimizer_phase().allocated_bytes
         on_cuda = self._context.trainer.strategy.root_device.type == "cuda"
         if free_bytes < 6 * self._weight_bytes and make_lean(
             optimizer, free_bytes, self._step_patches, foreach_is_default=on_cuda
@@ -173,7 +173,10 @@ class Training:
         return Result(self.stage.merge(trained, self._tell_misfit), sum(losses[1:], losses[0]))
 
     def _tell_misfit(self, misfit: str) -> None:
-        headline, detail = f"training_step returns {misfit}.", "For a split batch, hooks get only the last piece's."
+        headline, detail = (
+            f"training_step returns {misfit}.",
+            "For a split batch, hooks get only the last micro-batch's.",
+        )
         self._context.journal.notice("unmerged_output", headline, detail, once=True)
 
     def _catch_up(self, case: Case, fetched: int) -> None:
@@ -192,7 +195,7 @@ class Training:
         self.is_torn = is_updating and case.incident is not None and case.incident.phase == "optimizer"
 
     def _record(self, step: Step) -> StepRecord:
-        case, gauge, draw, card = step.case, self.gauge, step.case.draw, self.gauge.budget.card
+        case, gauge, draw, gpu = step.case, self.gauge, step.case.draw, self.gauge.budget.gpu
         return StepRecord(
             count=self._context.ledger.stats.steps,
             step=step.global_step,
@@ -202,9 +205,9 @@ class Training:
             optimizer_peak_bytes=gauge.optimizer_peak_bytes,
             peak_reserved_bytes=gauge.peak_reserved_bytes,
             predicted_bytes=step.predicted_bytes,
-            outside_bytes=card.outside_bytes,
-            other_process_bytes=card.other_process_bytes,
-            capacity_bytes=card.capacity_bytes,
+            outside_bytes=gpu.outside_bytes,
+            other_process_bytes=gpu.other_process_bytes,
+            capacity_bytes=gpu.capacity_bytes,
             target_bytes=gauge.budget.target_bytes,
             retries=gauge.retries,
             ooms=case.ooms,

@@ -1,7 +1,7 @@
 """Keeping the Trainer's pass over its DataLoader apart from those that the user's code makes."""
 
 from memguard.patches import Patches
-from memguard.sampling.batch_info import PackParcel, point_at_sampler
+from memguard.sampling.batch_info import CollateWithInfo, point_at_sampler
 from memguard.trainer.loaders import Found
 
 
@@ -16,11 +16,11 @@ class Turn:
         self._found, self._is_trainers = found, True
         loader = found.loader
         plain = loader.collate_fn
-        if isinstance(plain, PackParcel):  # Lightning has asked again, and got the same loader.
+        if isinstance(plain, CollateWithInfo):  # Lightning has asked again, and got the same loader.
             plain = plain.collate_fn
         elif found.workers:
             loader._iterator = None  # Workers of an earlier pass hold a sampler that no guard steers. No public way.
-        packing = PackParcel(plain, found.sampler) if found.is_in_dataset else plain
+        packing = CollateWithInfo(plain, found.sampler) if found.is_in_dataset else plain
         self._settings = {
             True: {"collate_fn": packing, "persistent_workers": loader.persistent_workers},
             False: {"collate_fn": plain, "persistent_workers": False},

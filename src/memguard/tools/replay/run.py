@@ -45,7 +45,7 @@ def replay_dump(dump: Dump, module: Any, *, limit_bytes: int | None, precision: 
     incident, device, batch = dump.incident, default_device(), dump.batch
     bench = Bench(module, incident, device, precision)
     with closing(_meter(device, limit_bytes, incident.memory.capacity_bytes)) as meter:
-        replay = Replay(meter.name, meter.card(meter.read().reserved_bytes).capacity_bytes, incident.examples)
+        replay = Replay(meter.name, meter.gpu(meter.read().reserved_bytes).capacity_bytes, incident.examples)
         trials = Trials(bench, meter, incident, accumulates=accumulates)
 
         def work() -> None:
@@ -70,7 +70,7 @@ def replay_dump(dump: Dump, module: Any, *, limit_bytes: int | None, precision: 
 def _meter(device: torch.device, limit_bytes: int | None, dumped_bytes: int) -> Meter:
     try:
         meter = open_meter(device, limit_bytes or dumped_bytes)
-    except ValueError as error:  # The card is smaller than that.
+    except ValueError as error:  # The GPU is smaller than that.
         if limit_bytes is not None:
             raise ReplayError(str(error)) from None
         meter = open_meter(device, None)
@@ -103,7 +103,7 @@ def _differences(dump: Dump, replay: Replay, *, is_limit_given: bool) -> list[st
     """How the replay is unlike the run, where that may change the result."""
     notes, then = [], dump.incident
     if not is_limit_given and replay.capacity_bytes < 0.99 * then.memory.capacity_bytes:
-        notes.append(f"This card is smaller than the run's {format_bytes(then.memory.capacity_bytes)}.")
+        notes.append(f"This GPU is smaller than the run's {format_bytes(then.memory.capacity_bytes)}.")
     weight_bytes = replay.footprint.weight_bytes
     if weight_bytes and abs(weight_bytes - then.footprint.weight_bytes) > 0.01 * weight_bytes:
         notes.append(

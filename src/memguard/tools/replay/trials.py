@@ -90,7 +90,7 @@ class Trials:
             return footprint.weight_bytes + footprint.optimizer_bytes * has_state
 
         then, reading = self._incident.memory, self._meter.read()
-        outside_bytes = self._meter.card(reading.reserved_bytes).outside_bytes
+        outside_bytes = self._meter.gpu(reading.reserved_bytes).outside_bytes
         then_bytes = then.resting_bytes - then.leaked_bytes - static_bytes(self._incident.footprint)
         now_bytes = reading.allocated_bytes - static_bytes(self.footprint)
         return max(then_bytes - now_bytes, 0) + max(then.outside_bytes - outside_bytes, 0)

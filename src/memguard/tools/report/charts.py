@@ -116,7 +116,7 @@ def _sizes(axes: Axes, training: Training) -> None:
     steps = training.steps
     is_split = steps["pieces"] > 0
     _dots(axes, steps["step"][~is_split], steps["batch_size"][~is_split], _BLUE, "ran whole")
-    _dots(axes, steps["step"][is_split], steps["batch_size"][is_split], _RED, "ran in pieces")
+    _dots(axes, steps["step"][is_split], steps["batch_size"][is_split], _RED, "ran in micro-batches")
     axes.set(xlabel="step", ylabel="examples")
     _count_steps(axes)
 
@@ -135,7 +135,7 @@ def _time(axes: Axes, training: Training) -> None:
 
 
 def _failures(training: Training) -> tuple[Floats, Floats]:
-    """A failed batch has no peak, so it is drawn at the card's capacity."""
+    """A failed batch has no peak, so it is drawn at the GPU's capacity."""
     failed = [oom.signature for oom in training.events("oom") if oom.signature and oom.stage == "train"]
     work = np.array([signature.batch_size * signature.frames for signature in failed], dtype=float)
     return work, np.full_like(work, training.steps["capacity_bytes"][-1] / _scale(training)[0])

@@ -40,7 +40,7 @@ def dump_view(dump: Dump, *, most_examples: int, with_traceback: bool) -> Render
         "Where": _where(incident),
         "Batch": f"{incident.signature or dump.outline}.{kept}",
         "Error": f"{incident.error.type}: {incident.error.message.strip().partition(chr(10))[0]}",
-        "Card": _card(incident),
+        "Card": _gpu(incident),
         "Step": _step(incident.memory),
         "Static": f"{incident.footprint}.",
         "Evidence": diagnosis.evidence,
@@ -76,7 +76,7 @@ def _where(incident: Incident) -> str:
     return f"{incident.stage}, {incident.phase}, at step {incident.step} ({place})."
 
 
-def _card(incident: Incident) -> str:
+def _gpu(incident: Incident) -> str:
     memory = incident.memory
     held = {
         "allocated": memory.allocated_bytes,

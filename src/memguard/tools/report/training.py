@@ -24,7 +24,7 @@ def foreign_bytes(steps: Steps) -> Floats:
 
 
 def used_bytes(steps: Steps) -> Floats:
-    """What the budget counts: all that was on the card at the peak but the allocator's idle cache."""
+    """What the budget counts: all that was on the GPU at the peak but the allocator's idle cache."""
     return peak_bytes(steps) + foreign_bytes(steps)
 
 
