@@ -24,7 +24,7 @@ LAYERS = [
     {"planning"},
     {"memory"},
     {"batches"},
-    {"options", "patches"},
+    {"options", "patches", "ranks"},
     {"errors", "units", "_version"},
 ]
 
