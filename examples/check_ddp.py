@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from memguard import MemGuard
 
 LAYERS, WIDTH, BATCH_SIZE = 6, 256, 8
-MORE_THAN_ANY_CARD_BYTES = 2**40
+MORE_THAN_ANY_GPU_BYTES = 2**40
 CPU_LIMIT_BYTES = 2**28
 
 
@@ -45,7 +45,7 @@ class Model(pl.LightningModule):
         return loss
 
     def ask_too_much(self, *_: Any) -> None:
-        size_bytes = MORE_THAN_ANY_CARD_BYTES if self.device.type == "cuda" else 2 * CPU_LIMIT_BYTES
+        size_bytes = MORE_THAN_ANY_GPU_BYTES if self.device.type == "cuda" else 2 * CPU_LIMIT_BYTES
         torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -32,7 +32,7 @@ DEVICE = torch.device("cuda", 0)
 
 
 @pytest.fixture(autouse=True)
-def _empty_card():
+def _empty_gpu():
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -65,7 +65,7 @@ def test_the_limit_covers_the_context_and_is_lifted_afterwards():
     assert torch.cuda.get_per_process_memory_fraction(0) == pytest.approx(1)
 
 
-def test_more_than_the_card_is_an_error(tmp_path):
+def test_more_than_the_gpu_is_an_error(tmp_path):
     with pytest.raises(ValueError, match=r"1\.0 TiB, more than the .* of this GPU"):
         fit(tmp_path, Toy(), loader(SIZES), limit="1TiB", **CUDA)
 
@@ -80,7 +80,7 @@ def test_the_allocator_is_set_up_and_put_back():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="the page size cannot be set")
-def test_segments_grow_by_pages_that_suit_the_card_and_then_by_torchs_own():
+def test_segments_grow_by_pages_that_suit_the_gpu_and_then_by_torchs_own():
     def growth_mib():
         torch.cuda.empty_cache()
         before_bytes = torch.cuda.memory_reserved()
@@ -104,7 +104,7 @@ def test_an_allocator_that_the_user_configured_is_left_alone():
 
 
 @pytest.mark.parametrize(("allocator", "is_mended"), [("auto", True), ("keep", False)])
-def test_a_cache_that_retried_under_a_cap_is_mapped_in_one_piece(tmp_path, allocator, is_mended):
+def test_a_cache_that_retried_under_a_cap_is_mapped_in_one_range(tmp_path, allocator, is_mended):
     class Growing(Toy):
         def training_step(self, batch, batch_idx):
             torch.empty(4 * GIB + batch_idx * 2**26, dtype=torch.uint8, device=self.device)
@@ -172,7 +172,7 @@ def test_mixed_precision(tmp_path, precision):
 
 
 @pytest.mark.parametrize(("width", "home"), [(2**21, "cuda"), (2**25, "cpu")])
-def test_large_outputs_come_back_to_the_card_if_they_fit(tmp_path, width, home):
+def test_large_outputs_come_back_to_the_gpu_if_they_fit(tmp_path, width, home):
     def make(losses):
         return losses.sum(1, keepdim=True).repeat(1, width)
 
@@ -224,7 +224,7 @@ def as_lhotse_collates(examples):
 
 
 @pytest.mark.parametrize("collate", [alternating, named, as_lhotse_collates, PaddedBatch])
-def test_only_the_first_piece_of_a_batch_waits_for_the_device(collate):
+def test_only_the_first_microbatch_of_a_batch_waits_for_the_device(collate):
     batch = collate(utterances([(9, 4), (7, 5), (6, 2), (3, 3)]))
     reader = reader_of(map_tensors(batch, torch.Tensor.cuda))
     reader.take([0, 1])
@@ -335,7 +335,7 @@ def kills_the_context(rank, folder):
     fit(folder, OutOfRange(), loader(SIZES), None, **CUDA)
 
 
-def test_a_dead_context_is_never_tried_again(tmp_path):
+def test_a_broken_context_is_never_tried_again(tmp_path):
     (outcome,) = run_ranks(kills_the_context, tmp_path, world_size=1, may_fail=True)
     assert "device-side assert" in outcome.error
     assert outcome.output.count("attempt 1") == 1

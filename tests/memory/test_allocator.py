@@ -5,7 +5,7 @@ from memguard.units import GIB
 
 
 @pytest.mark.parametrize(("gib", "page_mib"), [(0.5, 20), (15.8, 20), (31.75, 60), (79.2, 160), (139.8, 280)])
-def test_a_large_card_gets_large_pages_and_a_small_one_torchs_own(gib, page_mib):
+def test_a_large_gpu_gets_large_pages_and_a_small_one_torchs_own(gib, page_mib):
     assert page_mib_for(int(gib * GIB), int(gib * GIB)) == page_mib
 
 

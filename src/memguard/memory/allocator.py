@@ -11,15 +11,15 @@ from memguard.units import MIB
 
 _VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _USUAL_PAGE_MIB = 20
-_LEAST_PAGES_A_GPU, _LEAST_PAGES_A_CAP = 500, 200
+_MIN_PAGES_PER_GPU, _MIN_PAGES_PER_CAP = 500, 200
 
 
 @contextmanager
 def expandable_segments(page_mib: int = _USUAL_PAGE_MIB) -> Iterator[bool]:
     """Let new segments grow, unless the user configured the allocator. Yields whether it did.
 
-    Batches change shape at every step. With fixed segments, memory freed by one shape is in the wrong micro-batches for the
-    next, and a batch fails while a third of the GPU stands unused.
+    Batches change shape at every step. With fixed segments, the blocks that one shape frees have the wrong sizes for
+    the next, and a batch fails while a third of the GPU is unused.
     """
     if (
         sys.platform != "linux"
@@ -44,8 +44,8 @@ def page_mib_for(total_bytes: int, cap_bytes: int) -> int:
     weighs most on the short steps of a fast GPU, and fast GPUs are large, so pages grow with the GPU. They stay a
     small share of the cap, since a page that is partly in use is not freed.
     """
-    most_bytes = min(total_bytes // _LEAST_PAGES_A_GPU, cap_bytes // _LEAST_PAGES_A_CAP)
-    return _USUAL_PAGE_MIB * max(most_bytes // (_USUAL_PAGE_MIB * MIB), 1)
+    max_bytes = min(total_bytes // _MIN_PAGES_PER_GPU, cap_bytes // _MIN_PAGES_PER_CAP)
+    return _USUAL_PAGE_MIB * max(max_bytes // (_USUAL_PAGE_MIB * MIB), 1)
 
 
 def user_settings() -> str:

@@ -16,8 +16,8 @@ from memguard.units import GIB, MIB, format_bytes
 # Without NVML, memory outside the allocator counts as this process's own against a limit only up to this.
 _USUAL_CONTEXT_BYTES = int(1.5 * GIB)
 _NOTABLE_BYTES = 16 * MIB
-# A mended or fitted cache leaves this much of the cap for small tensors.
-# A mended one also leaves this share of the GPU for NCCL, cuFFT and the like.
+# Reserving memory ahead leaves this much of the cap for small tensors.
+# Reserving up to the cap also leaves this share of the GPU for NCCL, cuFFT and the like.
 _SPARE_BYTES, _SPARE_SHARE = 512 * MIB, 0.05
 
 
@@ -30,8 +30,8 @@ class CudaMeter:
         self.name = str(properties.name)
         self._total_bytes = int(properties.total_memory)
         self._limit_bytes = _checked_limit(limit_bytes, self._total_bytes, self.name)
-        self._user_share = torch.cuda.get_per_process_memory_fraction(self._index)
-        self._is_capped = self._limit_bytes is not None or self._user_share < 1
+        self._user_fraction = torch.cuda.get_per_process_memory_fraction(self._index)
+        self._is_capped = self._limit_bytes is not None or self._user_fraction < 1
         self._processes = Processes(str(properties.uuid))
         self._foreign_bytes = -GIB
         self._gpu = GpuMemory(self._total_bytes)
@@ -39,9 +39,9 @@ class CudaMeter:
         self._undo = ExitStack()
         self._undo.callback(self._processes.close)
         if self._limit_bytes is not None:
-            self._undo.callback(torch.cuda.set_per_process_memory_fraction, self._user_share, self._index)
+            self._undo.callback(torch.cuda.set_per_process_memory_fraction, self._user_fraction, self._index)
             self.release_cache()  # The cap holds only for new segments.
-        page_mib = page_mib_for(self._total_bytes, self._limit_bytes or int(self._user_share * self._total_bytes))
+        page_mib = page_mib_for(self._total_bytes, self._limit_bytes or int(self._user_fraction * self._total_bytes))
         self._is_tuned = tune_allocator and self._undo.enter_context(expandable_segments(page_mib))
         self.gpu(self.read().reserved_bytes)
 
@@ -64,7 +64,7 @@ class CudaMeter:
     def gpu(self, reserved_bytes: int) -> GpuMemory:
         try:
             free_bytes, _ = torch.cuda.mem_get_info(self._index)
-        except RuntimeError:  # A dead context. Its dump gets the last figures.
+        except RuntimeError:  # The CUDA context is broken. The dump gets the last figures.
             return self._gpu
         foreign_bytes = max(self._total_bytes - free_bytes - reserved_bytes, 0)
         if abs(foreign_bytes - self._foreign_bytes) > _NOTABLE_BYTES:
@@ -81,7 +81,7 @@ class CudaMeter:
             outside_bytes = _USUAL_CONTEXT_BYTES if self._is_capped else foreign_bytes
         outside_bytes = min(outside_bytes, foreign_bytes)
         capacity_bytes = min(
-            self._limit_bytes or self._total_bytes, int(self._user_share * self._total_bytes) + outside_bytes
+            self._limit_bytes or self._total_bytes, int(self._user_fraction * self._total_bytes) + outside_bytes
         )
         # Other processes fill the part of the GPU beyond the limit first.
         other_bytes = max(foreign_bytes - outside_bytes - (self._total_bytes - capacity_bytes), 0)
@@ -110,9 +110,10 @@ class CudaMeter:
         torch.cuda.empty_cache()
 
     def mend_cache(self) -> None:
-        """A cap is held against the whole of a request, even where a segment would grow by a page for it. So under one,
-        the allocator retries long before it is full, and each retry leaves holes that bring on the next. A cache that
-        is mapped in one range up to the cap has no need to grow.
+        """Defragment the cache, by mapping it again as one range up to the cap.
+
+        The allocator checks the whole size of a request against a cap, even if a segment would grow by only a page. So
+        it retries long before it is full, and each retry leaves holes that cause the next. A full cache need not grow.
         """
         if not (self._is_tuned and self._is_capped):
             return
@@ -122,7 +123,7 @@ class CudaMeter:
             self.gpu(reserved_bytes).usable_bytes - reserved_bytes - _SPARE_BYTES,
             torch.cuda.mem_get_info(self._index)[0] - int(_SPARE_SHARE * self._total_bytes),
         )
-        self._take(size_bytes)
+        self._allocate(size_bytes)
 
     def fit_cache(self, size_bytes: int) -> None:
         """An OOM leaves the cache empty or full. An empty one grows more quickly at once than tensor by tensor. A full
@@ -131,19 +132,19 @@ class CudaMeter:
         if not self._is_tuned:
             return
         reading = self.read()
-        most_bytes = self.gpu(reading.reserved_bytes).usable_bytes - _SPARE_BYTES
-        size_bytes = min(size_bytes, most_bytes - reading.allocated_bytes)
-        if reading.reserved_bytes > most_bytes:
-            kept = self._take(size_bytes)
+        max_bytes = self.gpu(reading.reserved_bytes).usable_bytes - _SPARE_BYTES
+        size_bytes = min(size_bytes, max_bytes - reading.allocated_bytes)
+        if reading.reserved_bytes > max_bytes:
+            kept = self._allocate(size_bytes)
             self.release_cache()
             del kept
         elif reading.reserved_bytes - reading.allocated_bytes < size_bytes:
-            self._take(size_bytes)
+            self._allocate(size_bytes)
 
-    def _take(self, size_bytes: int) -> Tensor | None:
+    def _allocate(self, size_bytes: int) -> Tensor | None:
         try:
             return torch.empty(max(size_bytes, 0), dtype=torch.uint8, device=torch.device("cuda", self._index))
-        except torch.OutOfMemoryError:  # A neighbour was quicker, or the free memory is fragmented.
+        except torch.OutOfMemoryError:  # Another process took it first, or the free memory is fragmented.
             return None
 
     def record_history(self) -> None:
@@ -156,7 +157,7 @@ class CudaMeter:
         return snapshot
 
     def close(self) -> None:
-        with suppress(RuntimeError):  # After a dead context, the error that killed it is the one to show.
+        with suppress(RuntimeError):  # If the CUDA context is broken, the error that broke it is the one to show.
             self._undo.close()
 
 
@@ -174,7 +175,7 @@ class _Stopwatch:
     def seconds(self) -> float | None:
         try:
             return self._start.elapsed_time(self._end) / 1000 if self._end.query() else None
-        except RuntimeError:  # A dead context, which the step itself reports.
+        except RuntimeError:  # The CUDA context is broken, which the step itself reports.
             return None
 
 

@@ -66,10 +66,10 @@ class Meter(Protocol):
         """Count long-lived tensors that were made before the meter started."""
 
     def watching(self, batch: Iterable["Tensor"]) -> AbstractContextManager[None]:
-        """The stretch in which ``batch`` is on the device and the model runs."""
+        """The context in which ``batch`` is on the device and the model runs."""
 
     def unwatched(self) -> AbstractContextManager[object]:
-        """A stretch inside ``watching`` whose work is the host's, such as writing a dump."""
+        """A context inside ``watching`` for work on the host, such as writing a dump."""
 
     def stopwatch(self) -> Stopwatch:
         """Start timing the device's work."""
@@ -80,16 +80,16 @@ class Meter(Protocol):
     def release_cache(self) -> None: ...
 
     def mend_cache(self) -> None:
-        """Call between steps, after the allocator has retried. It may take as long as a step, and spoils the peaks."""
+        """Call between steps, after the allocator has retried. It may take as long as a step, and raises the peaks."""
 
     def fit_cache(self, size_bytes: int) -> None:
-        """Call after an OOM, before work that needs about ``size_bytes``. It spoils the peaks."""
+        """Call after an OOM, before work that needs about ``size_bytes``. It raises the peaks."""
 
     def record_history(self) -> None:
         """Start keeping what ``snapshot`` needs to say where each block was allocated."""
 
     def snapshot(self) -> dict[str, Any] | None:
-        """The allocator's own account of every block, where it keeps one."""
+        """The allocator's record of every block, if it keeps one."""
 
     def close(self) -> None:
         """Undo whatever the meter set up."""

@@ -22,7 +22,7 @@ class Processes:
     def outside_bytes(self, reserved_bytes: int) -> int | None:
         """What this process holds beyond its allocator's ``reserved_bytes``.
 
-        The rest of the GPU's use is then others'. Their own entries would not do: they change between two calls, and
+        The rest of the GPU's use is then others'. Their own entries are not used: they change between two calls, and
         NVML does not list the processes of other containers.
         """
         if self._handle is None:
@@ -42,7 +42,7 @@ class Processes:
 
 
 def own_share(bytes_by_pid: Mapping[int, int], pid: int, reserved_bytes: int) -> int | None:
-    """This process's entry. In a container NVML gives the host's ids: then it is the least that holds the allocator."""
+    """This process's entry. In a container NVML gives the host's ids: then take the smallest that is large enough."""
     if bytes_by_pid.get(pid, 0) > reserved_bytes:
         return bytes_by_pid[pid]
     return min((size for size in bytes_by_pid.values() if size > reserved_bytes), default=None)
