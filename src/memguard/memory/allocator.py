@@ -1,9 +1,13 @@
 """Setting up the CUDA allocator against fragmentation."""
 
+import ctypes
+import multiprocessing
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,11 +16,16 @@ from memguard.units import MIB
 _VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _USUAL_PAGE_MIB = 20
 _MIN_PAGES_PER_GPU, _MIN_PAGES_PER_CAP = 500, 200
+_SYS_PIDFD_GETFD = 438  # The same on x86-64 and Arm. Python has no wrapper for it.
+_PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
+
+#: Whether expandable segments worked, for each GPU on which they were tried.
+_works_on: dict[int, bool] = {}
 
 
 @contextmanager
-def expandable_segments(page_mib: int = _USUAL_PAGE_MIB) -> Iterator[bool]:
-    """Let new segments grow, unless the user configured the allocator. Yields whether it did.
+def expandable_segments(page_mib: int = _USUAL_PAGE_MIB, index: int | None = None) -> Iterator[bool]:
+    """Let new segments grow, unless the user configured the allocator or that fails on this GPU. Yields whether it did.
 
     Batches change shape at every step. With fixed segments, the blocks that one shape frees have the wrong sizes for
     the next, and a batch fails while a third of the GPU is unused.
@@ -24,17 +33,31 @@ def expandable_segments(page_mib: int = _USUAL_PAGE_MIB) -> Iterator[bool]:
     if (
         sys.platform != "linux"
         or torch.version.hip
-        or torch.cuda.get_allocator_backend() != "native"
+        or not is_native()
         or user_settings()
+        or (_may_send_gpu_tensors() and not _children_can_open_segments())
     ):
         yield False
         return
     _configure(_settings(expandable=True, page_mib=page_mib))
     try:
-        yield True
+        if _segments_can_grow(torch.cuda.current_device() if index is None else index):
+            yield True
+            return
     finally:
         _configure(_settings(expandable=False, page_mib=_USUAL_PAGE_MIB))
         _configure("")  # Or a later run would take the line above for the user's.
+    yield False
+
+
+def is_native() -> bool:
+    """False under ``backend:cudaMallocAsync``, which has no segments, snapshot or history, and counts no OOMs."""
+    return torch.cuda.get_allocator_backend() == "native"
+
+
+def are_segments_expandable() -> bool:
+    """Whoever turned them on."""
+    return bool(_current_settings().get("expandable_segments"))
 
 
 def page_mib_for(total_bytes: int, cap_bytes: int) -> int:
@@ -50,9 +73,55 @@ def page_mib_for(total_bytes: int, cap_bytes: int) -> int:
 
 def user_settings() -> str:
     """The allocator's settings, from the environment or from a call such as NeMo makes."""
-    # Only the snapshot reports settings that were made by a call.
-    made_by_call = torch.cuda.memory._snapshot().get("allocator_settings", {}).get("PYTORCH_CUDA_ALLOC_CONF", "")
+    made_by_call = _current_settings().get("PYTORCH_CUDA_ALLOC_CONF", "")
     return str(made_by_call or next((os.environ[name] for name in _VARIABLES if os.environ.get(name)), ""))
+
+
+def _current_settings() -> dict[str, Any]:
+    # Only the snapshot reports settings that were made by a call.
+    return dict(torch.cuda.memory._snapshot().get("allocator_settings", {})) if is_native() else {}
+
+
+def _segments_can_grow(index: int) -> bool:
+    """Call with expandable segments on. Some WSL2 and Jetson drivers claim to support them, and fail to map a page."""
+    if index not in _works_on:
+        torch.cuda.empty_cache()
+        cached_bytes = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+        try:
+            torch.empty(cached_bytes + 2 * MIB, dtype=torch.uint8, device=torch.device("cuda", index))
+        except torch.OutOfMemoryError:  # That shows nothing, so the next run tries again.
+            return False
+        except RuntimeError:
+            _works_on[index] = False
+        else:
+            _works_on[index] = True
+            torch.cuda.empty_cache()
+    return _works_on[index]
+
+
+def _may_send_gpu_tensors() -> bool:
+    """CUDA IPC needs a start method other than fork. A process that was itself spawned only inherits its method."""
+    default = multiprocessing.get_all_start_methods()[0]
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return multiprocessing.parent_process() is None and chosen not in (None, default, "fork")
+
+
+def _children_can_open_segments() -> bool:
+    """To receive a tensor in an expandable segment, a process calls pidfd_getfd on the sender.
+
+    Kernels before 5.6 lack that call, containers often block it, and Yama forbids it on a parent.
+    """
+    try:
+        if _PTRACE_SCOPE.exists() and _PTRACE_SCOPE.read_text().strip() != "0":
+            return False
+        process = os.pidfd_open(os.getpid())
+    except (AttributeError, OSError):  # Some builds of Python have no pidfd_open.
+        return False
+    copy: int = ctypes.CDLL(None).syscall(_SYS_PIDFD_GETFD, process, process, 0)
+    os.close(process)
+    if copy >= 0:
+        os.close(copy)
+    return copy >= 0
 
 
 def _settings(*, expandable: bool, page_mib: int) -> str:

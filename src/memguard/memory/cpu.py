@@ -26,6 +26,7 @@ class CpuMeter:
     """
 
     name = "CPU meter"
+    has_expandable_segments = False
 
     def __init__(self, capacity_bytes: int) -> None:
         self._capacity_bytes = capacity_bytes

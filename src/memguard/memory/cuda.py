@@ -1,17 +1,19 @@
 """The meter for a CUDA device."""
 
+import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from memguard.memory.allocator import expandable_segments, page_mib_for
+from memguard.memory.allocator import are_segments_expandable, expandable_segments, is_native, page_mib_for
 from memguard.memory.limits import GPUS
 from memguard.memory.meter import GpuMemory, Reading
 from memguard.memory.nvml import Processes
-from memguard.units import GIB, MIB, format_bytes
+from memguard.units import GIB, KIB, MIB, format_bytes
 
 # Without NVML, memory outside the allocator counts as this process's own against a limit only up to this.
 _USUAL_CONTEXT_BYTES = int(1.5 * GIB)
@@ -19,6 +21,7 @@ _NOTABLE_BYTES = 16 * MIB
 # Reserving memory ahead leaves this much of the cap for small tensors.
 # Reserving up to the cap also leaves this share of the GPU for NCCL, cuFFT and the like.
 _SPARE_BYTES, _SPARE_SHARE = 512 * MIB, 0.05
+_MEMINFO = Path("/proc/meminfo")
 
 
 class CudaMeter:
@@ -30,7 +33,9 @@ class CudaMeter:
         self.name = str(properties.name)
         self._total_bytes = int(properties.total_memory)
         self._limit_bytes = _checked_limit(limit_bytes, self._total_bytes, self.name)
-        self._user_fraction = torch.cuda.get_per_process_memory_fraction(self._index)
+        self._is_integrated = bool(properties.is_integrated)
+        # With no cap, cudaMallocAsync reports a fraction of about 2e8.
+        self._user_fraction = min(torch.cuda.get_per_process_memory_fraction(self._index), 1.0)
         self._is_capped = self._limit_bytes is not None or self._user_fraction < 1
         self._processes = Processes(str(properties.uuid))
         self._foreign_bytes = -GIB
@@ -42,8 +47,12 @@ class CudaMeter:
             self._undo.callback(torch.cuda.set_per_process_memory_fraction, self._user_fraction, self._index)
             self.release_cache()  # The cap holds only for new segments.
         page_mib = page_mib_for(self._total_bytes, self._limit_bytes or int(self._user_fraction * self._total_bytes))
-        self._is_tuned = tune_allocator and self._undo.enter_context(expandable_segments(page_mib))
+        self._is_tuned = tune_allocator and self._undo.enter_context(expandable_segments(page_mib, self._index))
         self.gpu(self.read().reserved_bytes)
+
+    @property
+    def has_expandable_segments(self) -> bool:
+        return self._is_tuned or are_segments_expandable()
 
     def read(self) -> Reading:
         # Five times cheaper than memory_stats() or max_memory_allocated(), which flatten the same dict.
@@ -52,8 +61,9 @@ class CudaMeter:
         return Reading(
             allocated["current"],
             reserved["current"],
-            allocated["peak"],
-            reserved["peak"],
+            # Under cudaMallocAsync a reset sets the driver's peaks to zero.
+            max(allocated["peak"], allocated["current"]),
+            max(reserved["peak"], reserved["current"]),
             stats["num_alloc_retries"],
             stats["num_ooms"],
         )
@@ -66,6 +76,8 @@ class CudaMeter:
             free_bytes, _ = torch.cuda.mem_get_info(self._index)
         except RuntimeError:  # The CUDA context is broken. The dump gets the last figures.
             return self._gpu
+        if self._is_integrated:  # The GPU shares the host's RAM, and CUDA counts the page cache as used.
+            free_bytes = max(free_bytes, _available_host_bytes())
         foreign_bytes = max(self._total_bytes - free_bytes - reserved_bytes, 0)
         if abs(foreign_bytes - self._foreign_bytes) > _NOTABLE_BYTES:
             self._foreign_bytes = foreign_bytes
@@ -148,12 +160,14 @@ class CudaMeter:
             return None
 
     def record_history(self) -> None:
+        if not is_native():
+            return
         # torch documents these two under their private names.
         torch.cuda.memory._record_memory_history(max_entries=20_000, stacks="python")
         self._undo.callback(torch.cuda.memory._record_memory_history, enabled=None)
 
     def snapshot(self) -> dict[str, Any] | None:
-        snapshot: dict[str, Any] = torch.cuda.memory._snapshot(self._index)
+        snapshot: dict[str, Any] | None = torch.cuda.memory._snapshot(self._index) if is_native() else None
         return snapshot
 
     def close(self) -> None:
@@ -177,6 +191,14 @@ class _Stopwatch:
             return self._start.elapsed_time(self._end) / 1000 if self._end.query() else None
         except RuntimeError:  # The CUDA context is broken, which the step itself reports.
             return None
+
+
+def _available_host_bytes() -> int:
+    """Free RAM, and what the kernel would take back from its caches. 0 where that is not known."""
+    with suppress(OSError):
+        if found := re.search(r"^MemAvailable:\s*(\d+) kB", _MEMINFO.read_text(), re.MULTILINE):
+            return int(found[1]) * KIB
+    return 0
 
 
 def _checked_limit(limit_bytes: int | None, total_bytes: int, name: str) -> int | None:

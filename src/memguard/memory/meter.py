@@ -55,6 +55,10 @@ class Meter(Protocol):
 
     name: str
 
+    @property
+    def has_expandable_segments(self) -> bool:
+        """Whether the allocator's segments can grow, whoever turned that on. It may take a snapshot to find out."""
+
     def read(self) -> Reading: ...
 
     def reset_peak(self) -> None: ...
