@@ -1,4 +1,4 @@
-"""Running a function in real processes, joined by gloo on the loopback interface, with a timeout."""
+"""Running a function in real processes, joined on the loopback interface, with a timeout."""
 
 import multiprocessing
 import os
@@ -35,14 +35,26 @@ def ddp(world_size=2, **options):
     return {"strategy": pl.strategies.DDPStrategy(**options), "devices": world_size}
 
 
-def run_ranks(function, folder, *args, world_size=2, may_fail=False):
-    """Call ``function(rank, folder, *args)`` on each rank. A rank that outlasts the timeout fails the test."""
+def ddp_across_hosts(accelerator="cuda", world_size=2, **options):
+    """The Trainer's options for ranks that were started with ``as_hosts``. On a GPU they use NCCL."""
+    options = {"process_group_backend": "nccl" if accelerator == "cuda" else "gloo", **options}
+    return ddp(1, **options) | {"accelerator": accelerator, "num_nodes": world_size}
+
+
+def run_ranks(function, folder, *args, world_size=2, may_fail=False, as_hosts=False):
+    """Call ``function(rank, folder, *args)`` on each rank. A rank that outlasts the timeout fails the test.
+
+    With ``as_hosts`` each rank claims to be a host of its own. NCCL then lets them share one GPU, and joins them by
+    sockets. Cap each rank's memory, or one starves the other.
+    """
+    torch.cuda.empty_cache()  # What earlier tests left in this process is of no use to the ranks.
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     ranks = range(world_size)
     processes = [
-        _context.Process(target=_main, args=(function, rank, world_size, port, folder, args)) for rank in ranks
+        _context.Process(target=_main, args=(function, rank, world_size, port, folder, args, as_hosts))
+        for rank in ranks
     ]
     for process in processes:
         process.start()
@@ -66,9 +78,12 @@ def run_ranks(function, folder, *args, world_size=2, may_fail=False):
     return outcomes
 
 
-def _main(function, rank, world_size, port, folder, args):
+def _main(function, rank, world_size, port, folder, args, as_hosts):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(world_size))
+    if as_hosts:
+        os.environ.update(LOCAL_RANK="0", NODE_RANK=str(rank), NCCL_HOSTID=f"host{rank}")
+        os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", FutureWarning)
     with (folder / f"rank{rank}.txt").open("w", buffering=1) as output:

@@ -1,12 +1,15 @@
 """What only a real GPU shows."""
 
 import gc
+import os
 import statistics
 import subprocess
 import sys
 import warnings
 from contextlib import closing, nullcontext, suppress
 from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import pynvml
 import pytest
@@ -73,10 +76,50 @@ def test_more_than_the_gpu_is_an_error(tmp_path):
 def test_the_allocator_is_set_up_and_put_back():
     meter = CudaMeter(DEVICE)
     assert is_expandable()
+    assert meter.has_expandable_segments
     meter.close()
     assert (is_expandable(), user_settings()) == (False, "")
-    CudaMeter(DEVICE, tune_allocator=False)
+    meter = CudaMeter(DEVICE, tune_allocator=False)
     assert not is_expandable()
+    assert not meter.has_expandable_segments
+    with expandable_segments():
+        assert meter.has_expandable_segments
+
+
+def test_segments_stay_fixed_if_the_first_expandable_one_fails(monkeypatch):
+    monkeypatch.setattr("memguard.memory.allocator._works_on", {})
+    with mock.patch.object(torch, "empty", side_effect=RuntimeError("CUDA driver error: unknown error")):
+        meter = CudaMeter(DEVICE)
+    with closing(meter):
+        assert (is_expandable(), meter.has_expandable_segments, user_settings()) == (False, False, "")
+
+
+def recovers_under_cuda_malloc_async(folder):
+    assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    expected = reference(folder, Toy("token_mean"))
+    total_bytes = torch.cuda.get_device_properties(0).total_memory
+    for limit, place, size in [(None, "forward", 2 * total_bytes), ("4GiB", "middle", 4 * GIB)]:
+        model, run = Toy("token_mean", spike=too_many(3, place, size)), folder / place
+        guard = fit(run, model, loader(SIZES), limit, {"dump_snapshot": True}, **CUDA)
+        assert (guard.stats.splits, guard.stats.skipped_examples) == (4, 0)
+        assert gradient_error(model, expected) < 1e-5
+        assert load_dump(dumps(run)[0]).incident.memory.capacity_bytes == (4 * GIB if limit else total_bytes)
+        assert all(0 < step["batch_peak_bytes"] < GIB for step in events(run, "step"))
+    torch.empty(5 * GIB, dtype=torch.uint8, device=DEVICE)  # The limit is lifted.
+
+
+def test_cuda_malloc_async_with_and_without_a_limit(tmp_path):
+    """torch chooses the backend when it is imported."""
+    code = "import pathlib, sys, tests.test_cuda as t; t.recovers_under_cuda_malloc_async(pathlib.Path(sys.argv[1]))"
+    done = subprocess.run(
+        [sys.executable, "-c", code, tmp_path],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="the page size cannot be set")
