@@ -18,7 +18,7 @@ if [ ! -e "$overlay/ready" ]; then
     $install --no-deps "pytorch-$lightning" "$lightning" # Or pip would fetch another torch.
     touch "$overlay/ready"
 fi
-export PYTHONPATH="$overlay"
+export PYTHONPATH="$PWD/src:$overlay"
 
 [ $# -gt 0 ] && exec python -m pytest "$@"
 python -m pytest -q tests/trainer/test_callback.py tests/trainer/test_evaluation.py tests/cli/test_report.py \

@@ -1,6 +1,10 @@
 import json
 
+import pytest
+
 from benchmarks import overhead, padding, sampler_speed
+
+pytestmark = pytest.mark.slow
 
 TINY = ["--size=tiny", "--memory-limit=256MiB", "--batch-size=2", "--steps=2", "--repeats=1"]
 

@@ -11,7 +11,7 @@ from benchmarks.peers.hostile_table import hostile_sections
 from benchmarks.peers.store import Store
 from memguard.units import GIB
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*use of fork")]
 
 
 @pytest.fixture

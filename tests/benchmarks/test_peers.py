@@ -24,7 +24,10 @@ from benchmarks.peers.targets import verdicts
 from memguard import MemoryBucketingSampler
 from memguard.memory.cpu import CpuMeter
 
-pytestmark = pytest.mark.filterwarnings("ignore:You are using DynamicBucketingSampler", "ignore:.*use of fork")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:You are using DynamicBucketingSampler", "ignore:.*use of fork"),
+]
 
 
 def run(folder, *options):

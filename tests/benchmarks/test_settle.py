@@ -14,6 +14,8 @@ from benchmarks.workloads import MODELS, Workload
 from memguard.memory.cpu import CpuMeter
 from memguard.units import MIB
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(tmp_path, capsys, monkeypatch):

@@ -12,6 +12,8 @@ from memguard import load_dump
 from memguard.demo.loss import transducer_loss
 from tests.toy import dumps, events
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["--layers=1", "--dim=16", "--heads=2", "--workers=0", "--epochs=1"]
 LENGTHS = [(61, 3), (37, 7), (2, 1), (50, 2), (23, 5)]
 

@@ -13,7 +13,7 @@ from examples.scenarios.common import ON_CUDA, events
 from memguard import load_dump
 from memguard.units import MIB
 
-pytestmark = pytest.mark.skipif(ON_CUDA, reason="with a CUDA device the scenarios run at full size")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_CUDA, reason="with a CUDA device the scenarios run at full size")]
 
 
 def counts(out, rank=0):

@@ -1,14 +1,18 @@
 #!/bin/sh
-# Runs the NeMo tests in an environment of their own, since NeMo pins Lightning 2.4. Arguments go to pytest.
+# Runs the NeMo tests on this checkout. NeMo pins Lightning 2.4, so it gets an environment of its own, laid over the
+# active one, whose torch it shares. NEMO_VENV says where to keep it. Arguments go to pytest.
 set -eu
 cd "$(dirname "$0")/../.."
 venv="${NEMO_VENV:-${TMPDIR:-/tmp}/memguard-nemo}"
 
 if [ ! -e "$venv/ready" ]; then
-    python3 -m venv "$venv"
-    "$venv/bin/pip" install torch==2.13.0
-    "$venv/bin/pip" install "nemo_toolkit[asr]==3.0.0" hypothesis pytest pytest-timeout --editable .
+    packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+    python -m venv --without-pip "$venv"
+    python -c "$packages" > "$("$venv/bin/python" -c "$packages")/active-environment.pth"
+    "$venv/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts "nemo_toolkit[asr]==3.0.0"
     touch "$venv/ready"
 fi
-export MEMGUARD_TEST_LIGHTNING=lightning.pytorch OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1
+
+export PYTHONPATH="$PWD/src" MEMGUARD_TEST_LIGHTNING=lightning.pytorch OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1
+"$venv/bin/python" -c "import nemo" # Or the tests would be skipped, and that would pass.
 exec "$venv/bin/python" -m pytest tests/nemo "$@"
