@@ -3,7 +3,7 @@ import builtins
 import pytest
 import torch
 
-from memguard.diagnostics.oom import ErrorKind, classify, error_text, is_oom
+from memguard.diagnostics.oom import ErrorKind, classify, error_text, is_allocation_failure, is_oom
 from tests.diagnostics.messages import ASYNC, CUDA_FOOTER, HOST, NCCL, TORCHAUDIO, oom
 
 ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
@@ -17,7 +17,18 @@ TEXTS = {
         "cuda runtime error (2) : out of memory at THCStorage.cu:58",
         "Triton Error [CUDA]: out of memory",
     ],
+    ErrorKind.INDEX_LIMIT: [
+        "Expected canUse32BitIndexMath(input) && canUse32BitIndexMath(output) to be true, but got false.",
+        "input tensor must fit into 32-bit index math",
+        "nonzero is not supported for tensors with more than INT_MAX elements",
+        "upsample_nearest_nhwc only supports output tensors with less than INT_MAX elements",
+        "Expected output.numel() <= std::numeric_limits<int32_t>::max() to be true, but got false.",
+        "CUDA kernel launch blocks must be positive, but got N=-5",
+        "integer out of range",
+    ],
     ErrorKind.PERHAPS_OOM: [
+        "cuDNN error: CUDNN_STATUS_EXECUTION_FAILED",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR",
         "cuFFT error: CUFFT_INTERNAL_ERROR",
         "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
         "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED.",
@@ -67,7 +78,7 @@ def chained(outer, **links):
 @pytest.mark.parametrize(("kind", "text"), [(kind, text) for kind, texts in TEXTS.items() for text in texts])
 def test_texts(kind, text):
     assert classify(text) is classify(RuntimeError(text)) is kind
-    assert is_oom(RuntimeError(text)) is (kind not in (ErrorKind.DEVICE_FAULT, ErrorKind.OTHER))
+    assert is_oom(RuntimeError(text)) is (kind.value not in ("index_limit", "device_fault", "other"))
 
 
 @pytest.mark.parametrize(
@@ -110,6 +121,55 @@ def test_a_wrapped_oom_counts_and_gives_its_text(link):
     error = chained(ValueError("step failed"), **{link: torch.OutOfMemoryError(oom())})
     assert is_oom(error)
     assert error_text(error) == oom()
+
+
+def throw(error):
+    raise error
+
+
+def handling_an_oom(statement):
+    try:
+        source = f"try:\n    throw(torch.OutOfMemoryError(oom()))\nexcept RuntimeError:\n    {statement}"
+        exec(source, globals())
+    except Exception as error:
+        return error
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "raise MemoryError('too many chunks')",
+        "raise RuntimeError('inference failed')",
+        "raise ValueError('lower the batch size') from None",
+        "throw(RuntimeError('inference failed'))",
+        "torch.empty(2**58, dtype=torch.uint8)",
+    ],
+)
+def test_an_error_raised_in_place_of_an_oom_is_that_oom(statement):
+    error = handling_an_oom(statement)
+    assert (classify(error), error_text(error)) == (ErrorKind.OOM, oom())
+
+
+@pytest.mark.parametrize("statement", ["misspelt", "{}['key']", "torch.ones(2) @ torch.ones(3)", "assert False"])
+def test_a_handler_that_fails_by_accident_shows_its_own_error(statement):
+    assert classify(handling_an_oom(statement)) is ErrorKind.OTHER
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`", True),
+        ("cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCreate(handle)`", True),
+        ("cuFFT error: CUFFT_ALLOC_FAILED", True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED", False),
+        (f"CUBLAS_STATUS_ALLOC_FAILED after {ILLEGAL_ACCESS}", False),
+        (oom(), False),
+    ],
+)
+def test_allocation_failures(text, expected):
+    assert is_allocation_failure(chained(ValueError(), __cause__=RuntimeError(text))) is expected
 
 
 def test_a_bug_in_an_oom_handler_is_not_an_oom():

@@ -18,6 +18,11 @@ _BY_KIND = {
         "Leave it some room: use smaller batches, or call torch.cuda.empty_cache() before the first collective.",
     ),
     ErrorKind.HOST: Diagnosis("host", "The machine ran out of RAM, not the device.", _LESS_RAM),
+    ErrorKind.INDEX_LIMIT: Diagnosis(
+        "batch_too_large",
+        "A tensor has more elements than a kernel's 32-bit indices reach (2^31). Memory did not run out.",
+        "Limit the size of a batch, for example with max_duration. A GPU with more memory would not help.",
+    ),
     ErrorKind.PERHAPS_OOM: Diagnosis(
         "unknown",
         "A library failed as it does on a full device, but it fails in the same way for other reasons.",

@@ -3,7 +3,8 @@
 Classes are known by name, so that reading a log does not import torch.
 """
 
-from collections.abc import Iterator
+import dis
+from collections.abc import Callable, Iterator
 from enum import Enum
 
 from memguard.diagnostics.message import parse_figures, phrase, squeeze
@@ -20,6 +21,8 @@ class ErrorKind(Enum):
     OOM = "oom"
     #: The machine ran out of RAM or shared memory.
     HOST = "host"
+    #: A tensor has more elements than a kernel's 32-bit indices reach. May be retried with a smaller batch.
+    INDEX_LIMIT = "index_limit"
     #: How some libraries fail on a full device, and for other reasons too.
     PERHAPS_OOM = "perhaps_oom"
     #: A CUDA fault that is mistaken for an OOM. One that kills the context overrules every other kind.
@@ -43,6 +46,19 @@ _DEAD_CONTEXT = phrase(
 _KERNEL_TOO_LARGE = phrase("out of resource:")
 # A C interface that drops the error's text: torchaudio's ops and AOTInductor's models.
 _OPAQUE = phrase(r"torch_call_dispatcher\(.{0,400}?API call failed", r"run_func_\(.{0,400}?API call failed")
+# A library says outright that it could not allocate, or could not create its handle, which allocates.
+_ALLOCATION_FAILED = phrase(
+    "(?:CU|HIP)FFT_ALLOC_FAILED",
+    "(?:CU|HIP)(?:BLAS|DNN|SOLVER|SPARSE|TENSOR|DSS)_STATUS_ALLOC_FAILED",
+    "CURAND_STATUS_ALLOCATION_FAILED",
+    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    "CUSPARSE_STATUS_INSUFFICIENT_RESOURCES",
+    "CU(?:BLAS|DNN|SOLVER|SPARSE)_STATUS_NOT_INITIALIZED",
+    "when calling `? cu(?:blas|blasLt|dnn|solverDn|solverSp|sparse)Create\\(",
+    "NVRTC_ERROR_OUT_OF_MEMORY",
+    "miopenStatusAllocFailed",
+    "rocblas_status_memory_error",
+)
 
 _WORDINGS = {
     ErrorKind.FATAL_OOM: phrase(
@@ -87,11 +103,29 @@ _WORDINGS = {
         "OOMKilled",
         "due to the node running low on memory",  # Ray
     ),
+    ErrorKind.INDEX_LIMIT: phrase(
+        "canUse32BitIndexMath",
+        "can_use_32bit_indexing",
+        "fit into 32-bit index math",
+        "too large to be indexed with int32",
+        "32-?bit indexing is not supported",
+        "(?:more|less|fewer|larger|greater) than (?:INT_MAX|INT32_MAX|int32 max|2\\^31)",
+        r"(?:<=? |than )std::numeric_limits<(?:u?int32_t|int)>::max\(\)",
+        "<=? INT(?:32)?_MAX (?:to be true|INTERNAL ASSERT)",
+        "RuntimeError: integer out of range",
+        "^integer out of range$",
+        "launch blocks must be positive, but got N=-",
+        "Can't schedule too many blocks on CUDA device",
+        r"must be non-negative and less than (?:or equal to )?2147483647",
+        r"with the bound \[val\] <= 2147483647",  # cuBLAS's sizes
+    ),
     ErrorKind.PERHAPS_OOM: phrase(
-        "CUFFT_(?:INTERNAL_ERROR|ALLOC_FAILED)",
-        "CU(?:BLAS|DNN|SOLVER|SPARSE)_STATUS_ALLOC_FAILED",
-        "CUBLAS_STATUS_NOT_INITIALIZED",
-        "CUDNN_STATUS_(?:NOT_SUPPORTED|INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED)",
+        _ALLOCATION_FAILED.pattern,
+        "CUFFT_(?:INTERNAL_ERROR|EXEC_FAILED)",
+        "CU(?:BLAS|DNN|SOLVER|SPARSE)_STATUS_(?:EXECUTION_FAILED|INTERNAL_ERROR)",
+        "CUDNN_STATUS_(?:NOT_SUPPORTED|MAPPING_ERROR)",
+        "cuDNN Frontend error",
+        r"mha_graph(?:\.|->)execute\(",
         "Unable to find a valid cuDNN algorithm",
         "unable to find an engine to execute this computation",
         "NVML_SUCCESS == r INTERNAL ASSERT FAILED",
@@ -120,7 +154,17 @@ def is_oom(exception: BaseException | str) -> bool:
     kind, decisive = _decide(exception)
     if kind is ErrorKind.PERHAPS_OOM:
         return not _OPAQUE.search(squeeze(_text(decisive)))
-    return kind not in (ErrorKind.DEVICE_FAULT, ErrorKind.OTHER)
+    return kind not in (ErrorKind.INDEX_LIMIT, ErrorKind.DEVICE_FAULT, ErrorKind.OTHER)
+
+
+def is_allocation_failure(exception: BaseException) -> bool:
+    """Whether a library says outright that it could not allocate memory or create its handle.
+
+    Another process may have filled the GPU only for a moment, so this is worth a retry even if there is room now.
+    """
+    kind, decisive = _decide(exception)
+    may_retry = kind in (ErrorKind.OOM, ErrorKind.PERHAPS_OOM)
+    return may_retry and bool(_ALLOCATION_FAILED.search(squeeze(_text(decisive))))
 
 
 def classify(error: BaseException | str) -> ErrorKind:
@@ -142,16 +186,14 @@ def without_quotes(message: str) -> str:
 def _decide(exception: BaseException | str) -> tuple[ErrorKind, BaseException]:
     if isinstance(exception, str):
         exception = RuntimeError(exception)
-    # An error raised while an OOM was being handled is a failure of its own, which a smaller batch would only hide.
-    # So ``__context__`` cannot make an OOM. It can show that the device is dead.
-    for link in _chain(exception, "__cause__", "inner_exception", "__context__"):
+    for link in _chain(exception, follows_context=lambda _: True):
         if _killed_the_context(link):
             return ErrorKind.DEVICE_FAULT, link
-    verdicts = [(_kind_of(link), link) for link in _chain(exception, "__cause__", "inner_exception")]
+    verdicts = [(_kind_of(link), link) for link in _chain(exception, follows_context=_wraps_its_context)]
     return min(verdicts, key=lambda verdict: _PRECEDENCE.index(verdict[0]), default=(ErrorKind.OTHER, exception))
 
 
-def _chain(exception: BaseException, *attributes: str) -> Iterator[Exception]:
+def _chain(exception: BaseException, follows_context: Callable[[Exception], bool]) -> Iterator[Exception]:
     """``exception`` and all that it leads to, outermost first. An exit or an interrupt ends the trail."""
     links: list[object] = [exception]
     seen = set()
@@ -159,9 +201,26 @@ def _chain(exception: BaseException, *attributes: str) -> Iterator[Exception]:
         if isinstance(link, Exception) and id(link) not in seen:
             seen.add(id(link))
             yield link
-            links += [getattr(link, attribute, None) for attribute in attributes]
+            links += [link.__cause__, getattr(link, "inner_exception", None)]
+            if link.__context__ is not None and follows_context(link):
+                links.append(link.__context__)
             if _is_a(link, "ExceptionGroup"):
                 links += getattr(link, "exceptions", ())
+
+
+def _wraps_its_context(error: Exception) -> bool:
+    """Whether a handler raised ``error`` on purpose, in place of the one it caught. A bug in a handler stays a bug."""
+    if error.__suppress_context__ or _kind_of(error) in (ErrorKind.HOST, ErrorKind.PERHAPS_OOM):
+        return True
+    caught = error.__context__.__traceback__ if error.__context__ else None
+    caller = last = error.__traceback__
+    if caught is None or caller is None or last is None or isinstance(error, AssertionError):
+        return False
+    while last.tb_next:
+        caller, last = last, last.tb_next
+    is_raise_statement = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    # The statement is in the handler, or in a function that it calls directly, such as a context manager's exit.
+    return is_raise_statement and caught.tb_frame in (last.tb_frame, caller.tb_frame)
 
 
 def _killed_the_context(error: Exception) -> bool:
