@@ -115,3 +115,12 @@ def test_many_ranks_in_one_folder(tmp_path):
     written = [path for outcome in run_ranks(writes_many, tmp_path, world_size=4) for path in outcome.value]
     assert sorted(written) == sorted(tmp_path.glob("oom-*.pt"))
     assert len(written) == pytest.approx(19, abs=1)
+
+
+def test_two_jobs_that_fail_at_one_step_keep_both_dumps(tmp_path):
+    folders = [DumpFolder(tmp_path / "new", 20, 2**30) for _ in range(2)]
+    paths = [folder.new_path(3, 0) for folder in folders]
+    for job, (folder, path) in enumerate(zip(folders, paths, strict=True)):
+        folder.write({"job": job}, path)
+    jobs = {path.name: torch.load(path)["job"] for path in (tmp_path / "new").iterdir()}
+    assert jobs == {"oom-step3-rank0.pt": 0, "oom-step3-rank0-2.pt": 1}

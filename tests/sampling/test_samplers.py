@@ -14,7 +14,8 @@ from lhotse.testing.dummies import dummy_recording
 
 from memguard import MemGuardError, MemoryBatchSampler, MemoryBucketingSampler
 from memguard.errors import FileFormatError
-from memguard.planning.plan import Ceiling, Plan, plan_document
+from memguard.formats.plan import plan_document
+from memguard.planning.plan import Ceiling, Plan
 from tests.sampling.data import lazy_cuts, make_cuts, row_of
 from tests.toy import lengths
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from memguard.cli.destination import replacing
 from memguard.cli.output import BAD_INPUT, NOTHING_FOUND, OK, complain
 from memguard.errors import FileFormatError
 from memguard.formats.dump import Dump
+from memguard.formats.files import atomic_write
 from memguard.tools.contents import cuts_of
 from memguard.units import counted
 
@@ -51,14 +51,14 @@ class CulpritFiles:
                 self._gaps.append(f"{dump.path} holds no Lhotse cuts. {_NO_CUTS}")
 
     def write(self) -> int:
-        """Returns the exit code. It speaks on standard error, which leaves standard output to ``--json``."""
+        """Returns the exit code. Messages go to standard error, which leaves standard output to ``--json``."""
         if (self._manifest_path or self._ids_path) and not self._has_culprits:
             complain("no example is to blame, so nothing was written. `memguard replay` finds a subset that fails.")
             return NOTHING_FOUND
         for gap in self._gaps:
             complain(gap)
         if self._ids_path and self._ids:
-            with replacing(self._ids_path) as draft:
+            with atomic_write(self._ids_path) as draft:
                 lines = "".join(f"{name}\n" for name in self._ids)
                 draft.write_text(lines, encoding="utf-8", errors="backslashreplace")
             complain(f"wrote {counted(len(self._ids), 'id')} to {self._ids_path}.")
@@ -69,7 +69,7 @@ class CulpritFiles:
     def _write_manifest(self, path: Path) -> None:
         from lhotse import CutSet
 
-        with replacing(path) as draft:
+        with atomic_write(path) as draft:
             try:
                 CutSet.from_cuts(self._cuts.values()).to_file(draft)
             except (TypeError, ValueError, AttributeError) as error:

@@ -1,17 +1,14 @@
-"""Writing a command's output file without harming the evidence beside it."""
+"""Checking that a command's output replaces no dump, run log or unrelated file."""
 
-import os
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from tempfile import TemporaryDirectory
-
-from memguard.formats import runlog
 
 
 def checked_destination(path: Path, *, may_replace: bool) -> Path:
     """Raises ``OSError`` for a path that must not be written. A dump or a run log never may be."""
+    from memguard.formats import runlog
+
     path = path.expanduser()
     target = path.resolve()
     if target.is_dir():
@@ -29,16 +26,3 @@ def checked_renewal(path: Path, what: str, is_one: Callable[[Path], bool]) -> Pa
     if path.is_file() and path.stat().st_size and not is_one(path):
         raise FileExistsError(f"{path} exists, and is not {what}. Give another name.")
     return path
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A draft with the same name, which takes the place of ``path`` only once it is whole."""
-    if path.exists() and not path.is_file():  # A pipe or a device, which a rename would remove.
-        yield path
-        return
-    target = path.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".output-", dir=target.parent) as folder:
-        yield (draft := Path(folder, path.name))
-        os.replace(draft, target)

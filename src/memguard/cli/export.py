@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from memguard.cli.destination import checked_renewal, replacing
-from memguard.cli.output import JsonFlag, one_line_errors, print_json
+from memguard.cli.destination import checked_renewal
+from memguard.cli.output import JsonFlag, complain, one_line_errors, print_json
 from memguard.diagnostics.console import plain
-from memguard.formats.runlog import log_paths
+from memguard.formats.files import atomic_write
 
 
 def export(
@@ -19,20 +19,22 @@ def export(
         Path | None, typer.Option("--output", "-o", help="The plan file. By default, plan.json beside the logs.")
     ] = None,
     as_json: JsonFlag = False,
+    run: Annotated[int | None, typer.Option(min=1, help="This one of the folder's runs, counted from 1.")] = None,
 ) -> None:
     """Write the batch sizes that a run learned: for a sampler's plan=, and as bucket sizes for NeMo and Lhotse."""
-    from memguard.planning.plan import is_plan_file
+    from memguard.formats.plan import BINS, SIZES, is_plan_file
+    from memguard.formats.runlog import log_paths
     from memguard.tools.export import learned_plan
 
     with one_line_errors():
-        document = learned_plan(path)
+        document = learned_plan(path, run, complain)
         output = checked_renewal(output or log_paths(path)[0].parent / "plan.json", "a plan", is_plan_file)
-        with replacing(output) as draft:
+        with atomic_write(output) as draft:
             draft.write_text(json.dumps(document, indent=2) + "\n")
     if as_json:
         print_json(document)
         return
     console = Console(soft_wrap=True)
     console.print(plain(f"# Wrote {output}. Pass it to the sampler as plan=, or give NeMo or Lhotse these:", "dim"))
-    for key in ("bucket_duration_bins", "bucket_batch_size"):
+    for key in (BINS, SIZES):
         console.print(plain(f"{key}: {document[key]}"))

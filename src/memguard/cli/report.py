@@ -6,11 +6,10 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from memguard.cli.destination import checked_renewal, replacing
+from memguard.cli.destination import checked_renewal
 from memguard.cli.output import JsonFlag, complain, one_line_errors, print_json
 from memguard.diagnostics.console import plain
-from memguard.errors import FileFormatError
-from memguard.formats.runlog import log_paths
+from memguard.formats.files import atomic_write
 from memguard.units import counted
 
 
@@ -23,7 +22,8 @@ def report(
     as_json: JsonFlag = False,
 ) -> None:
     """Draw a run's memory, OOMs, batch sizes and speed on one HTML page. The run may be live, or killed."""
-    from memguard.tools.history import latest_training, read_runs
+    from memguard.formats.runlog import log_paths
+    from memguard.tools.history import latest_training, read_runs, select_runs
     from memguard.tools.report.page import render_page
     from memguard.tools.report.summary import summarise
     from memguard.tools.report.training import Training
@@ -32,15 +32,12 @@ def report(
     with one_line_errors():
         folder = log_paths(path)[0].parent
         output = checked_renewal(output or folder / "report.html", "an HTML page", _is_page)
-        runs = read_runs(path, problems.append)
-        if run is not None and run > len(runs):
-            raise FileFormatError(f"--run {run} is not there: {path} holds {counted(len(runs), 'run')}.")
-        runs = runs if run is None else [runs[run - 1]]
+        runs = select_runs(read_runs(path, problems.append), run, path)
         for problem in problems:
             complain(problem)
         training = Training(chain) if (chain := latest_training(runs)) else None
         summary = summarise(runs, training)
-        with replacing(output) as draft:
+        with atomic_write(output) as draft:
             draft.write_text(render_page(_title(folder), summary, training, problems), encoding="utf-8")
     if as_json:
         print_json({"page": str(output), **summary})

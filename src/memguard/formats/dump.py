@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
@@ -14,11 +14,13 @@ from memguard.batches.plain import from_plain, to_plain
 from memguard.batches.signature import Signature
 from memguard.errors import FileFormatError
 from memguard.formats.causes import Diagnosis
+from memguard.formats.files import TooDeepError, is_too_deep
 from memguard.formats.incident import Incident
-from memguard.formats.records import read_record
+from memguard.formats.records import read_record, stored
+from memguard.formats.versions import DUMP_VERSION, check_version
 from memguard.units import MIB
 
-FORMAT, VERSION = "memguard-dump", 1
+FORMAT = "memguard-dump"
 _NOT_THE_EXAMPLES = ("static", "leak", "other_process", "outside_allocator", "fragmentation")
 
 
@@ -36,7 +38,7 @@ class Dump:
 
     @cached_property
     def batch(self) -> Any:
-        """On the CPU, and ready for ``training_step``. None if the dump holds metadata only."""
+        """On the CPU, and as the training step got it. None if the dump holds metadata only."""
         try:
             return from_plain(self.stored_batch)
         except FileFormatError as error:
@@ -56,15 +58,16 @@ class Dump:
 def dump_document(
     incident: Incident, diagnosis: Diagnosis, batch: Any, *, with_batch: bool, snapshot: dict[str, Any] | None = None
 ) -> dict[str, Any]:
-    return {
+    document = {
         "format": FORMAT,
-        "version": VERSION,
-        **asdict(incident),
-        "diagnosis": asdict(diagnosis),
+        "version": DUMP_VERSION,
+        **stored(incident),
+        "diagnosis": stored(diagnosis),
         "outline": outline(batch),
         "batch": to_plain(batch) if with_batch and batch is not None else None,
         "snapshot": snapshot,
     }
+    return document | {"batch": None} if is_too_deep([document["batch"]]) else document
 
 
 def load_dump(path: str | os.PathLike[str]) -> Dump:
@@ -80,11 +83,9 @@ def open_dump(path: Path) -> Dump:
     document = _read(path)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise FileFormatError(f"{path} is a torch file, but not a memguard dump.")
-    version = document.get("version")
-    if isinstance(version, int) and version > VERSION:
-        raise FileFormatError(
-            f"{path} has dump format {version}, newer than this memguard's {VERSION}. Upgrade memguard."
-        )
+    check_version(document.get("version"), DUMP_VERSION, path)
+    if is_too_deep(document):
+        raise TooDeepError(path)
     try:
         return _dump(path, document)
     except KeyError as error:
@@ -117,8 +118,6 @@ def _verify(file: IO[bytes]) -> None:
 
 
 def _dump(path: Path, document: dict[str, Any]) -> Dump:
-    if not isinstance(document["version"], int) or document["version"] < 1:
-        raise ValueError("its version is not one that memguard writes")
     incident, diagnosis = read_record(Incident, document), read_record(Diagnosis, document["diagnosis"])
     dump = Dump(path, incident, diagnosis, str(document["outline"]), document["batch"], document["snapshot"])
     if not all(0 <= row < len(incident.examples) for row in (*diagnosis.culprits, *incident.failed_alone)):

@@ -1,7 +1,5 @@
-"""Writing dumps so that a kill, a full disk or another rank never costs an earlier one."""
+"""Writing dumps so that a kill, a full disk or another process never costs an earlier one."""
 
-import os
-import tempfile
 import time
 from contextlib import suppress
 from itertools import count
@@ -10,11 +8,11 @@ from typing import Any
 
 import torch
 
+from memguard.formats.files import DRAFT_PREFIX, atomic_write
 from memguard.units import format_bytes
 
 PATTERN = "oom-*.pt"
-_DRAFT_PREFIX = ".draft-"
-_ORPHAN_SECONDS = 3600  # A younger draft may be another rank's, still being written.
+_ORPHAN_SECONDS = 3600  # A younger draft may be another process's, still being written.
 
 
 class NoRoomError(Exception):
@@ -40,23 +38,21 @@ class DumpFolder:
         return self._max_bytes - sum(sizes)
 
     def new_path(self, step: int, rank: int) -> Path:
+        """An unused name, which is reserved against other jobs until ``write`` is done with it."""
+        self.path.mkdir(parents=True, exist_ok=True)
         names = (f"oom-step{step}-rank{rank}{f'-{again}' if again > 1 else ''}.pt" for again in count(1))
-        return next(self.path / name for name in names if not (self.path / name).exists())
+        return next(self.path / name for name in names if _reserve(self.path / name))
 
     def write(self, document: dict[str, Any], path: Path) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
         is_new = not path.exists()
-        descriptor, draft = tempfile.mkstemp(prefix=_DRAFT_PREFIX, dir=self.path)  # Readable by its owner only.
         try:
-            with os.fdopen(descriptor, "wb") as file:
-                torch.save(document, file)
-                file.flush()
-                os.fsync(file.fileno())
-                size_bytes = file.tell()
-            self._check_room(size_bytes, path)
-            os.replace(draft, path)
+            with atomic_write(path, private=True) as draft:
+                with draft.open("wb") as file:
+                    torch.save(document, file)
+                size_bytes = draft.stat().st_size
+                self._check_room(size_bytes, path)
         finally:
-            Path(draft).unlink(missing_ok=True)
+            _reservation(path).unlink(missing_ok=True)
         # Checking again afterwards keeps many ranks under the caps without a lock, which a network disk may hang on.
         try:
             self._check_room(size_bytes, path)
@@ -68,10 +64,25 @@ class DumpFolder:
     def sweep(self) -> None:
         """Remove the drafts of runs that were killed while writing."""
         with suppress(OSError):
-            for draft in self.path.glob(f"{_DRAFT_PREFIX}*"):
+            for draft in self.path.glob(f"{DRAFT_PREFIX}*"):
                 if time.time() - draft.stat().st_mtime > _ORPHAN_SECONDS:
                     draft.unlink(missing_ok=True)
 
     def _check_room(self, size_bytes: int, path: Path) -> None:
         if size_bytes > self.free_bytes(replacing=path):
             raise NoRoomError(f"{self.path} has reached max_dump_bytes={format_bytes(self._max_bytes)}")
+
+
+def _reservation(path: Path) -> Path:
+    return path.with_name(DRAFT_PREFIX + path.name)
+
+
+def _reserve(path: Path) -> bool:
+    try:
+        _reservation(path).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    # In this order, because another job gives up its reservation only once its dump is in place.
+    if is_taken := path.exists():
+        _reservation(path).unlink(missing_ok=True)
+    return not is_taken

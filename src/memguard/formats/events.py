@@ -8,7 +8,7 @@ from memguard.planning.buckets import Buckets
 
 
 @dataclass(frozen=True)
-class Start:
+class StartEvent:
     time: float
     stage: str
     rank: int
@@ -17,16 +17,20 @@ class Start:
     capacity_bytes: int
     memory_fraction: float
     versions: dict[str, str] = field(default_factory=dict)
+    #: Of this rank's run, of all ranks' launch, and of this rank's process. Release 0.1 wrote none.
+    run_id: str | None = None
+    job_id: str | None = None
+    process_id: str | None = None
 
 
 @dataclass(frozen=True)
-class Sampler:
+class SamplerEvent:
     name: str
     buckets: Buckets
 
 
 @dataclass(frozen=True)
-class Oom:
+class OomEvent:
     count: int
     step: int
     stage: str
@@ -43,7 +47,7 @@ class Oom:
 
 
 @dataclass(frozen=True)
-class PlanChange:
+class PlanEvent:
     step: int
     reason: str
     #: Each bucket's usual batch size.
@@ -57,7 +61,7 @@ class PlanChange:
 
 
 @dataclass(frozen=True)
-class Skip:
+class SkipEvent:
     step: int
     stage: str
     how: str
@@ -65,7 +69,7 @@ class Skip:
 
 
 @dataclass(frozen=True)
-class Notice:
+class NoticeEvent:
     step: int
     kind: str
     text: str
@@ -81,19 +85,19 @@ class Totals:
 
 
 @dataclass(frozen=True)
-class End(Totals):
-    """The callback's counts, over all the runs that it has guarded."""
+class EndEvent(Totals):
+    """The guard's counts, over all the runs that it has guarded."""
 
     failed: bool = False
     pace: tuple[str, ...] = ()
 
 
 EVENTS: dict[str, type] = {
-    "end": End,
+    "end": EndEvent,
     "footprint": Footprint,
-    "notice": Notice,
-    "oom": Oom,
-    "plan": PlanChange,
-    "sampler": Sampler,
-    "skip": Skip,
+    "notice": NoticeEvent,
+    "oom": OomEvent,
+    "plan": PlanEvent,
+    "sampler": SamplerEvent,
+    "skip": SkipEvent,
 }

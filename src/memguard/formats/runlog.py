@@ -1,20 +1,37 @@
-"""The run log: one JSON object a line, one file a rank, appended to by every run that uses the folder."""
+"""The run log: one JSON object a line, one file a rank, appended to by every run that uses the folder.
 
+Each event names its run in ``run_id``, so jobs may share a file. Release 0.1 wrote none: there an event belongs to
+the ``start`` before it.
+"""
+
+import hashlib
 import json
 import os
+import secrets
+import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from memguard.batches.signature import Example
 from memguard.errors import FileFormatError
+from memguard.formats.causes import Diagnosis
+from memguard.formats.files import TooDeepError, parse_json
+from memguard.formats.incident import Footprint, Incident
+from memguard.formats.records import STATS_KEYS, STEP_KEYS, stored
+from memguard.formats.versions import RUN_LOG_VERSION, check_version
+from memguard.planning.buckets import Buckets
+from memguard.planning.plan import Plan
 
-FORMAT, VERSION = "memguard-run", 1
+FORMAT = "memguard-run"
 PATTERN = "run-rank*.jsonl"
 
 Event = dict[str, Any]
 
 _FLUSH_SECONDS = 2.0
+#: The latest of each is written again if the file loses them, because readers need them to interpret later events.
+_HEADER_EVENTS = ("start", "footprint", "sampler", "plan")
 
 
 def is_logged(count: int) -> bool:
@@ -23,40 +40,141 @@ def is_logged(count: int) -> bool:
 
 
 class RunLog:
+    """Writes one rank's events. Steps are buffered for two seconds. A failed write goes to ``on_error``."""
+
     def __init__(self, folder: Path, rank: int, on_error: Callable[[OSError], None]) -> None:
         self.path = folder / f"run-rank{rank}.jsonl"
         self._on_error = on_error
-        self._lines: list[str] = []
+        self._run_id: str | None = None
+        self._header: dict[str, bytes] = {}
+        self._start_offset = 0
+        self._pending: list[bytes] = []
         self._flushed_at = 0.0
-        self._is_line_open = True  # A killed run or a full disk may have left half a line.
 
-    def start(self, **fields: Any) -> None:
-        self.write("start", format=FORMAT, version=VERSION, **fields)
+    def start(
+        self,
+        *,
+        stage: str,
+        rank: int,
+        world_size: int,
+        device: str,
+        capacity_bytes: int,
+        memory_fraction: float,
+        versions: dict[str, str],
+    ) -> None:
+        self._run_id, self._header = secrets.token_hex(6), {}
+        self.write(
+            "start",
+            format=FORMAT,
+            version=RUN_LOG_VERSION,
+            stage=stage,
+            rank=rank,
+            world_size=world_size,
+            device=device,
+            capacity_bytes=capacity_bytes,
+            memory_fraction=memory_fraction,
+            versions=versions,
+            job_id=_job_id(),
+            process_id=_digest(socket.gethostname(), os.getpid()),
+        )
+
+    def sampler(self, name: str, buckets: Buckets, plan: Plan) -> None:
+        self.write("sampler", name=name, buckets=stored(buckets), plan=plan.to_dict())
+
+    def footprint(self, footprint: Footprint) -> None:
+        self.write("footprint", **stored(footprint))
+
+    def step(self, record: object, *, seconds: float | None, is_new_shape: bool | None) -> None:
+        """``record`` has the attributes in ``STEP_KEYS``."""
+        self.write("step", **stored(record, STEP_KEYS), seconds=seconds, is_new_shape=is_new_shape)
+
+    def oom(
+        self,
+        incident: Incident,
+        diagnosis: Diagnosis,
+        *,
+        count: int,
+        bucket: int | None,
+        outcome: str,
+        dump: Path | None,
+    ) -> None:
+        self.write(
+            "oom",
+            count=count,
+            step=incident.step,
+            stage=incident.stage,
+            phase=incident.phase,
+            signature=incident.signature and stored(incident.signature),
+            bucket=bucket,
+            needed_bytes=incident.memory.needed_bytes,
+            **stored(diagnosis),
+            outcome=outcome,
+            dump=dump and dump.name,
+        )
+
+    def plan(
+        self, plan: Plan, *, count: int, step: int, reason: str, before: Sequence[int], after: Sequence[int]
+    ) -> None:
+        self.write("plan", count=count, step=step, reason=reason, before=before, after=after, plan=plan.to_dict())
+
+    def skip(self, examples: Iterable[Example], *, step: int, stage: str, how: str) -> None:
+        self.write("skip", step=step, stage=stage, how=how, examples=list(map(stored, examples)))
+
+    def notice(self, kind: str, text: str, *, step: int) -> None:
+        self.write("notice", step=step, kind=kind, text=text)
+
+    def end(self, stats: object, *, failed: bool, pace: Sequence[str]) -> None:
+        """``stats`` has the attributes in ``STATS_KEYS``."""
+        self.write("end", **stored(stats, STATS_KEYS), failed=failed, pace=pace)
 
     def write(self, event: str, **fields: Any) -> None:
         now = time.time()
-        self._lines.append(json.dumps({"event": event, "time": round(now, 3), **fields}, separators=(",", ":")))
+        fields = {"event": event, "time": round(now, 3), "run_id": self._run_id, **fields}
+        line = json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+        self._pending.append(line)
+        if event == "sampler":
+            self._header.pop("plan", None)
+        if event in _HEADER_EVENTS:
+            self._header[event] = line
         if event != "step" or now - self._flushed_at > _FLUSH_SECONDS:
-            self._flushed_at = now
-            self._flush()
+            self._flushed_at, lines, self._pending = now, self._pending, []
+            try:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                with self.path.open("a+b") as file:
+                    self._append(file, lines)
+            except OSError as error:
+                self._on_error(error)
 
-    def _flush(self) -> None:
-        text, self._lines = "\n".join(self._lines) + "\n", []
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("a+b") as file:
-                if self._is_line_open and file.tell():
-                    file.seek(-1, os.SEEK_END)
-                    text = text if file.read(1) == b"\n" else f"\n{text}"
-                file.write(text.encode())
-            self._is_line_open = False
-        except OSError as error:
-            self._is_line_open = True
-            self._on_error(error)
+    def _append(self, file: IO[bytes], lines: list[bytes]) -> None:
+        start = self._header.get("start", b"")
+        file.seek(self._start_offset)
+        has_start = file.read(len(start)) == start
+        if not has_start:  # The run has just begun, or its file was deleted or emptied.
+            lines = [*(line for line in self._header.values() if line not in lines), *lines]
+        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+        if file.read(1) not in (b"", b"\n"):  # A killed run or a full disk left half a line.
+            lines = [b"\n", *lines]
+        data = b"".join(lines)
+        file.write(data)  # In one call, so that another job's lines cannot land inside ours.
+        file.flush()
+        if not has_start:
+            self._start_offset = file.tell() - len(data) + data.index(start)
+
+
+def _job_id() -> str:
+    """The same on all ranks without a collective. Two running jobs cannot share a rendezvous address."""
+    address = os.environ.get("MASTER_ADDR", "localhost")
+    host = socket.gethostname() if address in ("localhost", "127.0.0.1", "::1") else address
+    return _digest(host, *map(os.environ.get, ("MASTER_PORT", "SLURM_JOB_ID")))
+
+
+def _digest(*parts: object) -> str:
+    """Logs get passed around, so they hold no host names."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
 def log_paths(path: Path) -> list[Path]:
-    """The logs at ``path``, by rank. It may be one log, the guard's folder, or the Trainer's folder above that."""
+    """The logs at ``path``, by rank. It may be one log, the guard's folder, or the folder above that."""
     path = path.expanduser()
     if path.is_file():
         return [path]
@@ -69,24 +187,35 @@ def log_paths(path: Path) -> list[Path]:
 
 
 def read_events(path: Path) -> Iterator[Event]:
-    """Every whole event. A live or killed run ends in half a line, which is passed over."""
+    """Every whole event. A live or killed run ends in half a line, which is ignored."""
     has_start = False
     with path.open("rb") as file:
         for line in file:
             try:
-                event = json.loads(line)
+                event = parse_json(line, path)
+            except TooDeepError:
+                raise
             except ValueError:
                 continue
             if not isinstance(event, dict) or "event" not in event:
                 continue
             if event["event"] == "start" and event.get("format") == FORMAT:
                 has_start = True
-                if event.get("version") != VERSION:
-                    raise FileFormatError(
-                        f"{path} has run log format {event.get('version')!r}, and this memguard reads {VERSION}. "
-                        "Upgrade memguard, if the log is from a newer one."
-                    )
+                check_version(event.get("version"), RUN_LOG_VERSION, path)
             if has_start:
                 yield event
     if not has_start:
         raise FileFormatError(f"{path} is not a memguard run log.")
+
+
+def events_by_run(path: Path) -> Iterator[tuple[int | None, Event]]:
+    """Each event after the index of its run in the file, or after None if the run's ``start`` is missing."""
+    indices: dict[str, int] = {}
+    count = 0
+    for event in read_events(path):
+        run_id = str(event.get("run_id") or "")
+        if event["event"] == "start":
+            if run_id and run_id in indices:
+                continue
+            indices[run_id], count = count, count + 1
+        yield indices.get(run_id), event

@@ -3,17 +3,13 @@
 It holds integers only, so that every rank and every resumed run cuts the same batches from it.
 """
 
-import json
-import os
+import reprlib
 from bisect import bisect_left
-from dataclasses import asdict, dataclass, field, fields
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 from memguard.errors import FileFormatError
-from memguard.units import MIB
 
-FORMAT, VERSION = "memguard-plan", 1
 UNLIMITED = 2**53
 #: Costs count in this fraction of a byte, since a squared audio sample costs far less than one.
 COST_SCALE = 2**32
@@ -109,73 +105,75 @@ class Plan:
         return self.cost(frames, tokens) - doubt > self.unfit_bytes * COST_SCALE
 
     def to_dict(self) -> dict[str, Any]:
-        data: dict[str, Any] = json.loads(json.dumps(asdict(self)))
-        return data
+        """As run logs, plan files and checkpoints store it. These keys never change."""
+        return {
+            "edges": list(self.edges),
+            "limit_bytes": list(self.limit_bytes),
+            "reach_frames": list(self.reach_frames),
+            "reach_size": self.reach_size,
+            "costs": list(self.costs),
+            "unfit_bytes": self.unfit_bytes,
+            "measured": list(self.measured),
+            "ceiling": {
+                "frames": self.ceiling.frames,
+                "quadratic_frames": self.ceiling.quadratic_frames,
+                "size": self.ceiling.size,
+                "bucket_sizes": list(self.ceiling.bucket_sizes),
+            },
+        }
 
     @classmethod
     def from_dict(cls, data: Any) -> "Plan":
-        try:
-            ceiling = Ceiling(**{key.name: _integers(data["ceiling"][key.name]) for key in fields(Ceiling)})
-            values = {key.name: _integers(data[key.name]) for key in fields(cls) if key.name != "ceiling"}
-            plan = cls(**values, ceiling=ceiling)
-            count = len(plan.edges) + 1
-            if {len(plan.limit_bytes), len(plan.reach_frames), len(ceiling.bucket_sizes) or count} != {count}:
-                raise ValueError(f"{count - 1} edges need {count} limits")
-            if list(plan.edges) != sorted(plan.edges):
-                raise ValueError("the edges do not ascend")
-            plan.batch_size(1, 1), plan.is_unfit(UNLIMITED, 1)
-        except KeyError as error:
-            raise FileFormatError(f"the plan lacks {error}") from None
-        except (TypeError, ValueError, ZeroDivisionError) as error:
-            raise FileFormatError(f"the plan is damaged: {error}") from None
+        """Raises ``FileFormatError``, naming the key that is wrong."""
+        plan = cls(
+            edges=_integers(data, "edges"),
+            limit_bytes=_integers(data, "limit_bytes"),
+            reach_frames=_integers(data, "reach_frames"),
+            reach_size=_integer(data, "reach_size"),
+            costs=_integers(data, "costs", count=6),
+            unfit_bytes=_integer(data, "unfit_bytes"),
+            measured=_integers(data, "measured", count=2),
+            ceiling=Ceiling(
+                frames=_integer(data, "ceiling.frames", least=1),
+                quadratic_frames=_integer(data, "ceiling.quadratic_frames", least=1),
+                size=_integer(data, "ceiling.size", least=1),
+                bucket_sizes=_integers(data, "ceiling.bucket_sizes"),
+            ),
+        )
+        count = len(plan.edges) + 1
+        lengths = {
+            "limit_bytes": len(plan.limit_bytes),
+            "reach_frames": len(plan.reach_frames),
+            "ceiling.bucket_sizes": len(plan.ceiling.bucket_sizes) or count,
+        }
+        for key, length in lengths.items():
+            if length != count:
+                raise FileFormatError(f"{count - 1} edges need {count} limits, and plan.{key} has {length}")
+        if list(plan.edges) != sorted(plan.edges):
+            raise FileFormatError("plan.edges do not ascend")
         return plan
 
 
-def _integers(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return tuple(_integers(item) for item in value)
-    if not isinstance(value, int | float) or not 0 <= value < float("inf") or value != int(value):
-        raise ValueError(f"{value!r} is not a whole number, 0 or more")
+def _integer(data: Any, key: str, least: int = 0) -> int:
+    return _whole(_look_up(data, key), key, least)
+
+
+def _integers(data: Any, key: str, count: int | None = None) -> tuple[int, ...]:
+    values = _look_up(data, key)
+    if not isinstance(values, list | tuple) or count not in (None, len(values)):
+        raise FileFormatError(f"plan.{key} must be a list of {f'{count} ' if count else ''}whole numbers")
+    return tuple(_whole(value, key, 0) for value in values)
+
+
+def _look_up(data: Any, key: str) -> Any:
+    for part in key.split("."):
+        if not isinstance(data, dict) or part not in data:
+            raise FileFormatError(f"the plan lacks {key!r}")
+        data = data[part]
+    return data
+
+
+def _whole(value: Any, key: str, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | float) or value < least or value % 1 != 0:
+        raise FileFormatError(f"in plan.{key}, {reprlib.repr(value)} is not a whole number, {least} or more")
     return int(value)
-
-
-def plan_document(plan: Plan, frames_per_second: int | None) -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION, "frames_per_second": frames_per_second, "plan": plan.to_dict()}
-
-
-def read_plan(path: str | os.PathLike[str], frames_per_second: int | None) -> Plan:
-    """Read what ``memguard export`` wrote, for a sampler that counts in the given unit."""
-    path = Path(path).expanduser()
-    document = _read_document(path)
-    if document.get("version") != VERSION:
-        raise FileFormatError(f"{path} has plan format {document.get('version')!r}, not {VERSION}. Upgrade memguard.")
-    if document.get("frames_per_second") != frames_per_second:
-        other = "MemoryBatchSampler" if frames_per_second else "MemoryBucketingSampler"
-        raise FileFormatError(f"{path} was learned by a {other}, which measures length in another unit.")
-    try:
-        return Plan.from_dict(document.get("plan"))
-    except FileFormatError as error:
-        raise FileFormatError(f"{path}: {error}.") from None
-
-
-def is_plan_file(path: Path) -> bool:
-    """Of any version, and for either sampler."""
-    try:
-        _read_document(path)
-    except FileFormatError:
-        return False
-    return True
-
-
-def _read_document(path: Path) -> dict[str, Any]:
-    if path.is_dir():
-        raise FileFormatError(f"{path} is a folder. `memguard export {path}` writes its plan to a file.")
-    if path.stat().st_size > 16 * MIB:
-        raise FileFormatError(f"{path} is over 16 MiB, so it is not a plan.")
-    try:
-        document = json.loads(path.read_bytes())  # As bytes, so that a BOM or UTF-16 from an editor is understood.
-    except ValueError as error:
-        raise FileFormatError(f"{path} is not a plan from `memguard export`: it is not whole JSON ({error}).") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise FileFormatError(f"{path} is not a plan from `memguard export`.")
-    return document

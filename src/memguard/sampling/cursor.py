@@ -56,11 +56,38 @@ class Cursor:
         return replace(self, taken=self.taken + 1, left=_pack(bits), done=done)
 
     def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "plan": self.plan.to_dict()}
+        """As checkpoints store it. These keys never change."""
+        return {
+            "epoch": self.epoch,
+            "seed": self.seed,
+            "world_size": self.world_size,
+            "plan": self.plan.to_dict(),
+            "cuts": self.cuts,
+            "first_step": self.first_step,
+            "read": self.read,
+            "waiting": self.waiting,
+            "checksum": self.checksum,
+            "left": self.left,
+            "taken": self.taken,
+            "done": self.done,
+        }
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Cursor":
-        return cls(**{**data, "plan": Plan.from_dict(data["plan"])})
+        return cls(
+            epoch=data["epoch"],
+            seed=data["seed"],
+            world_size=data["world_size"],
+            plan=Plan.from_dict(data["plan"]),
+            cuts=data["cuts"],
+            first_step=data["first_step"],
+            read=data["read"],
+            waiting=data["waiting"],
+            checksum=data["checksum"],
+            left=data["left"],
+            taken=data["taken"],
+            done=data["done"],
+        )
 
 
 def pack_positions(positions: Sequence[int], read: int) -> str:

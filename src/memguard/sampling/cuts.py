@@ -14,7 +14,8 @@ from lhotse.dataset.dataloading import resolve_seed
 from lhotse.dataset.sampling.base import CutSampler, attach_dataloading_info, mark_as_duplicate
 from lhotse.utils import Seconds
 
-from memguard.planning.plan import UNLIMITED, Ceiling, read_plan
+from memguard.formats.plan import read_plan
+from memguard.planning.plan import UNLIMITED, Ceiling
 from memguard.sampling.config import SamplerConfig
 from memguard.sampling.feed import Feed
 from memguard.sampling.lazy_shuffles import LazyShuffles

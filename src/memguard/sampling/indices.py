@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch.utils.data import Sampler
 
-from memguard.planning.plan import UNLIMITED, Ceiling, read_plan
+from memguard.formats.plan import read_plan
+from memguard.planning.plan import UNLIMITED, Ceiling
 from memguard.sampling.config import SamplerConfig
 from memguard.sampling.feed import Feed
 from memguard.sampling.packer import Ints

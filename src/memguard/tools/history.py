@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import nan
 from pathlib import Path
@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memguard.errors import FileFormatError
-from memguard.formats.events import EVENTS, End, Start, Totals
-from memguard.formats.records import read_record
-from memguard.formats.runlog import Event, log_paths, read_events
+from memguard.formats.events import EVENTS, EndEvent, StartEvent, Totals
+from memguard.formats.records import read_record, stored
+from memguard.formats.runlog import Event, events_by_run, log_paths
 from memguard.units import counted
 
 #: A row for each logged step, with the columns below. What a step lacks is NaN.
@@ -31,14 +31,19 @@ _NO_SIZES = dict.fromkeys(_SIZES)
 
 
 @dataclass
-class RankRun:
-    """One rank's part of one call of ``fit``, ``validate``, ``test`` or ``predict``."""
+class RankLog:
+    """One rank's steps and events in one run."""
 
-    start: Start
-    #: The end of the run before it in the same file, whose counts it carries on if it used the same callback.
-    earlier: End | None
+    start: StartEvent
+    #: The end of the same process's run before it, whose counts it continues if it used the same guard.
+    earlier: EndEvent | None
+    #: The file, the run's index in it, and the positions of its first and last event there.
+    path: Path
+    index: int
+    first_position: int
+    last_position: int
     unit: str = "frames"
-    #: By kind, as the records of ``evidence.events``.
+    #: By kind, as the records of ``formats.events``.
     events: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     _values: "array[float]" = field(default_factory=lambda: array("d"))
 
@@ -47,7 +52,7 @@ class RankRun:
         return np.frombuffer(self._values, dtype=_COLUMNS)
 
     @property
-    def end(self) -> End | None:
+    def end(self) -> EndEvent | None:
         return next(iter(self.events["end"]), None)
 
     @property
@@ -56,8 +61,9 @@ class RankRun:
         steps, end = self.steps, self.end
         first = int(steps["count"][0]) if len(steps) else end.steps if end else 0
         if end is not None:
-            earlier = self.earlier if first and self.earlier and self.earlier.steps <= first else End()
-            return Totals(**{name: getattr(end, name) - getattr(earlier, name) for name in vars(Totals())})
+            earlier = self.earlier if first and self.earlier and self.earlier.steps <= first else EndEvent()
+            before, after = stored(earlier), stored(end)
+            return read_record(Totals, {key: after[key] - before[key] for key in stored(Totals())})
         failed = set(steps["count"][steps["ooms"] > 0].tolist())
         return Totals(
             steps=int(steps["count"][-1]) - first + 1 if len(steps) else 0,
@@ -81,13 +87,13 @@ class RankRun:
 
 
 @dataclass
-class Run:
+class LoggedRun:
     #: From 1, in the order of their starts.
     number: int
-    ranks: list[RankRun]
+    ranks: list[RankLog]
 
     @property
-    def start(self) -> Start:
+    def start(self) -> StartEvent:
         return self.ranks[0].start
 
     @property
@@ -101,51 +107,78 @@ class Run:
     def first_step(self) -> int | None:
         return min((int(rank.steps["step"][0]) for rank in self.ranks if len(rank.steps)), default=None)
 
+    @property
+    def last_step(self) -> int:
+        return max((int(rank.steps["step"][-1]) for rank in self.ranks if len(rank.steps)), default=0)
 
-def read_runs(path: Path, warn: Callable[[str], None]) -> list[Run]:
+    def overlaps(self, other: "LoggedRun") -> bool:
+        """Whether the two wrote to the log at the same time. Positions tell, since hosts' clocks may differ."""
+        a, b = self.ranks[0], other.ranks[0]
+        return a.path == b.path and a.first_position <= b.last_position and b.first_position <= a.last_position
+
+
+def read_runs(path: Path, warn: Callable[[str], None]) -> list[LoggedRun]:
     """A log that cannot be read gets a warning, unless none can."""
-    parts: list[RankRun] = []
+    parts: list[RankLog] = []
     errors: list[Exception] = []
     for log in log_paths(path):
         try:
-            parts += list(_rank_runs(log, warn))
+            parts += _read_log(log, warn)
         except (FileFormatError, OSError) as error:
             errors.append(error)
     if not parts:
         raise errors[0] if errors else FileFormatError(f"{path} holds no run whose start can be read.")
     for problem in errors:
         warn(str(problem))
-    return _matched(parts)
+    return _group_ranks(parts)
 
 
-def latest_training(runs: list[Run]) -> list[Run]:
+def select_runs(runs: list[LoggedRun], number: int | None, path: Path) -> list[LoggedRun]:
+    """What ``--run`` asks for."""
+    if number is not None and number > len(runs):
+        raise FileFormatError(f"--run {number} is not there: {path} holds {counted(len(runs), 'run')}.")
+    return runs if number is None else [runs[number - 1]]
+
+
+def latest_training(runs: list[LoggedRun]) -> list[LoggedRun]:
     """The last run that trained, after the runs that it resumed."""
-    chain: list[Run] = []
-    for run in runs:
-        if run.first_step is not None:
-            chain = [*chain, run] if run.first_step else [run]
+    trained = [run for run in runs if run.first_step is not None]
+    chain = trained[-1:]
+    while chain and (first_step := chain[0].first_step):
+        trained = [run for run in trained if run.number < chain[0].number and not run.overlaps(chain[0])]
+        if not trained:
+            break
+        concurrent = [run for run in trained if run.overlaps(trained[-1])]
+        chain.insert(0, min(concurrent, key=lambda run: abs(run.last_step + 1 - first_step)))
     return chain
 
 
-def _rank_runs(path: Path, warn: Callable[[str], None]) -> Iterator[RankRun]:
-    current: RankRun | None = None
+def _read_log(path: Path, warn: Callable[[str], None]) -> list[RankLog]:
+    parts: dict[int, RankLog] = {}
+    latest_by_process: dict[str | None, RankLog] = {}
     damaged = 0
-    for event in read_events(path):
+    for position, (index, event) in enumerate(events_by_run(path)):
         try:
-            if event["event"] == "start":
-                earlier, current = current.end if current else None, None
-                yield (current := RankRun(read_record(Start, event), earlier))
-            elif current is not None:
-                current.add(event)
+            if index is not None and event["event"] == "start":
+                start = read_record(StartEvent, event)
+                previous = latest_by_process.get(start.process_id)
+                part = RankLog(start, previous.end if previous else None, path, index, position, position)
+                parts[index] = latest_by_process[start.process_id] = part
+            elif index is not None and index in parts:
+                parts[index].last_position = position
+                parts[index].add(event)
+            else:
+                damaged += event["event"] in (*EVENTS, "step")
         except (KeyError, TypeError, ValueError, OverflowError):
             damaged += 1
     if damaged:
         warn(f"{path}: passed over {counted(damaged, 'damaged event')}.")
+    return list(parts.values())
 
 
-def _matched(parts: list[RankRun]) -> list[Run]:
-    """The logs name no run, so a rank joins the like run that started nearest in time and still lacks it."""
-    groups: list[list[RankRun]] = []
+def _group_ranks(parts: list[RankLog]) -> list[LoggedRun]:
+    """A rank joins a run that still lacks it: one of its own job if there is one, and the nearest in time."""
+    groups: list[list[RankLog]] = []
     for part in sorted(parts, key=lambda part: part.start.rank):
         start = part.start
         open_groups = [
@@ -155,8 +188,9 @@ def _matched(parts: list[RankRun]) -> list[Run]:
             and (group[0].start.stage, group[0].start.world_size) == (start.stage, start.world_size)
         ]
         if open_groups:
-            min(open_groups, key=lambda group: abs(group[0].start.time - start.time)).append(part)
+            same_job = [group for group in open_groups if group[0].start.job_id == start.job_id]
+            min(same_job or open_groups, key=lambda group: abs(group[0].start.time - start.time)).append(part)
         else:
             groups.append([part])
     groups.sort(key=lambda group: group[0].start.time)
-    return [Run(number, group) for number, group in enumerate(groups, 1)]
+    return [LoggedRun(number, group) for number, group in enumerate(groups, 1)]

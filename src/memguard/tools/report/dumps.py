@@ -1,7 +1,6 @@
 """A dump as ``memguard inspect`` shows it, to people and to scripts."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from rich import box
@@ -14,6 +13,7 @@ from memguard.diagnostics.console import plain
 from memguard.diagnostics.ranking import costliest_first, example_bytes
 from memguard.formats.dump import Dump
 from memguard.formats.incident import Incident, MemoryState
+from memguard.formats.records import stored
 from memguard.tools.contents import transcripts_of
 from memguard.tools.report.facts import fact_grid
 from memguard.units import format_bytes
@@ -22,7 +22,7 @@ _MOST_CHARACTERS = 80
 
 
 def dump_record(dump: Dump) -> dict[str, Any]:
-    record = {"path": str(dump.path), **asdict(dump.diagnosis), **asdict(dump.incident)}
+    record = {"path": str(dump.path), **stored(dump.diagnosis), **stored(dump.incident)}
     del record["history"]
     return record | {
         "culprits": dump.culprits,
@@ -40,7 +40,7 @@ def dump_view(dump: Dump, *, most_examples: int, with_traceback: bool) -> Render
         "Where": _where(incident),
         "Batch": f"{incident.signature or dump.outline}.{kept}",
         "Error": f"{incident.error.type}: {incident.error.message.strip().partition(chr(10))[0]}",
-        "Card": _gpu(incident),
+        "GPU": _gpu(incident),
         "Step": _step(incident.memory),
         "Static": f"{incident.footprint}.",
         "Evidence": diagnosis.evidence,
@@ -60,7 +60,7 @@ def _ranked(dump: Dump) -> list[dict[str, Any]]:
     return [
         {
             "row": row,
-            **asdict(incident.examples[row]),
+            **stored(incident.examples[row]),
             "cost_bytes": example_bytes(incident.examples[row], incident.slopes),
             "culprit": row in culprits,
             "failed_alone": row in incident.failed_alone,

@@ -11,6 +11,7 @@ from memguard._version import __version__
 from memguard.batches.signature import Signature
 from memguard.diagnostics.console import plain
 from memguard.formats.incident import Footprint
+from memguard.formats.records import read_record
 from memguard.tools.report.charts import draw_charts
 from memguard.tools.report.summary import Row
 from memguard.tools.report.training import Training
@@ -32,9 +33,9 @@ def render_page(title: str, summary: Row, training: Training | None, problems: l
     environment.filters.update(
         bytes=format_bytes,
         figure=lambda value, spec=",": None if value is None else format(value, spec),
-        footprint=lambda sizes: Footprint(**sizes),
+        footprint=lambda sizes: read_record(Footprint, sizes),
         ranks=_ranges,
-        signature=lambda sizes: Signature(**sizes),
+        signature=lambda sizes: read_record(Signature, sizes),
         time=_time,
     )
     charts = {name: Markup(svg) for name, svg in draw_charts(training).items()} if training else {}

@@ -2,13 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from memguard.formats.events import Totals
-from memguard.tools.history import RankRun, Run, Steps
+from memguard.formats.records import stored
+from memguard.tools.history import LoggedRun, RankLog, Steps
 from memguard.tools.report.training import Floats, Training, peak_bytes, peak_share, timed
 
 Row = dict[str, Any]
@@ -17,9 +17,9 @@ _LATEST_STEPS = 20
 _NAMED_BUCKETS = 4
 
 
-def summarise(runs: list[Run], training: Training | None) -> Row:
+def summarise(runs: list[LoggedRun], training: Training | None) -> Row:
     """Totals and lists cover ``runs``. The figures under "training" cover the one that is charted."""
-    ooms = _listed(runs, "oom", lambda _, oom: [asdict(oom)])
+    ooms = _listed(runs, "oom", lambda _, oom: [stored(oom)])
     totals = _totals(runs)
     shares = [share for run in runs for rank in run.ranks if (share := peak_share(rank.steps)) is not None]
     return {
@@ -36,16 +36,16 @@ def summarise(runs: list[Run], training: Training | None) -> Row:
     }
 
 
-def _totals(runs: list[Run]) -> Row:
+def _totals(runs: list[LoggedRun]) -> Row:
     """Ranks take their steps together, and meet the rest each on its own."""
-    by_run = [[asdict(rank.totals) for rank in run.ranks] for run in runs]
-    totals = {name: sum(rank[name] for ranks in by_run for rank in ranks) for name in vars(Totals())}
+    by_run = [[stored(rank.totals) for rank in run.ranks] for run in runs]
+    totals = {name: sum(rank[name] for ranks in by_run for rank in ranks) for name in stored(Totals())}
     return totals | {"steps": sum(max(rank["steps"] for rank in ranks) for ranks in by_run)}
 
 
-def _run(run: Run) -> Row:
-    start = asdict(run.start)
-    del start["rank"]
+def _run(run: LoggedRun) -> Row:
+    start = stored(run.start)
+    del start["rank"], start["job_id"], start["process_id"]
     footprints = run.ranks[0].events["footprint"]
     return {
         "run": run.number,
@@ -53,7 +53,7 @@ def _run(run: Run) -> Row:
         "status": run.status,
         "first_step": run.first_step,
         **_totals([run]),
-        "footprint": asdict(footprints[0]) if footprints else None,
+        "footprint": stored(footprints[0]) if footprints else None,
     }
 
 
@@ -96,19 +96,19 @@ def _bucket(training: Training, steps: Steps) -> Row:
     }
 
 
-def _rank(number: int, parts: list[RankRun]) -> Row:
+def _rank(number: int, parts: list[RankLog]) -> Row:
     steps = np.concatenate([part.steps for part in parts])
     return {
         "rank": number,
         "device": parts[-1].start.device,
-        **{name: sum(getattr(part.totals, name) for part in parts) for name in vars(Totals())},
+        **{name: sum(stored(part.totals)[name] for part in parts) for name in stored(Totals())},
         "peak_allocated_bytes": int(peak_bytes(steps).max(initial=0)),
         "peak_share": peak_share(steps),
         "step_seconds": _median(timed(steps)["seconds"]),
     }
 
 
-def _listed(runs: list[Run], kind: str, describe: Callable[[RankRun, Any], Iterable[Row]]) -> list[Row]:
+def _listed(runs: list[LoggedRun], kind: str, describe: Callable[[RankLog, Any], Iterable[Row]]) -> list[Row]:
     """In the order of runs and steps. What several ranks logged alike is one row."""
     rows: dict[tuple[object, ...], Row] = {}
     for run in runs:
@@ -121,12 +121,12 @@ def _listed(runs: list[Run], kind: str, describe: Callable[[RankRun, Any], Itera
     return sorted(rows.values(), key=lambda row: (row["run"], row["step"]))
 
 
-def _skips(_: RankRun, skip: Any) -> Iterable[Row]:
+def _skips(_: RankLog, skip: Any) -> Iterable[Row]:
     place = {"step": skip.step, "stage": skip.stage, "how": skip.how}
     return (place | {"id": example.id, "frames": example.frames, "tokens": example.tokens} for example in skip.examples)
 
 
-def _plan_change(rank: RankRun, change: Any) -> Iterable[Row]:
+def _plan_change(rank: RankLog, change: Any) -> Iterable[Row]:
     if not (moved := change.moved) or not rank.events["sampler"]:
         return []
     buckets = rank.events["sampler"][-1].buckets

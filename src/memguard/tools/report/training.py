@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from memguard.diagnostics.pace import Pace
 from memguard.planning.buckets import Buckets
-from memguard.tools.history import Run, Steps
+from memguard.tools.history import LoggedRun, Steps
 
 Floats = NDArray[np.float64]
 
@@ -39,7 +39,7 @@ def timed(steps: Steps) -> Steps:
 
 
 class Training:
-    def __init__(self, runs: list[Run]) -> None:
+    def __init__(self, runs: list[LoggedRun]) -> None:
         """``runs`` each have steps."""
         self.runs = runs
         self.ranks = [rank for run in runs for rank in run.ranks]
