@@ -23,10 +23,9 @@ def report(
 ) -> None:
     """Draw a run's memory, OOMs, batch sizes and speed on one HTML page. The run may be live, or killed."""
     from memguard.formats.runlog import log_paths
-    from memguard.tools.history import latest_training, read_runs, select_runs
+    from memguard.tools.history import TrainingHistory, latest_training, read_runs, select_runs
     from memguard.tools.report.page import render_page
     from memguard.tools.report.summary import summarise
-    from memguard.tools.report.training import Training
 
     problems: list[str] = []
     with one_line_errors():
@@ -35,7 +34,7 @@ def report(
         runs = select_runs(read_runs(path, problems.append), run, path)
         for problem in problems:
             complain(problem)
-        training = Training(chain) if (chain := latest_training(runs)) else None
+        training = TrainingHistory(chain) if (chain := latest_training(runs)) else None
         summary = summarise(runs, training)
         with atomic_write(output) as draft:
             draft.write_text(render_page(_title(folder), summary, training, problems), encoding="utf-8")

@@ -1,8 +1,8 @@
-"""A folder's run logs as runs, each with its ranks' steps and events."""
+"""A folder's run logs as runs, with each rank's steps and events."""
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from math import nan
 from pathlib import Path
@@ -11,14 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from memguard.diagnostics.pace import Pace
 from memguard.errors import FileFormatError
 from memguard.formats.events import EVENTS, EndEvent, StartEvent, Totals
 from memguard.formats.records import read_record, stored
 from memguard.formats.runlog import Event, events_by_run, log_paths
+from memguard.planning.buckets import Buckets
 from memguard.units import counted
 
 #: A row for each logged step, with the columns below. What a step lacks is NaN.
 Steps = NDArray[np.void]
+Floats = NDArray[np.float64]
 
 _ALWAYS = (
     *("count", "step", "time", "resting_bytes", "batch_peak_bytes", "optimizer_peak_bytes", "peak_reserved_bytes"),
@@ -194,3 +197,73 @@ def _group_ranks(parts: list[RankLog]) -> list[LoggedRun]:
             groups.append([part])
     groups.sort(key=lambda group: group[0].start.time)
     return [LoggedRun(number, group) for number, group in enumerate(groups, 1)]
+
+
+def peak_bytes(steps: Steps) -> Floats:
+    peaks: Floats = np.maximum(steps["batch_peak_bytes"], steps["optimizer_peak_bytes"])
+    return peaks
+
+
+def foreign_bytes(steps: Steps) -> Floats:
+    foreign: Floats = steps["outside_bytes"] + steps["other_process_bytes"]
+    return foreign
+
+
+def used_bytes(steps: Steps) -> Floats:
+    """What the budget counts: all that was on the GPU at the peak but the allocator's idle cache."""
+    return peak_bytes(steps) + foreign_bytes(steps)
+
+
+def peak_share(steps: Steps) -> float | None:
+    return float(np.max(used_bytes(steps) / np.maximum(steps["capacity_bytes"], 1))) if len(steps) else None
+
+
+def timed(steps: Steps) -> Steps:
+    """The steps that ran whole and were timed. The first also loads kernels, so it is left out."""
+    chosen: Steps = steps[(steps["seconds"] > 0) & (steps["pieces"] == 0) & (steps["count"] > 0)]
+    return chosen
+
+
+class TrainingHistory:
+    """A run and the runs that it resumed, over all ranks, as the columns that charts and tables share."""
+
+    def __init__(self, runs: list[LoggedRun]) -> None:
+        """``runs`` each have steps."""
+        self.runs = runs
+        self.ranks = [rank for run in runs for rank in run.ranks]
+        steps = np.concatenate([rank.steps for rank in self.ranks])
+        self.steps: Steps = steps[np.argsort(steps["time"], kind="stable")]
+        self.unit = next(rank.unit for rank in reversed(self.ranks) if len(rank.steps))
+        samplers = runs[-1].ranks[0].events["sampler"]
+        self.buckets: Buckets | None = samplers[-1].buckets if samplers else None
+
+    def events(self, kind: str) -> Iterator[Any]:
+        return (event for rank in self.ranks for event in rank.events[kind])
+
+    def by_bucket(self) -> Iterator[tuple[int | None, str, Steps]]:
+        """Each bucket's index, label and steps. Without a sampler, lengths are grouped by powers of two."""
+        if self.buckets is not None:
+            buckets = self.buckets
+            alike = [r for r in self.ranks if any(s.buckets.edges == buckets.edges for s in r.events["sampler"])]
+            steps = self.steps
+            if len(alike) < len(self.ranks):  # A resumed run may have divided the data anew.
+                steps = np.concatenate([rank.steps for rank in alike])
+                steps = steps[np.argsort(steps["time"], kind="stable")]
+            for bucket in range(len(buckets.edges) + 1):
+                if (inside := steps["bucket"] == bucket).any():
+                    yield bucket, buckets.label(bucket), steps[inside]
+        else:
+            powers = np.ceil(np.log2(np.maximum(self.steps["frames"], 1)))
+            for power in np.unique(powers[np.isfinite(powers)]):
+                yield None, f"to {2 ** int(power)} {self.unit}", self.steps[powers == power]
+
+    def pace(self) -> list[str]:
+        """The cost of new shapes and of retries on the last run's first rank. Its end has counted every step."""
+        rank = self.runs[-1].ranks[0]
+        if rank.end is not None:
+            return list(rank.end.pace)
+        pace = Pace()
+        for step in timed(rank.steps):
+            step_bytes = step["batch_peak_bytes"] - step["resting_bytes"]
+            pace.add(step["seconds"], step_bytes, is_new_shape=step["is_new_shape"] == 1, retried=step["retries"] > 0)
+        return [f"Of those logged, {line}" for line in pace.summary()]

@@ -13,14 +13,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, StrMethodFormatter
 
 from memguard.diagnostics.console import plain
-from memguard.tools.history import Steps
-from memguard.tools.report.thinning import envelope, spread
-from memguard.tools.report.training import Floats, Training, foreign_bytes, peak_bytes, timed, used_bytes
+from memguard.tools.history import Floats, Steps, TrainingHistory, foreign_bytes, peak_bytes, timed, used_bytes
 from memguard.units import GIB, KIB, MIB
 
 _BLUE, _RED, _AMBER, _GREEN = "#2563eb", "#dc2626", "#d97706", "#059669"
 _PALE, _GREY, _INK = "#bfd3fa", "#8b95a5", "#1f2937"
 _WIDE, _HALF = (11.0, 3.7), (5.35, 3.4)
+#: These bound the marks in a chart, however many steps it shows.
+_SLICES, _CELLS, _MOST_POINTS = 500, (160, 100), 1200
 _STYLE: dict[str, Any] = {
     "axes.axisbelow": True,
     "axes.edgecolor": "#cbd2dc",
@@ -42,7 +42,7 @@ _STYLE: dict[str, Any] = {
 }
 
 
-def draw_charts(training: Training) -> dict[str, str]:
+def draw_charts(training: TrainingHistory) -> dict[str, str]:
     """By name. A chart with nothing to show is left out."""
     charts = {"memory": _memory, "signature": _signature, "predicted": _predicted, "sizes": _sizes, "time": _time}
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
@@ -51,7 +51,7 @@ def draw_charts(training: Training) -> dict[str, str]:
     return {name: svg for name, svg in drawn.items() if svg}
 
 
-def _svg(draw: Callable[[Axes, Training], None], training: Training, size: tuple[float, float]) -> str:
+def _svg(draw: Callable[[Axes, TrainingHistory], None], training: TrainingHistory, size: tuple[float, float]) -> str:
     figure = Figure(figsize=size, layout="constrained")
     axes = figure.subplots()
     draw(axes, training)
@@ -67,7 +67,7 @@ def _svg(draw: Callable[[Axes, Training], None], training: Training, size: tuple
     return re.sub(r"\A.*?<svg [^>]*?(viewBox=\"[^\"]*\")[^>]*>", r"<svg \1>", text.getvalue(), flags=re.DOTALL)
 
 
-def _memory(axes: Axes, training: Training) -> None:
+def _memory(axes: Axes, training: TrainingHistory) -> None:
     steps, (scale, unit) = training.steps, _scale(training)
     foreign = foreign_bytes(steps)
 
@@ -95,7 +95,7 @@ def _memory(axes: Axes, training: Training) -> None:
     _count_steps(axes)
 
 
-def _signature(axes: Axes, training: Training) -> None:
+def _signature(axes: Axes, training: TrainingHistory) -> None:
     steps, (scale, unit) = _whole(training.steps), _scale(training)
     if _dots(axes, _work(steps), peak_bytes(steps) / scale, _BLUE, "ran whole"):
         _dots(axes, *_failures(training), _RED, "OOM", marker="X", size=7)
@@ -104,7 +104,7 @@ def _signature(axes: Axes, training: Training) -> None:
     _label_work(axes, training)
 
 
-def _predicted(axes: Axes, training: Training) -> None:
+def _predicted(axes: Axes, training: TrainingHistory) -> None:
     steps, (scale, unit) = _whole(training.steps), _scale(training)
     predicted, measured = steps["predicted_bytes"] / scale, steps["batch_peak_bytes"] / scale
     if _dots(axes, predicted, measured, _BLUE, "a step"):
@@ -112,7 +112,7 @@ def _predicted(axes: Axes, training: Training) -> None:
     axes.set(xlabel=f"predicted, {unit}", ylabel=f"measured, {unit}", xlim=(0, None))
 
 
-def _sizes(axes: Axes, training: Training) -> None:
+def _sizes(axes: Axes, training: TrainingHistory) -> None:
     steps = training.steps
     is_split = steps["pieces"] > 0
     _dots(axes, steps["step"][~is_split], steps["batch_size"][~is_split], _BLUE, "ran whole")
@@ -121,7 +121,7 @@ def _sizes(axes: Axes, training: Training) -> None:
     _count_steps(axes)
 
 
-def _time(axes: Axes, training: Training) -> None:
+def _time(axes: Axes, training: TrainingHistory) -> None:
     steps = timed(training.steps)
     retried, is_new = steps["retries"] > 0, steps["is_new_shape"] == 1
     for chosen, color, label in (
@@ -134,7 +134,7 @@ def _time(axes: Axes, training: Training) -> None:
     _label_work(axes, training)
 
 
-def _failures(training: Training) -> tuple[Floats, Floats]:
+def _failures(training: TrainingHistory) -> tuple[Floats, Floats]:
     """A failed batch has no peak, so it is drawn at the GPU's capacity."""
     failed = [oom.signature for oom in training.events("oom") if oom.signature and oom.stage == "train"]
     work = np.array([signature.batch_size * signature.frames for signature in failed], dtype=float)
@@ -159,7 +159,7 @@ def _count_steps(axes: Axes) -> None:
     axes.xaxis.set(major_locator=MaxNLocator(6, integer=True), major_formatter=StrMethodFormatter("{x:,.0f}"))
 
 
-def _label_work(axes: Axes, training: Training) -> None:
+def _label_work(axes: Axes, training: TrainingHistory) -> None:
     axes.set(xlabel=f"batch size x {plain(training.unit).plain}", xlim=(0, None))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
@@ -174,6 +174,32 @@ def _work(steps: Steps) -> Floats:
     return work
 
 
-def _scale(training: Training) -> tuple[int, str]:
+def _scale(training: TrainingHistory) -> tuple[int, str]:
     capacity_bytes = training.steps["capacity_bytes"].max()
     return next(((size, name) for size, name in ((GIB, "GiB"), (MIB, "MiB")) if capacity_bytes >= size), (KIB, "KiB"))
+
+
+def envelope(x: Floats, y: Floats, extreme: np.ufunc = np.maximum) -> tuple[Floats, Floats]:
+    """The extreme ``y`` in each narrow slice of ``x``, at the slice's first ``x``."""
+    order = np.argsort(x, kind="stable")
+    x, y = x[order], y[order]
+    _, starts = np.unique(_cell(x, _SLICES), return_index=True)
+    return x[starts], extreme.reduceat(y, starts)
+
+
+def spread(x: Floats, y: Floats) -> tuple[Floats, Floats]:
+    """The highest point in each cell of a grid. Crowds thin out, and a point that stands alone stays."""
+    known = np.isfinite(x) & np.isfinite(y)
+    order = np.argsort(-y[known], kind="stable")
+    x, y = x[known][order], y[known][order]
+    columns, rows = _CELLS
+    while len(x) > _MOST_POINTS:
+        _, kept = np.unique(_cell(x, columns) * (rows + 1) + _cell(y, rows), return_index=True)
+        x, y = x[np.sort(kept)], y[np.sort(kept)]
+        columns, rows = columns * 3 // 4, rows * 3 // 4
+    return x, y
+
+
+def _cell(values: Floats, count: int) -> Floats:
+    cells: Floats = np.floor((values - values.min()) / (np.ptp(values) or 1) * count)
+    return cells

@@ -12,16 +12,16 @@ from memguard.batches.signature import Signature
 from memguard.diagnostics.console import plain
 from memguard.formats.incident import Footprint
 from memguard.formats.records import read_record
+from memguard.tools.history import TrainingHistory
 from memguard.tools.report.charts import draw_charts
 from memguard.tools.report.summary import Row
-from memguard.tools.report.training import Training
 from memguard.units import format_bytes
 
 _MOST_ROWS = 200
 _MOST_CHARACTERS = 1000
 
 
-def render_page(title: str, summary: Row, training: Training | None, problems: list[str]) -> str:
+def render_page(title: str, summary: Row, training: TrainingHistory | None, problems: list[str]) -> str:
     environment = Environment(
         loader=PackageLoader("memguard.tools.report", "."),
         autoescape=True,

@@ -8,8 +8,7 @@ import numpy as np
 
 from memguard.formats.events import Totals
 from memguard.formats.records import stored
-from memguard.tools.history import LoggedRun, RankLog, Steps
-from memguard.tools.report.training import Floats, Training, peak_bytes, peak_share, timed
+from memguard.tools.history import Floats, LoggedRun, RankLog, Steps, TrainingHistory, peak_bytes, peak_share, timed
 
 Row = dict[str, Any]
 
@@ -17,7 +16,7 @@ _LATEST_STEPS = 20
 _NAMED_BUCKETS = 4
 
 
-def summarise(runs: list[LoggedRun], training: Training | None) -> Row:
+def summarise(runs: list[LoggedRun], training: TrainingHistory | None) -> Row:
     """Totals and lists cover ``runs``. The figures under "training" cover the one that is charted."""
     ooms = _listed(runs, "oom", lambda _, oom: [stored(oom)])
     totals = _totals(runs)
@@ -57,7 +56,7 @@ def _run(run: LoggedRun) -> Row:
     }
 
 
-def _training(training: Training) -> Row:
+def _training(training: TrainingHistory) -> Row:
     steps = training.steps[(training.steps["pieces"] == 0) & (training.steps["batch_peak_bytes"] > 0)]
     misses = steps["predicted_bytes"] / steps["batch_peak_bytes"] - 1
     changes = training.runs[-1].ranks[0].events["plan"]
@@ -77,7 +76,7 @@ def _training(training: Training) -> Row:
     }
 
 
-def _bucket(training: Training, steps: Steps) -> Row:
+def _bucket(training: TrainingHistory, steps: Steps) -> Row:
     latest, clocked = steps[-_LATEST_STEPS:], timed(steps)
     seconds, per_second = clocked["seconds"].sum(), training.buckets and training.buckets.frames_per_second
     return {
