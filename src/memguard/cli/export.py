@@ -14,7 +14,7 @@ from memguard.formats.files import atomic_write
 
 
 def export(
-    path: Annotated[Path, typer.Argument(metavar="DIR", help="The guard's folder, the one above it, or one run log.")],
+    path: Annotated[Path, typer.Argument(metavar="DIR", help="The guard's dump_dir, its parent, or one run log.")],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The plan file. By default, plan.json beside the logs.")
     ] = None,

@@ -14,7 +14,7 @@ from memguard.units import counted
 
 
 def report(
-    path: Annotated[Path, typer.Argument(metavar="DIR", help="The guard's folder, the one above it, or one run log.")],
+    path: Annotated[Path, typer.Argument(metavar="DIR", help="The guard's dump_dir, its parent, or one run log.")],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The page. By default, report.html beside the logs.")
     ] = None,

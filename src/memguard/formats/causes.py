@@ -1,4 +1,4 @@
-"""The answer to "why did it fail?"."""
+"""The diagnosed cause of a failure."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Writing dumps so that a kill, a full disk or another process never costs an earlier one."""
+"""Writing dumps so that a kill, a full disk or another process never damages an earlier one."""
 
 import time
 from contextlib import suppress
@@ -12,7 +12,7 @@ from memguard.formats.files import DRAFT_PREFIX, atomic_write
 from memguard.units import format_bytes
 
 PATTERN = "oom-*.pt"
-_ORPHAN_SECONDS = 3600  # A younger draft may be another process's, still being written.
+_ORPHAN_SECONDS = 3600  # A newer temporary file may be another process's, still being written.
 
 
 class NoRoomError(Exception):
@@ -62,7 +62,7 @@ class DumpFolder:
                 raise
 
     def sweep(self) -> None:
-        """Remove the drafts of runs that were killed while writing."""
+        """Remove the temporary files of runs that were killed while writing."""
         with suppress(OSError):
             for draft in self.path.glob(f"{DRAFT_PREFIX}*"):
                 if time.time() - draft.stat().st_mtime > _ORPHAN_SECONDS:

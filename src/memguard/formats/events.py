@@ -50,7 +50,7 @@ class OomEvent:
 class PlanEvent:
     step: int
     reason: str
-    #: Each bucket's usual batch size.
+    #: Each bucket's typical batch size.
     before: tuple[int, ...]
     after: tuple[int, ...]
 

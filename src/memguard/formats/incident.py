@@ -1,4 +1,4 @@
-"""All that is known about one failure, apart from its batch."""
+"""The recorded facts of one failure, apart from its batch."""
 
 import math
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from memguard.units import format_bytes
 
 @dataclass(frozen=True)
 class Footprint:
-    """What training holds whatever the batch. Gradients and optimizer state count even before they exist."""
+    """Memory that does not depend on the batch. Gradients and optimizer state count even before they exist."""
 
     weight_bytes: int = 0
     gradient_bytes: int = 0
@@ -104,6 +104,6 @@ class Incident:
     history: tuple[PastStep, ...] = ()
     #: The memory model's bytes for ``B, BT, BU, BT², BTU, BU²``.
     slopes: tuple[float, ...] = (0.0,) * 6
-    #: How many of the batch's time units make a second, if a sampler told.
+    #: How many of the batch's time units make a second, if a sampler is known.
     frames_per_second: float | None = None
     versions: dict[str, str] = field(default_factory=dict)

@@ -19,7 +19,7 @@ class Buckets:
     #: The most frames and the most tokens in each bucket.
     largest: tuple[tuple[int, int], ...]
     mean_frames: int
-    #: Where frames are a fixed time, how many make a second.
+    #: None where a frame has no known duration.
     frames_per_second: int | None = None
 
     @classmethod

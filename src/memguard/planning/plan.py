@@ -1,6 +1,6 @@
-"""The plan: all that the packer knows of memory.
+"""The plan: the limits from which a sampler computes each batch's size.
 
-It holds integers only, so that every rank and every resumed run cuts the same batches from it.
+It holds integers only, so that every rank and every resumed run packs the same batches from it.
 """
 
 import reprlib
@@ -13,7 +13,7 @@ from memguard.errors import FileFormatError
 UNLIMITED = 2**53
 #: Costs count in this fraction of a byte, since a squared audio sample costs far less than one.
 COST_SCALE = 2**32
-#: Sizes that memory sets keep this many binary digits: 32, 34, ... 64, 68, ... Kernels are chosen anew for each shape.
+#: Batch sizes are rounded down by at most 6% (32, 34, ... 64, 68, ...), so that fewer shapes occur.
 _SIZE_BITS = 5
 
 
@@ -52,7 +52,7 @@ class Plan:
     edges: tuple[int, ...]
     #: What a batch may cost, in each bucket.
     limit_bytes: tuple[int, ...]
-    #: How far measurements vouch for each bucket, as batch size times frames, and for any as batch size.
+    #: Caps on growth past what was measured: on batch size times frames in each bucket, and on batch size in all.
     reach_frames: tuple[int, ...]
     reach_size: int = UNLIMITED
     #: What an example adds to a batch, for each of ``1, T, U, T², TU, U²``, times ``COST_SCALE``.
@@ -74,7 +74,7 @@ class Plan:
         return max(one + frames * (t + tt * frames + tu * tokens) + tokens * (u + uu * tokens), 1)
 
     def batch_size(self, frames: int, tokens: int) -> int:
-        """The most examples in a batch that is padded to ``frames`` and ``tokens``. One always goes."""
+        """The most examples in a batch that is padded to ``frames`` and ``tokens``. At least one."""
         frames = max(frames, 1)
         bucket = bisect_left(self.edges, frames)
         size = min(
@@ -99,10 +99,10 @@ class Plan:
         most_frames, most_tokens = self.measured
         if frames <= most_frames and tokens <= most_tokens:
             return False
-        # Far out, a trace of noise in a squared term would outweigh the rest, so those go on as straight lines.
+        # Far past the measured lengths, noise in a squared term would dominate, so those are extrapolated linearly.
         _, _, _, tt, _, uu = self.costs
-        doubt = tt * frames * max(frames - most_frames, 0) + uu * tokens * max(tokens - most_tokens, 0)
-        return self.cost(frames, tokens) - doubt > self.unfit_bytes * COST_SCALE
+        excess = tt * frames * max(frames - most_frames, 0) + uu * tokens * max(tokens - most_tokens, 0)
+        return self.cost(frames, tokens) - excess > self.unfit_bytes * COST_SCALE
 
     def to_dict(self) -> dict[str, Any]:
         """As run logs, plan files and checkpoints store it. These keys never change."""

@@ -1,4 +1,4 @@
-"""A place in an epoch, as plain data."""
+"""A sampler's position in an epoch, as plain data."""
 
 import zlib
 from collections.abc import Iterable, Sequence
@@ -13,16 +13,16 @@ from memguard.planning.plan import Plan
 
 @dataclass(frozen=True)
 class Cursor:
-    """The pool as it was last cut, how it was cut, and how many of the steps cut from it are taken.
+    """The pool of examples as it was last packed, the plan that packed it, and how many of its steps were taken.
 
-    The pool is named by positions in the stream, so the cursor holds under any later plan or number of ranks.
+    Examples are stored as positions in the stream, so the cursor is valid under any later plan or number of ranks.
     """
 
     epoch: int
     seed: int
     world_size: int
     plan: Plan
-    #: How many times the pool was cut, and how many steps were drawn, before this cut.
+    #: How many times the pool was packed, and how many steps were drawn, before this packing.
     cuts: int
     first_step: int
     #: How many examples the stream had given. Bit i of ``waiting`` is set if example ``read - 1 - i`` is in the pool.
@@ -30,7 +30,7 @@ class Cursor:
     waiting: str
     #: Of the pool's examples. It shows whether the stream is still the same.
     checksum: int
-    #: ``waiting``, less the steps taken. It holds even if another release, or another NumPy, cuts the pool otherwise.
+    #: ``waiting``, less the steps taken. It stays valid if another release or NumPy packs the pool differently.
     left: str
     taken: int = 0
     #: No step of the epoch is left.

@@ -210,7 +210,7 @@ def foreign_bytes(steps: Steps) -> Floats:
 
 
 def used_bytes(steps: Steps) -> Floats:
-    """What the budget counts: all that was on the GPU at the peak but the allocator's idle cache."""
+    """What the budget counts: everything on the GPU at the peak, except the allocator's unused cache."""
     return peak_bytes(steps) + foreign_bytes(steps)
 
 
@@ -244,10 +244,10 @@ class TrainingHistory:
         """Each bucket's index, label and steps. Without a sampler, lengths are grouped by powers of two."""
         if self.buckets is not None:
             buckets = self.buckets
-            alike = [r for r in self.ranks if any(s.buckets.edges == buckets.edges for s in r.events["sampler"])]
+            matching = [r for r in self.ranks if any(s.buckets.edges == buckets.edges for s in r.events["sampler"])]
             steps = self.steps
-            if len(alike) < len(self.ranks):  # A resumed run may have divided the data anew.
-                steps = np.concatenate([rank.steps for rank in alike])
+            if len(matching) < len(self.ranks):  # A resumed run may have other buckets.
+                steps = np.concatenate([rank.steps for rank in matching])
                 steps = steps[np.argsort(steps["time"], kind="stable")]
             for bucket in range(len(buckets.edges) + 1):
                 if (inside := steps["bucket"] == bucket).any():
@@ -258,7 +258,7 @@ class TrainingHistory:
                 yield None, f"to {2 ** int(power)} {self.unit}", self.steps[powers == power]
 
     def pace(self) -> list[str]:
-        """The cost of new shapes and of retries on the last run's first rank. Its end has counted every step."""
+        """The cost of new shapes and of retries on the last run's first rank. An ``end`` event covers every step."""
         rank = self.runs[-1].ranks[0]
         if rank.end is not None:
             return list(rank.end.pace)

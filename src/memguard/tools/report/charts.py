@@ -188,7 +188,7 @@ def envelope(x: Floats, y: Floats, extreme: np.ufunc = np.maximum) -> tuple[Floa
 
 
 def spread(x: Floats, y: Floats) -> tuple[Floats, Floats]:
-    """The highest point in each cell of a grid. Crowds thin out, and a point that stands alone stays."""
+    """The highest point in each cell of a grid. Dense regions are thinned, and isolated points are kept."""
     known = np.isfinite(x) & np.isfinite(y)
     order = np.argsort(-y[known], kind="stable")
     x, y = x[known][order], y[known][order]

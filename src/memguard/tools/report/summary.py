@@ -36,7 +36,7 @@ def summarise(runs: list[LoggedRun], training: TrainingHistory | None) -> Row:
 
 
 def _totals(runs: list[LoggedRun]) -> Row:
-    """Ranks take their steps together, and meet the rest each on its own."""
+    """All ranks take the same steps, so those count once. Other counts are summed over ranks."""
     by_run = [[stored(rank.totals) for rank in run.ranks] for run in runs]
     totals = {name: sum(rank[name] for ranks in by_run for rank in ranks) for name in stored(Totals())}
     return totals | {"steps": sum(max(rank["steps"] for rank in ranks) for ranks in by_run)}
@@ -77,8 +77,8 @@ def _training(training: TrainingHistory) -> Row:
 
 
 def _bucket(training: TrainingHistory, steps: Steps) -> Row:
-    latest, clocked = steps[-_LATEST_STEPS:], timed(steps)
-    seconds, per_second = clocked["seconds"].sum(), training.buckets and training.buckets.frames_per_second
+    latest, timed_steps = steps[-_LATEST_STEPS:], timed(steps)
+    seconds, per_second = timed_steps["seconds"].sum(), training.buckets and training.buckets.frames_per_second
     return {
         "logged_steps": len(steps),
         "batch_size": _median(
@@ -89,8 +89,8 @@ def _bucket(training: TrainingHistory, steps: Steps) -> Row:
         "frame_padding": _padding(steps, "frames"),
         "token_padding": _padding(steps, "tokens"),
         "step_seconds": _median(timed(latest)["seconds"]),
-        "examples_per_second": _ratio(np.nansum(clocked["batch_size"]), seconds) or None,
-        "audio_seconds_per_second": _ratio(clocked["real_frames"].sum(), seconds * (per_second or 0)),
+        "examples_per_second": _ratio(np.nansum(timed_steps["batch_size"]), seconds) or None,
+        "audio_seconds_per_second": _ratio(timed_steps["real_frames"].sum(), seconds * (per_second or 0)),
         "ooms": int(steps["ooms"].sum()),
     }
 
@@ -108,7 +108,7 @@ def _rank(number: int, parts: list[RankLog]) -> Row:
 
 
 def _listed(runs: list[LoggedRun], kind: str, describe: Callable[[RankLog, Any], Iterable[Row]]) -> list[Row]:
-    """In the order of runs and steps. What several ranks logged alike is one row."""
+    """In the order of runs and steps. Identical events of several ranks make one row."""
     rows: dict[tuple[object, ...], Row] = {}
     for run in runs:
         for rank in run.ranks:
