@@ -156,7 +156,12 @@ def test_damage_costs_only_what_is_damaged(log, tmp_path):
 
 @pytest.mark.parametrize(
     ("start", "message"),
-    [(None, "holds no run log"), ({"format": "other"}, "not a memguard run log"), ({"version": 2}, "Upgrade")],
+    [
+        (None, "holds no run log"),
+        ({"format": "other"}, "not a memguard run log"),
+        ({"version": 2}, "Upgrade"),
+        ({"capacity_bytes": None}, "capacity_bytes cannot be"),
+    ],
 )
 def test_bad_input_gets_one_line(log, tmp_path, start, message):
     if start:

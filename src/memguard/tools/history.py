@@ -130,7 +130,7 @@ def read_runs(path: Path, warn: Callable[[str], None]) -> list[LoggedRun]:
         except (FileFormatError, OSError) as error:
             errors.append(error)
     if not parts:
-        raise errors[0] if errors else FileFormatError(f"{path} holds no run whose start can be read.")
+        raise errors[0]
     for problem in errors:
         warn(str(problem))
     return _group_ranks(parts)
@@ -159,7 +159,7 @@ def latest_training(runs: list[LoggedRun]) -> list[LoggedRun]:
 def _read_log(path: Path, warn: Callable[[str], None]) -> list[RankLog]:
     parts: dict[int, RankLog] = {}
     latest_by_process: dict[str | None, RankLog] = {}
-    damaged = 0
+    damaged, reason = 0, ""
     for position, (index, event) in enumerate(events_by_run(path)):
         try:
             if index is not None and event["event"] == "start":
@@ -172,8 +172,11 @@ def _read_log(path: Path, warn: Callable[[str], None]) -> list[RankLog]:
                 parts[index].add(event)
             else:
                 damaged += event["event"] in (*EVENTS, "step")
-        except (KeyError, TypeError, ValueError, OverflowError):
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             damaged += 1
+            reason = str(error)
+    if not parts:
+        raise FileFormatError(f"{path} holds no run whose start can be read: {reason}.")
     if damaged:
         warn(f"{path}: passed over {counted(damaged, 'damaged event')}.")
     return list(parts.values())
