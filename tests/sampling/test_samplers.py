@@ -1,6 +1,7 @@
 """The two samplers, without a guard."""
 
 import copy
+import inspect
 import itertools
 import json
 import pickle
@@ -9,7 +10,8 @@ import numpy as np
 import pytest
 import torch
 from lhotse import CutSet
-from lhotse.dataset.sampling.base import CutSampler
+from lhotse.dataset import DynamicBucketingSampler
+from lhotse.dataset.sampling.base import CutSampler, TimeConstraint
 from lhotse.testing.dummies import dummy_recording
 
 from memguard import MemGuardError, MemoryBatchSampler, MemoryBucketingSampler
@@ -183,6 +185,8 @@ def test_with_no_ceiling_and_no_guard_it_says_what_it_needs():
         (lambda: MemoryBucketingSampler([], world_size=2, rank=2), "below world_size=2"),
         (lambda: MemoryBucketingSampler([], tokens_fn="text"), "tokens_fn='text'"),
         (lambda: iter(MemoryBucketingSampler([], max_cuts=1, seed="trng", world_size=2, rank=0)), "same integer seed"),
+        (lambda: MemoryBucketingSampler([], []), "Paired CutSets are not supported"),
+        (lambda: MemoryBucketingSampler([], constraint=TimeConstraint(10)), "TimeConstraint.* is not supported"),
         (lambda: MemoryBatchSampler([1.5, 2]), r"frames\[0\] is 1.5"),
         (lambda: MemoryBatchSampler([1, 2], [1]), "2 frames but 1 tokens"),
         (lambda: MemoryBatchSampler([]), "one length for each"),
@@ -218,3 +222,26 @@ def test_a_bad_plan(tmp_path, text, words):
     (tmp_path / "plan.json").write_text(text)
     with pytest.raises(FileFormatError, match=words):
         MemoryBucketingSampler(make_cuts(SIZES), plan=tmp_path / "plan.json")
+
+
+def test_every_keyword_of_lhotses_sampler_is_accepted():
+    parameters = inspect.signature(DynamicBucketingSampler).parameters.values()
+    defaults = {parameter.name: parameter.default for parameter in parameters if parameter.name != "cuts"}
+    assert flat(rows(MemoryBucketingSampler(make_cuts(SIZES), **{**defaults, "max_duration": 10}))) == list(range(600))
+
+
+def test_shuffle_buffer_size_adds_to_the_buffer():
+    def batches(**options):
+        return rows(MemoryBucketingSampler(make_cuts(SIZES), max_duration=10, shuffle=True, **options))
+
+    assert batches(buffer_size=50, shuffle_buffer_size=150, concurrent=True) == batches(buffer_size=200)
+    assert batches(buffer_size=50) != batches(buffer_size=200)
+
+
+@pytest.mark.parametrize("duration", [float("nan"), float("inf"), -0.001, 1e300, None])
+@pytest.mark.parametrize("estimated_from", [1, 10_000])
+def test_a_cut_with_an_impossible_duration_is_named(duration, estimated_from):
+    cuts = list(make_cuts(SIZES))
+    cuts[417].duration = duration
+    with pytest.raises(ValueError, match="Cut '417' has duration="):
+        list(MemoryBucketingSampler(cuts, max_duration=10, num_cuts_for_bins_estimate=estimated_from))

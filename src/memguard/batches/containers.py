@@ -5,6 +5,7 @@ from collections import UserDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
 from functools import lru_cache
+from inspect import isfunction
 from types import MappingProxyType, MemberDescriptorType
 from typing import Any
 
@@ -95,7 +96,9 @@ def sequence_like(node: Any, items: Iterable[Any]) -> Any:
 
 def with_attributes(cls: Any, values: Mapping[str, Any]) -> Any:
     """An instance made without ``__init__``, which would collate or check its arguments a second time."""
-    instance = cls.__new__(cls)
+    # A __new__ that is written in Python may take arguments too.
+    base = next(base for base in cls.__mro__ if not isfunction(base.__new__))
+    instance = base.__new__(cls)
     slots = _slots(cls)
     for name, value in values.items():
         if name in slots:

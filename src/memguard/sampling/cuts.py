@@ -1,29 +1,40 @@
-"""The Lhotse front of the packer."""
+"""The sampler for Lhotse's CutSets."""
 
-import copy
 import math
 import os
 import reprlib
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any, Literal
 
 from lhotse import CutSet, MonoCut
 from lhotse.cut import Cut
-from lhotse.dataset.dataloading import resolve_seed
+from lhotse.dataset import IterableDatasetWrapper
+from lhotse.dataset.dataloading import get_rank, resolve_seed
 from lhotse.dataset.sampling.base import CutSampler, attach_dataloading_info, mark_as_duplicate
 from lhotse.utils import Seconds
+from torch.utils.data import get_worker_info
 
+from memguard.errors import MemGuardError
 from memguard.formats.plan import read_plan
 from memguard.planning.plan import UNLIMITED, Ceiling
+from memguard.sampling.base import ResumableSampler, SamplerIterator, shuffled_indices
 from memguard.sampling.config import SamplerConfig
 from memguard.sampling.feed import Feed
-from memguard.sampling.lazy_shuffles import LazyShuffles
-from memguard.sampling.shuffling import shuffled_indices
+from memguard.sampling.generators import GLOBAL_GENERATORS, draw_from_globals
+from memguard.sampling.pipelines import PassSeed, Pipeline
 from memguard.sampling.stream import Settings
 from memguard.units import optional_whole_number, positive_number, whole_number
 
 FRAMES_PER_SECOND = 100
+_MAX_SECONDS = UNLIMITED // FRAMES_PER_SECOND
+_LHOTSE_BUFFER_SIZE = 20_000
+#: How many cuts are read twice, to check that their order repeats.
+_COMPARED_CUTS = 256
 
 
 def count_characters(cut: Cut) -> int:
@@ -34,10 +45,10 @@ def frames_in(seconds: Seconds) -> int:
     return math.ceil(float(seconds) * FRAMES_PER_SECOND - 1e-6)  # 1.1 * 100 is a hair over 110.
 
 
-class MemoryBucketingSampler(CutSampler):  # type: ignore[misc]
+class MemoryBucketingSampler(ResumableSampler, CutSampler):  # type: ignore[misc]
     """Batches of like duration and like token count, each as large as memory allows.
 
-    Use it where you would use Lhotse's ``DynamicBucketingSampler``. A ``MemGuard`` in the Trainer finds and steers it.
+    Use it where you would use Lhotse's ``DynamicBucketingSampler``. A guard finds it and sets its batch sizes.
 
     Args:
         cuts: A ``CutSet``, lazy or not, finite or endless.
@@ -54,12 +65,17 @@ class MemoryBucketingSampler(CutSampler):  # type: ignore[misc]
         drop_last: Drop the epoch's last step if it is not full. No other batch is ever left partly filled.
         sync_buckets: Give the ranks batches of like length on each step.
         world_size: By default, that of ``torch.distributed`` when iteration starts. Likewise ``rank``.
+        shuffle_buffer_size: Added to ``buffer_size``, as Lhotse does.
+        concurrent: No effect: a little is read with each batch, so there is no pause for a thread to hide.
+        consistent_ids: No effect, as in Lhotse with one CutSet.
+        strict: No effect, as in Lhotse.
+        constraint: Only ``None`` is supported.
     """
 
     def __init__(
         self,
         cuts: Iterable[Cut],
-        *,
+        *paired_cuts: Iterable[Cut],
         max_duration: Seconds | None = None,
         max_cuts: int | None = None,
         quadratic_duration: Seconds | None = None,
@@ -75,7 +91,22 @@ class MemoryBucketingSampler(CutSampler):  # type: ignore[misc]
         sync_buckets: bool = True,
         world_size: int | None = None,
         rank: int | None = None,
+        shuffle_buffer_size: int | None = None,
+        concurrent: bool = False,
+        consistent_ids: bool = True,
+        strict: bool | None = None,
+        constraint: None = None,
     ) -> None:
+        if paired_cuts:
+            raise TypeError(
+                f"{type(self).__name__} takes one CutSet, and got {len(paired_cuts) + 1} positional arguments. Paired "
+                "CutSets are not supported: keep Lhotse's sampler for them. Give options by keyword."
+            )
+        if constraint is not None:
+            raise TypeError(
+                f"constraint={type(constraint).__name__}(...) is not supported. Give max_duration, max_cuts or "
+                "quadratic_duration, or keep Lhotse's sampler."
+            )
         if isinstance(cuts, Iterator | str | os.PathLike) or not isinstance(cuts, Iterable):
             raise TypeError(
                 f"cuts is a {type(cuts).__name__}. Give a CutSet, or an iterable of cuts that can be read more than "
@@ -85,11 +116,14 @@ class MemoryBucketingSampler(CutSampler):  # type: ignore[misc]
             raise TypeError(f"tokens_fn={tokens_fn!r} is not accepted. Give a function from a cut to its token count.")
         if seed not in ("randomized", "trng"):
             seed = whole_number("seed", seed, least=0)
+        buffer_size = optional_whole_number("buffer_size", buffer_size, least=1)
+        if extra := optional_whole_number("shuffle_buffer_size", shuffle_buffer_size, least=0):
+            buffer_size = (buffer_size or _LHOTSE_BUFFER_SIZE) + extra
         config = SamplerConfig(
             name=type(self).__name__,
             ceiling_name="max_duration",
             settings=Settings(shuffle, drop_last, sync_buckets),
-            buffer_size=optional_whole_number("buffer_size", buffer_size, least=1),
+            buffer_size=buffer_size,
             ceiling=ceiling_of(max_duration, max_cuts, quadratic_duration),
             num_buckets=optional_whole_number("num_buckets", num_buckets, least=1) or 30,
             edges=None if duration_bins is None else _edges(duration_bins),
@@ -105,7 +139,9 @@ class MemoryBucketingSampler(CutSampler):  # type: ignore[misc]
         #: A tuple, as in Lhotse's samplers: ``IterableDatasetWrapper`` passes the epoch on through it.
         self.cuts = (cuts if isinstance(cuts, CutSet) else CutSet(cuts),)
         self.tokens_fn = tokens_fn or count_characters
-        self.feed: Feed[Cut] = Feed(_CutSource(self), config)
+        self._no_filter = self._filter_fn
+        self._pipeline = Pipeline(self.cuts[0].data)
+        self.feed: Feed[Cut] = Feed(_CutSource(self, self._pipeline), config)
         if config.world_size is not None:
             self.world_size, self.rank = config.world_size, config.rank or 0
             if config.rank is not None:
@@ -115,24 +151,36 @@ class MemoryBucketingSampler(CutSampler):  # type: ignore[misc]
     def duration_bins(self) -> list[Seconds]:
         return [edge / FRAMES_PER_SECOND for edge in self.feed.buckets.edges]
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """``accelerator.prepare`` drops a DataLoader's ``sampler=``, and its ``isinstance`` test is the only sign."""
+        self._refuse_prepare("would replace the sampler with one that gives indices")
+        return type(self)
+
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        self.feed.set_epoch(epoch)
+        CutSampler.set_epoch(self, self.feed.epoch)
 
     def __iter__(self) -> Iterator[CutSet]:
+        self._refuse_second_sharding()
         if (side := self.feed.side_pass()) is not None:
             return (self._finish(CutSet.from_cuts(cuts)) for cuts in side)
+        if "torchdata.stateful_dataloader" in sys.modules and not self.feed.is_steered:
+            _WrapperState.attach(sys._getframe(1).f_locals.get("self"))
         self.feed.start()
         self.world_size, self.rank = self.feed.placement()
-        super().set_epoch(self.feed.epoch)
+        CutSampler.set_epoch(self, self.feed.epoch)
         self.diagnostics.reset_current_epoch()
-        return self
+        return SamplerIterator(self.feed, self._next_cut_set)
 
     def __next__(self) -> CutSet:
         # CutSampler's own __next__ builds every rank's batch, and re-splits the last ones with no regard to limits.
+        return next(SamplerIterator(self.feed, self._next_cut_set))
+
+    def _next_cut_set(self) -> CutSet | None:
         cuts = self.feed.next_batch()
         if cuts is None:
-            raise StopIteration
+            return None
         batch = CutSet.from_cuts(cuts)
         if self.feed.is_repeat:
             batch = batch.modify_ids(mark_as_duplicate(self.rank))
@@ -145,47 +193,109 @@ class MemoryBucketingSampler(CutSampler):  # type: ignore[misc]
         attach_dataloading_info(batch, rank=self.rank, world_size=self.world_size)
         return batch
 
-    def state_dict(self) -> dict[str, Any]:
-        """The plan, and the place after the last batch drawn. Under a guard, the Trainer's checkpoint has both."""
-        return self.feed.state_dict()
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.feed.load_state_dict(state_dict)
-        super().set_epoch(self.feed.epoch)
+        super().load_state_dict(state_dict)
+        CutSampler.set_epoch(self, self.feed.epoch)
+
+    def __getstate__(self) -> Any:
+        # A lazy shuffle holds the ``random`` module, which only dill can pickle. The pipeline's copy does not.
+        state = super().__getstate__()
+        return {**state, "cuts": (CutSet(self._pipeline.root),)} if isinstance(state, dict) else state
 
     # Unknown for a stream, as in Lhotse's other lazy samplers.
     remaining_duration = remaining_cuts = num_cuts = None
 
 
+@dataclass(frozen=True)
+class _WrapperState:
+    """Lhotse 1's ``IterableDatasetWrapper`` has no state, so torchdata resumes it by skipping batches. It then counts
+    those twice, and the next resumption loses as many."""
+
+    wrapper: IterableDatasetWrapper
+
+    @classmethod
+    def attach(cls, caller: object) -> None:
+        if isinstance(caller, IterableDatasetWrapper) and not hasattr(caller, "state_dict"):
+            caller.state_dict, caller.load_state_dict = cls(caller).state_dict, cls(caller).load_state_dict
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self.wrapper.epoch, "sampler_state": self.wrapper.sampler.state_dict()}  # Lhotse 2's keys.
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        wrapper = self.wrapper
+        wrapper.sampler.load_state_dict(state_dict["sampler_state"])
+        wrapper.epoch, wrapper._sampler_iter = wrapper.sampler.epoch, iter(wrapper.sampler)
+
+
 class _CutSource:
-    def __init__(self, sampler: MemoryBucketingSampler) -> None:
-        self._sampler = sampler
-        self._shuffles = LazyShuffles(sampler.cuts[0].data)
+    def __init__(self, sampler: MemoryBucketingSampler, pipeline: Pipeline) -> None:
+        self._sampler, self._pipeline = sampler, pipeline
+        self._is_order_checked = False
 
     def items(self, epoch: int, seed: int) -> Iterator[Cut]:
+        world_size = self._sampler.feed.placement()[0]
+        if world_size > 1 and not self._is_order_checked:
+            self._check_order_repeats(world_size)
+            self._is_order_checked = True
+        pass_seed = PassSeed(seed, epoch, self._process_seeds())
+        yield from self._read(pass_seed, shuffle=self._sampler.shuffle, counts_discarded=True)
+
+    def sample(self) -> Iterable[Cut]:
+        return self._read(PassSeed(0, 0), shuffle=True)  # An eager CutSet may well be sorted by duration.
+
+    def _read(self, seed: PassSeed, *, shuffle: bool, counts_discarded: bool = False) -> Iterator[Cut]:
+        return self._pipeline.read(seed, partial(self._select, seed, shuffle, counts_discarded), self._filters())
+
+    def _select(self, seed: PassSeed, shuffle: bool, counts_discarded: bool, cuts: Iterable[Cut]) -> Iterator[Cut]:
         sampler = self._sampler
-        cuts = self._shuffles.iterable
-        self._shuffles.reseed(seed, epoch, also_unseeded=not sampler.feed.reads_its_own)
-        if sampler.shuffle and isinstance(cuts, list):
-            cuts = map(cuts.__getitem__, shuffled_indices(len(cuts), seed, epoch))
+        if shuffle and isinstance(cuts, list):
+            cuts = map(cuts.__getitem__, shuffled_indices(len(cuts), seed.seed, seed.epoch))
         for cut in cuts:
             if sampler._filter_fn(cut):  # What CutSampler.filter() sets. It has no public reader.
                 yield cut
-            else:
+            elif counts_discarded:
                 sampler.diagnostics.discard_single(cut)
 
-    def sample(self) -> Iterable[Cut]:
-        cuts = self._shuffles.iterable
-        self._shuffles.reseed(0, 0, also_unseeded=not self._sampler.feed.reads_its_own)
-        if isinstance(cuts, list):  # It may well be sorted by duration.
-            cuts = map(cuts.__getitem__, shuffled_indices(len(cuts), 0, 0))
-        return filter(self._sampler._filter_fn, cuts)
+    def _filters(self) -> list[Any]:
+        sampler = self._sampler
+        return [] if sampler._filter_fn is sampler._no_filter else [sampler._filter_fn]
+
+    def _process_seeds(self) -> list[int] | None:
+        feed, worker = self._sampler.feed, get_worker_info()
+        if not feed.reads_its_own:
+            return None
+        if worker is not None and feed.placement()[0] > 1:
+            return [worker.id] * len(GLOBAL_GENERATORS)
+        if worker is not None and feed.is_steered:  # A worker's own seed is another in a resumed run.
+            return [get_rank() * worker.num_workers + worker.id] * len(GLOBAL_GENERATORS)
+        return draw_from_globals()
+
+    def _check_order_repeats(self, world_size: int) -> None:
+        reason = self._pipeline.unshareable_option(in_worker=get_worker_info() is not None)
+        names = self._pipeline.code_names(self._filters())
+        if reason is None and names and self._first_cuts() != self._first_cuts():
+            reason = f"two passes with one seed differ, because of {' or '.join(names)}"
+        if reason is not None:
+            raise MemGuardError(
+                f"{self._sampler.feed.config.name} shares its cuts among {world_size} ranks, so all must read them in "
+                f"the same order, but {reason}. Make the order depend only on an integer seed. If each rank is meant "
+                "to read its own data, pass world_size=1 and rank=0."
+            )
+
+    def _first_cuts(self) -> list[tuple[str, str]]:
+        cuts = islice(self._read(PassSeed(0, 0), shuffle=False), _COMPARED_CUTS)
+        return [(self.mark(cut), repr(cut.duration)) for cut in cuts]
 
     def measure(self, item: Cut) -> tuple[int, int]:
-        tokens = self._sampler.tokens_fn(item)
+        seconds, tokens = item.duration, self._sampler.tokens_fn(item)
+        if seconds is None or not 0 <= seconds < _MAX_SECONDS:
+            raise ValueError(
+                f"Cut {item.id!r} has duration={seconds!r}. It must be a finite number of seconds, 0 or more. Correct "
+                "the manifest, or filter the cut out."
+            )
         if type(tokens) is not int or tokens < 0:
             tokens = _token_count(tokens, item)
-        return frames_in(item.duration) or 1, tokens
+        return frames_in(seconds) or 1, tokens
 
     def name(self, item: Cut) -> str:
         return str(item.id)
@@ -203,9 +313,7 @@ class _CutSource:
         return int(resolve_seed(self._sampler.seed))
 
     def twin(self) -> "_CutSource":
-        twin = copy.copy(self)
-        twin._shuffles = self._shuffles.twin()
-        return twin
+        return self
 
 
 def _token_count(value: Any, cut: Cut) -> int:

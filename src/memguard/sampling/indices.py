@@ -1,4 +1,4 @@
-"""The torch front of the packer."""
+"""The sampler for any map-style Dataset."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -11,15 +11,15 @@ from torch.utils.data import Sampler
 
 from memguard.formats.plan import read_plan
 from memguard.planning.plan import UNLIMITED, Ceiling
+from memguard.sampling.base import ResumableSampler, SamplerIterator, shuffled_indices
 from memguard.sampling.config import SamplerConfig
 from memguard.sampling.feed import Feed
 from memguard.sampling.packer import Ints
-from memguard.sampling.shuffling import shuffled_indices
 from memguard.sampling.stream import Settings
 from memguard.units import optional_whole_number, whole_number
 
 
-class MemoryBatchSampler(Sampler[list[int]]):
+class MemoryBatchSampler(ResumableSampler, Sampler[list[int]]):
     """Batches of indices into any map-style Dataset, each as large as memory allows. Pass it as ``batch_sampler=``.
 
     Args:
@@ -79,21 +79,18 @@ class MemoryBatchSampler(Sampler[list[int]]):
         """Lightning calls ``set_epoch`` on a batch sampler's ``sampler``, not on the batch sampler."""
         return self
 
-    def set_epoch(self, epoch: int) -> None:
-        self.feed.set_epoch(epoch)
+    @property
+    def batch_size(self) -> int:
+        """There is none. ``accelerator.prepare`` asks for it under ``split_batches``."""
+        self._refuse_prepare("cannot split batches whose size varies")
+        raise AttributeError(f"The batches of a {type(self).__name__} vary in size, so it has no batch_size.")
 
     def __iter__(self) -> Iterator[list[int]]:
+        self._refuse_second_sharding()
         if (side := self.feed.side_pass()) is not None:
             return side
         self.feed.start()
-        return iter(self.feed.next_batch, None)
-
-    def state_dict(self) -> dict[str, Any]:
-        """The plan, and the place after the last batch drawn. Under a guard, the Trainer's checkpoint has both."""
-        return self.feed.state_dict()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.feed.load_state_dict(state_dict)
+        return SamplerIterator(self.feed, self.feed.next_batch)
 
 
 @dataclass(frozen=True)

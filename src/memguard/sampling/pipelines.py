@@ -1,0 +1,228 @@
+"""Reading a lazy CutSet in an order that depends only on the sampler's seed and the epoch.
+
+A lazy CutSet is a graph of iterables, here called layers. They keep state from one pass to the next, and draw from
+generators that differ between processes, so two ranks, or a run and its resumption, would read different orders.
+Each pass therefore reads a fresh copy of the layers, with every generator that they can reach seeded for that pass.
+"""
+
+import inspect
+import pickle
+import random
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
+
+from lhotse.lazy import LazyShuffler
+
+from memguard.batches.containers import attributes, with_attributes
+from memguard.sampling.generators import GLOBAL_GENERATORS, find_generators, read_with_seeds, state_of
+
+#: A longer list is data. It is copied, but what it holds is not, unless that is a layer.
+_MAX_NESTED_ITEMS = 1000
+_CONTAINERS = (list, tuple, deque, set, dict)
+
+
+@dataclass(frozen=True)
+class PassSeed:
+    seed: int
+    epoch: int
+    #: Set where each rank or worker reads data of its own, and may rely on generators that differ from the others'.
+    #: It has a number for each of ``GLOBAL_GENERATORS``.
+    process_seeds: Sequence[int] | None = None
+
+    def derive(self, *key: object) -> int:
+        return zlib.crc32(repr((self.seed, self.epoch, key)).encode())
+
+
+class Pipeline:
+    def __init__(self, iterable: Iterable[Any]) -> None:
+        #: Lhotse's layers as they were given. The user's own are not copied yet, so that changes to them take effect.
+        self.root = iterable if isinstance(iterable, list) else _Copier(_is_fixed_layer, separates_shuffles=False).copy(iterable)
+
+    def read(self, seed: PassSeed, then: Callable[[Any], Iterable[Any]], functions: Sequence[Any]) -> Iterator[Any]:
+        """One pass over ``then(copy)``. ``functions`` are those of the user's that ``then`` calls."""
+        copier = _Copier(_is_layer)
+        root = self.root if isinstance(self.root, list) else copier.copy(self.root)
+        layers = copier.layers
+        code = [*_code_in(layers), *functions]
+        generators = [found for found in find_generators([*layers, *functions]) if not _is_unseedable(found)]
+        # The copies of one shuffle share the generator of the last. Stored positions depend on this numbering.
+        shufflers = [(layer, copier.originals[id(layer)]) for layer in layers if isinstance(layer, LazyShuffler)]
+        rngs = {id(given): _shuffle_generator(given.rng, index, seed) for index, (_, given) in enumerate(shufflers)}
+        for shuffler, given in shufflers:
+            shuffler.rng = rngs[id(given)]
+        for index, layer in enumerate(layers):
+            self._set_epoch(layer, index, seed)
+        if not code and not any(_seed_options(layers)):
+            yield from then(root)
+            return
+
+        own = seed.process_seeds
+        seeds = [seed.derive("global", index, own and own[index]) for index in range(len(GLOBAL_GENERATORS))]
+        for index, generator in enumerate(generators):
+            seeds.append(seed.derive("held", index, own and zlib.crc32(pickle.dumps(state_of(generator)))))
+        yield from read_with_seeds(_lazily(then, root), [*GLOBAL_GENERATORS, *generators], seeds)
+
+    def unshareable_option(self, *, in_worker: bool) -> str | None:
+        """An option that is meant to give each process other data."""
+        layers = self._layers()
+        for layer, name, value in _seed_options(layers):
+            options = attributes(layer)
+            is_used = options.get("shuffle_iters", options.get("shuffle_shards", True)) or options.get("slice_length")
+            if is_used and (value == "trng" or (value == "randomized" and in_worker)):
+                return f"{type(layer).__name__} has {name}={value!r}"
+        for layer in layers:
+            if attributes(layer).get("split_for_dataloading"):
+                return f"{type(layer).__name__} has split_for_dataloading=True"
+        return "it draws from a SystemRandom" if any(map(_is_unseedable, find_generators(layers))) else None
+
+    def code_names(self, functions: Sequence[Any]) -> list[str]:
+        """The functions and the user's layers, which may do anything."""
+        code = (item.func if isinstance(item, partial) else item for item in [*_code_in(self._layers()), *functions])
+        return list(dict.fromkeys(getattr(item, "__qualname__", type(item).__name__) for item in code))
+
+    def _layers(self) -> list[Any]:
+        copier = _Copier(_is_layer)
+        copier.copy(self.root)
+        return copier.layers
+
+    def _set_epoch(self, layer: Any, index: int, seed: PassSeed) -> None:
+        """A fresh copy would repeat its first pass in every epoch, so its count of passes is set."""
+        values, epoch = attributes(layer), seed.epoch
+        if not _is_lhotses(type(layer)):
+            counters = self._pass_counters.get(index, ())
+            for name in counters:
+                object.__setattr__(layer, name, values[name] + epoch)
+            if type(values.get("epoch")) is int and "epoch" not in counters and not hasattr(layer, "set_epoch"):
+                object.__setattr__(layer, "epoch", max(layer.epoch, epoch))
+        elif "epoch" in values and not hasattr(layer, "set_epoch"):
+            layer.epoch += epoch
+        elif "num_times_iterated" in values and values.get("stateful", True):
+            layer.num_times_iterated = epoch + 1  # As under Lhotse's samplers, whose first pass estimates the buckets.
+        elif values.get("shuffle_iters"):
+            layer.num_iters = epoch
+            if layer.seed is None:
+                layer.seed = seed.derive("files", index, seed.process_seeds and seed.process_seeds[0])
+            # Lhotse 1 shuffles this list in place, so an earlier pass may have left it in any order.
+            values.get("iterators", []).sort(key=lambda inner: str(getattr(inner, "path", "")))
+
+    @cached_property
+    def _pass_counters(self) -> dict[int, list[str]]:
+        """For each of the user's layers, the attributes that rise by one whenever a pass begins."""
+        counters = {}
+        for index, layer in enumerate(self._layers()):
+            if not _is_lhotses(type(layer)) and not hasattr(layer, "set_epoch") and _integers(layer):
+                probe = _Copier(_is_layer).copy(layer)
+                generators = [*GLOBAL_GENERATORS, *(g for g in find_generators([probe]) if not _is_unseedable(g))]
+                counters[index] = list(read_with_seeds(_rising(probe), generators, [0] * len(generators)))
+        return counters
+
+
+class _Unseeded(random.Random):
+    """In place of the ``random`` module, which a lazy shuffle holds by default and which cannot be pickled."""
+
+
+class _Copier:
+    """Copies layers and the containers between them. Cuts, functions and all else are shared with the original."""
+
+    def __init__(self, is_copied: Callable[[type], bool], *, separates_shuffles: bool = True) -> None:
+        #: The copies, outermost first.
+        self.layers: list[Any] = []
+        self.originals: dict[int, Any] = {}
+        self._is_copied, self._separates_shuffles = is_copied, separates_shuffles
+        self._done: dict[int, Any] = {}
+
+    def copy(self, value: Any) -> Any:
+        if id(value) in self._done:
+            return self._done[id(value)]
+        if type(value) in _CONTAINERS:
+            return self._copy_container(value)
+        return self._copy_layer(value) if self._is_copied(type(value)) else value
+
+    def _copy_container(self, container: Any) -> Any:
+        cls, items = type(container), container.values() if isinstance(container, dict) else container
+        self._done[id(container)] = container  # In case it holds itself.
+        if cls is not set and (len(items) <= _MAX_NESTED_ITEMS or any(map(self._is_copied, set(map(type, items))))):
+            items = [self.copy(item) for item in items]
+        del self._done[id(container)]
+        if cls is dict:
+            return dict(zip(container, items, strict=True))
+        return deque(items, container.maxlen) if cls is deque else cls(items)
+
+    def _copy_layer(self, layer: Any) -> Any:
+        # Under copy.copy, Lhotse's __setstate__ would have both share one dict of attributes.
+        twin, start = with_attributes(type(layer), {}), len(self.layers)
+        self._done[id(layer)], self.originals[id(twin)] = twin, layer
+        self.layers.append(twin)
+        for name, value in attributes(layer).items():
+            is_default = value is random and isinstance(layer, LazyShuffler)
+            object.__setattr__(twin, name, _Unseeded(0) if is_default else self.copy(value))
+        # Lhotse 2 keeps a shuffle's buffer on the instance, so two readers of one would take each other's cuts.
+        if self._separates_shuffles and any(isinstance(inner, LazyShuffler) for inner in self.layers[start:]):
+            del self._done[id(layer)]
+        return twin
+
+
+def _is_lhotses(cls: type) -> bool:
+    """A subclass counts if it leaves the iterating to Lhotse."""
+    return getattr(cls.__iter__, "__module__", "").startswith("lhotse.")  # type: ignore[attr-defined]
+
+
+def _is_layer(cls: type) -> bool:
+    # A copy of an object with __del__ would close the file that it shares with the original.
+    if not issubclass(cls, Iterable) or issubclass(cls, Callable) or hasattr(cls, "__del__"):  # type: ignore[arg-type]
+        return False
+    return cls.__new__ is object.__new__ and inspect.isfunction(cls.__iter__)
+
+
+def _is_fixed_layer(cls: type) -> bool:
+    """``IterableDatasetWrapper`` calls ``set_epoch`` on the original, so a layer that has one is copied late."""
+    return _is_layer(cls) and _is_lhotses(cls) and not hasattr(cls, "set_epoch")
+
+
+def _is_unseedable(generator: Any) -> bool:
+    return isinstance(generator, random.SystemRandom)
+
+
+def _code_in(layers: list[Any]) -> list[Any]:
+    values = (value for layer in layers for value in attributes(layer).values())
+    items = (item for value in values for item in (value[:1] if isinstance(value, list | tuple) else [value]))
+    return [*(layer for layer in layers if not _is_lhotses(type(layer))), *filter(callable, items)]
+
+
+def _seed_options(layers: list[Any]) -> Iterator[tuple[Any, str, Any]]:
+    """The seeds that are not plain numbers."""
+    for layer in layers:
+        for name, value in attributes(layer).items():
+            if name.endswith("seed") and isinstance(value, str | random.Random):
+                yield layer, name, value
+
+
+def _shuffle_generator(given: Any, index: int, seed: PassSeed) -> random.Random:
+    if _is_unseedable(given):
+        return given  # type: ignore[no-any-return]
+    if isinstance(given, random.Random) and not isinstance(given, _Unseeded):
+        origin: int | None = zlib.crc32(repr(given.getstate()).encode())
+    else:
+        origin = seed.process_seeds[0] if seed.process_seeds else None
+    return random.Random(f"{origin} {index} {seed.seed} {seed.epoch}")
+
+
+def _lazily(then: Callable[[Any], Iterable[Any]], root: Any) -> Iterator[Any]:
+    yield from then(root)
+
+
+def _integers(layer: Any) -> dict[str, int]:
+    return {name: value for name, value in attributes(layer).items() if type(value) is int}
+
+
+def _rising(layer: Any) -> Iterator[str]:
+    counts = [_integers(layer)]
+    for length in (2, 3):  # Two lengths, so that a count of items is not taken for one of passes.
+        deque(islice(layer, length), maxlen=0)
+        counts.append(_integers(layer))
+    yield from (name for name, n in counts[0].items() if [count.get(name) for count in counts] == [n, n + 1, n + 2])

@@ -1,0 +1,281 @@
+"""Lazy pipelines give every rank and every resumed run one order, or are refused by name."""
+
+import itertools
+import json
+import os
+import pickle
+import random
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lhotse import CutSet
+from lhotse.dataset import DynamicBucketingSampler, IterableDatasetWrapper
+from lhotse.testing.dummies import dummy_cut
+from torch.utils.data import DataLoader
+
+from memguard import MemGuardError, MemoryBucketingSampler
+from memguard.sampling.adopt import stand_in_for
+
+pytestmark = pytest.mark.filterwarnings("ignore:A lambda was passed", "ignore:Found cut with", "error:.*cannot find its place")
+
+COUNT = 180
+MODULE_GENERATOR = random.Random()
+
+
+class Corpus:
+    def __init__(self, folder):
+        rng, self.folder = random.Random(0), folder
+        self.cuts = [dummy_cut(i, duration=rng.randint(100, 900) / 100, recording_duration=10) for i in range(COUNT)]
+        self.cuts = [cut.drop_features() for cut in self.cuts]
+        self.paths = [folder / f"cuts{index}.jsonl" for index in range(6)]
+        for index, path in enumerate(self.paths):
+            CutSet(self.cuts[index::6]).to_file(path)
+        CutSet(self.cuts).to_file(folder / "all.jsonl")
+        (folder / "shar").mkdir()
+        CutSet(self.cuts).to_shar(folder / "shar", fields={}, shard_size=20)
+
+    def plain(self):
+        return CutSet.from_jsonl_lazy(self.folder / "all.jsonl")
+
+    def parts(self):
+        return [CutSet.from_jsonl_lazy(path).shuffle(buffer_size=10) for path in self.paths]
+
+    def shar(self, **options):
+        return CutSet.from_shar(in_dir=self.folder / "shar", shuffle_shards=True, **options)
+
+    def noise(self):
+        return CutSet(self.cuts[:10])
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return Corpus(tmp_path_factory.mktemp("corpus"))
+
+
+class Shuffles:
+    def __init__(self, cuts, rng):
+        self.cuts, self.rng = list(cuts), rng
+
+    def __iter__(self):
+        self.rng.shuffle(self.cuts)
+        return iter(self.cuts)
+
+
+class CountsPasses:
+    def __init__(self, cuts):
+        self.cuts, self.passes, self.items = cuts, 0, 0
+
+    def __iter__(self):
+        self.passes += 1
+        for cut in random.Random(self.passes).sample(self.cuts, len(self.cuts)):
+            self.items += 1
+            yield cut
+
+
+class Entropic(CountsPasses):
+    def __iter__(self):
+        return iter(sorted(self.cuts, key=lambda cut: os.urandom(4)))
+
+
+def cropping(draw):
+    return lambda cut: cut.truncate(duration=round(cut.duration * (0.5 + draw() / 2), 2), preserve_id=True)
+
+
+def crop_by_module_generator(cut):
+    return cut.truncate(duration=round(cut.duration * MODULE_GENERATOR.uniform(0.5, 1), 2), preserve_id=True)
+
+
+def peeked_at(cuts):
+    next(iter(cuts))
+    return cuts
+
+
+PIPELINES = {
+    "shuffle": lambda c: c.plain().shuffle(buffer_size=50),
+    "shuffle, filter": lambda c: c.plain().shuffle(random.Random(1), buffer_size=50).filter(lambda cut: True),
+    "shuffle, perturb": lambda c: c.plain().shuffle(buffer_size=50).perturb_speed(1.1).perturb_volume(2.0),
+    "shuffle, mix": lambda c: c.plain().shuffle(buffer_size=50).mix(c.noise(), mix_prob=0.3, preserve_id="left"),
+    "mix": lambda c: c.plain().mix(c.noise(), mix_prob=0.3, preserve_id="left"),
+    "mix by generator": lambda c: c.plain().mix(c.noise(), mix_prob=0.3, preserve_id="left", seed=random.Random()),
+    "mux": lambda c: CutSet.mux(*c.parts()),
+    "randomized mux": lambda c: CutSet.mux(*c.parts(), seed="randomized"),
+    "from_files": lambda c: CutSet.from_files(c.paths),
+    "seeded from_files": lambda c: CutSet.from_files(c.paths, seed=3).repeat(1),
+    "from_files, read before": lambda c: peeked_at(CutSet.from_files(c.paths)),
+    "shar": lambda c: c.shar().map(lambda cut: cut),
+    "map by random": lambda c: c.plain().map(cropping(random.random)),
+    "map by numpy": lambda c: c.plain().map(cropping(lambda: np.random.rand())),
+    "map by torch": lambda c: c.plain().map(cropping(lambda: torch.rand(()).item())),
+    "map by closure": lambda c: c.plain().map(cropping(np.random.default_rng().random)),
+    "map by global": lambda c: c.plain().map(crop_by_module_generator),
+    "own, by random": lambda c: Shuffles(c.cuts, random),
+    "own, by generator": lambda c: CutSet(Shuffles(c.cuts, np.random.RandomState())).filter(lambda cut: True),
+    "own, by count": lambda c: CountsPasses(c.cuts),
+}
+
+
+def seed_process(seed):
+    for set_seed in (random.seed, np.random.seed, torch.manual_seed, MODULE_GENERATOR.seed):
+        set_seed(seed)
+
+
+def make(cuts, **options):
+    defaults = {"max_duration": 40, "num_buckets": 3, "buffer_size": 40, "num_cuts_for_bins_estimate": 30}
+    return MemoryBucketingSampler(cuts, **{**defaults, "shuffle": True, **options})
+
+
+def rows(batches, limit=None):
+    found = []
+    for batch in itertools.islice(batches, limit):
+        random.random(), np.random.rand(), torch.rand(()), MODULE_GENERATOR.random()  # As a training step would.
+        found += [int(cut.id.split("_")[0][-4:]) for cut in batch if "_dup" not in cut.id]
+    return found
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_ranks_and_resumed_runs_read_one_order(corpus, name):
+    def in_process(seed, **options):
+        seed_process(seed)
+        sampler = make(PIPELINES[name](corpus), **options)
+        sampler.set_epoch(1)
+        return sampler
+
+    first = in_process(1, world_size=2, rank=0)
+    seen = rows(first, 6) + rows(in_process(2, world_size=2, rank=1), 6)
+    resumed = in_process(3)
+    resumed.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    assert sorted(seen + rows(resumed)) == list(range(COUNT))
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_epochs_differ_and_the_programs_generators_are_left_alone(corpus, name):
+    def epoch(number):
+        sampler.set_epoch(number)
+        return [(cut.id, cut.duration, type(cut)) for batch in itertools.islice(sampler, 95) for cut in batch]
+
+    def draws():
+        return random.random(), np.random.rand(), torch.rand(()).item(), MODULE_GENERATOR.random()
+
+    sampler = make(PIPELINES[name](corpus), shuffle=False, max_duration=None, max_cuts=1, buffer_size=1)
+    seed_process(0)
+    expected = draws()
+    seed_process(0)
+    assert epoch(0) != epoch(1) == epoch(1)
+    assert draws() == expected
+
+
+@pytest.mark.parametrize("endless", [lambda c: CutSet.infinite_mux(*c.parts()), lambda c: c.shar().repeat()])
+def test_an_endless_pipeline_resumes(corpus, endless):
+    sampler, resumed = make(endless(corpus)), make(endless(corpus))
+    batches = iter(sampler)
+    rows(batches, 40)
+    resumed.load_state_dict(sampler.state_dict())
+    assert rows(resumed, 20) == rows(batches, 20)
+
+
+def test_a_random_filter_on_the_sampler(corpus):
+    def rank(number):
+        seed_process(number)
+        return rows(make(corpus.cuts, world_size=2, rank=number).filter(lambda cut: random.random() < 0.8))
+
+    both = rank(0) + rank(1)
+    assert 120 < len(both) == len(set(both)) < 170
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "words"),
+    [
+        (lambda c: CutSet.mux(*c.parts(), seed="trng").repeat(), "LazyIteratorMultiplexer has seed='trng'"),
+        (lambda c: c.plain().mix(c.noise(), seed="trng", preserve_id="left"), "LazyCutMixer has seed='trng'"),
+        (lambda c: c.shar(seed="trng"), "LazySharIterator has seed='trng'"),
+        (lambda c: c.shar(split_for_dataloading=True), "split_for_dataloading=True"),
+        (lambda c: c.plain().shuffle(random.SystemRandom()), "SystemRandom"),
+        (lambda c: Entropic(c.cuts), "because of Entropic"),
+    ],
+)
+def test_an_order_that_cannot_repeat_is_refused_among_ranks(corpus, pipeline, words):
+    with pytest.raises(MemGuardError, match=f"{words}.*world_size=1"):
+        rows(make(pipeline(corpus), world_size=2, rank=1), 1)
+    assert rows(make(pipeline(corpus)), 1)
+
+
+def test_an_adopted_sampler_has_read_its_files_already(corpus):
+    def rank(number):
+        seed_process(number)
+        cuts = CutSet.from_files(corpus.paths)
+        theirs = DynamicBucketingSampler(
+            cuts, max_duration=40, num_buckets=3, buffer_size=40, world_size=2, rank=number
+        )
+        return rows(stand_in_for(theirs, keep_sizes=True))
+
+    assert sorted(rank(0) + rank(1)) == list(range(COUNT))
+
+
+class Ids:
+    def __getitem__(self, cuts):
+        return [cut.id for cut in cuts]
+
+
+@pytest.mark.parametrize("name", ["shuffle", "from_files", "own, by random"])
+def test_workers_keep_their_different_seeds(corpus, name):
+    torch.manual_seed(0)
+    dataset = IterableDatasetWrapper(Ids(), make(PIPELINES[name](corpus)))
+    batches = list(DataLoader(dataset, batch_size=None, num_workers=2))
+    assert batches[0:10:2] != batches[1:10:2]
+
+
+def test_changes_to_the_users_own_iterable_take_effect(corpus):
+    own = CountsPasses(corpus.cuts[:50])
+    sampler = make(CutSet(own).filter(lambda cut: True))
+    assert len(rows(sampler)) == 50
+    own.cuts = corpus.cuts
+    assert len(rows(sampler)) == COUNT
+
+
+def test_samplers_in_threads_do_not_disturb_each_other(corpus):
+    def read():
+        sampler = make(PIPELINES["map by random"](corpus))
+        found.append([(cut.id, cut.duration) for batch in sampler for cut in batch])
+
+    found, state = [], random.getstate()
+    threads = [threading.Thread(target=read) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert found[0] == found[1] == found[2]
+    assert random.getstate() == state
+
+
+def test_a_sampler_over_a_lazy_shuffle_can_be_pickled(corpus):
+    sampler = make(PIPELINES["shuffle"](corpus))
+    assert rows(pickle.loads(pickle.dumps(sampler))) == rows(sampler)
+
+
+def halves_of_one_shuffle(corpus):
+    cuts = corpus.plain().shuffle(buffer_size=30)
+    short, long = cuts.filter(lambda cut: cut.duration < 5), cuts.filter(lambda cut: cut.duration >= 5)
+    return CutSet.mux(short, long).shuffle(random.Random(2), buffer_size=20)
+
+
+#: The pipeline and the epoch of each state that release 0.1.0 wrote, with Lhotse 1.33.
+RELEASED = {
+    "plain": (Corpus.plain, 2),
+    "shuffle": (PIPELINES["shuffle"], 2),
+    "shuffle, filter": (PIPELINES["shuffle, filter"], 2),
+    "mux": (PIPELINES["mux"], 2),
+    "halves": (halves_of_one_shuffle, 2),
+    "shar": (PIPELINES["shar"], 2),
+    "mix": (PIPELINES["mix"], 0),
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_state_of_the_first_release_resumes(corpus, name):
+    stored = json.loads((Path(__file__).parents[1] / "data" / "lazy-states-format-1.json").read_text())[name]
+    sampler = make(RELEASED[name][0](corpus))
+    sampler.load_state_dict(stored["state"])
+    assert rows(sampler) == stored["rest"]
