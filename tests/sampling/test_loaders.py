@@ -159,7 +159,9 @@ def test_a_wrapper_that_counts_epochs_from_zero_keeps_the_loaded_position(librar
     next(batches)
     loader, resumed = make("batch_sampler")
     resumed.load_state_dict(sampler.state_dict())
-    loader = _prepared(loader, {}) if library == "accelerate" else _set_up(module.Fabric(accelerator="cpu"), loader, True)
+    loader = (
+        _prepared(loader, {}) if library == "accelerate" else _set_up(module.Fabric(accelerator="cpu"), loader, True)
+    )
     assert rows(loader) == rows(batches)
     sampler.set_epoch(3)
     assert rows(loader) == rows(plain)

@@ -19,7 +19,9 @@ from torch.utils.data import DataLoader
 from memguard import MemGuardError, MemoryBucketingSampler
 from memguard.sampling.adopt import stand_in_for
 
-pytestmark = pytest.mark.filterwarnings("ignore:A lambda was passed", "ignore:Found cut with", "error:.*cannot find its place")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:A lambda was passed", "ignore:Found cut with", "error:.*cannot find its place"
+)
 
 COUNT = 180
 MODULE_GENERATOR = random.Random()

@@ -41,7 +41,11 @@ class PassSeed:
 class Pipeline:
     def __init__(self, iterable: Iterable[Any]) -> None:
         #: Lhotse's layers as they were given. The user's own are not copied yet, so that changes to them take effect.
-        self.root = iterable if isinstance(iterable, list) else _Copier(_is_fixed_layer, separates_shuffles=False).copy(iterable)
+        self.root = (
+            iterable
+            if isinstance(iterable, list)
+            else _Copier(_is_fixed_layer, separates_shuffles=False).copy(iterable)
+        )
 
     def read(self, seed: PassSeed, then: Callable[[Any], Iterable[Any]], functions: Sequence[Any]) -> Iterator[Any]:
         """One pass over ``then(copy)``. ``functions`` are those of the user's that ``then`` calls."""

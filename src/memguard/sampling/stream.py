@@ -235,7 +235,7 @@ class Stream(Generic[T]):
         if self._settings.shared_seed is None:
             places = rng.random(len(steps))
         else:  # One long sequence, entered at this step, so that ranks agree even if they cut at different times.
-            sequence = np.random.PCG64([self._settings.shared_seed, self.cursor.epoch]).advance(self.step)
+            sequence = np.random.PCG64([self._settings.shared_seed, self.cursor.epoch]).advance(self.cursor.first_step)
             places = np.random.Generator(sequence).random(len(steps))
         return [steps.pop(int(place * len(steps))) for place in places]
 
