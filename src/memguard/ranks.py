@@ -109,7 +109,7 @@ def _can_start_gloo() -> bool:
     if not dist.is_gloo_available():
         return False
     try:
-        dist.ProcessGroupGloo(dist.HashStore(), 0, 1, _CONNECT_TIMEOUT)
+        dist.ProcessGroupGloo(dist.HashStore(), 0, 1, _CONNECT_TIMEOUT)  # type: ignore[attr-defined]
     except RuntimeError:
         return False
     return True
