@@ -43,8 +43,16 @@ CASES = {
         "outlier",
         "has 90 tokens per 100 frames; the usual is 5.",
     ),
-    "long audio": (incident(with_one(Example(9000, 50))), "outlier", "has 9000 frames; a long one has 1019"),
-    "many tokens": (incident(with_one(Example(1000, 150))), "outlier", "has 150 tokens; a long one has 55"),
+    "long audio": (
+        incident(with_one(Example(9000, 50))),
+        "outlier",
+        "has 9000 frames; 95% of recent batches have at most 1019",
+    ),
+    "many tokens": (
+        incident(with_one(Example(1000, 150))),
+        "outlier",
+        "has 150 tokens; 95% of recent batches have at most 55",
+    ),
     "bad transcripts that a sampler put together": (incident([Example(1000, 900)] * 3), "outlier", "2 more are like"),
     "a longer example that fails alone": (
         incident(with_one(Example(1500, 70)), failed_alone=(7,)),

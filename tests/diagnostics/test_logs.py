@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.traceback import Traceback
 
 from memguard.diagnostics.logs import decoding
-from memguard.diagnostics.logs.findings import explain_log
+from memguard.diagnostics.logs.explain import explain_log
 from memguard.diagnostics.message import parse_figures
 from memguard.diagnostics.oom import classify
 from memguard.errors import FileFormatError

@@ -13,7 +13,7 @@ from rich.padding import Padding
 
 from memguard.cli.output import BAD_INPUT, NOTHING_FOUND, OK, JsonFlag, complain
 from memguard.diagnostics.console import plain
-from memguard.diagnostics.logs.findings import Finding, explain_log
+from memguard.diagnostics.logs.explain import LoggedError, explain_log
 from memguard.errors import FileFormatError
 from memguard.tools.report.facts import fact_grid
 
@@ -25,8 +25,8 @@ def explain(
 ) -> None:
     """Diagnose each out-of-memory error in a training log. The run need not have used memguard."""
     unreadable: list[str] = []
-    findings = _read(logs, unreadable)
-    count = _print_json(findings) if as_json else _print_text(findings, limit)
+    errors = _read(logs, unreadable)
+    count = _print_json(errors) if as_json else _print_text(errors, limit)
     if unreadable:
         raise typer.Exit(BAD_INPUT)
     if not count and not as_json:
@@ -34,34 +34,34 @@ def explain(
     raise typer.Exit(OK if count else NOTHING_FOUND)
 
 
-def _read(logs: list[str], unreadable: list[str]) -> Iterator[tuple[str, Finding]]:
+def _read(logs: list[str], unreadable: list[str]) -> Iterator[tuple[str, LoggedError]]:
     """A log that cannot be read is added to ``unreadable``, and does not keep the others from being read."""
     for log in logs:
         name = "<stdin>" if log == "-" else log
         try:
             with nullcontext(sys.stdin.buffer) if log == "-" else open(log, "rb") as stream:
-                for finding in explain_log(stream, name, warn=complain):
-                    yield name, finding
-        except (FileFormatError, OSError) as error:
-            complain(error)
+                for error in explain_log(stream, name, warn=complain):
+                    yield name, error
+        except (FileFormatError, OSError) as problem:
+            complain(problem)
             unreadable.append(log)
 
 
-def _print_json(findings: Iterable[tuple[str, Finding]]) -> int:
+def _print_json(errors: Iterable[tuple[str, LoggedError]]) -> int:
     """Write the list as it is found, one object a line, since it may not fit in memory."""
     count = 0
     sys.stdout.write("[")
-    for count, (log, finding) in enumerate(findings, 1):
-        diagnosis = finding.diagnosis
+    for count, (log, error) in enumerate(errors, 1):
+        diagnosis = error.diagnosis
         record = {
             "log": log,
-            "line": finding.line_number,
-            "rank": finding.rank,
+            "line": error.line_number,
+            "rank": error.rank,
             "cause": diagnosis.cause,
             "candidates": diagnosis.candidates,
-            "kind": finding.kind.value,
-            "message": finding.excerpt,
-            "figures": vars(finding.figures),
+            "kind": error.kind.value,
+            "message": error.excerpt,
+            "figures": vars(error.figures),
             "evidence": diagnosis.evidence,
             "remedy": diagnosis.remedy,
         }
@@ -70,14 +70,14 @@ def _print_json(findings: Iterable[tuple[str, Finding]]) -> int:
     return count
 
 
-def _print_text(findings: Iterable[tuple[str, Finding]], limit: int) -> int:
+def _print_text(errors: Iterable[tuple[str, LoggedError]], limit: int) -> int:
     console = Console()
     causes: Counter[str] = Counter()
     count = 0
-    for count, (log, finding) in enumerate(findings, 1):
-        causes[finding.diagnosis.cause] += 1
+    for count, (log, error) in enumerate(errors, 1):
+        causes[error.diagnosis.cause] += 1
         if count <= limit:
-            _print_finding(console, log, finding)
+            _print_error(console, log, error)
     if count > min(1, limit):
         tally = ", ".join(f"{times:,} {cause}" for cause, times in causes.most_common())
         console.print(plain(f"{count:,} in all: {tally}.", style="bold"))
@@ -86,12 +86,12 @@ def _print_text(findings: Iterable[tuple[str, Finding]], limit: int) -> int:
     return count
 
 
-def _print_finding(console: Console, log: str, finding: Finding) -> None:
-    diagnosis = finding.diagnosis
-    rank = "" if finding.rank is None else f", rank {finding.rank}"
-    headline = plain(f"{log}:{finding.line_number}{rank}: ", style="bold").append(diagnosis.cause, style="red")
+def _print_error(console: Console, log: str, error: LoggedError) -> None:
+    diagnosis = error.diagnosis
+    rank = "" if error.rank is None else f", rank {error.rank}"
+    headline = plain(f"{log}:{error.line_number}{rank}: ", style="bold").append(diagnosis.cause, style="red")
     rows = {
-        "Message": finding.excerpt,
+        "Message": error.excerpt,
         "Evidence": diagnosis.evidence,
         "Candidates": ", ".join(diagnosis.candidates),
         "Remedy": diagnosis.remedy,

@@ -4,8 +4,7 @@ from statistics import median
 
 from memguard.batches.cost import example_cost
 from memguard.batches.signature import Signature
-from memguard.diagnostics.by_figures import TENSOR_CAUSES
-from memguard.diagnostics.by_wording import diagnose_error
+from memguard.diagnostics.by_message import TENSOR_CAUSES, diagnose_error
 from memguard.diagnostics.leaks import FIND_THE_LEAK, hoard, risen_bytes
 from memguard.diagnostics.message import parse_figures
 from memguard.diagnostics.oom import ErrorKind
@@ -30,7 +29,7 @@ def diagnose(incident: Incident, *, is_hopeless: bool = False) -> Diagnosis:
         return static_diagnosis(incident.footprint, incident.memory.capacity_bytes, incident.memory.outside_bytes)
     return (
         (None if is_hopeless else _outlier(incident))
-        or _crowded_out(incident)
+        or _held_elsewhere(incident)
         or _fragmentation(incident)
         or hoard(incident, is_hopeless)
         or _static(incident, is_hopeless)
@@ -54,7 +53,7 @@ def static_diagnosis(footprint: Footprint, capacity_bytes: int, outside_bytes: i
     return Diagnosis("static", evidence, f"No batch size cures this. {remedy}")
 
 
-def _precedent(incident: Incident) -> PastStep | None:
+def _larger_step_that_fitted(incident: Incident) -> PastStep | None:
     """The latest step that fitted with a batch at least as large. If there is one, this batch is not to blame."""
     batch = incident.signature
     return next((step for step in reversed(incident.history) if batch and step.signature.covers(batch)), None)
@@ -62,14 +61,14 @@ def _precedent(incident: Incident) -> PastStep | None:
 
 def _outlier(incident: Incident) -> Diagnosis | None:
     found = find_outliers(incident)
-    if not found or incident.phase == "optimizer" or _precedent(incident):
+    if not found or incident.phase == "optimizer" or _larger_step_that_fitted(incident):
         return None
     rows = sorted(found, key=lambda row: (row not in incident.failed_alone, -incident.examples[row].tokens))
-    is_wordy = "the usual is" in found[rows[0]]
-    if not is_wordy and rows[0] not in incident.failed_alone and _fails_without(incident, rows):
+    has_long_transcript = "the usual is" in found[rows[0]]
+    if not has_long_transcript and rows[0] not in incident.failed_alone and _fails_without(incident, rows):
         return None
     more = f" {len(rows) - 1} more are like it." if len(rows) > 1 else ""
-    remedy = "Check that transcript." if is_wordy else "Check that example, or cut it shorter."
+    remedy = "Check that transcript." if has_long_transcript else "Check that example, or cut it shorter."
     return Diagnosis("outlier", f"{found[rows[0]]}.{more}", remedy, culprits=tuple(rows))
 
 
@@ -83,16 +82,16 @@ def _fails_without(incident: Incident, rows: list[int]) -> bool:
     return memory.resting_bytes + rest_bytes > memory.usable_bytes
 
 
-def _crowded_out(incident: Incident) -> Diagnosis | None:
+def _held_elsewhere(incident: Incident) -> Diagnosis | None:
     """Memory that went elsewhere is to blame if there is much of it, and the step would have fitted in it."""
     memory = incident.memory
     short_bytes = memory.expected_bytes - memory.usable_bytes
     capacity = format_bytes(memory.capacity_bytes)
     leaked_bytes = max(memory.leaked_bytes, risen_bytes(incident))
-    suspects = [
+    holders = [
         (
             leaked_bytes,
-            _SMALL_LEAK_SHARE if _precedent(incident) else _LEAK_SHARE,
+            _SMALL_LEAK_SHARE if _larger_step_that_fitted(incident) else _LEAK_SHARE,
             Diagnosis(
                 "leak",
                 f"the memory held between steps has risen by {format_bytes(leaked_bytes)}, to "
@@ -121,12 +120,12 @@ def _crowded_out(incident: Incident) -> Diagnosis | None:
             ),
         ),
     ]
-    guilty = [
+    large_enough = [
         (size_bytes, diagnosis)
-        for size_bytes, share, diagnosis in suspects
+        for size_bytes, share, diagnosis in holders
         if size_bytes >= max(share * memory.capacity_bytes, short_bytes)
     ]
-    return max(guilty, key=lambda suspect: suspect[0])[1] if guilty else None
+    return max(large_enough, key=lambda holder: holder[0])[1] if large_enough else None
 
 
 def _fragmentation(incident: Incident) -> Diagnosis | None:
@@ -189,14 +188,14 @@ def _too_large(incident: Incident) -> Diagnosis:
     sizes = f"it needs at least {needed}, and there is {usable}."
     if memory.needed_bytes <= memory.usable_bytes < (memory.predicted_bytes or 0):
         sizes = f"by the memory model it needs {format_bytes(memory.predicted_bytes or 0)}, and there is {usable}."
-    elif memory.needed_bytes <= memory.usable_bytes:  # The error did not give its request, or the rest was in scraps.
+    elif memory.needed_bytes <= memory.usable_bytes:  # The error did not give its request, or the rest was fragmented.
         sizes = f"it took {needed} of the {usable} that there is, and needed more."
-    precedent = _precedent(incident)
-    if precedent or incident.phase == "outside a step":
-        lead = "a batch as large has fitted before, but now" if precedent else "the error came from outside a step:"
-        rise_bytes = memory.resting_bytes - precedent.resting_bytes if precedent else 0
-        if precedent and precedent.step and rise_bytes >= _SMALL_LEAK_SHARE * memory.capacity_bytes:
-            sizes += f" {format_bytes(rise_bytes)} more is held between steps than at step {precedent.step}."
+    earlier = _larger_step_that_fitted(incident)
+    if earlier or incident.phase == "outside a step":
+        lead = "a batch as large has fitted before, but now" if earlier else "the error came from outside a step:"
+        rise_bytes = memory.resting_bytes - earlier.resting_bytes if earlier else 0
+        if earlier and earlier.step and rise_bytes >= _SMALL_LEAK_SHARE * memory.capacity_bytes:
+            sizes += f" {format_bytes(rise_bytes)} more is held between steps than at step {earlier.step}."
         return Diagnosis(
             "unknown",
             f"{lead} {sizes}",

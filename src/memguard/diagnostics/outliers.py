@@ -1,9 +1,11 @@
-"""Finding the examples that are unlike the rest."""
+"""The examples of a failed batch: which cost most, and which are unlike the rest."""
 
+from collections.abc import Sequence
 from statistics import median_low
 
 import numpy as np
 
+from memguard.batches.cost import example_cost
 from memguard.batches.signature import Example, Signature
 from memguard.formats.incident import Incident
 
@@ -13,6 +15,21 @@ _RATE_FACTOR = 4
 
 def name_of(row: int, example: Example) -> str:
     return f"example {row}" if example.id is None else f"example {row} (id {example.id})"
+
+
+def example_bytes(example: Example, slopes: Sequence[float]) -> int | None:
+    """What the memory model says that ``example`` needs in a batch of its own. None if it had learned no slope."""
+    return round(example_cost(slopes, example.frames, example.tokens)) if any(slopes) else None
+
+
+def costliest_first(examples: Sequence[Example], slopes: Sequence[float]) -> list[int]:
+    """The rows. Without slopes, frames times tokens stands in for the cost, so that either can stand out."""
+
+    def cost(row: int) -> tuple[int, int]:
+        example = examples[row]
+        return example_bytes(example, slopes) or 0, example.frames * (example.tokens + 1)
+
+    return sorted(range(len(examples)), key=cost, reverse=True)
 
 
 def find_outliers(incident: Incident) -> dict[int, str]:
@@ -25,29 +42,31 @@ def find_outliers(incident: Incident) -> dict[int, str]:
     sizes: list[Example | Signature] = [*examples, *past]
     rates = [size.tokens / size.frames for size in sizes if size.frames]
     usual_rate = median_low(rates) if rates else 0.0
-    # A sampler puts like examples together, so a batch's own middle is a yardstick only until there is a history.
+    # A sampler puts like examples together, so a batch is compared with its own median only until there is a history.
     if len(past) >= _ENOUGH_HISTORY or len(examples) == 1:
         factor = 2 if len(past) >= _ENOUGH_HISTORY else 4
         long_frames, long_tokens = np.quantile([(size.frames, size.tokens) for size in past], 0.95, axis=0)
+        others = "95% of recent batches have at most"
     else:
-        factor = 4
+        factor, others = 4, "most others have at most"
         long_frames = max([middle_frames, *(size.frames for size in past)])
         long_tokens = max([middle_tokens, *(size.tokens for size in past)])
     usual_tokens = median_low([size.tokens for size in past]) if past else middle_tokens
-    scale, per = (incident.frames_per_second, "a second") if incident.frames_per_second else (100, f"per 100 {unit}")
+    scale = incident.frames_per_second or (16_000 if unit == "samples" else 100)
+    per = "a second" if incident.frames_per_second else f"per {scale:,} {unit}"
 
-    wordy, long = {}, {}
+    dense, long = {}, {}
     for row, example in enumerate(examples):
         rate = example.tokens / max(example.frames, 1)
         if usual_rate and rate > _RATE_FACTOR * usual_rate and example.tokens > 2 * usual_tokens:
-            wordy[row] = f"has {_figure(rate * scale)} tokens {per}; the usual is {_figure(usual_rate * scale)}"
+            dense[row] = f"has {_figure(rate * scale)} tokens {per}; the usual is {_figure(usual_rate * scale)}"
         elif example.frames > factor * long_frames:
-            long[row] = f"has {example.frames} {unit}; a long one has {long_frames:.0f}"
+            long[row] = f"has {example.frames} {unit}; {others} {long_frames:.0f}"
         elif long_tokens and example.tokens > factor * long_tokens:
-            long[row] = f"has {example.tokens} tokens; a long one has {long_tokens:.0f}"
+            long[row] = f"has {example.tokens} tokens; {others} {long_tokens:.0f}"
     if len(long) > max(len(examples) / 2, 1):  # A batch of long examples, which a smaller batch cures.
         long = {row: text for row, text in long.items() if row in incident.failed_alone}
-    return {row: f"{name_of(row, examples[row])} {text}" for row, text in (wordy | long).items()}
+    return {row: f"{name_of(row, examples[row])} {text}" for row, text in (dense | long).items()}
 
 
 def is_ordinary(incident: Incident, row: int) -> bool:

@@ -35,7 +35,7 @@ class _Steps:
 class Pace:
     """Compares steps by their time for the memory they use, which stands in for the work they do.
 
-    A new shape often brings a retry with it, so each is priced among steps that are alike in the other.
+    A new shape often brings a retry with it, so each is measured among steps that are alike in the other.
     """
 
     def __init__(self) -> None:

@@ -20,7 +20,7 @@ _MARGIN_LINES = 200
 # These are in characters of squeezed text.
 _LONGEST_MESSAGE = 1500
 _LONGEST_LEAD_IN = 24
-_LONGEST_GLOSS = 200
+_LONGEST_ASIDE = 200
 _EXCERPT_CHARACTERS = 160
 
 _FRAME = re.compile(r'File ".*", line \d+, in \S+\s*$')
@@ -44,7 +44,7 @@ class Mention:
     #: The squeezed text from those words on. It may run past the end of the message, but not into another.
     text: str
     #: How it was printed. A traceback, a logger and a launcher's summary each print the same error their own way.
-    manner: tuple[object, ...]
+    style: tuple[object, ...]
 
 
 def find_mentions(lines: Iterator[Line]) -> Iterator[Mention]:
@@ -67,12 +67,12 @@ def _read(lines: list[Line]) -> list[tuple[int, Mention]]:
     found = [
         (indices[position], mention)
         for indices in indices_by_writer.values()
-        for position, mention in _Transcript([lines[index] for index in indices]).mentions()
+        for position, mention in _ProcessOutput([lines[index] for index in indices]).mentions()
     ]
     return sorted(found, key=lambda pair: pair[0])
 
 
-class _Transcript:
+class _ProcessOutput:
     """The lines of one writer as one squeezed text."""
 
     def __init__(self, lines: list[Line]) -> None:
@@ -100,7 +100,7 @@ class _Transcript:
             return False
         if previous[0].endswith(":") or between == ":":
             return len(between) <= _LONGEST_LEAD_IN
-        return between.endswith(("(", "`")) and len(between) <= _LONGEST_GLOSS
+        return between.endswith(("(", "`")) and len(between) <= _LONGEST_ASIDE
 
     def _is_quoted(self, match: re.Match[str]) -> bool:
         """Whether the words stand in a traceback's source line or in advice, and so report nothing."""
@@ -130,7 +130,7 @@ class _Transcript:
             excerpt=_shorten(shown.strip()),
             wordings=tuple(match[0] for match in matches),
             text=self._text[start : min(end, start + _LONGEST_MESSAGE)],
-            manner=(rank, matches[0][0], self._text.endswith("Error:", 0, start), line.text.startswith("  ")),
+            style=(rank, matches[0][0], self._text.endswith("Error:", 0, start), line.text.startswith("  ")),
         )
 
     def _position(self, offset: int) -> int:

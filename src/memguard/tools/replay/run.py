@@ -9,7 +9,7 @@ import torch
 from memguard.batches.registry import examples_of, take
 from memguard.batches.signature import Example
 from memguard.batches.tensors import copy_batch
-from memguard.diagnostics.ranking import costliest_first
+from memguard.diagnostics.outliers import costliest_first
 from memguard.errors import UnknownLayoutError
 from memguard.formats.dump import Dump
 from memguard.formats.incident import Footprint

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from memguard.diagnostics.console import plain
-from memguard.diagnostics.ranking import costliest_first, example_bytes
+from memguard.diagnostics.outliers import costliest_first, example_bytes
 from memguard.formats.dump import Dump
 from memguard.formats.incident import Incident, MemoryState
 from memguard.formats.records import stored

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import BinaryIO
 
-from memguard.diagnostics.by_wording import diagnose_error
+from memguard.diagnostics.by_message import diagnose_error
 from memguard.diagnostics.logs.decoding import read_chunks
 from memguard.diagnostics.logs.lines import split_lines
 from memguard.diagnostics.logs.mentions import Mention, find_mentions
@@ -16,8 +16,8 @@ from memguard.diagnostics.oom import ErrorKind, classify
 from memguard.formats.causes import Diagnosis
 
 # How far a second printing of an error may lie behind the first: past the tracebacks of a node's other ranks.
-_ECHO_LINES = 2000
-_ECHO_FINDINGS = 64
+_REPEAT_LINES = 2000
+_REPEAT_ERRORS = 64
 # A process survives none of these, so all its reports of one are about the same failure.
 _FINAL_KINDS = (ErrorKind.FATAL_OOM, ErrorKind.DEVICE_FAULT)
 # The kernel, the scheduler and the launcher each report a kill in their own words.
@@ -27,7 +27,7 @@ _classify = lru_cache(maxsize=256)(classify)
 
 
 @dataclass(frozen=True)
-class Finding:
+class LoggedError:
     line_number: int
     rank: int | None
     #: How the message begins.
@@ -37,12 +37,12 @@ class Finding:
     diagnosis: Diagnosis
 
 
-def explain_log(stream: BinaryIO, name: str, warn: Callable[[str], None]) -> Iterator[Finding]:
+def explain_log(stream: BinaryIO, name: str, warn: Callable[[str], None]) -> Iterator[LoggedError]:
     """Diagnose each OOM and look-alike in ``stream``. ``warn`` is told if only a part of it can be read."""
     return _once_each(find_mentions(split_lines(find_passages(read_chunks(stream, name, warn)))))
 
 
-class _Event:
+class _Failure:
     """One failure, and the ways in which the log has printed it so far."""
 
     def __init__(self, mention: Mention) -> None:
@@ -53,44 +53,44 @@ class _Event:
         elif kind not in (ErrorKind.OOM, ErrorKind.HOST, ErrorKind.FATAL_OOM):
             figures = Figures()
         diagnosis = diagnose_error(kind, wording, figures)
-        self.finding = Finding(mention.line_number, mention.rank, mention.excerpt, kind, figures, diagnosis)
-        is_one_event = kind in _FINAL_KINDS or _KILLED.search(wording)
-        details = None if is_one_event else figures if figures.requested_bytes else mention.wordings[-1]
+        self.error = LoggedError(mention.line_number, mention.rank, mention.excerpt, kind, figures, diagnosis)
+        is_one_failure = kind in _FINAL_KINDS or _KILLED.search(wording)
+        details = None if is_one_failure else figures if figures.requested_bytes else mention.wordings[-1]
         self.identity = (diagnosis.evidence, details)
-        self._manners = {mention.manner}
+        self._styles = {mention.style}
         self._chained = "aboveexception" in mention.text
 
-    def absorb(self, later: "_Event") -> bool:
+    def absorb(self, later: "_Failure") -> bool:
         """Take in ``later`` if it is this failure printed again. A loop that fails alike prints alike each time."""
-        rank, later_rank = self.finding.rank, later.finding.rank
+        rank, later_rank = self.error.rank, later.error.rank
         if rank != later_rank and None not in (rank, later_rank):
             return False
-        if later._manners <= self._manners and not self._chained and self.finding.kind not in _FINAL_KINDS:
+        if later._styles <= self._styles and not self._chained and self.error.kind not in _FINAL_KINDS:
             return False
-        self._manners |= later._manners
+        self._styles |= later._styles
         self._chained = later._chained
         if rank is None:
-            self.finding = replace(self.finding, rank=later_rank)
+            self.error = replace(self.error, rank=later_rank)
         return True
 
 
-def _once_each(mentions: Iterable[Mention]) -> Iterator[Finding]:
-    recent: deque[_Event] = deque()
-    for event in map(_Event, mentions):
-        horizon = event.finding.line_number - _ECHO_LINES
-        while recent and (len(recent) > _ECHO_FINDINGS or recent[0].finding.line_number < horizon):
-            yield recent.popleft().finding
-        if not _is_echo(event, recent):
-            recent.append(event)
-    yield from (event.finding for event in recent)
+def _once_each(mentions: Iterable[Mention]) -> Iterator[LoggedError]:
+    recent: deque[_Failure] = deque()
+    for failure in map(_Failure, mentions):
+        horizon = failure.error.line_number - _REPEAT_LINES
+        while recent and (len(recent) > _REPEAT_ERRORS or recent[0].error.line_number < horizon):
+            yield recent.popleft().error
+        if not _is_repeat(failure, recent):
+            recent.append(failure)
+    yield from (failure.error for failure in recent)
 
 
-def _is_echo(event: _Event, recent: deque[_Event]) -> bool:
+def _is_repeat(failure: _Failure, recent: deque[_Failure]) -> bool:
     for earlier in reversed(recent):
-        if earlier.identity == event.identity:
-            if earlier.absorb(event):
+        if earlier.identity == failure.identity:
+            if earlier.absorb(failure):
                 return True
             # Only a rank's latest failure of this sort can be the one that is printed again.
-            if earlier.finding.rank == event.finding.rank:
+            if earlier.error.rank == failure.error.rank:
                 break
     return False

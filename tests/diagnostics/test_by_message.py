@@ -1,6 +1,6 @@
 import pytest
 
-from memguard.diagnostics.by_wording import diagnose_error
+from memguard.diagnostics.by_message import diagnose_error
 from memguard.diagnostics.message import parse_figures
 from memguard.diagnostics.oom import classify
 from tests.diagnostics.messages import FRAGMENTED, HOST, NCCL, TORCHAUDIO, oom, process, this_process
@@ -13,7 +13,7 @@ def diagnose(text):
 @pytest.mark.parametrize(
     ("text", "cause", "shows"),
     [
-        (FRAGMENTED, "fragmentation", "10.5 GiB (26% of the device)"),
+        (FRAGMENTED, "fragmentation", "10.5 GiB (26% of the GPU)"),
         (oom(requested=0.5, free=0.1, allocated=38.5, idle=1), "unknown", "Tensors held 38.5 GiB"),
         (oom(requested=15, allocated=28, idle=10.5), "unknown", "Tensors held 28.0 GiB"),
         (oom(allocated=10), "other_process", "does not say whose"),
@@ -28,7 +28,7 @@ def diagnose(text):
         (oom(free=20, allocated=9, holders="10.00 GiB allowed; "), "unknown", "under a cap of 10.0 GiB"),
         (oom(free=29, allocated=6, idle=3.5, holders="10.00 GiB allowed; "), "fragmentation", "cap"),
         (oom(free=20, allocated=10), "unknown", "should have fitted"),
-        (oom(requested=50), "unknown", "larger than the whole device"),
+        (oom(requested=50), "unknown", "larger than the whole GPU"),
         (oom(requested=2**34), "unknown", "negative"),
         ("CUDA error: out of memory", "unknown", "does not say"),
         (
