@@ -5,7 +5,7 @@ from statistics import median
 from memguard.batches.cost import example_cost
 from memguard.batches.signature import Signature
 from memguard.diagnostics.by_message import TENSOR_CAUSES, diagnose_error
-from memguard.diagnostics.leaks import FIND_THE_LEAK, hoard, risen_bytes
+from memguard.diagnostics.leaks import FIND_THE_LEAK, leaked_in_history
 from memguard.diagnostics.message import parse_figures
 from memguard.diagnostics.oom import ErrorKind
 from memguard.diagnostics.outliers import find_outliers, is_ordinary, name_of
@@ -14,7 +14,7 @@ from memguard.formats.incident import Footprint, Incident, PastStep
 from memguard.units import GIB, format_bytes
 
 # Shares of the GPU from which something is worth blaming.
-_LEAK_SHARE, _FOREIGN_SHARE, _IDLE_SHARE = 0.05, 0.1, 0.08
+_LEAK_SHARE, _FOREIGN_SHARE, _IDLE_SHARE, _KEPT_SHARE = 0.05, 0.1, 0.08, 0.25
 _SMALL_LEAK_SHARE = 0.01  # Enough, if a batch as large has fitted before.
 _USUAL_OUTSIDE_BYTES = 2 * GIB
 _NEARLY_FULL = 0.9
@@ -31,7 +31,7 @@ def diagnose(incident: Incident, *, is_hopeless: bool = False) -> Diagnosis:
         (None if is_hopeless else _outlier(incident))
         or _held_elsewhere(incident)
         or _fragmentation(incident)
-        or hoard(incident, is_hopeless)
+        or _held_between_steps(incident, is_hopeless)
         or _static(incident, is_hopeless)
         or _too_long_alone(incident)
         or _many_short(incident)
@@ -87,7 +87,7 @@ def _held_elsewhere(incident: Incident) -> Diagnosis | None:
     memory = incident.memory
     short_bytes = memory.expected_bytes - memory.usable_bytes
     capacity = format_bytes(memory.capacity_bytes)
-    leaked_bytes = max(memory.leaked_bytes, risen_bytes(incident))
+    leaked_bytes = max(memory.leaked_bytes, leaked_in_history(incident))
     holders = [
         (
             leaked_bytes,
@@ -140,6 +140,23 @@ def _fragmentation(incident: Incident) -> Diagnosis | None:
         "cache, in blocks too small to use.",
         'Use allocator="auto" or PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or lower memory_fraction.',
     )
+
+
+def _held_between_steps(incident: Incident, is_hopeless: bool) -> Diagnosis | None:
+    """Ordinary examples fail alone, and what fills the GPU is neither they nor the model."""
+    memory = incident.memory
+    kept_bytes = memory.resting_bytes - incident.footprint.total_bytes
+    fail_alone = is_hopeless or any(is_ordinary(incident, row) for row in incident.failed_alone)
+    if not fail_alone or kept_bytes < _KEPT_SHARE * memory.capacity_bytes:
+        return None
+    evidence = (
+        f"{format_bytes(kept_bytes)} of the GPU's {format_bytes(memory.capacity_bytes)} is held between steps, "
+        "beyond the weights, gradients and optimizer state."
+    )
+    has_risen = incident.history and memory.resting_bytes - incident.history[0].resting_bytes > kept_bytes / 2
+    if has_risen and (incident.stage != "train" or incident.accumulate_grad_batches == 1):
+        return Diagnosis("leak", f"{evidence} It has built up since step {incident.history[0].step}.", FIND_THE_LEAK)
+    return Diagnosis("unknown", evidence, FIND_THE_LEAK, candidates=("leak", "static"))
 
 
 def _static(incident: Incident, is_hopeless: bool) -> Diagnosis | None:

@@ -1,52 +1,100 @@
-"""What one failure's own figures show of a leak."""
+"""Detects a leak: the memory held between steps keeps rising."""
 
-from itertools import groupby, pairwise
+from collections import deque
+from dataclasses import dataclass
+from itertools import groupby
 from operator import itemgetter
 
-from memguard.diagnostics.outliers import is_ordinary
-from memguard.formats.causes import Diagnosis
 from memguard.formats.incident import Incident
-from memguard.units import format_bytes
 
-_RISE_SHARE, _HOARD_SHARE = 0.001, 0.25  # Of the GPU.
 FIND_THE_LEAK = (
     "Look for tensors kept from step to step, such as a list of losses or outputs, or a metric that is never reset. "
     "Detach them, and move them to the CPU."
 )
+#: The share of the GPU from which one rise is reported by itself.
+JUMP_SHARE = 0.02
+RECENT_STEPS = 50
+_RISE_SHARE = 0.002
+_UNEVEN = 4  # Three rises are a leak, unless their gaps or their sizes differ by more than this factor.
 
 
-def _kept_bytes(incident: Incident) -> int:
-    """What is held between steps beyond the model's own."""
-    return incident.memory.resting_bytes - incident.footprint.total_bytes
+@dataclass(frozen=True)
+class Rise:
+    #: The number of batches before it.
+    count: int
+    size_bytes: int
+    after_validation: bool = False
 
 
-def risen_bytes(incident: Incident) -> int:
-    """A leak by this stage's own history, since the run's trends see only training, and a fast leak too late."""
-    held = [
-        *((step.step, step.resting_bytes) for step in incident.history),
-        (incident.step, incident.memory.resting_bytes),
-    ]
+class LeakDetector:
+    """``follow`` finds each lasting rise. The caller passes those that it cannot explain to ``add_rise``."""
+
+    def __init__(self, settle_steps: int = 1) -> None:
+        self.leaked_bytes = 0
+        self.rises: deque[Rise] = deque(maxlen=32)
+        self._level_bytes = 0
+        self._settling: deque[int] = deque(maxlen=settle_steps)
+        self._recent: deque[int] = deque(maxlen=RECENT_STEPS)
+
+    def follow(self, resting_bytes: int, capacity_bytes: int) -> int:
+        """Take one step's reading. Return the rise that has now lasted ``settle_steps``, or 0."""
+        if not self._recent:
+            self._level_bytes = resting_bytes
+        self._settling.append(resting_bytes)
+        self._recent.append(resting_bytes)
+        rise_bytes = min(self._settling) - self._level_bytes
+        if rise_bytes >= _RISE_SHARE * capacity_bytes:
+            self._level_bytes += rise_bytes
+            return rise_bytes
+        # A fall has to last longer: what is kept for one step comes and goes with the size of the batch.
+        if -rise_bytes >= _RISE_SHARE * capacity_bytes and (fall_bytes := self._level_bytes - max(self._recent)) > 0:
+            self._level_bytes -= fall_bytes
+            self.leaked_bytes = max(self.leaked_bytes - fall_bytes, 0)
+            if not self.leaked_bytes:
+                self.rises.clear()
+        return 0
+
+    def add_rise(self, rise: Rise, capacity_bytes: int) -> bool:
+        """Return whether it is a jump with a cause of its own, and not one more step of a leak."""
+        rises, is_jump = self.rises, rise.size_bytes >= JUMP_SHARE * capacity_bytes
+        stands_out = is_jump and bool(rises) and rise.size_bytes > _UNEVEN * rises[-1].size_bytes
+        if stands_out:  # It would distort the rate of the small rises before it.
+            rises.clear()
+        rises.append(rise)
+        if self.leaked_bytes:
+            self.leaked_bytes += rise.size_bytes
+        elif len(rises) == 3:
+            first, second, third = rises
+            short, long = sorted((second.count - first.count, third.count - second.count))
+            if long <= _UNEVEN * short and first.size_bytes <= _UNEVEN * max(second.size_bytes, third.size_bytes):
+                self.leaked_bytes = sum(rise.size_bytes for rise in rises)
+            else:
+                rises.popleft()
+        return stands_out or (is_jump and not self.leaked_bytes)
+
+    def bytes_per_batch(self, count: int) -> float:
+        """The leak's rate after ``count`` batches. 0 if there is none, or it has stopped."""
+        if not self.leaked_bytes or len(self.rises) < 3:
+            return 0.0
+        first, *later = self.rises
+        if count - later[-1].count >= RECENT_STEPS + _UNEVEN * (later[-1].count - later[-2].count):
+            return 0.0
+        return sum(rise.size_bytes for rise in later) / (later[-1].count - first.count)
+
+
+def leaked_in_history(incident: Incident) -> int:
+    """Run the detector over the failed stage's last steps. The run's own sees only training, and lags a few steps."""
+    memory = incident.memory
+    held = [*((step.step, step.resting_bytes) for step in incident.history), (incident.step, memory.resting_bytes)]
     levels = [size_bytes for _, size_bytes in held]
     if incident.stage == "train":
         # The first step has no optimizer state yet, and within an accumulation the guard itself keeps the batches.
         levels = [min(size for _, size in group) for step, group in groupby(held, key=itemgetter(0)) if step] or [0]
-    rises = [b - a for a, b in pairwise(levels) if b - a > _RISE_SHARE * incident.memory.capacity_bytes]
-    net_bytes = levels[-1] - levels[0]
-    is_steady = len(rises) >= 3 and net_bytes > 0.8 * sum(rises) and max(rises) < 0.7 * net_bytes
-    return min(net_bytes, _kept_bytes(incident)) if is_steady else 0
-
-
-def hoard(incident: Incident, is_hopeless: bool) -> Diagnosis | None:
-    """Ordinary examples fail alone, and what fills the GPU is neither they nor the model."""
-    memory, kept_bytes = incident.memory, _kept_bytes(incident)
-    fail_alone = is_hopeless or any(is_ordinary(incident, row) for row in incident.failed_alone)
-    if not fail_alone or kept_bytes < _HOARD_SHARE * memory.capacity_bytes:
-        return None
-    evidence = (
-        f"{format_bytes(kept_bytes)} of the GPU's {format_bytes(memory.capacity_bytes)} is held between steps, "
-        "beyond the weights, gradients and optimizer state."
-    )
-    has_risen = incident.history and memory.resting_bytes - incident.history[0].resting_bytes > kept_bytes / 2
-    if has_risen and (incident.stage != "train" or incident.accumulate_grad_batches == 1):
-        return Diagnosis("leak", f"{evidence} It has built up since step {incident.history[0].step}.", FIND_THE_LEAK)
-    return Diagnosis("unknown", evidence, FIND_THE_LEAK, candidates=("leak", "static"))
+    detector = LeakDetector()
+    for count, level_bytes in enumerate(levels):
+        if rise_bytes := detector.follow(level_bytes, memory.capacity_bytes):
+            detector.add_rise(Rise(count, rise_bytes), memory.capacity_bytes)
+    # Memory that goes up and down with the batches may set three records too.
+    if min(levels[len(levels) // 2 :]) <= levels[0]:
+        return 0
+    return min(detector.leaked_bytes, levels[-1] - levels[0], memory.resting_bytes - incident.footprint.total_bytes)

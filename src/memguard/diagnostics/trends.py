@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from operator import truediv
 
 from memguard.batches.cost import batch_terms
+from memguard.diagnostics.leaks import FIND_THE_LEAK, JUMP_SHARE, RECENT_STEPS, LeakDetector, Rise
 from memguard.diagnostics.ledger import StepRecord
 from memguard.units import format_bytes
 
 _SETTLE_STEPS = 3  # A level is the least over this many steps, or over a round of accumulation, so blips do not count.
-_WARM_UP_STEPS, _RECENT_STEPS = 20, 50
-# Shares of the GPU.
-_RISE, _JUMP, _LARGE_JUMP, _LEAK = 0.002, 0.02, 0.05, 0.01
+_WARM_UP_STEPS = 20
+_LARGE_SHARE, _LEAK_SHARE = 0.05, 0.01  # Of the GPU.
 _FAR_LONGER = 1.5
-_UNEVEN = 4  # Three rises are a leak, unless their gaps or their sizes differ by more than this factor.
 
 
 @dataclass(frozen=True)
@@ -39,17 +38,19 @@ class Trends:
         self._window: deque[StepRecord] = deque(maxlen=_SETTLE_STEPS + accumulation - 1)
         self._validations: deque[int] = deque(maxlen=_SETTLE_STEPS + accumulation)
         self._foreign_levels: dict[str, int] = {}
-        self._resting, self._peaks = _Resting(self._static_bytes, accumulation), _Peaks()
+        self._needs: deque[int] = deque(maxlen=RECENT_STEPS)
+        self._known_static_bytes = self._warned_bytes = 0
+        self._leaks, self._peaks = LeakDetector(_SETTLE_STEPS + accumulation - 1), _Peaks()
 
     @property
     def leaked_bytes(self) -> int:
         """What has built up between steps and looks like a leak."""
-        return self._resting.leaked_bytes
+        return self._leaks.leaked_bytes
 
     @property
     def leak_rate(self) -> float:
         """The bytes that a leak adds with each batch, and 0 once it has stopped."""
-        return self._resting.rate() if self._resting.is_leaking() else 0.0
+        return self._leaks.bytes_per_batch(self._window[-1].count) if self._window else 0.0
 
     def note_validation(self) -> None:
         self._validations.append(self._count)
@@ -58,15 +59,15 @@ class Trends:
         """``is_resizing`` says that the sampler is changing the batches on purpose."""
         self._count += 1
         if self._count <= self._accumulation:  # The optimizer's state does not exist until after these.
-            self._resting.count_static()
+            self._known_static_bytes = self._static_bytes()
             return []
         self._window.append(record)
-        self._resting.add(record)
+        self._needs.append(record.peak_allocated_bytes - record.resting_bytes)
         is_young = self._count <= _WARM_UP_STEPS + self._accumulation
         findings = list(self._peaks.findings(record, is_young=is_young, is_resizing=is_resizing))
+        if rise_bytes := self._leaks.follow(record.resting_bytes, record.capacity_bytes):
+            findings += self._resting_findings(rise_bytes, is_young=is_young)
         if len(self._window) == self._window.maxlen:
-            after_validation = self._count - len(self._window) in self._validations
-            findings += self._resting.findings(self._window, after_validation=after_validation, is_young=is_young)
             findings += self._foreign_findings(record)
         return findings
 
@@ -77,105 +78,36 @@ class Trends:
             ("other_process", "other processes' memory", min(step.other_process_bytes for step in self._window)),
         ):
             before = levels[kind] = min(levels.get(kind, now), now)
-            if now - before >= _JUMP * record.capacity_bytes:
+            if now - before >= JUMP_SHARE * record.capacity_bytes:
                 levels[kind] = now
                 yield Finding(kind, f"{holder} rose by {format_bytes(now - before)} at step {self._window[0].step}.")
 
-
-@dataclass(frozen=True)
-class _Rise:
-    count: int
-    size_bytes: int
-    after_validation: bool
-
-
-class _Resting:
-    """The memory held between steps."""
-
-    def __init__(self, static_bytes: Callable[[], int], accumulation: int) -> None:
-        self.leaked_bytes = 0
-        self._static_bytes, self._accumulation = static_bytes, accumulation
-        self._level_bytes = self._explained_static_bytes = self._warned_bytes = 0
-        self._recent: deque[StepRecord] = deque(maxlen=_RECENT_STEPS)
-        self._rises: deque[_Rise] = deque(maxlen=32)
-
-    def count_static(self) -> None:
-        self._explained_static_bytes = self._static_bytes()
-
-    def add(self, record: StepRecord) -> None:
-        if not self._recent:
-            self._level_bytes = record.resting_bytes
-        self._recent.append(record)
-
-    def findings(self, window: deque[StepRecord], *, after_validation: bool, is_young: bool) -> Iterator[Finding]:
-        capacity_bytes = window[-1].capacity_bytes
-        rise_bytes = min(step.resting_bytes for step in window) - self._level_bytes
-        if rise_bytes < _RISE * capacity_bytes:
-            if rise_bytes <= -_RISE * capacity_bytes:
-                self._follow_fall()
-            return
-        self._level_bytes += rise_bytes
-        static_bytes = min(self._static_bytes() - self._explained_static_bytes, rise_bytes)
-        self._explained_static_bytes += static_bytes
+    def _resting_findings(self, rise_bytes: int, *, is_young: bool) -> Iterator[Finding]:
+        first, capacity_bytes = self._window[0], self._window[-1].capacity_bytes
+        after_validation = self._count - len(self._window) in self._validations
+        static_bytes = min(self._static_bytes() - self._known_static_bytes, rise_bytes)
+        self._known_static_bytes += static_bytes
         kept_bytes = rise_bytes - max(static_bytes, 0)
 
-        rose = f"the memory held between steps rose by {format_bytes(rise_bytes)} at step {window[0].step}"
+        rose = f"the memory held between steps rose by {format_bytes(rise_bytes)} at step {first.step}"
         # Mixed precision may skip the first updates, and the optimizer's state then comes late.
-        if static_bytes >= _JUMP * capacity_bytes and not is_young:
+        if static_bytes >= JUMP_SHARE * capacity_bytes and not is_young:
             yield Finding("parameters", f"{rose}: more weights are trained, and their optimizer state is new.")
         if kept_bytes < rise_bytes / 2:
             return
-        is_jump = kept_bytes >= _JUMP * capacity_bytes
-        stands_out = is_jump and bool(self._rises) and kept_bytes > _UNEVEN * self._rises[-1].size_bytes
-        if stands_out:  # It is no part of the trickle before it, and would bend the rate.
-            self._rises.clear()
-        self._note(_Rise(window[0].count, kept_bytes, after_validation))
-        if self.leaked_bytes >= max(_LEAK * capacity_bytes, 3 * self._warned_bytes) and len(self._rises) > 2:
+        is_jump = self._leaks.add_rise(Rise(first.count, kept_bytes, after_validation), capacity_bytes)
+        if self.leak_rate and self.leaked_bytes >= max(_LEAK_SHARE * capacity_bytes, 3 * self._warned_bytes):
             self._warned_bytes = self.leaked_bytes
             yield self._leak()
-        elif is_jump and (stands_out or not self.leaked_bytes):
-            if after_validation:
-                yield Finding("validation", f"{rose}, after validation.", "Check what validation keeps on the device.")
-            else:
-                yield Finding("held", f"{rose}: the model or a callback now keeps more tensors.")
-
-    def _follow_fall(self) -> None:
-        """Only once it has lasted: what is kept for one step comes and goes with the size of the batch."""
-        fall_bytes = self._level_bytes - max(step.resting_bytes for step in self._recent)
-        if fall_bytes > 0:
-            self._level_bytes -= fall_bytes
-            self.leaked_bytes = max(self.leaked_bytes - fall_bytes, 0)
-            if not self.leaked_bytes:
-                self._rises.clear()
-
-    def _note(self, rise: _Rise) -> None:
-        rises = self._rises
-        rises.append(rise)
-        if self.leaked_bytes:
-            self.leaked_bytes += rise.size_bytes
-        elif len(rises) == 3:
-            short, long = sorted((rises[1].count - rises[0].count, rises[2].count - rises[1].count))
-            if long <= _UNEVEN * short:
-                self.leaked_bytes = sum(rise.size_bytes for rise in rises)
-            else:
-                rises.popleft()
-
-    def is_leaking(self) -> bool:
-        rises = self._rises
-        if not self.leaked_bytes or len(rises) < 3:
-            return False
-        quiet_batches = self._recent[-1].count - rises[-1].count
-        return quiet_batches < _RECENT_STEPS + _UNEVEN * (rises[-1].count - rises[-2].count)
-
-    def rate(self) -> float:
-        first, *later = self._rises
-        return sum(rise.size_bytes for rise in later) / (later[-1].count - first.count)
+        elif is_jump and after_validation:
+            yield Finding("validation", f"{rose}, after validation.", "Check what validation keeps on the GPU.")
+        elif is_jump:
+            yield Finding("held", f"{rose}: the model or the training loop now keeps more tensors.")
 
     def _leak(self) -> Finding:
-        (_, *later), record = self._rises, self._recent[-1]
-        bytes_a_step = self.rate() * self._accumulation
-        step_bytes = max(step.peak_allocated_bytes - step.resting_bytes for step in self._recent)
-        taken_bytes = record.outside_bytes + record.other_process_bytes + record.resting_bytes + step_bytes
+        (_, *later), record = self._leaks.rises, self._window[-1]
+        bytes_a_step = self.leak_rate * self._accumulation
+        taken_bytes = record.outside_bytes + record.other_process_bytes + record.resting_bytes + max(self._needs)
         when = ", at each validation" if all(rise.after_validation for rise in later) else ""
         return Finding(
             "leak",
@@ -183,7 +115,7 @@ class _Resting:
             f"{format_bytes(bytes_a_step)} a step{when}. In about "
             f"{max(record.capacity_bytes - taken_bytes, 0) / bytes_a_step:.0f} steps, today's batches will no longer "
             "fit.",
-            "Look for tensors kept from step to step, such as a list of losses or outputs, or a metric never reset.",
+            FIND_THE_LEAK,
         )
 
 
@@ -212,12 +144,12 @@ class _Peaks:
         self._reserved_bytes = max(self._reserved_bytes, record.peak_reserved_bytes)
         idle_bytes = self._reserved_bytes - self._allocated_bytes
         rise_bytes = idle_bytes - self._idle_bytes
-        # Larger batches, failed attempts and the mending after a retry leave a larger cache, and that is no news.
+        # Larger batches, failed attempts and the step after a retry are expected to leave a larger cache.
         is_expected = is_young or record.ooms or self._steps_since_jump < (_WARM_UP_STEPS if is_resizing else 1)
         is_expected, self._follows_retry = is_expected or self._follows_retry, record.retries > 0
         if is_expected or rise_bytes < 0:
             self._idle_bytes = idle_bytes
-        elif rise_bytes >= _LARGE_JUMP * record.capacity_bytes:
+        elif rise_bytes >= _LARGE_SHARE * record.capacity_bytes:
             self._idle_bytes = idle_bytes
             yield Finding(
                 "cache",
@@ -232,7 +164,9 @@ class _Peaks:
         if shape is not None:
             self._terms = list(map(max, before_terms, batch_terms(shape.batch_size, shape.frames, shape.tokens)))
         # Shuffled batches break the record by a little now and then.
-        if rise_bytes < min(max(before_bytes / 10, _JUMP * record.capacity_bytes), _LARGE_JUMP * record.capacity_bytes):
+        if rise_bytes < min(
+            max(before_bytes / 10, JUMP_SHARE * record.capacity_bytes), _LARGE_SHARE * record.capacity_bytes
+        ):
             return None
         rose = f"a step's need rose by {format_bytes(rise_bytes)} at step {record.step}"
         if shape is None:
