@@ -82,6 +82,16 @@ def test_a_jump_is_told_once_with_its_size_and_step(change, kind, accumulation):
     assert re.search(rf"by 8\.0 GiB (at|by) step {40 // accumulation}\b", run.findings[0].text)
 
 
+def test_a_batch_smaller_than_an_earlier_one_is_no_new_shape_whatever_the_model_has_learned():
+    run = Run().steps(40).steps(1, need=30, signature=Signature(16, 500, 50))
+    assert run.steps(5, need=70, predicted=70, signature=Signature(16, 900, 50)).kinds == ["same_shape"]
+    assert run.steps(5, need=80, predicted=80, signature=Signature(16, 990, 50)).kinds == ["same_shape"] * 2
+
+
+def test_a_slightly_larger_batch_does_not_explain_a_far_larger_need():
+    assert Run().steps(40).steps(5, need=80, predicted=80, signature=Signature(16, 1000, 51)).kinds == ["same_shape"]
+
+
 def test_validation_is_blamed_only_for_what_comes_with_it():
     assert Run().steps(40).validate().steps(9, kept=8).kinds == ["validation"]
     assert Run().steps(40).validate().steps(1).steps(9, kept=8).kinds == ["held"]

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from operator import truediv
 
 from memguard.batches.cost import batch_terms
+from memguard.batches.signature import Signature
 from memguard.diagnostics.leaks import FIND_THE_LEAK, JUMP_SHARE, RECENT_STEPS, LeakDetector, Rise
 from memguard.diagnostics.ledger import StepRecord
 from memguard.units import format_bytes
 
 _SETTLE_STEPS = 3  # A level is the least over this many steps, or over a round of accumulation, so blips do not count.
-_WARM_UP_STEPS = 20
+_WARM_UP_STEPS, _REMEMBERED_SHAPES = 20, 500
 _LARGE_SHARE, _LEAK_SHARE = 0.05, 0.01  # Of the GPU.
 _FAR_LONGER = 1.5
 
@@ -125,7 +126,10 @@ class _Peaks:
     def __init__(self) -> None:
         self._step_bytes = self._allocated_bytes = self._reserved_bytes = self._idle_bytes = 0
         self._frames = self._tokens = 0
-        self._terms = [1] * 6
+        #: The largest of each term of the memory model, and the terms of the step that needed most.
+        self._terms = self._peak_terms = [1] * 6
+        #: Each with whether it ran whole.
+        self._shapes: deque[tuple[Signature, bool]] = deque(maxlen=_REMEMBERED_SHAPES)
         self._steps_since_jump = 0
         self._follows_retry = False
 
@@ -139,6 +143,8 @@ class _Peaks:
             self._steps_since_jump = 0
             if not (is_young or is_on_purpose):
                 yield jump
+        if record.signature is not None:
+            self._shapes.append((record.signature, not record.pieces))
 
         self._allocated_bytes = max(self._allocated_bytes, record.peak_allocated_bytes)
         self._reserved_bytes = max(self._reserved_bytes, record.peak_reserved_bytes)
@@ -160,9 +166,11 @@ class _Peaks:
     def _jump(self, record: StepRecord) -> Finding | None:
         before_bytes, step_bytes = self._step_bytes, record.batch_peak_bytes - record.resting_bytes
         self._step_bytes, rise_bytes = max(before_bytes, step_bytes), step_bytes - before_bytes
-        shape, before_terms = record.signature, self._terms
-        if shape is not None:
-            self._terms = list(map(max, before_terms, batch_terms(shape.batch_size, shape.frames, shape.tokens)))
+        shape, before_terms, peak_terms = record.signature, self._terms, self._peak_terms
+        terms = [max(term, 1) for term in batch_terms(shape.batch_size, shape.frames, shape.tokens)] if shape else []
+        if terms:
+            self._terms = list(map(max, before_terms, terms))
+            self._peak_terms = terms if rise_bytes > 0 else peak_terms
         # Shuffled batches break the record by a little now and then.
         if rise_bytes < min(
             max(before_bytes / 10, JUMP_SHARE * record.capacity_bytes), _LARGE_SHARE * record.capacity_bytes
@@ -173,6 +181,14 @@ class _Peaks:
             return Finding("new_shape", f"{rose}, perhaps with a new shape: the batch's layout is unknown.")
         # The model may not have learned the term that this shape sets a record in.
         by_record_bytes = before_bytes * max(map(truediv, self._terms, before_terms))
-        if max(by_record_bytes, (record.predicted_bytes or 0) - record.resting_bytes) >= step_bytes - rise_bytes / 2:
-            return Finding("new_shape", f"{rose}: a new shape, {shape}.")
-        return Finding("same_shape", f"{rose}, more than its shape ({shape}) explains.")
+        explained_bytes = max(by_record_bytes, (record.predicted_bytes or 0) - record.resting_bytes)
+        # It may also have learned a change in the training already. Memory grows no faster than the fastest term.
+        explained_bytes = min(explained_bytes, before_bytes * max(map(truediv, terms, peak_terms)) or explained_bytes)
+        larger_ran_whole = [is_whole for earlier, is_whole in self._shapes if earlier.covers(shape)]
+        if any(larger_ran_whole) or explained_bytes < step_bytes - rise_bytes / 2:
+            return Finding(
+                "same_shape",
+                f"{rose}, more than its shape ({shape}) explains.",
+                "Look for layers unfrozen, or a rare branch of the model.",
+            )
+        return None if larger_ran_whole else Finding("new_shape", f"{rose}: a new shape, {shape}.")
