@@ -1,6 +1,8 @@
+import bz2
 import gzip
 import io
 import json
+import lzma
 import textwrap
 import tracemalloc
 from itertools import chain
@@ -40,8 +42,10 @@ def test_every_known_error_is_found_once_in_one_log():
     assert [(finding.rank, finding.kind) for finding in findings] == list(enumerate(map(classify, texts)))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gbk"])
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "gbk"]
+)
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress, lzma.compress])
 def test_encodings_with_crlf(encoding, pack):
     assert summary(pack(LOG.replace("\n", "\r\n").encode(encoding))) == [(7, None, parse_figures(FRAGMENTED))]
 
@@ -60,6 +64,43 @@ def test_a_broken_gzip_gives_what_it_has(ending, word):
     packed = gzip.compress((LOG + STEP * 50).encode())[ending] + (b"junk" if word == "damaged" else b"")
     assert len(read(packed, warnings.append)) == 1
     assert [word in warning for warning in warnings] == [True]
+
+
+def test_a_gzip_that_was_never_closed_gives_its_last_line():
+    packed, warnings = io.BytesIO(), []
+    with gzip.open(packed, "wb") as file:
+        file.write((STEP * 9000 + LOG).encode())
+        file.flush()
+        assert [error.figures for error in read(packed.getvalue(), warnings.append)] == [parse_figures(FRAGMENTED)]
+    assert len(warnings) == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "gbk"])
+@pytest.mark.parametrize("start", ["\x1b[31m█▏\x1b[0m\r| 1/10", "训练日志的错误率很高 step 3 ", "a😀 b"])
+def test_a_start_that_is_unlike_prose(encoding, start):
+    assert summary((start * 3000 + LOG).encode(encoding, "replace")) == summary(LOG)
+
+
+def test_a_pipe_that_gives_one_byte_at_a_time():
+    class Pipe(io.RawIOBase):
+        data = io.BytesIO(gzip.compress(LOG.encode()))
+
+        def readable(self):
+            return True
+
+        def readinto(self, buffer):
+            return self.data.readinto(buffer[:1])
+
+    pipe = io.BufferedReader(Pipe())
+    assert [error.line_number for error in explain_log(pipe, "<stdin>", pytest.fail)] == [7]
+    assert not pipe.closed
+
+
+@pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ('{"a": ', "}"), ('{"a": [', "]}")])
+@pytest.mark.parametrize("depth", [400, 2000, 200_000])
+def test_deeply_nested_json(opening, closing, depth):
+    line = opening * depth + json.dumps(FRAGMENTED) + closing * depth
+    assert [error.figures for error in read(line + "\n")] == [parse_figures(FRAGMENTED)]
 
 
 def test_a_dump_is_not_a_log():
