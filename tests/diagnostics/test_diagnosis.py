@@ -6,6 +6,7 @@ import pytest
 from memguard import Example, Signature
 from memguard.diagnostics.diagnosis import diagnose
 from memguard.diagnostics.oom import classify
+from memguard.diagnostics.setup import Setup
 from memguard.formats.causes import Cause
 from memguard.formats.incident import ErrorRecord, Footprint, Incident, MemoryState, PastStep
 from memguard.units import GIB
@@ -159,6 +160,48 @@ def test_cause_and_evidence(case, cause, evidence):
     assert evidence in diagnosis.evidence
     assert diagnosis.remedy
     assert bool(diagnosis.candidates) == (cause == "unknown")
+
+
+INDEX_LIMIT = "input tensor must fit into 32-bit index math"
+
+
+@pytest.mark.parametrize(
+    ("case", "has", "words"),
+    [
+        (CASES["idle cache"][0], {"has_expandable_segments": True}, "expandable"),
+        (CASES["idle cache"][0], {"has_expandable_segments": True}, "allocator="),
+        (CASES["idle cache"][0], {"has_auto_allocator": True}, "allocator="),
+        (CASES["short examples"][0], {"has_sampler": True}, "memguard's samplers"),
+        (CASES["more examples"][0], {"has_sampler": True}, "memguard's samplers"),
+        (CASES["a model larger than the GPU"][0], {"is_sharded": True}, "Shard"),
+        (CASES["an unknown layout"][0], {"has_signature_fn": True}, "signature_fn="),
+        (CASES["RAM"][0], {"has_workers": False}, "workers"),
+        (incident(message=INDEX_LIMIT), {"has_sampler": True}, "max_duration"),
+        (incident(message="CUDA error: misaligned address"), {"has_blocking_launches": True}, "LAUNCH_BLOCKING"),
+        (incident(phase="optimizer"), {"has_mixed_precision": True}, "mixed precision"),
+        (incident(phase="optimizer"), {"has_activation_checkpointing": True}, "checkpointing"),
+    ],
+)
+def test_a_remedy_leaves_out_what_the_user_has(case, has, words):
+    assert words in diagnose(case).remedy
+    assert words not in diagnose(case, setup=Setup(**has)).remedy
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "bf16-true"])
+def test_the_incident_shows_mixed_precision(precision):
+    assert "precision" not in diagnose(incident(phase="optimizer", precision=precision)).remedy
+
+
+def test_an_index_limit_is_the_batch_unless_one_example_passes_it():
+    assert diagnose(incident(message=INDEX_LIMIT)).cause == "batch_too_large"
+    alone = diagnose(incident(message=INDEX_LIMIT, failed_alone=(2,)))
+    assert (alone.cause, alone.culprits) == ("outlier", (2,))
+
+
+@pytest.mark.parametrize("levels", [[3, 5, 7, 9, 3, 6, 3, 9], [3, 9, 9.1, 9.2, 9.3], [3, 3.1, 3.2, 9]])
+def test_ups_and_downs_and_single_jumps_are_no_leak(levels):
+    history = [replace(step, resting_bytes=int(level * GIB)) for step, level in zip(HISTORY, levels[:-1], strict=False)]
+    assert diagnose(incident(memory={"resting": levels[-1]}, history=history)).cause == "unknown"
 
 
 def test_every_cause_has_a_case():

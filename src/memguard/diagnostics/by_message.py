@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from memguard.diagnostics.message import Figures, phrase, squeeze
 from memguard.diagnostics.oom import ErrorKind
+from memguard.diagnostics.setup import UNKNOWN_SETUP, Setup
 from memguard.formats.causes import Cause, Diagnosis
 from memguard.units import GIB, MIB, format_bytes
 
@@ -20,12 +21,13 @@ _ROUNDING_BYTES = 128 * MIB
 _TELL_THEM_APART = (
     "If it fails at batch size 1 or in the optimizer, the model is too large for the GPU. If it fails on rare "
     "batches, look for a very long example or very many short ones. If memory climbs from step to step, it is a leak. "
-    "Otherwise lower the batch size. The MemGuard callback tells these apart."
+    "Otherwise lower the batch size."
 )
 
 
-_FIND_THE_KERNEL = "A smaller batch is no cure. Run with CUDA_LAUNCH_BLOCKING=1 to see which call fails."
-_LESS_RAM = "Use fewer DataLoader workers, a smaller prefetch_factor or shuffle buffer, or give the job more RAM."
+# The fields in a remedy are filled in for the user's setup.
+_FIND_THE_KERNEL = "A smaller batch is no cure. {find_call} which call fails."
+_LESS_RAM = "Use {less_ram} shuffle buffer, or give the job more RAM."
 
 _BY_KIND = {
     ErrorKind.FATAL_OOM: Diagnosis(
@@ -68,7 +70,7 @@ _SPECIAL_CASES = {
         "not_oom",
         "The driver's watchdog ended a kernel that ran too long. Memory did not run out.",
         "Train on a GPU that drives no display, or turn the watchdog off. With varying shapes, turn off "
-        "cudnn.benchmark, which also tries the slowest kernels.",
+        "cudnn.benchmark if it is on: it also tries the slowest kernels.",
     ),
     (ErrorKind.DEVICE_FAULT, phrase("assert triggered", "_ASSERT", "ErrorAssert")): Diagnosis(
         "not_oom",
@@ -78,7 +80,7 @@ _SPECIAL_CASES = {
     (ErrorKind.DEVICE_FAULT, phrase("illegal memory", "ILLEGAL_ADDRESS", "IllegalAddress")): Diagnosis(
         "not_oom",
         "A kernel touched memory that is not its own. Memory did not run out.",
-        "Run with CUDA_LAUNCH_BLOCKING=1 to see which call fails. Check its lengths and indices, and whether one of "
+        "{find_call} which call fails. Check its lengths and indices, and whether one of "
         "its tensors has more than 2^31 elements.",
     ),
     (ErrorKind.DEVICE_FAULT, phrase("launch failure", "LAUNCH_FAILED", "LaunchFailure")): Diagnosis(
@@ -97,20 +99,55 @@ _SPECIAL_CASES = {
 }
 
 
-def diagnose_error(kind: ErrorKind, text: str, figures: Figures) -> Diagnosis:
+KILLED = Diagnosis(
+    "unknown",
+    "A process was killed by SIGKILL. Most often the kernel does that when the machine or the job runs out of RAM, "
+    "but so do schedulers and people. A full GPU does not.",
+    "Look for an out-of-memory kill in dmesg or in the scheduler's record of the job. If there is one, use fewer "
+    "DataLoader workers or a smaller shuffle buffer, or give the job more RAM.",
+    candidates=("host", "not_oom"),
+)
+RAISED_BY_A_LIBRARY = Diagnosis(
+    "unknown",
+    "Python code raised this MemoryError in its own words, as some libraries do in place of the GPU's OOM.",
+    "Read the handler that raised it, to see which memory ran out. A smaller batch needs less of both.",
+    candidates=("host", *TENSOR_CAUSES),
+)
+
+
+def diagnose_error(kind: ErrorKind, text: str, figures: Figures, setup: Setup = UNKNOWN_SETUP) -> Diagnosis:
     """Diagnose an error of a known ``kind`` from its ``text`` and ``figures`` alone."""
     if kind in (ErrorKind.OOM, ErrorKind.BAD_SIZE):
-        return _diagnose_figures(figures)
+        return _diagnose_figures(figures, setup)
     text = squeeze(text)
     special = (found for (of_kind, words), found in _SPECIAL_CASES.items() if of_kind is kind and words.search(text))
     diagnosis = next(special, _BY_KIND[kind])
+    evidence = diagnosis.evidence
     if kind is ErrorKind.HOST and figures.requested_bytes:
-        request = f"The request was for {format_bytes(figures.requested_bytes)}."
-        return replace(diagnosis, evidence=f"{diagnosis.evidence} {request}")
-    return diagnosis
+        evidence += f" The request was for {format_bytes(figures.requested_bytes)}."
+    remedy = diagnosis.remedy.format(
+        find_call="The traceback shows" if setup.has_blocking_launches else "Run with CUDA_LAUNCH_BLOCKING=1 to see",
+        less_ram="fewer DataLoader workers, a smaller prefetch_factor or"
+        if setup.has_workers
+        else "a smaller batch or",
+    )
+    return replace(diagnosis, evidence=evidence, remedy=remedy)
 
 
-def _diagnose_figures(figures: Figures) -> Diagnosis:
+def while_concatenating(diagnosis: Diagnosis) -> Diagnosis:
+    """The diagnosis of the same OOM, given that it came from joining the outputs of many batches."""
+    if diagnosis.cause not in ("fragmentation", "unknown"):
+        return diagnosis
+    return Diagnosis(
+        "unknown",
+        f"{diagnosis.evidence} The traceback shows outputs being concatenated, and that tensor grows with each batch.",
+        "Keep less of each batch, or move it to the CPU first. In transformers' Trainer, see "
+        "preprocess_logits_for_metrics and eval_accumulation_steps.",
+        candidates=("leak", "batch_too_large" if diagnosis.cause == "unknown" else "fragmentation"),
+    )
+
+
+def _diagnose_figures(figures: Figures, setup: Setup) -> Diagnosis:
     """Name the cause if memory was lost to something other than tensors. Otherwise it is ``unknown``."""
     requested, capacity = figures.requested_bytes, figures.capacity_bytes or figures.allowed_bytes
     if figures.is_request_absurd:
@@ -134,10 +171,10 @@ def _diagnose_figures(figures: Figures) -> Diagnosis:
             "Look in the failing batch for a very long recording or transcript. If it has none, lower the batch size.",
             candidates=("outlier", "batch_too_large", "many_short", "static"),
         )
-    return _diagnose_shortage(figures, requested, capacity, figures.allocated_bytes)
+    return _diagnose_shortage(figures, requested, capacity, figures.allocated_bytes, setup)
 
 
-def _diagnose_shortage(figures: Figures, requested: int, capacity: int, allocated: int) -> Diagnosis:
+def _diagnose_shortage(figures: Figures, requested: int, capacity: int, allocated: int, setup: Setup) -> Diagnosis:
     reserved = figures.reserved_bytes or allocated
     free = figures.free_bytes
     if free is None:
@@ -168,7 +205,9 @@ def _diagnose_shortage(figures: Figures, requested: int, capacity: int, allocate
             "fragmentation",
             f"{state}, while {format_bytes(idle)} ({idle / capacity:.0%} of the GPU) lay idle in torch's cache, "
             "in blocks too small to use.",
-            "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. If it is set already, lower the batch size.",
+            "Lower the batch size."
+            if setup.has_expandable_segments
+            else "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. If it is set already, lower the batch size.",
         )
     return Diagnosis(
         "unknown",

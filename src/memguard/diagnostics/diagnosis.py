@@ -1,5 +1,6 @@
 """Why a step ran out of memory, from the GPU's figures, the batch and the run so far."""
 
+from dataclasses import replace
 from statistics import median
 
 from memguard.batches.cost import example_cost
@@ -9,6 +10,7 @@ from memguard.diagnostics.leaks import FIND_THE_LEAK, leaked_in_history
 from memguard.diagnostics.message import parse_figures
 from memguard.diagnostics.oom import ErrorKind
 from memguard.diagnostics.outliers import find_outliers, is_ordinary, name_of
+from memguard.diagnostics.setup import UNKNOWN_SETUP, Setup
 from memguard.formats.causes import Diagnosis
 from memguard.formats.incident import Footprint, Incident, PastStep
 from memguard.units import GIB, format_bytes
@@ -18,39 +20,56 @@ _LEAK_SHARE, _FOREIGN_SHARE, _IDLE_SHARE, _KEPT_SHARE = 0.05, 0.1, 0.08, 0.25
 _SMALL_LEAK_SHARE = 0.01  # Enough, if a batch as large has fitted before.
 _USUAL_OUTSIDE_BYTES = 2 * GIB
 _NEARLY_FULL = 0.9
+_SAMPLER_ADAPTS = "Nothing needs changing: the sampler makes such batches smaller."
 
 
-def diagnose(incident: Incident, *, is_hopeless: bool = False) -> Diagnosis:
+def diagnose(incident: Incident, *, is_hopeless: bool = False, setup: Setup = UNKNOWN_SETUP) -> Diagnosis:
     """``is_hopeless`` says that ordinary examples keep failing alone."""
-    kind = ErrorKind(incident.error.kind)
+    kind, message, memory = ErrorKind(incident.error.kind), incident.error.message, incident.memory
+    if "16" in incident.precision or "transformer-engine" in incident.precision:
+        setup = replace(setup, has_mixed_precision=True)
     if kind is not ErrorKind.OOM:
-        return diagnose_error(kind, incident.error.message, parse_figures(incident.error.message))
-    if incident.footprint.total_bytes > incident.memory.capacity_bytes - incident.memory.outside_bytes:
-        return static_diagnosis(incident.footprint, incident.memory.capacity_bytes, incident.memory.outside_bytes)
+        diagnosis = diagnose_error(kind, message, parse_figures(message), setup)
+        return _past_index_limit(incident, diagnosis, setup) if kind is ErrorKind.INDEX_LIMIT else diagnosis
+    if incident.footprint.total_bytes > memory.capacity_bytes - memory.outside_bytes:
+        return static_diagnosis(incident.footprint, memory.capacity_bytes, memory.outside_bytes, setup=setup)
     return (
         (None if is_hopeless else _outlier(incident))
         or _held_elsewhere(incident)
-        or _fragmentation(incident)
+        or _fragmentation(incident, setup)
         or _held_between_steps(incident, is_hopeless)
-        or _static(incident, is_hopeless)
+        or _static(incident, is_hopeless, setup)
         or _too_long_alone(incident)
-        or _many_short(incident)
-        or _too_large(incident)
+        or _many_short(incident, setup)
+        or _too_large(incident, setup)
     )
 
 
-def static_diagnosis(footprint: Footprint, capacity_bytes: int, outside_bytes: int, lead: str = "") -> Diagnosis:
-    left_bytes = capacity_bytes - outside_bytes - footprint.total_bytes
+def static_diagnosis(
+    footprint: Footprint, capacity_bytes: int, outside_bytes: int, lead: str = "", *, setup: Setup = UNKNOWN_SETUP
+) -> Diagnosis:
+    usable_bytes = capacity_bytes - outside_bytes
+    left_bytes = usable_bytes - footprint.total_bytes
     verdict = f"leaves {format_bytes(left_bytes)}" if left_bytes > 0 else f"is {format_bytes(-left_bytes)} too much"
     evidence = f"{lead}{footprint}, which {verdict} on a GPU of {format_bytes(capacity_bytes)}."
-    if footprint.total_bytes < (capacity_bytes - outside_bytes) / 2:
-        remedy = "Use activation checkpointing, mixed precision, shorter examples or a larger GPU."
+    if footprint.total_bytes < usable_bytes / 2:
+        checkpointing = "" if setup.has_activation_checkpointing else "activation checkpointing, "
+        precision = "" if setup.has_mixed_precision else "mixed precision, "
+        remedy = f"Use {checkpointing}{precision}shorter examples or a larger GPU."
     else:
-        remedy = (
-            f"Shard the model over {footprint.gpus_needed(capacity_bytes - outside_bytes)} or more such GPUs (FSDP "
-            "or DeepSpeed), train fewer parameters, or use an optimizer with less state."
-        )
+        shard = f"Shard the model over {footprint.gpus_needed(usable_bytes)} or more such GPUs (FSDP or DeepSpeed)"
+        less = "train fewer parameters, or use an optimizer with less state"
+        remedy = f"{'Use more GPUs' if setup.is_sharded else shard}, "
+        remedy += f"{less}." if footprint.optimizer_bytes else "or train fewer parameters."
     return Diagnosis("static", evidence, f"No batch size cures this. {remedy}")
+
+
+def _past_index_limit(incident: Incident, diagnosis: Diagnosis, setup: Setup) -> Diagnosis:
+    if incident.failed_alone:
+        row = incident.failed_alone[0]
+        evidence = f"{name_of(row, incident.examples[row])} fails even alone. {diagnosis.evidence}"
+        return Diagnosis("outlier", evidence, "Cut such examples shorter.", culprits=incident.failed_alone)
+    return replace(diagnosis, remedy=_SAMPLER_ADAPTS) if setup.has_sampler else diagnosis
 
 
 def _larger_step_that_fitted(incident: Incident) -> PastStep | None:
@@ -128,17 +147,21 @@ def _held_elsewhere(incident: Incident) -> Diagnosis | None:
     return max(large_enough, key=lambda holder: holder[0])[1] if large_enough else None
 
 
-def _fragmentation(incident: Incident) -> Diagnosis | None:
+def _fragmentation(incident: Incident, setup: Setup) -> Diagnosis | None:
     memory = incident.memory
     idle_bytes = memory.reserved_bytes - memory.allocated_bytes
     would_fit = memory.expected_bytes <= memory.usable_bytes
     if not (memory.requested_bytes and would_fit and idle_bytes >= _IDLE_SHARE * memory.capacity_bytes):
         return None
+    remedy = "Lower memory_fraction." if setup.has_sampler else "Lower memory_fraction or the batch size."
+    if not setup.has_expandable_segments:
+        auto = "" if setup.has_auto_allocator else 'allocator="auto" or '
+        remedy = f"Use {auto}PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or lower memory_fraction."
     return Diagnosis(
         "fragmentation",
         f"{format_bytes(memory.requested_bytes)} was requested while {format_bytes(idle_bytes)} lay idle in torch's "
         "cache, in blocks too small to use.",
-        'Use allocator="auto" or PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or lower memory_fraction.',
+        remedy,
     )
 
 
@@ -159,7 +182,7 @@ def _held_between_steps(incident: Incident, is_hopeless: bool) -> Diagnosis | No
     return Diagnosis("unknown", evidence, FIND_THE_LEAK, candidates=("leak", "static"))
 
 
-def _static(incident: Incident, is_hopeless: bool) -> Diagnosis | None:
+def _static(incident: Incident, is_hopeless: bool, setup: Setup) -> Diagnosis | None:
     is_nearly_full = incident.footprint.total_bytes > 0.8 * incident.memory.usable_bytes and not incident.history
     if incident.phase == "optimizer":
         lead = "the optimizer's step does not fit, whatever the batch: "
@@ -167,7 +190,8 @@ def _static(incident: Incident, is_hopeless: bool) -> Diagnosis | None:
         lead = "ordinary examples fail even alone: "
     else:
         return None
-    return static_diagnosis(incident.footprint, incident.memory.capacity_bytes, incident.memory.outside_bytes, lead)
+    memory = incident.memory
+    return static_diagnosis(incident.footprint, memory.capacity_bytes, memory.outside_bytes, lead, setup=setup)
 
 
 def _too_long_alone(incident: Incident) -> Diagnosis | None:
@@ -182,7 +206,7 @@ def _too_long_alone(incident: Incident) -> Diagnosis | None:
     return Diagnosis("unknown", evidence, remedy, candidates=("outlier", "static"), culprits=incident.failed_alone)
 
 
-def _many_short(incident: Incident) -> Diagnosis | None:
+def _many_short(incident: Incident, setup: Setup) -> Diagnosis | None:
     batch, past = incident.signature, [step.signature for step in incident.history]
     if batch is None or not past:
         return None
@@ -195,11 +219,13 @@ def _many_short(incident: Incident) -> Diagnosis | None:
         "many_short",
         f"{batch.batch_size} examples is a record (before: {most_examples}), at an ordinary "
         f"{batch.batch_size * batch.frames} padded {batch.unit}. Each example costs memory however short it is.",
-        "Cap the number of examples in a batch. memguard's samplers do so for the short buckets alone.",
+        _SAMPLER_ADAPTS
+        if setup.has_sampler
+        else "Cap the number of examples in a batch. memguard's samplers do so for the short buckets alone.",
     )
 
 
-def _too_large(incident: Incident) -> Diagnosis:
+def _too_large(incident: Incident, setup: Setup) -> Diagnosis:
     memory, batch = incident.memory, incident.signature
     needed, usable = format_bytes(memory.needed_bytes), format_bytes(memory.usable_bytes)
     sizes = f"it needs at least {needed}, and there is {usable}."
@@ -220,7 +246,9 @@ def _too_large(incident: Incident) -> Diagnosis:
             candidates=("static", "leak", "fragmentation", "other_process"),
         )
     if batch is None:
-        remedy = "Give MemGuard signature_fn= and split_fn=, so that it can tell more and recover."
+        remedy = "Give the guard signature_fn= and split_fn=, so that it can tell more and split the batch."
+        if setup.has_signature_fn:
+            remedy = "Check why your function gave no signature for this batch."
         return Diagnosis("unknown", f"the batch's layout is unknown; {sizes}", remedy, candidates=TENSOR_CAUSES)
     if memory.predicted_bytes is not None and memory.expected_bytes < _NEARLY_FULL * memory.usable_bytes:
         return Diagnosis(
@@ -232,5 +260,5 @@ def _too_large(incident: Incident) -> Diagnosis:
     return Diagnosis(
         "batch_too_large",
         sizes,
-        "memguard's samplers shrink such batches by themselves. With another, lower the batch size.",
+        _SAMPLER_ADAPTS if setup.has_sampler else "Lower the batch size, or let one of memguard's samplers choose it.",
     )

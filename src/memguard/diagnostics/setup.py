@@ -1,0 +1,28 @@
+"""What the user already has, so that no remedy recommends it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The defaults are for a run of which nothing is known."""
+
+    #: Whoever turned them on.
+    has_expandable_segments: bool = False
+    #: ``allocator="auto"``.
+    has_auto_allocator: bool = False
+    #: Autocast, or 16-bit weights. ``diagnose`` also reads it from the incident's precision.
+    has_mixed_precision: bool = False
+    has_activation_checkpointing: bool = False
+    #: One of memguard's samplers makes the batches of this stage, and the guard resizes them.
+    has_sampler: bool = False
+    has_signature_fn: bool = False
+    #: FSDP or DeepSpeed.
+    is_sharded: bool = False
+    #: DataLoader workers.
+    has_workers: bool = True
+    #: ``CUDA_LAUNCH_BLOCKING=1``.
+    has_blocking_launches: bool = False
+
+
+UNKNOWN_SETUP = Setup()
