@@ -16,7 +16,7 @@ from memguard.diagnostics.logs.explain import explain_log
 from memguard.diagnostics.message import parse_figures
 from memguard.diagnostics.oom import classify
 from memguard.errors import FileFormatError
-from memguard.units import KIB, MIB
+from memguard.units import GIB, KIB, MIB
 from tests.diagnostics.messages import ASYNC, CUDA_FOOTER, FRAGMENTED, HOST, NCCL, oom, traceback
 from tests.diagnostics.test_oom import TEXTS
 
@@ -265,6 +265,118 @@ def test_memory_stays_flat(piece, times, pack, count):
 )
 def test_what_schedulers_and_other_libraries_print(line, causes):
     assert [finding.diagnosis.cause for finding in read(f"{STEP}{line}\n{STEP}")] == causes
+
+
+KILLS = [
+    "E0301 api.py:869] failed (exitcode: -9) local_rank: 1 (pid: 77) of binary: python\n  exitcode  : -9 (pid: 77)",
+    "  traceback : Signal 9 (SIGKILL) received by PID 77",
+    "[rank: 1] Child process with PID 77 terminated with code -9. Forcefully terminating all other processes\nKilled",
+    "torch.multiprocessing.spawn.ProcessExitedException: process 0 terminated with signal SIGKILL",
+    "subprocess.CalledProcessError: Command '['python']' died with <Signals.SIGKILL: 9>.",
+    "subprocess.CalledProcessError: Command '['python']' returned non-zero exit status 137.",
+    "[launch.py:321:sigkill_handler] ['python', 'train.py'] exits with return code = -9",
+    "srun: error: node7: tasks 0-3: Killed",
+    "srun: error: node7: task 0: Exited with exit code 137",
+    "mpirun noticed that process rank 2 with PID 0 on node a exited on signal 9 (Killed).",
+    "=   KILLED BY SIGNAL: 9 (Killed)",
+    "trainer-1 exited with code 137",
+    "      Exit Code:    137",
+    "Exited (137) 2 minutes ago",
+    "run.sh: line 12:  3456 Killed                  python train.py",
+    "/bin/sh: 1: Killed",
+    "zsh: killed     python train.py",
+    "[1]+  Killed                  python train.py",
+    "Killed",
+    "Epoch 0:  10%|█  | 1/10 [00:01<00:09, 1.1it/s]Killed",
+]
+
+
+@pytest.mark.parametrize("text", KILLS)
+def test_sigkill_may_be_the_host(text):
+    (error,) = read(f"{STEP * 200}{text}\n12 more lines\n")
+    assert (error.line_number, error.diagnosis.candidates) == (201, ("host", "not_oom"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "failed (exitcode: 1) local_rank: 0",
+        "exitcode  : -15 (pid: 137)",
+        "exit code 1370",
+        "early exit 137 of 200 layers",
+        "Sending process 77 closing signal SIGKILL",
+        "REF: and then he was Killed",
+        "hyp 12: killed by the frost",
+        "step 137 loss -9",
+    ],
+)
+def test_other_exits_and_other_uses_of_the_word(text):
+    assert read(text + "\n") == []
+
+
+OOM_KILL = "slurmstepd: error: Detected 1 oom_kill event in StepId=1.0.\n"
+HANDLING = "\nDuring handling of the above exception, another exception occurred:\n\n"
+OWN_WORDS = traceback("too many chunks", "MemoryError", source='raise MemoryError("too many chunks")')
+
+
+@pytest.mark.parametrize(
+    ("log", "expected"),
+    [
+        ("\n".join(KILLS), [("host", "unknown")]),
+        ("Killed\n" + OOM_KILL, [("host", "host")]),
+        (OOM_KILL + "srun: error: node7: task 0: Killed\n", [("host", "host")]),
+        (traceback(FRAGMENTED) + "srun: error: node7: task 1: Killed\n", [("oom", "fragmentation")]),
+        (f"Skipping a batch: {FRAGMENTED}\nKilled\n", [("oom", "fragmentation"), ("host", "unknown")]),
+        (traceback(FRAGMENTED) + HANDLING + OWN_WORDS, [("oom", "fragmentation")]),
+        (traceback(FRAGMENTED) + CHAIN + traceback("CUDA out of memory: use less"), [("oom", "fragmentation")]),
+        (traceback(FRAGMENTED) + CHAIN + traceback("x", "KeyError") + HANDLING + OWN_WORDS, [("oom", "fragmentation")]),
+        (
+            traceback(FRAGMENTED) + HANDLING + traceback("x", "KeyError") + traceback(HOST, "RuntimeError"),
+            [("oom", "fragmentation"), ("host", "host")],
+        ),
+        (OWN_WORDS, [("host", "unknown")]),
+        (traceback("Unable to allocate 9.00 GiB for an array", "MemoryError"), [("host", "host")]),
+    ],
+)
+def test_a_failure_is_reported_without_its_consequences(log, expected):
+    assert [(error.kind.value, error.diagnosis.cause) for error in read(log)] == expected
+
+
+@pytest.mark.parametrize(
+    ("function", "source", "is_growing"),
+    [
+        ("torch_pad_and_concatenate", "result = first.new_full(shape, padding)", True),
+        ("dim_zero_cat", "return torch.cat(x, dim=0)", True),
+        ("evaluate", "logits = torch.cat([logits, new])", True),
+        ("forward", "x = torch.cat([x, skip])", False),
+        ("evaluate", "logits = model(batch)", False),
+    ],
+)
+def test_concatenating_the_outputs_of_an_evaluation_may_be_a_leak(function, source, is_growing):
+    (error,) = read(traceback(FRAGMENTED, source=source).replace("in step", f"in {function}"))
+    assert ("leak" in error.diagnosis.candidates) is is_growing
+    assert ("expandable" in error.diagnosis.remedy) is not is_growing
+
+
+@pytest.mark.parametrize(
+    ("earlier", "is_on"),
+    [
+        ("+ export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", True),
+        ("env: {'PYTORCH_ALLOC_CONF': 'max_split_size_mb:64,expandable_segments:True'}", True),
+        ("[W] expandable_segments: memory mapping failed with OOM on device 0", True),
+        ("PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False", False),
+        (oom(), False),
+    ],
+)
+def test_expandable_segments_are_not_advised_where_the_log_shows_them(earlier, is_on):
+    error = read(f"{earlier}\n{STEP * 500}{LOG}")[-1]
+    assert error.diagnosis.cause == "fragmentation"
+    assert ("expandable" in error.diagnosis.remedy) is not is_on
+
+
+def test_a_rejected_request_keeps_its_size():
+    (error,) = read("CUDA out of memory. Allocation was preemptively rejected. Requested size: 2.00 GiB")
+    assert error.figures.requested_bytes == 2 * GIB
 
 
 def test_the_size_that_wsl_prints_for_a_process_is_no_size():

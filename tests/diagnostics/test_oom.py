@@ -16,6 +16,13 @@ TEXTS = {
         "CUDA error: out of memory" + CUDA_FOOTER,
         "cuda runtime error (2) : out of memory at THCStorage.cu:58",
         "Triton Error [CUDA]: out of memory",
+        "CUDA failed with error out of memory",
+        "CUDA failure 2: out of memory ; GPU=0",
+        "CUDA error (launch.h:40): out of memory",
+        "cuMemAlloc failed: out of memory",
+        "std::bad_alloc: out_of_memory: CUDA error at: resource.hpp:60: cudaErrorMemoryAllocation out of memory",
+        "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 4096 bytes.",
+        "Allocation was preemptively rejected because it would exceed the limit. Requested size: 2.00 GiB",
     ],
     ErrorKind.INDEX_LIMIT: [
         "Expected canUse32BitIndexMath(input) && canUse32BitIndexMath(output) to be true, but got false.",

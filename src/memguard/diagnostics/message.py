@@ -55,7 +55,7 @@ def _figure(*wordings: str) -> tuple[re.Pattern[str], ...]:
 
 _REQUESTED = _figure(
     "ried to allocate (?:more than)? SIZE",
-    "Requested : SIZE",
+    "Requested (?:size)? : SIZE",
     "CUDA calloc (?:async)? SIZE",
     "Unable to allocate SIZE",
     "unable to mmap SIZE",

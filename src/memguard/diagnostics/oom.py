@@ -57,6 +57,7 @@ _ALLOCATION_FAILED = phrase(
     "when calling `? cu(?:blas|blasLt|dnn|solverDn|solverSp|sparse)Create\\(",
     "NVRTC_ERROR_OUT_OF_MEMORY",
     "miopenStatusAllocFailed",
+    "Failed to allocate memory for requested buffer",  # ONNX Runtime, on either side
     "rocblas_status_memory_error",
 )
 
@@ -86,12 +87,25 @@ _WORDINGS = {
         "hipErrorOutOfMemory",
         r"OutOfMemoryError: Out of memory allocating",  # CuPy
         r"cudaSuccess \(2 vs\. 0\) Error: out of memory",  # k2
+        "Allocation was preemptively rejected",
+        "CUDA failed with error out of memory",  # CTranslate2
+        "CUDA failure 2: out of memory",  # ONNX Runtime
+        r"CUDA error \([^)]{1,200}\): out of memory",  # FlashAttention
+        r"(?:cudaMalloc|cuMemAlloc|hipMalloc)\w{0,12} failed: out of memory",
+        r"Error out of memory at line \d",  # bitsandbytes
+        r"Cuda Runtime \(out of memory\)",  # TensorRT
+        "out_of_memory: (?:CUDA|RMM)",
+        r"Can't allocate \d+ bytes on device",  # DALI
+        "Out of memory error on GPU",  # Paddle
+        "RESOURCE_EXHAUSTED: Out of memory",  # JAX
+        "OOM when allocating tensor .{0,200}?GPU",  # TensorFlow
     ),
     ErrorKind.HOST: phrase(
         "DefaultCPUAllocator: (?:can't allocate|not enough) memory",
         r"posix_memalign\(.{0,60}?12 vs 0",
         "Cannot allocate memory",
         "std::bad_alloc",
+        "CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED",
         "MemoryError(?<!OfMemoryError)",
         "is killed by signal: (?:Killed|Bus error)",
         "insufficient shared memory",
@@ -104,7 +118,7 @@ _WORDINGS = {
         "due to the node running low on memory",  # Ray
     ),
     ErrorKind.INDEX_LIMIT: phrase(
-        "canUse32BitIndexMath",
+        r"canUse32BitIndexMath(?:\(\w+\) && [\w:]*?canUse32BitIndexMath)*",
         "can_use_32bit_indexing",
         "fit into 32-bit index math",
         "too large to be indexed with int32",
@@ -194,7 +208,7 @@ def _decide(exception: BaseException | str) -> tuple[ErrorKind, BaseException]:
 
 
 def _chain(exception: BaseException, follows_context: Callable[[Exception], bool]) -> Iterator[Exception]:
-    """``exception`` and all that it leads to, outermost first. An exit or an interrupt ends the trail."""
+    """``exception`` and all that it leads to, outermost first. An exit or an interrupt ends the search."""
     links: list[object] = [exception]
     seen = set()
     for link in links:

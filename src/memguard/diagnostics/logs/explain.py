@@ -1,27 +1,37 @@
 """The errors in a log, each diagnosed and reported once."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import BinaryIO
 
-from memguard.diagnostics.by_message import diagnose_error
+from memguard.diagnostics.by_message import KILLED, RAISED_BY_A_LIBRARY, diagnose_error, while_concatenating
 from memguard.diagnostics.logs.decoding import read_chunks
 from memguard.diagnostics.logs.lines import split_lines
 from memguard.diagnostics.logs.mentions import Mention, find_mentions
 from memguard.diagnostics.logs.passages import find_passages
 from memguard.diagnostics.message import Figures, parse_figures, phrase
 from memguard.diagnostics.oom import ErrorKind, classify
+from memguard.diagnostics.setup import Setup
 from memguard.formats.causes import Diagnosis
 
 # How far a second printing of an error may lie behind the first: past the tracebacks of a node's other ranks.
 _REPEAT_LINES = 2000
 _REPEAT_ERRORS = 64
+# When one rank fails, its launcher kills the others within this many lines.
+_TEARDOWN_LINES = 100
 # A process survives none of these, so all its reports of one are about the same failure.
 _FINAL_KINDS = (ErrorKind.FATAL_OOM, ErrorKind.DEVICE_FAULT)
 # The kernel, the scheduler and the launcher each report a kill in their own words.
 _KILLED = phrase("oom[-_]kill", "OOMKilled", "memory: Kill", r"\d: Out Of Memory")
+_OWN_MEMORY_ERROR = re.compile(r"MemoryError: (?!.*alloc)\S")
+# Outputs of many batches are joined: by transformers' Trainer, by torchmetrics, or by an evaluation loop itself.
+_CONCATENATES = re.compile(
+    r"in (?:nested_concat|torch_pad_and_concatenate|dim_zero_cat)\b"
+    r"|in \w*(?:eval|valid|predict|test|epoch_end)\w*\s*\n.*torch\.(?:cat|concat\w*|[vh]?stack)\("
+)
 
 _classify = lru_cache(maxsize=256)(classify)
 
@@ -47,18 +57,36 @@ class _Failure:
 
     def __init__(self, mention: Mention) -> None:
         wording = "".join(mention.wordings)
-        kind, figures = _classify(wording), parse_figures(mention.text)
+        self.is_sigkill = not wording
+        kind, figures = ErrorKind.HOST if self.is_sigkill else _classify(wording), parse_figures(mention.text)
         if kind in (ErrorKind.OOM, ErrorKind.HOST) and figures.is_request_absurd:
             kind = ErrorKind.BAD_SIZE
         elif kind not in (ErrorKind.OOM, ErrorKind.HOST, ErrorKind.FATAL_OOM):
             figures = Figures()
-        diagnosis = diagnose_error(kind, wording, figures)
+        diagnosis = KILLED if self.is_sigkill else _diagnose(mention, kind, figures)
+        # A launcher's summary repeats the error without all of its traceback, so that is no part of its identity.
+        evidence = diagnosis.evidence
+        if kind is ErrorKind.OOM and "cat" in mention.traceback and _CONCATENATES.search(mention.traceback):
+            diagnosis = while_concatenating(diagnosis)
         self.error = LoggedError(mention.line_number, mention.rank, mention.excerpt, kind, figures, diagnosis)
-        is_one_failure = kind in _FINAL_KINDS or _KILLED.search(wording)
+        is_one_failure = kind in _FINAL_KINDS or self.is_sigkill or _KILLED.search(wording)
         details = None if is_one_failure else figures if figures.requested_bytes else mention.wordings[-1]
-        self.identity = (diagnosis.evidence, details)
+        self.identity = (evidence, details)
         self._styles = {mention.style}
         self._chained = "aboveexception" in mention.text
+        self._is_raised = "Error" in mention.excerpt and "File " in mention.traceback
+        self._adds_nothing = mention.wraps_previous and (
+            kind in (ErrorKind.HOST, ErrorKind.PERHAPS_OOM) or (kind is ErrorKind.OOM and not figures.requested_bytes)
+        )
+
+    def explains(self, other: "_Failure") -> bool:
+        """Whether ``other`` is only a consequence of this failure: an error that wraps it, or a kill."""
+        if other.is_sigkill:
+            lines_later = other.error.line_number - self.error.line_number
+            is_kill = self.is_sigkill or (self.error.kind is ErrorKind.HOST and abs(lines_later) <= _TEARDOWN_LINES)
+            return is_kill or (self._is_raised and 0 <= lines_later <= _TEARDOWN_LINES)
+        is_on_gpu = self.error.kind in (ErrorKind.OOM, ErrorKind.PERHAPS_OOM)
+        return other._adds_nothing and is_on_gpu and self._chained and self.error.rank == other.error.rank
 
     def absorb(self, later: "_Failure") -> bool:
         """Take in ``later`` if it is this failure printed again. A loop that fails alike prints alike each time."""
@@ -74,13 +102,23 @@ class _Failure:
         return True
 
 
+def _diagnose(mention: Mention, kind: ErrorKind, figures: Figures) -> Diagnosis:
+    if mention.wordings == ("MemoryError",) and _OWN_MEMORY_ERROR.search(mention.excerpt):
+        return RAISED_BY_A_LIBRARY
+    setup = Setup(has_expandable_segments=mention.has_expandable_segments)
+    return diagnose_error(kind, "".join(mention.wordings), figures, setup)
+
+
 def _once_each(mentions: Iterable[Mention]) -> Iterator[LoggedError]:
     recent: deque[_Failure] = deque()
     for failure in map(_Failure, mentions):
         horizon = failure.error.line_number - _REPEAT_LINES
         while recent and (len(recent) > _REPEAT_ERRORS or recent[0].error.line_number < horizon):
             yield recent.popleft().error
-        if not _is_repeat(failure, recent):
+        if not (_is_repeat(failure, recent) or any(earlier.explains(failure) for earlier in recent)):
+            # A shell reports the kill before the scheduler gives the reason.
+            if recent and recent[-1].is_sigkill and failure.explains(recent[-1]):
+                recent.pop()
             recent.append(failure)
     yield from (failure.error for failure in recent)
 

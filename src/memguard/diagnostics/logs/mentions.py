@@ -7,7 +7,7 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 
 from memguard.diagnostics.logs.lines import Line
@@ -22,6 +22,7 @@ _LONGEST_MESSAGE = 1500
 _LONGEST_LEAD_IN = 24
 _LONGEST_ASIDE = 200
 _EXCERPT_CHARACTERS = 160
+_TRACEBACK_LINES, _CHAIN_LINES = 12, 300
 
 _FRAME = re.compile(r'File ".*", line \d+, in \S+\s*$')
 # Rich's gutter, its box of local variables (one may hold the error), and IPython's arrow.
@@ -31,6 +32,24 @@ _EXCEPTION = re.compile(r"(?:Error|Exception)(?:: \S|\s*$)")
 _REQUEST = re.compile(r"allocate \d")
 _ADVICE = re.compile(r"(?:avoid|prevent|incaseof|ifyou(?:get|see|hit|encounter|runinto))(?:an?)?\W?$", re.IGNORECASE)
 _RANK_IN_TEXT = re.compile(r"(?<![a-z_])(?:global_)?rank[ :=]{0,2}(\d{1,6})\b|\((\d{1,4})/\d+\) ", re.IGNORECASE)
+# Searched line by line, since it matters where a number ends. A shell gives -9 as 137, and sys.exit as 247.
+_SIGKILL = re.compile(
+    r"""(?:(?i:exit[\ _]?(?:code|status)|(?:exit(?:ed|s)|terminated)\ with\ (?:return\ )?(?:code|status))[\ :="]{1,12}
+        | Exited\ \()(?:-9|137|247)(?!\.?\d)
+      | (?i:(?:terminated|killed|exited|died)\ (?:with|by|on|due\ to)\ signal):?\ (?:9|SIGKILL)\b
+      | Signal\ 9\ \(SIGKILL\)\ received | died\ with\ <Signals\.SIGKILL | SIGKILL\(-9\)
+      | \btasks?\ [\d,-]+:\ Killed                                              # srun
+      | (?:sh:|:\ (?:line\ )?\d+:|^\[\d+\][+-]?)\ +(?:\d+\ +)?[Kk]illed\b       # shells
+      | (?:^|\])\ *Killed(?::\ 9)?\s*$                                          # also at the end of a progress bar
+    """,
+    re.VERBOSE,
+)
+# torch's own messages advise this setting, so it counts only where nothing introduces it as advice.
+_EXPANDABLE = re.compile(
+    r"(?<!setting)(?<!Set)(?<!Use)(?<!\"or)PYTORCH_(?:CUDA_)?ALLOC_CONF"
+    r"[\w=:,.'\"]{1,100}?expandable_segments:True(?!toavoid)"
+    r"|expandable_segments:memorymappingfailed|butunallocated\.Seedocumentation"
+)
 
 
 @dataclass(frozen=True)
@@ -39,37 +58,48 @@ class Mention:
     rank: int | None
     #: How the message begins, to show to the user.
     excerpt: str
-    #: The words by which the error is known, squeezed.
+    #: The words by which the error is known, squeezed. Empty for a report of SIGKILL.
     wordings: tuple[str, ...]
     #: The squeezed text from those words on. It may run past the end of the message, but not into another.
     text: str
     #: How it was printed. A traceback, a logger and a launcher's summary each print the same error their own way.
     style: tuple[object, ...]
+    #: The last lines of its traceback.
+    traceback: str = ""
+    #: Whether it was raised while the writer's previous mention was being handled.
+    wraps_previous: bool = False
+    #: Whether the log has shown so far that expandable segments are on.
+    has_expandable_segments: bool = False
 
 
 def find_mentions(lines: Iterator[Line]) -> Iterator[Mention]:
     """In the order of the log."""
     window = list(islice(lines, _MARGIN_LINES))
-    first = 0
+    first, is_expandable = 0, False
     while first < len(window):
         more = list(islice(lines, _BATCH_LINES))
         window += more
         last = len(window) - _MARGIN_LINES if more else len(window)
-        yield from (mention for index, mention in _read(window) if first <= index < last)
+        found, shows_expandable = _read(window)
+        is_expandable |= shows_expandable
+        for index, mention in found:
+            if first <= index < last:
+                yield replace(mention, has_expandable_segments=True) if is_expandable else mention
         first = min(last, _MARGIN_LINES)
         del window[: last - first]
 
 
-def _read(lines: list[Line]) -> list[tuple[int, Mention]]:
+def _read(lines: list[Line]) -> tuple[list[tuple[int, Mention]], bool]:
+    """The mentions with their indices, and whether these lines show that expandable segments are on."""
     indices_by_writer = defaultdict(list)
     for index, line in enumerate(lines):
         indices_by_writer[line.writer].append(index)
-    found = [
-        (indices[position], mention)
-        for indices in indices_by_writer.values()
-        for position, mention in _ProcessOutput([lines[index] for index in indices]).mentions()
-    ]
-    return sorted(found, key=lambda pair: pair[0])
+    found, is_expandable = [], False
+    for indices in indices_by_writer.values():
+        output = _ProcessOutput([lines[index] for index in indices])
+        found += [(indices[position], mention) for position, mention in (*output.mentions(), *output.kills())]
+        is_expandable |= output.shows_expandable_segments()
+    return sorted(found, key=lambda pair: pair[0]), is_expandable
 
 
 class _ProcessOutput:
@@ -90,17 +120,30 @@ class _ProcessOutput:
             elif not self._is_quoted(match):
                 messages.append([match])
         ends = [message[0].start() for message in messages[1:]] + [len(self._text)]
+        previous_end = 0
         for message, end in zip(messages, ends, strict=False):
-            yield self._mention(message, end)
+            yield self._mention(message, previous_end, end)
+            previous_end = message[-1].end()
+
+    def kills(self) -> Iterator[tuple[int, Mention]]:
+        for position, line in enumerate(self._lines):
+            if (match := _SIGKILL.search(line.text)) and not _LISTING.match(line.text):
+                excerpt = _shorten(line.text[max(match.end() - _EXCERPT_CHARACTERS, 0) :].strip())
+                yield position, Mention(line.number, _rank_of(line, line.text), excerpt, (), "", ())
+
+    def shows_expandable_segments(self) -> bool:
+        return bool(_EXPANDABLE.search(self._text))
 
     def _continues(self, previous: re.Match[str], match: re.Match[str]) -> bool:
         """Whether both belong to one message, as in "CUDA error: CUBLAS_..." or "... (Cannot allocate memory)"."""
         between = self._text[previous.end() : match.start()]
         if match[0] == previous[0] or "Error:" in between:
             return False
-        if previous[0].endswith(":") or between == ":":
-            return len(between) <= _LONGEST_LEAD_IN
-        return between.endswith(("(", "`")) and len(between) <= _LONGEST_ASIDE
+        if (previous[0].endswith(":") or between in (":", ",")) and len(between) <= _LONGEST_LEAD_IN:
+            return True
+        is_same_line = self._position(previous.end() - 1) == self._position(match.start())
+        is_aside = between.endswith(("(", "`")) or match[0].startswith("whencalling")
+        return (is_same_line or is_aside) and len(between) <= _LONGEST_ASIDE
 
     def _is_quoted(self, match: re.Match[str]) -> bool:
         """Whether the words stand in a traceback's source line or in advice, and so report nothing."""
@@ -115,14 +158,17 @@ class _ProcessOutput:
         lead = self._text[max(self._starts[position], match.start() - _LONGEST_LEAD_IN) : match.start()]
         return bool(under_frame or _STATEMENT.match(text) or _ADVICE.search(lead))
 
-    def _mention(self, matches: list[re.Match[str]], end: int) -> tuple[int, Mention]:
+    def _mention(self, matches: list[re.Match[str]], previous_end: int, end: int) -> tuple[int, Mention]:
         start = matches[0].start()
         position = self._position(start)
         line = self._lines[position]
         lead, rest = _cut_before_word(line.text, start - self._starts[position])
-        rank = line.rank
-        if rank is None and (named := _RANK_IN_TEXT.search(lead)):
-            rank = int(named[1] or named[2])
+        rank = _rank_of(line, lead)
+        previous = self._position(previous_end - 1)
+        before = self._lines[max(previous + 1, position - _TRACEBACK_LINES) : position]
+        # Each error of a chain but the last is followed by a sentence about "the above exception".
+        between = self._text[previous_end : self._starts[position]]
+        is_chained = between.count("aboveexception") > between.count("Error:")
         shown = lead + rest if len(lead) < _EXCERPT_CHARACTERS / 2 else rest
         return position, Mention(
             line_number=line.number,
@@ -131,10 +177,18 @@ class _ProcessOutput:
             wordings=tuple(match[0] for match in matches),
             text=self._text[start : min(end, start + _LONGEST_MESSAGE)],
             style=(rank, matches[0][0], self._text.endswith("Error:", 0, start), line.text.startswith("  ")),
+            traceback="\n".join(earlier.text for earlier in before).rpartition("Traceback (most")[2],
+            wraps_previous=is_chained and previous >= 0 and line.number - self._lines[previous].number < _CHAIN_LINES,
         )
 
     def _position(self, offset: int) -> int:
         return bisect_right(self._starts, offset) - 1
+
+
+def _rank_of(line: Line, text: str) -> int | None:
+    if line.rank is None and (named := _RANK_IN_TEXT.search(text)):
+        return int(named[1] or named[2])
+    return line.rank
 
 
 def _cut_before_word(text: str, squeezed_offset: int) -> tuple[str, str]:

@@ -16,11 +16,17 @@ _NEEDLES = (
     b"_ERROR",
     b"CUDNN_",
     b"CUDA calloc",
-    b"by signal",
+    b" signal",
     b"shared memory",
     b"kill event",
     b"bad_alloc",
-    b"OOMKilled",
+    b"illed",
+    b"KILL",
+    b"xit",
+    b"with code",
+    b"32Bit",
+    b"32-bit",
+    b"expandable_seg",
 )
 _BEFORE_BYTES = 1 * KIB
 # Room for a message that is wrapped, coloured and interleaved with those of other ranks.
