@@ -12,7 +12,7 @@ from memguard.diagnostics.ledger import StepRecord
 from memguard.units import format_bytes
 
 _SETTLE_STEPS = 3  # A level is the least over this many steps, or over a round of accumulation, so blips do not count.
-_WARM_UP_STEPS, _REMEMBERED_SHAPES = 20, 500
+_WARM_UP_STEPS, _REMEMBERED_SHAPES = 20, 100
 _LARGE_SHARE, _LEAK_SHARE = 0.05, 0.01  # Of the GPU.
 _FAR_LONGER = 1.5
 
@@ -128,7 +128,7 @@ class _Peaks:
         self._frames = self._tokens = 0
         #: The largest of each term of the memory model, and the terms of the step that needed most.
         self._terms = self._peak_terms = [1] * 6
-        #: Each with whether it ran whole.
+        #: The largest shapes so far, each with whether it ran whole.
         self._shapes: deque[tuple[Signature, bool]] = deque(maxlen=_REMEMBERED_SHAPES)
         self._steps_since_jump = 0
         self._follows_retry = False
@@ -143,8 +143,9 @@ class _Peaks:
             self._steps_since_jump = 0
             if not (is_young or is_on_purpose):
                 yield jump
-        if record.signature is not None:
-            self._shapes.append((record.signature, not record.pieces))
+        shape, is_whole = record.signature, not record.pieces
+        if shape and not any(ran_whole >= is_whole and earlier.covers(shape) for earlier, ran_whole in self._shapes):
+            self._shapes.append((shape, is_whole))
 
         self._allocated_bytes = max(self._allocated_bytes, record.peak_allocated_bytes)
         self._reserved_bytes = max(self._reserved_bytes, record.peak_reserved_bytes)
