@@ -75,7 +75,7 @@ class _Failure:
         self._styles = {mention.style}
         self._chained = "aboveexception" in mention.text
         self._is_raised = "Error" in mention.excerpt and "File " in mention.traceback
-        self._adds_nothing = mention.wraps_previous and (
+        self.is_wrapper = mention.wraps_previous and (
             kind in (ErrorKind.HOST, ErrorKind.PERHAPS_OOM) or (kind is ErrorKind.OOM and not figures.requested_bytes)
         )
 
@@ -86,7 +86,7 @@ class _Failure:
             is_kill = self.is_sigkill or (self.error.kind is ErrorKind.HOST and abs(lines_later) <= _TEARDOWN_LINES)
             return is_kill or (self._is_raised and 0 <= lines_later <= _TEARDOWN_LINES)
         is_on_gpu = self.error.kind in (ErrorKind.OOM, ErrorKind.PERHAPS_OOM)
-        return other._adds_nothing and is_on_gpu and self._chained and self.error.rank == other.error.rank
+        return other.is_wrapper and is_on_gpu and self._chained and self.error.rank == other.error.rank
 
     def absorb(self, later: "_Failure") -> bool:
         """Take in ``later`` if it is this failure printed again. A loop that fails alike prints alike each time."""
@@ -115,7 +115,8 @@ def _once_each(mentions: Iterable[Mention]) -> Iterator[LoggedError]:
         horizon = failure.error.line_number - _REPEAT_LINES
         while recent and (len(recent) > _REPEAT_ERRORS or recent[0].error.line_number < horizon):
             yield recent.popleft().error
-        if not (_is_repeat(failure, recent) or any(earlier.explains(failure) for earlier in recent)):
+        may_follow = failure.is_sigkill or failure.is_wrapper
+        if not (_is_repeat(failure, recent) or (may_follow and any(earlier.explains(failure) for earlier in recent))):
             # A shell reports the kill before the scheduler gives the reason.
             if recent and recent[-1].is_sigkill and failure.explains(recent[-1]):
                 recent.pop()

@@ -126,6 +126,8 @@ class _ProcessOutput:
             previous_end = message[-1].end()
 
     def kills(self) -> Iterator[tuple[int, Mention]]:
+        if not any(word in self._text for word in ("illed", "KILL", "ignal", "xit", "XIT", "withcode")):
+            return  # The pattern is slow, and most logs have none of these.
         for position, line in enumerate(self._lines):
             if (match := _SIGKILL.search(line.text)) and not _LISTING.match(line.text):
                 excerpt = _shorten(line.text[max(match.end() - _EXCERPT_CHARACTERS, 0) :].strip())
