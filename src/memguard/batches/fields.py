@@ -81,6 +81,7 @@ class Fields:
             self._add_ragged(path, node, PaddedData(node))
         elif node_kind is Kind.SEQUENCE and path and _is_uniform(node):
             if not str(path[-1]).startswith(BOOKKEEPING_PREFIX):
+                self._check_dense(path, *tensors_in(node))
                 self._undecided.append((path, node))
         elif node_kind is Kind.OBJECT and path and not tensors_in(node):
             self._foreign.append((path, node))
@@ -93,9 +94,12 @@ class Fields:
         for key, child in children(node):
             self._add((*path, key), child)
 
-    def _add_tensor(self, path: Path, value: Any, tensor: Tensor) -> None:
-        if tensor.is_nested or tensor.layout is not torch.strided:
+    def _check_dense(self, path: Path, *tensors: Tensor) -> None:
+        if any(tensor.is_nested or tensor.layout is not torch.strided for tensor in tensors):
             raise unknown_layout(self.batch, f"{spell(path)} is a nested or sparse tensor")
+
+    def _add_tensor(self, path: Path, value: Any, tensor: Tensor) -> None:
+        self._check_dense(path, tensor)
         if tensor.ndim:
             self.arrays.append(Field(path, value, tensor))
         else:
@@ -107,8 +111,8 @@ class Fields:
     def _add_leaf(self, path: Path, leaf: Any) -> None:
         if isinstance(leaf, int | np.integer):
             self.numbers[path] = leaf
-        elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
-            self._add_tensor(path, leaf, torch.from_numpy(np.require(leaf, requirements=["C", "W"])))
+        elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc" and leaf.dtype.char not in "gG":
+            self._add_tensor(path, leaf, torch.from_numpy(np.require(leaf, leaf.dtype.newbyteorder("="), ["C", "W"])))
         elif (isinstance(leaf, np.ndarray) and leaf.ndim) or is_cut_set(leaf):
             self._undecided.append((path, leaf))
         elif leaf is not None and not isinstance(leaf, str | bytes | float):

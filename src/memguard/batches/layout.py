@@ -55,6 +55,6 @@ def unknown_layout(batch: Any, reason: str) -> UnknownLayoutError:
     return UnknownLayoutError(
         f"memguard cannot tell how this batch is laid out: {reason}.\n"
         f"  The batch: {outline(batch)}\n"
-        "  Give MemGuard signature_fn= and split_fn=, where signature_fn(batch) returns a Signature and "
+        "  Give the guard signature_fn= and split_fn=, where signature_fn(batch) returns a Signature and "
         "split_fn(batch, pieces) returns a list of batches, or describe the layout with memguard.register_layout."
     )

@@ -42,6 +42,8 @@ class Listed(Ragged):
 
     @staticmethod
     def accepts(items: Sequence[Any]) -> bool:
+        if not len(items):
+            return False
         if all(isinstance(item, Tensor | np.ndarray) and item.ndim for item in items):
             return True
         return all(isinstance(item, list) and (not item or isinstance(item[0], int)) for item in items)

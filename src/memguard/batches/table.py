@@ -105,7 +105,8 @@ class Table:
                 piece = (
                     self._take_flat(field, rows) if field in axes.flat else self._take_padded(field, rows, trims_start)
                 )
-                values[field.path] = piece.numpy() if isinstance(field.value, np.ndarray) else piece
+                is_array = isinstance(field.value, np.ndarray)
+                values[field.path] = piece.numpy().astype(field.value.dtype, copy=False) if is_array else piece
         return self._fields.replace(values)
 
     @cached_property
