@@ -79,12 +79,12 @@ def assert_takes(collate, examples, rows):
     reader = reader_of(batch)
     for tensor in tensors_in(reader.take(rows[::-1])):
         tensor.detach().zero_()
-    piece = reader.take(rows)
-    assert_same(piece, take(batch, rows))
-    assert_same(piece, collate([examples[row] for row in rows]))
+    microbatch = reader.take(rows)
+    assert_same(microbatch, take(batch, rows))
+    assert_same(microbatch, collate([examples[row] for row in rows]))
     assert_same(batch, collate(examples))
     storages = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(batch) if tensor.numel()}
-    assert all(t.is_contiguous() and t.untyped_storage().data_ptr() not in storages for t in tensors_in(piece))
+    assert all(t.is_contiguous() and t.untyped_storage().data_ptr() not in storages for t in tensors_in(microbatch))
     # A cycle in the reader would keep the batch on the device until the next garbage collection.
     freed = weakref.ref(reader)
     del reader

@@ -69,8 +69,8 @@ def test_lengths_named_after_a_list_do_not_trim_a_tensor():
 
 
 def test_lengths_may_be_a_list():
-    piece = take({"xs": noise(3, 12, 5), "lengths": [12, 8, 6]}, [2, 1])
-    assert (piece["xs"].shape, piece["lengths"]) == ((2, 8, 5), [6, 8])
+    microbatch = take({"xs": noise(3, 12, 5), "lengths": [12, 8, 6]}, [2, 1])
+    assert (microbatch["xs"].shape, microbatch["lengths"]) == ((2, 8, 5), [6, 8])
 
 
 def test_relative_lengths_outside_speechbrain_keep_their_tensor_whole():
@@ -81,9 +81,9 @@ def test_relative_lengths_outside_speechbrain_keep_their_tensor_whole():
 
 def test_an_object_without_tensors_is_split_if_it_has_rows():
     batch = {"x": noise(3, 4), "meta": SimpleNamespace(ids=["a", "b", "c"]), "config": SimpleNamespace(beam=4)}
-    piece = take(batch, [2, 0])
-    assert piece["meta"].ids == ["c", "a"]
-    assert piece["config"] is batch["config"]
+    microbatch = take(batch, [2, 0])
+    assert microbatch["meta"].ids == ["c", "a"]
+    assert microbatch["config"] is batch["config"]
 
 
 def test_lengths_in_another_unit_trim_nothing():
@@ -192,12 +192,12 @@ def test_numbers_about_the_whole_batch_are_recomputed():
     assert_takes(collate, utterances([(20, 7), (9, 4), (12, 2)]), [1, 2])
 
 
-def test_pieces_of_a_tensor_that_requires_grad_are_leaves_that_do_too():
+def test_microbatches_of_a_tensor_that_requires_grad_are_leaves_that_do_too():
     batch = {"x": noise(2, 5).requires_grad_(), "x_lens": torch.tensor([5, 2])}
     with torch.no_grad():
-        piece = take(batch, [1])["x"]
-    assert piece.requires_grad
-    assert piece.is_leaf
+        microbatch = take(batch, [1])["x"]
+    assert microbatch.requires_grad
+    assert microbatch.is_leaf
 
 
 @pytest.mark.parametrize(
@@ -244,14 +244,17 @@ def test_a_batch_that_cannot_be_split_may_still_be_measured():
 def test_an_axis_that_a_shared_tensor_lies_along_stays_whole():
     mask = (torch.arange(9) < torch.tensor([9, 7, 4, 3])[:, None]).long()
     batch = {"input_ids": 5 * mask, "attention_mask": mask, "position_ids": torch.arange(9)[None]}
-    assert [{tensor.shape[1] for tensor in piece.values()} for piece in split_batch(batch, 2)] == [{9}, {9}]
+    assert [{tensor.shape[1] for tensor in microbatch.values()} for microbatch in split_batch(batch, 2)] == [{9}, {9}]
 
 
 def test_subsampled_lengths_that_equal_the_number_of_features_do_not_cut_them():
     frames, tokens = torch.tensor([160, 150, 120, 100]), torch.tensor([9, 7, 5, 4])
     features = torch.randn(4, 160, 80) * (torch.arange(160) < frames[:, None])[..., None]
     targets = 3 * (torch.arange(9) < tokens[:, None])
-    assert [piece[0].shape[2] for piece in split_batch((features, targets, frames // 2, tokens), 2)] == [80, 80]
+    assert [microbatch[0].shape[2] for microbatch in split_batch((features, targets, frames // 2, tokens), 2)] == [
+        80,
+        80,
+    ]
 
 
 @pytest.mark.parametrize("pad", [0, 1, -1, 50256])

@@ -82,11 +82,13 @@ def test_seq2seq():
 @given(case=utterances_and_rows())
 def test_seq2seq_loses_no_token_when_sizes_coincide(case):
     examples, rows = case
-    piece = take(collate_seq2seq(examples), rows)
-    assert piece["labels"].shape == piece["decoder_input_ids"].shape
+    microbatch = take(collate_seq2seq(examples), rows)
+    assert microbatch["labels"].shape == microbatch["decoder_input_ids"].shape
     for place, row in enumerate(rows):
-        assert_same(piece["input_ids"][place][piece["attention_mask"][place] == 1], examples[row].audio.long())
-        assert_same(piece["labels"][place][piece["labels"][place] != -100], examples[row].tokens)
+        assert_same(
+            microbatch["input_ids"][place][microbatch["attention_mask"][place] == 1], examples[row].audio.long()
+        )
+        assert_same(microbatch["labels"][place][microbatch["labels"][place] != -100], examples[row].tokens)
 
 
 def collate_speech(extractor, examples, **options):
@@ -105,18 +107,22 @@ def test_wav2vec2_with_a_mask():
 
 def test_wav2vec2_without_a_mask_keeps_the_padding_that_the_model_hears():
     batch = collate_speech(transformers.Wav2Vec2FeatureExtractor(), utterances(SIZES), padding=True)
-    piece = take(batch, [0, 3])
-    assert_same(dict(piece), {"input_values": batch["input_values"][[0, 3]], "labels": batch["labels"][[0, 3], :5]})
+    microbatch = take(batch, [0, 3])
+    assert_same(
+        dict(microbatch), {"input_values": batch["input_values"][[0, 3]], "labels": batch["labels"][[0, 3], :5]}
+    )
 
 
 @pytest.mark.parametrize("with_mask", [False, True])
 def test_whisper_stays_thirty_seconds_long(with_mask):
     examples = utterances([(1600, 4), (3200, 2)])
     batch = collate_speech(transformers.WhisperFeatureExtractor(), examples, return_attention_mask=with_mask)
-    piece = take(batch, [1])
+    microbatch = take(batch, [1])
     assert str(signature_of(batch)) == "2 x 3000 frames x 4 tokens"
     assert [e.frames for e in examples_of(batch)] == ([10, 20] if with_mask else [3000, 3000])
-    assert_same(dict(piece), {key: value[1:, :2] if key == "labels" else value[1:] for key, value in batch.items()})
+    assert_same(
+        dict(microbatch), {key: value[1:, :2] if key == "labels" else value[1:] for key, value in batch.items()}
+    )
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_token_ids_count_in_place_of_characters(cuts, extend):
 
 def test_inputs_are_trimmed_although_augmentation_filled_the_padding(cuts):
     batch = collate_features(cuts, input_transforms=[lambda x, **_: x + torch.rand_like(x)])
-    assert [piece["inputs"].shape for piece in split_batch(batch, 2)] == [(2, 100, 80), (2, 30, 80)]
+    assert [microbatch["inputs"].shape for microbatch in split_batch(batch, 2)] == [(2, 100, 80), (2, 30, 80)]
 
 
 @pytest.mark.parametrize(
@@ -96,16 +96,16 @@ def test_concatenated_cuts_keep_their_supervisions(cuts, extend, tokens):
     ]
     assert signature_of(batch) == Signature(2, 100, tokens[1])
     for row in range(2):
-        piece = take(batch, [row])
-        assert_same(piece, extend(collate_features(piece["supervisions"]["cut"][:1])))
+        microbatch = take(batch, [row])
+        assert_same(microbatch, extend(collate_features(microbatch["supervisions"]["cut"][:1])))
 
 
 def test_a_row_without_supervisions(cuts):
     batch = collate_audio([cuts[0], cuts[1].drop_supervisions(), cuts[2]])
-    piece = take(batch, [1])
+    microbatch = take(batch, [1])
     assert [example.segments for example in examples_of(batch)] == [1, 0, 1]
-    assert_same(piece["inputs"], batch["inputs"][1:2])
-    assert piece["supervisions"]["text"] == []
+    assert_same(microbatch["inputs"], batch["inputs"][1:2])
+    assert microbatch["supervisions"]["text"] == []
     assert take(batch, [1, 2])["supervisions"]["sequence_idx"].tolist() == [1]
 
 

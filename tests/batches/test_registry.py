@@ -58,7 +58,7 @@ def test_an_unknown_layout_is_described_without_its_contents():
 
 
 @pytest.mark.parametrize("pieces", [0, -1, 1.5, "2", True, None])
-def test_bad_numbers_of_pieces(pieces):
+def test_bad_numbers_of_microbatches(pieces):
     with pytest.raises(ValueError, match="Give a whole number, 1 or more"):
         split_batch(torch.zeros(4, 3), pieces)
 

@@ -9,7 +9,7 @@ from benchmarks.lengths import draw_lengths
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import COST_SCALE, Ceiling, Plan
 from memguard.sampling import packer
-from memguard.sampling.groups import group_edges
+from memguard.sampling.packer import group_edges
 
 FRAMES, TOKENS = draw_lengths("ami", count=20_000).T
 EDGES = Buckets.estimate(list(zip(FRAMES.tolist(), TOKENS.tolist(), strict=True)), 10).edges

@@ -30,7 +30,7 @@ def open_stream(sizes, plan, *, world_size=1, rank=0, epoch=0, buffer_size=50, s
     settings = replace(settings, buffer_size=buffer_size, world_size=world_size, rank=rank)
     return Stream(
         range(len(sizes)),
-        SimpleNamespace(measure=sizes.__getitem__, name=str, mark=str),
+        SimpleNamespace(measure=sizes.__getitem__, name=str, fingerprint=str),
         settings,
         plan,
         epoch,

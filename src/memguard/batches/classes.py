@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from memguard.batches.containers import with_attributes
-from memguard.batches.speechbrain import BATCH_SIZE_ATTRIBUTE
+from memguard.batches.ragged import BATCH_SIZE_ATTRIBUTE
 
 _TRANSFORMERS_MAPPINGS = ("BatchEncoding", "BatchFeature")
 _PADDED_BATCH = "speechbrain.dataio.batch:PaddedBatch"
@@ -66,14 +66,14 @@ def instance(name: str, values: dict[str, Any]) -> Any:
     known = cls is SimpleNamespace or name == _PADDED_BATCH or dataclasses.is_dataclass(cls)
     if not all(isinstance(key, str) for key in values):
         raise TypeError(f"the attributes of a {name} are not named by strings")
-    if cls is None or not known or issubclass(cls, tuple) or not _is_inert(cls, values):
+    if cls is None or not known or issubclass(cls, tuple) or not _runs_no_code(cls, values):
         cls = StandIn
     return with_attributes(cls, values)
 
 
 def named_tuple(name: str, values: dict[str, Any]) -> Any:
     cls = _loaded_class(name)
-    if cls and issubclass(cls, tuple) and getattr(cls, "_fields", None) == tuple(values) and _is_inert(cls, values):
+    if cls and issubclass(cls, tuple) and getattr(cls, "_fields", None) == tuple(values) and _runs_no_code(cls, values):
         return tuple.__new__(cls, values.values())
     return namedtuple("StandIn", list(values), rename=True)._make(values.values())  # type: ignore[attr-defined]
 
@@ -107,7 +107,7 @@ def _loaded_class(name: str) -> type | None:
     return found if isinstance(found, type) else None
 
 
-def _is_inert(cls: type, values: dict[str, Any]) -> bool:
+def _runs_no_code(cls: type, values: dict[str, Any]) -> bool:
     """Whether making and dropping an instance runs none of the class's code, and leaves its methods as they are."""
     runs_code = hasattr(cls, "__del__") or (inspect.isfunction(cls.__new__) and not issubclass(cls, tuple))
     return not runs_code and not any(inspect.isfunction(inspect.getattr_static(cls, key, None)) for key in values)

@@ -88,10 +88,10 @@ def sequence_like(node: Any, items: Iterable[Any]) -> Any:
         return list(items)
     if isinstance(node, tuple):
         return tuple.__new__(type(node), items)
-    twin = copy.copy(node)
-    twin.clear()
-    twin.extend(items)
-    return twin
+    copied = copy.copy(node)
+    copied.clear()
+    copied.extend(items)
+    return copied
 
 
 def with_attributes(cls: Any, values: Mapping[str, Any]) -> Any:
@@ -115,14 +115,14 @@ def _rebuild_mapping(node: Any, values: dict[Any, Any]) -> Any:
     if isinstance(node, UserDict):
         return with_attributes(type(node), {**state, "data": values})
     # Dicts with attribute access often keep each item a second time, as an attribute.
-    twin = with_attributes(type(node), {name: values.get(name, value) for name, value in state.items()})
+    copied = with_attributes(type(node), {name: values.get(name, value) for name, value in state.items()})
     if isinstance(node, defaultdict):
-        twin.default_factory = node.default_factory
+        copied.default_factory = node.default_factory
     if state and vars(node) is node:
-        twin.__dict__ = twin
+        copied.__dict__ = copied
     for key, value in values.items():
-        twin[key] = value
-    return twin
+        copied[key] = value
+    return copied
 
 
 def _find_slots(cls: type) -> tuple[str, ...]:

@@ -5,23 +5,22 @@ from typing import Any
 
 from torch import Tensor
 
-from memguard.batches.padded import PaddedLayout
-from memguard.batches.rulers import Span, bounds_of
-from memguard.batches.table import Table
+from memguard.batches.lengths import Span, bounds_of
+from memguard.batches.padded import PaddedLayout, PaddedReader
 
 
 class FairseqLayout(PaddedLayout):
     def matches(self, batch: Any) -> bool:
         return isinstance(batch, Mapping) and isinstance(batch.get("net_input"), Mapping)
 
-    def reader(self, batch: Any) -> Table:
+    def reader(self, batch: Any) -> PaddedReader:
         span = _target_span(batch)
         if span is None:
-            return Table(batch)
+            return PaddedReader(batch)
         known: dict[tuple[str, ...], Span] = {("target",): span}
         if getattr(batch["net_input"].get("prev_output_tokens"), "shape", None) == batch["target"].shape:
             known["net_input", "prev_output_tokens"] = span
-        return Table(batch, known=known)
+        return PaddedReader(batch, known=known)
 
 
 def _target_span(batch: Any) -> Span | None:

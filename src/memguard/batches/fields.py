@@ -10,10 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from memguard.batches.containers import Kind, children, kind, rebuild
 from memguard.batches.layout import unknown_layout
-from memguard.batches.names import Name, Path, name_of, spell
-from memguard.batches.packed import Packed
-from memguard.batches.ragged import Listed, Ragged, is_cut_set
-from memguard.batches.speechbrain import BOOKKEEPING_PREFIX, PaddedData
+from memguard.batches.names import Name, Path, format_path, name_of
+from memguard.batches.ragged import BOOKKEEPING_PREFIX, Listed, Packed, PaddedData, Ragged, is_cut_set
 from memguard.batches.tensors import copy_batch, holds_only_leaves, tensors_in
 
 _MAX_DEPTH = 16
@@ -48,18 +46,18 @@ class Fields:
         self.lists: dict[Path, Any] = {}
         self.numbers: dict[Path, Any] = {}
         #: Why the batch can be measured but not split.
-        self.doubts: list[str] = []
+        self.ambiguities: list[str] = []
         self._undecided: list[tuple[Path, Any]] = []
-        self._foreign: list[tuple[Path, Any]] = []
+        self._objects: list[tuple[Path, Any]] = []
         self._add((), batch)
         if size is None and not self.arrays:
-            self._settle_lists_alone()
+            self._classify_lists_without_tensors()
         self.size = self._count_rows() if size is None else size
-        while self._undecided or self._foreign:
+        while self._undecided or self._objects:
             if self._undecided:
-                self._settle_list(*self._undecided.pop(0))
+                self._classify_list(*self._undecided.pop(0))
             else:
-                self._settle_foreign(*self._foreign.pop(0))
+                self._classify_object(*self._objects.pop(0))
 
     def names(self) -> list[Name]:
         return [*(field.name for field in self.arrays), *map(name_of, self.lists)]
@@ -84,7 +82,7 @@ class Fields:
                 self._check_dense(path, *tensors_in(node))
                 self._undecided.append((path, node))
         elif node_kind is Kind.OBJECT and path and not tensors_in(node):
-            self._foreign.append((path, node))
+            self._objects.append((path, node))
         else:
             self._open(path, node)
 
@@ -96,7 +94,7 @@ class Fields:
 
     def _check_dense(self, path: Path, *tensors: Tensor) -> None:
         if any(tensor.is_nested or tensor.layout is not torch.strided for tensor in tensors):
-            raise unknown_layout(self.batch, f"{spell(path)} is a nested or sparse tensor")
+            raise unknown_layout(self.batch, f"{format_path(path)} is a nested or sparse tensor")
 
     def _add_tensor(self, path: Path, value: Any, tensor: Tensor) -> None:
         self._check_dense(path, tensor)
@@ -116,9 +114,9 @@ class Fields:
         elif (isinstance(leaf, np.ndarray) and leaf.ndim) or is_cut_set(leaf):
             self._undecided.append((path, leaf))
         elif leaf is not None and not isinstance(leaf, str | bytes | float):
-            self._foreign.append((path, leaf))
+            self._objects.append((path, leaf))
 
-    def _settle_lists_alone(self) -> None:
+    def _classify_lists_without_tensors(self) -> None:
         """With no tensor outside lists, tensors that agree on their first axis are fields and others are rows."""
         pending, self._undecided = self._undecided, []
         for path, items in pending:
@@ -130,12 +128,12 @@ class Fields:
             else:
                 self._undecided.append((path, items))
 
-    def _settle_list(self, path: Path, items: Any) -> None:
+    def _classify_list(self, path: Path, items: Any) -> None:
         if len(items) != self.size:
             if kind(items) is Kind.SEQUENCE and not holds_only_leaves(items):
                 self._open(path, items)
         elif self.size > 1 and all(_has_rows(item, self.size) for item in items):
-            self.doubts.append(f"the items of {spell(path)} could be its rows, or each hold all rows")
+            self.ambiguities.append(f"the items of {format_path(path)} could be its rows, or each hold all rows")
         elif (name_of(path).is_length or not name_of(path).words) and all(map(_is_count, items)):
             self._add_tensor(path, items, torch.tensor(items))
         elif Listed.accepts(items):
@@ -143,23 +141,25 @@ class Fields:
         else:
             self.lists[path] = items
 
-    def _settle_foreign(self, path: Path, node: Any) -> None:
+    def _classify_object(self, path: Path, node: Any) -> None:
         """An object without tensors, such as a config, is shared by all rows unless it seems to have rows itself."""
         if any(isinstance(value, list | tuple) and len(value) == self.size for _, value in children(node)):
             self._open(path, node)
         elif self.size > 1 and not isinstance(node, Mapping) and _length(node) == self.size:
-            self.doubts.append(f"{spell(path)} is a {type(node).__name__}, which memguard cannot take rows from")
+            self.ambiguities.append(
+                f"{format_path(path)} is a {type(node).__name__}, which memguard cannot take rows from"
+            )
 
     def _count_rows(self) -> int:
         if not self.arrays:
             raise unknown_layout(self.batch, "it holds no tensor with a batch axis")
         sizes = {field.shape[0] for field in self.arrays}
-        size = sizes.pop() if len(sizes) == 1 else self._vote()
+        size = sizes.pop() if len(sizes) == 1 else self._likeliest_size()
         if size == 0:
             raise unknown_layout(self.batch, "it is empty")
         return size
 
-    def _vote(self) -> int:
+    def _likeliest_size(self) -> int:
         """Where first axes differ, some field is time-major, flat or shared, and only lengths can tell which."""
         if ragged := [field.shape[0] for field in self.arrays if field.is_ragged]:
             return ragged[0]

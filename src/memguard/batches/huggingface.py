@@ -10,11 +10,10 @@ from torch import Tensor
 
 from memguard.batches.containers import rebuild
 from memguard.batches.layout import Layout
-from memguard.batches.padded import PaddedLayout
+from memguard.batches.padded import PaddedLayout, PaddedReader
 from memguard.batches.ragged import take_items
 from memguard.batches.roles import IGNORED_LABEL
 from memguard.batches.signature import Example, Signature
-from memguard.batches.table import Table
 
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k")
 _LONGEST = ("max_length_q", "max_length_k")
@@ -26,16 +25,16 @@ class EncodingLayout(PaddedLayout):
     def matches(self, batch: Any) -> bool:
         return isinstance(batch, UserDict) and bool(vars(batch).get("_encodings"))
 
-    def reader(self, batch: Any) -> Table:
-        return _EncodingTable(batch)
+    def reader(self, batch: Any) -> PaddedReader:
+        return _EncodingReader(batch)
 
 
-class _EncodingTable(Table):
+class _EncodingReader(PaddedReader):
     def take(self, rows: Sequence[int], *, trims_start: bool = True) -> Any:
-        piece = super().take(rows, trims_start=trims_start)
+        microbatch = super().take(rows, trims_start=trims_start)
         # The public `encodings` has no setter.
-        piece._encodings = take_items(self._fields.batch.encodings, rows)
-        return piece
+        microbatch._encodings = take_items(self._fields.batch.encodings, rows)
+        return microbatch
 
 
 class FlattenedLayout(Layout):
@@ -63,20 +62,20 @@ class FlattenedLayout(Layout):
     def take(self, batch: Any, rows: Sequence[int]) -> Any:
         every, shape = _lengths(batch), batch["input_ids"].shape
         lengths = [every[row] for row in rows]
-        piece = {}
+        microbatch = {}
         for key, value in batch.items():
             if key in _BOUNDARIES:
-                piece[key] = value.new_tensor([0, *accumulate(lengths)])
+                microbatch[key] = value.new_tensor([0, *accumulate(lengths)])
             elif key in _LONGEST:
-                piece[key] = value.new_tensor(max(lengths)) if isinstance(value, Tensor) else max(lengths)
+                microbatch[key] = value.new_tensor(max(lengths)) if isinstance(value, Tensor) else max(lengths)
             elif key == "seq_idx":
-                piece[key] = value.new_tensor([[row for row, length in enumerate(lengths) for _ in range(length)]])
+                microbatch[key] = value.new_tensor([[row for row, length in enumerate(lengths) for _ in range(length)]])
             elif isinstance(value, Tensor) and value.shape[:2] == shape:
                 parts = value.detach().split(every, dim=1)
-                piece[key] = torch.cat([parts[row] for row in rows], dim=1).requires_grad_(value.requires_grad)
-        rest = {key: value for key, value in batch.items() if key not in piece}
-        piece.update(Table(rest, size=len(every), has_input=False).take(rows))
-        return rebuild(batch, {key: piece[key] for key in batch})
+                microbatch[key] = torch.cat([parts[row] for row in rows], dim=1).requires_grad_(value.requires_grad)
+        rest = {key: value for key, value in batch.items() if key not in microbatch}
+        microbatch.update(PaddedReader(rest, size=len(every), has_input=False).take(rows))
+        return rebuild(batch, {key: microbatch[key] for key in batch})
 
 
 def _lengths(batch: Any) -> list[int]:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from memguard.batches.containers import rebuild
 from memguard.batches.layout import Reader, ReadingLayout, unknown_layout
+from memguard.batches.lengths import Span
+from memguard.batches.padded import PaddedReader
 from memguard.batches.ragged import sent_to, take_rows
-from memguard.batches.rulers import Span
 from memguard.batches.signature import Example, Signature
-from memguard.batches.table import Table
 
 _INTERVALS = {"frames": ("start_frame", "num_frames"), "samples": ("start_sample", "num_samples")}
 _POSITIONS = frozenset({"sequence_idx", *_INTERVALS["frames"], *_INTERVALS["samples"]})
@@ -71,25 +71,25 @@ class _K2Reader:
         batch, supervisions = self._batch, self._batch["supervisions"]
         kept = [np.flatnonzero(self._owners == row).tolist() for row in rows]
         chosen = [index for indices in kept for index in indices]
-        piece = self._row_table.take(rows)
+        microbatch = self._row_reader.take(rows)
         if self._by_supervision:
-            piece.update(self._supervision_table.take(chosen))
+            microbatch.update(self._supervision_reader.take(chosen))
 
-        taken = piece["supervisions"]
+        taken = microbatch["supervisions"]
         taken.update({key: take_rows(supervisions[key], chosen) for key in _POSITIONS & supervisions.keys()})
         new_owners, old = [row for row, indices in enumerate(kept) for _ in indices], supervisions["sequence_idx"]
         taken["sequence_idx"] = sent_to(old.device, new_owners, old.dtype)
-        piece["supervisions"] = rebuild(supervisions, {key: taken[key] for key in supervisions})
-        return rebuild(batch, {key: piece[key] for key in batch})
+        microbatch["supervisions"] = rebuild(supervisions, {key: taken[key] for key in supervisions})
+        return rebuild(batch, {key: microbatch[key] for key in batch})
 
     @cached_property
-    def _row_table(self) -> Table:
+    def _row_reader(self) -> PaddedReader:
         known = {("inputs",): Span.from_start(_time_axis(self._batch), self._ends)}
-        return Table(self._by_row, size=self._size, known=known)
+        return PaddedReader(self._by_row, size=self._size, known=known)
 
     @cached_property
-    def _supervision_table(self) -> Table:
-        return Table(self._by_supervision, size=len(self._owners), has_input=False)
+    def _supervision_reader(self) -> PaddedReader:
+        return PaddedReader(self._by_supervision, size=len(self._owners), has_input=False)
 
 
 def _unit(supervisions: Mapping[str, Any]) -> str:
@@ -137,10 +137,10 @@ def _count(value: Any) -> int | None:
     return len(value) if isinstance(value, list | tuple) or getattr(value, "shape", None) else None
 
 
-def _annotations(fields: Mapping[str, Any], size: int) -> Table:
+def _annotations(fields: Mapping[str, Any], size: int) -> PaddedReader:
     """What a batch says about its inputs, without what could be mistaken for tokens."""
     rest = {key: value for key, value in fields.items() if key != "inputs"}
     if "supervisions" in rest:
         hidden = _POSITIONS | _ALIGNMENTS
         rest["supervisions"] = {key: value for key, value in rest["supervisions"].items() if key not in hidden}
-    return Table(rest, size=size, has_input=False)
+    return PaddedReader(rest, size=size, has_input=False)

@@ -39,7 +39,7 @@ class Reader(Protocol):
 
 
 class ReadingLayout(Layout):
-    """A layout that has to read a batch's values, which takes time and waits for the device."""
+    """A layout that has to read a batch's values, which takes time and waits for the GPU."""
 
     @abstractmethod
     def reader(self, batch: Any) -> Reader: ...

@@ -69,6 +69,6 @@ def _words(key: str) -> frozenset[str]:
     return frozenset(_SYNONYMS.get(word, word) for word in words)
 
 
-def spell(path: Path) -> str:
+def format_path(path: Path) -> str:
     """``path`` for a message."""
     return "batch" + "".join(f"[{key!r}]" for key in path)

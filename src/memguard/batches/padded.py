@@ -1,20 +1,246 @@
-"""Tuples, lists, dicts and objects of padded tensors: NeMo's, SpeechBrain's and most people's own."""
+"""Any nesting of padded tensors, length vectors, masks and per-row lists: NeMo's, SpeechBrain's and most batches."""
 
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
-from memguard.batches.layout import ReadingLayout
-from memguard.batches.signature import Signature
-from memguard.batches.table import Table
+import numpy as np
+import torch
+from torch import Tensor
+
+from memguard.batches.fields import Field, Fields
+from memguard.batches.layout import ReadingLayout, unknown_layout
+from memguard.batches.lengths import Axes, LengthHint, Span, bounds_of, find_axes, is_mask, length_hints_in
+from memguard.batches.names import Path, format_path, name_of
+from memguard.batches.ragged import BATCH_SIZE_ATTRIBUTE, is_cut_set, take_items, take_rows
+from memguard.batches.roles import IGNORED_LABEL, USUAL_FEATURE_SIZES, is_causal, likely_time_axis, main_input, unit_of
+from memguard.batches.signature import Example, Signature
+from memguard.batches.spans import find_spans
+from memguard.errors import UnknownLayoutError
+
+_BATCH_SIZE_NAMES = ({"batch", "size"}, {"bsz"}, {"num", "sentence"}, {"num", "example"}, {"num", "utterance"})
+
+
+class PaddedReader:
+    """One batch. A layout that knows more passes the number of rows, or the ``known`` spans of some tensors.
+
+    With ``has_input=False`` the batch holds only what goes with an input that is kept elsewhere.
+    """
+
+    def __init__(
+        self, batch: Any, *, size: int | None = None, known: Mapping[Path, Span] | None = None, has_input: bool = True
+    ) -> None:
+        self._fields = fields = Fields(batch, size)
+        self._known = known or {}
+        self.size = fields.size
+        sequences = [
+            field
+            for field in fields.arrays
+            if (len(field.shape) > 1 or field.shape[0] != self.size)
+            and not (field.is_companion or field.name.is_length)
+        ]
+        self._input = main_input(sequences) if sequences and has_input else None
+        self._targets = [field for field in sequences if field.is_integer and field is not self._input]
+
+    def signature(self) -> Signature:
+        if self._input is None:
+            return Signature(self.size, 1, self.padded_tokens())
+        return Signature(self.size, self._width(self._input), self.padded_tokens(), unit=unit_of(self._input))
+
+    def padded_tokens(self) -> int:
+        return max(map(self._width, self._targets)) if self._targets else max(self._characters())
+
+    def examples(self) -> list[Example]:
+        return [Example(*row) for row in zip(self._frames(), self.tokens(), self.ids(), strict=True)]
+
+    def tokens(self) -> list[int]:
+        """For each row, what a per-token loss would count."""
+        for field in self._fields.arrays:
+            if field.name.words >= {"loss", "mask"} and self._axes.batch_axis.get(field) == 0 and len(field.shape) > 1:
+                return field.data.flatten(1).count_nonzero(dim=1).tolist()  # type: ignore[no-any-return]
+        targets = [field for field in self._targets if field.is_ragged or len(field.shape) == 1 or not is_mask(field)]
+        if not targets:
+            return self._characters()
+        target = max(targets, key=lambda field: (field.name.is_target, self._width(field), not field.name.is_input))
+        if len(target.shape) != 2 or target not in self._axes.batch_axis:
+            return self._lengths(target)
+        labels = target.data.movedim(self._axes.batch_axis[target], 0)
+        if any(field is not target and is_causal(field, target) for field in self._fields.arrays):
+            # No position predicts the first token.
+            labels = labels[:, 1:]
+        elif not (labels == IGNORED_LABEL).any():
+            return self._lengths(target) if target in self._spans else _count_unpadded(labels)
+        return (labels != IGNORED_LABEL).sum(dim=1).tolist()  # type: ignore[no-any-return]
+
+    def ids(self) -> list[str | None]:
+        for items in self._fields.lists.values():
+            if is_cut_set(items) or all(isinstance(getattr(item, "id", None), str) for item in items):
+                return [item.id for item in items]
+        named = {path: list(map(str, items)) for path, items in self._fields.lists.items() if name_of(path).is_id}
+        for path, ids in named.items():
+            if name_of(path[-1:]).words & {"id", "uttid", "uid"}:
+                return list(ids)
+        for ids in named.values():  # An "utt" may as well be the utterance's words.
+            if all(name.isascii() and " " not in name for name in ids):
+                return list(ids)
+        for field in self._fields.arrays:
+            if field.name.is_id and field.is_integer and field.shape == (self.size,):
+                return [str(item) for item in field.data.tolist()]
+        return [None] * self.size
+
+    def take(self, rows: Sequence[int], *, trims_start: bool = True) -> Any:
+        rows = list(rows)
+        axes, values = self._axes, self._recount(rows, trims_start)
+        for path, items in self._fields.lists.items():
+            values[path] = take_items(items, rows)
+        for field in self._fields.arrays:
+            if field.is_ragged:
+                values[field.path] = field.data.take(rows)
+            elif isinstance(field.value, list | tuple):
+                values[field.path] = take_items(field.value, rows)
+            elif field in axes.flat or field in axes.batch_axis:
+                microbatch = (
+                    self._take_flat(field, rows) if field in axes.flat else self._take_padded(field, rows, trims_start)
+                )
+                is_array = isinstance(field.value, np.ndarray)
+                values[field.path] = (
+                    microbatch.numpy().astype(field.value.dtype, copy=False) if is_array else microbatch
+                )
+        return self._fields.replace(values)
+
+    @cached_property
+    def _hints(self) -> list[LengthHint]:
+        return [hint for field in self._fields.arrays for hint in length_hints_in(field, self.size)]
+
+    @cached_property
+    def _axes(self) -> Axes:
+        if self._fields.ambiguities:
+            raise unknown_layout(self._fields.batch, self._fields.ambiguities[0])
+        return find_axes(self._fields, self._hints)
+
+    @cached_property
+    def _spans(self) -> dict[Field, dict[int, Span]]:
+        return find_spans(self._fields, self._axes, self._hints, self._known)
+
+    def _width(self, field: Field) -> int:
+        """The padded length of ``field``, from shapes where they are enough."""
+        shape = field.shape
+        if field.is_ragged or (len(shape) == 2 and shape[0] == self.size):
+            return shape[1]
+        if len(shape) > 2 and shape[0] == self.size:
+            return shape[self._time_axis(field)]
+        if shape[1:2] == (self.size,) and (len(shape) > 2 or field.is_integer):
+            return shape[0]
+        try:
+            hint = self._axes.flat.get(field)
+        except UnknownLayoutError:
+            if field is self._input:
+                raise
+            # A stray tensor stops a split, but need not stop the batch from being measured.
+            return 0
+        return shape[0] if hint is None else int(hint.lengths.max())
+
+    def _time_axis(self, field: Field) -> int:
+        """For a tensor of three or more axes. Lengths on the host cost nothing to read; others would synchronise."""
+        longest = set()
+        for other in self._fields.arrays:
+            if len(other.shape) == 2 and other.is_companion:
+                longest.add(other.shape[1])
+            elif other.shape == (self.size,) and other.is_integer and not other.name.is_class and other.data.is_cpu:
+                longest.add(max(other.data.tolist()))
+        axes = range(1, len(field.shape))
+        likely, tight = likely_time_axis(field, axes), [axis for axis in axes if field.shape[axis] in longest]
+        if not tight or tight == [likely]:
+            return likely
+        if len(tight) == 1 and field.shape[tight[0]] not in USUAL_FEATURE_SIZES:
+            return tight[0]
+        # A length that equals a usual number of features may be a coincidence, which only the padding can show.
+        with suppress(UnknownLayoutError):
+            if field.data.is_cpu and field in self._spans:
+                return next(iter(self._spans[field]))
+        return likely
+
+    def _frames(self) -> list[int]:
+        return [1] * self.size if self._input is None else self._lengths(self._input)
+
+    def _lengths(self, field: Field) -> list[int]:
+        if field.is_ragged:
+            return field.data.lengths()  # type: ignore[no-any-return]
+        if field in self._axes.flat:
+            return self._axes.flat[field].lengths.tolist()  # type: ignore[no-any-return]
+        if field in self._spans:
+            return next(iter(self._spans[field].values())).lengths.tolist()  # type: ignore[no-any-return]
+        return [self._width(field)] * self.size
+
+    def _characters(self) -> list[int]:
+        for path, items in self._fields.lists.items():
+            if name_of(path).is_text and all(isinstance(item, str | None) for item in items):
+                return [len(item or "") for item in items]
+        return [0] * self.size
+
+    def _take_padded(self, field: Field, rows: list[int], trims_start: bool) -> Tensor:
+        tensor = field.data
+        for axis, span in self._spans.get(field, {}).items():
+            tensor = tensor.narrow(axis, *span.kept(rows, trims_start))
+        return take_rows(tensor, rows, self._axes.batch_axis[field])
+
+    def _take_flat(self, field: Field, rows: list[int]) -> Tensor:
+        parts = field.data.detach().split(self._lengths(field))
+        return torch.cat([parts[row] for row in rows]).requires_grad_(field.data.requires_grad)
+
+    def _recount(self, rows: list[int], trims_start: bool) -> dict[Path, Any]:
+        """The numbers that describe the whole batch, for a micro-batch of it."""
+        values = {}
+        for path, number in self._fields.numbers.items():
+            if path and (count := self._recounted(path, number, rows, trims_start)) is not None:
+                values[path] = number.new_tensor(count) if isinstance(number, Tensor) else type(number)(count)
+        return values
+
+    def _recounted(self, path: Path, number: Any, rows: list[int], trims_start: bool) -> int | None:
+        words = name_of(path[-1:]).words
+        if path[-1] == BATCH_SIZE_ATTRIBUTE or words in _BATCH_SIZE_NAMES:
+            return len(rows) if number == self.size else None
+        is_total, is_longest = words in ({"num", "token"}, {"total", "token"}), words >= {"max", "len"}
+        if not is_total and not is_longest:
+            return None
+        tokens = np.array(self.tokens())
+        for counts in (tokens, np.array(self._frames()), *(hint.lengths for hint in self._hints), tokens + 1):
+            if is_total and counts.sum() == int(number):
+                return int(counts[rows].sum())
+        if is_total:
+            raise unknown_layout(self._fields.batch, f"{format_path(path)} is not the sum of any lengths in it")
+        sizes = {
+            span.kept(rows, trims_start)[1]
+            for field, spans in self._spans.items()
+            for axis, span in spans.items()
+            if field.shape[axis] == number
+        }
+        if len(sizes) > 1:
+            raise unknown_layout(self._fields.batch, f"{format_path(path)} could be the length of more than one tensor")
+        return sizes.pop() if sizes else None
+
+
+def _count_unpadded(labels: Tensor) -> list[int]:
+    """Lengths of token ids that come without any: an id is padding if it occurs at the ends of rows alone."""
+    values = labels.cpu().numpy().astype(np.int64)
+    # Any other id must come twice running, which an end mark does not.
+    repeated = values[values[:, -1] == values[:, -2], -1] if values.shape[1] > 1 else values[:0, 0]
+    for pad in (-1, 0, *np.unique(repeated)):
+        real = values != pad
+        if not real.all() and (bounds_of(real)[1] == real.sum(axis=1)).all():
+            return real.sum(axis=1).tolist()  # type: ignore[no-any-return]
+    return [labels.shape[1]] * len(labels)
 
 
 class PaddedLayout(ReadingLayout):
-    """The layout of last resort: it matches anything, and says why when it cannot read a batch."""
+    """The fallback layout. It matches anything, and says why when it cannot read a batch."""
 
     def matches(self, batch: Any) -> bool:
         return True
 
     def signature(self, batch: Any) -> Signature:
-        return Table(batch).signature()
+        return PaddedReader(batch).signature()
 
-    def reader(self, batch: Any) -> Table:
-        return Table(batch)
+    def reader(self, batch: Any) -> PaddedReader:
+        return PaddedReader(batch)

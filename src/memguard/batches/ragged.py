@@ -1,15 +1,23 @@
-"""Fields that know the length of each of their rows, so that nothing has to be guessed."""
+"""Fields that state the length of each row: lists, torch's ``PackedSequence`` and SpeechBrain's ``PaddedData``."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from memguard.batches.containers import sequence_like
 from memguard.batches.tensors import copy_batch
+
+#: SpeechBrain's ``PaddedBatch`` keeps lists of its keys under this prefix, and one of them may be as long as the batch.
+BOOKKEEPING_PREFIX = "_PaddedBatch__"
+#: Where a ``PaddedBatch`` keeps its number of rows. It has no setter, and its constructor collates.
+BATCH_SIZE_ATTRIBUTE = f"{BOOKKEEPING_PREFIX}length"
 
 
 class Ragged(ABC):
@@ -77,3 +85,58 @@ def take_rows(tensor: Tensor, rows: Sequence[int], axis: int = 0) -> Tensor:
 def sent_to(device: torch.device, numbers: Sequence[float], dtype: torch.dtype) -> Tensor:
     """Unlike ``torch.tensor(numbers, device=device)``, it does not wait for a GPU to finish its work."""
     return torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")
+
+
+class Packed(Ragged):
+    def __init__(self, packed: PackedSequence) -> None:
+        self._packed = packed
+        self.dtype = packed.data.dtype
+        self.shape = (int(packed.batch_sizes[0]), len(packed.batch_sizes), *packed.data.shape[1:])
+
+    def lengths(self) -> list[int]:
+        lengths = (self._packed.batch_sizes > torch.arange(self.shape[0])[:, None]).sum(dim=1)
+        order = self._packed.unsorted_indices
+        return (lengths if order is None else lengths[order.cpu()]).tolist()
+
+    def take(self, rows: Sequence[int]) -> PackedSequence:
+        with torch.no_grad():
+            padded, every = pad_packed_sequence(self._packed, batch_first=True)
+            lengths = every[list(rows)]
+            in_order = self._packed.sorted_indices is None and all(a >= b for a, b in pairwise(lengths.tolist()))
+            microbatch = pack_padded_sequence(
+                take_rows(padded, rows), lengths, batch_first=True, enforce_sorted=in_order
+            )
+        microbatch.data.requires_grad_(self._packed.data.requires_grad)
+        return microbatch
+
+
+class PaddedData(Ragged):
+    """A field of SpeechBrain's ``PaddedBatch``, whose lengths are fractions of the padded length."""
+
+    def __init__(self, pair: Any) -> None:
+        self._pair = pair
+        self.dtype = pair.data.dtype
+        self.shape = tuple(pair.data.shape)
+
+    @staticmethod
+    def accepts(value: Any) -> bool:
+        return (
+            value._fields == ("data", "lengths")
+            and all(isinstance(part, torch.Tensor) for part in value)
+            and value.data.ndim >= 2
+            and value.lengths.is_floating_point()
+        )
+
+    def lengths(self) -> list[int]:
+        return self._lengths
+
+    def take(self, rows: Sequence[int]) -> Any:
+        data, shares = self._pair
+        lengths = [self._lengths[row] for row in rows]
+        longest = max(*lengths, 1)
+        shares = sent_to(shares.device, [length / longest for length in lengths], shares.dtype)
+        return self._pair._make((take_rows(data[:, :longest], rows), shares))
+
+    @cached_property
+    def _lengths(self) -> list[int]:
+        return [round(share * self.shape[1]) for share in self._pair.lengths.tolist()]

@@ -29,18 +29,18 @@ def register_layout(layout: _L) -> _L:
 
 
 def layout_of(batch: Any) -> Layout:
-    """The first layout that matches. The last matches anything, and finds out only by reading whether it can."""
+    """The first layout that matches. The last one matches any batch, and raises later if it cannot read it."""
     return next(layout for layout in _layouts if layout.matches(batch))
 
 
 def reader_of(batch: Any) -> Reader:
     """For taking many micro-batches from ``batch``, which must not be edited meanwhile."""
     layout = layout_of(batch)
-    return layout.reader(batch) if isinstance(layout, ReadingLayout) else _Asking(layout, batch)
+    return layout.reader(batch) if isinstance(layout, ReadingLayout) else _LayoutReader(layout, batch)
 
 
 @dataclass(frozen=True)
-class _Asking:
+class _LayoutReader:
     """The reader for a layout that has none of its own."""
 
     layout: Layout
@@ -72,9 +72,9 @@ def take(batch: Any, rows: Sequence[int]) -> Any:
 
 
 def split_batch(batch: Any, pieces: int) -> list[Any]:
-    """Cut ``batch`` into ``pieces`` trimmed batches of near-equal size, or into single examples if it has fewer.
+    """Split ``batch`` into ``pieces`` trimmed batches of near-equal size, or into single examples if it has fewer.
 
-    Examples of like length go together, the longest into the first micro-batch. Within a micro-batch they keep their order.
+    Examples of similar length go together, the longest into the first micro-batch. Each keeps its rows in order.
     """
     if isinstance(pieces, bool) or not isinstance(pieces, Integral) or pieces < 1:
         raise ValueError(f"pieces={pieces!r} is not accepted. Give a whole number, 1 or more.")

@@ -14,10 +14,10 @@ USUAL_FEATURE_SIZES = frozenset({1, 13, 23, 39, 40, 64, 80, 83, 128, 160, 161, 2
 
 
 def main_input(sequences: list[Field]) -> Field:
-    """Sound comes before text, and an input before a target. Among equals, the first."""
+    """Audio comes before text, and an input before a target. Among equals, the first."""
     if len(sequences) == 1:
         return sequences[0]
-    return max(sequences, key=lambda field: (_is_sound(field), field.name.is_input, not field.name.is_target))
+    return max(sequences, key=lambda field: (_is_audio(field), field.name.is_input, not field.name.is_target))
 
 
 def unit_of(field: Field) -> str:
@@ -52,7 +52,7 @@ def is_causal(inputs: Field, labels: Field) -> bool:
     return bool(((labels.data == inputs.data.to(labels.data.device)) | (labels.data == IGNORED_LABEL)).all())
 
 
-def _is_sound(field: Field) -> bool:
+def _is_audio(field: Field) -> bool:
     if field.is_integer or field.name.is_target:
         return False
     return field.name.is_input or len(field.shape) > 2 or max(field.shape) >= _SHORTEST_WAVEFORM

@@ -1,6 +1,6 @@
 """Which lengths belong to which axis of which tensor, and so how far a micro-batch may be trimmed.
 
-Leaving padding on is harmless and cutting data off is not, so every doubt ends in a wider span or in none.
+Leaving padding on is harmless and trimming data is not, so an unclear case gets a wider span, or none.
 """
 
 from collections import defaultdict
@@ -9,33 +9,42 @@ from dataclasses import replace
 
 import numpy as np
 
-from memguard.batches.axes import Axes
 from memguard.batches.fields import Field, Fields
+from memguard.batches.lengths import (
+    Axes,
+    AxisMatch,
+    Ints,
+    LengthHint,
+    PaddingEvidence,
+    Span,
+    bounds_of,
+    is_mask,
+    match_axis,
+)
 from memguard.batches.names import Path
 from memguard.batches.roles import IGNORED_LABEL, USUAL_FEATURE_SIZES, is_causal, is_whisper_input, likely_time_axis
-from memguard.batches.rulers import Evidence, Fit, Ints, Ruler, Span, bounds_of, fit, is_mask
 
 _Axis = tuple[Field, int]
 
 
 def find_spans(
-    fields: Fields, axes: Axes, rulers: list[Ruler], known: Mapping[Path, Span]
+    fields: Fields, axes: Axes, hints: list[LengthHint], known: Mapping[Path, Span]
 ) -> dict[Field, dict[int, Span]]:
     """For each tensor, the spans of the axes that have lengths. The first is its time axis."""
-    pairing = _Pairing(fields, axes, rulers, known)
+    pairing = _Pairing(fields, axes, hints, known)
     pairing.by_name()
     pairing.by_values()
     pairing.by_longest()
-    pairing.by_company()
+    pairing.by_shared_lengths()
     pairing.by_ignored_labels()
     pairing.tie_equal_sizes()
     return pairing.spans
 
 
 class _Pairing:
-    def __init__(self, fields: Fields, axes: Axes, rulers: list[Ruler], known: Mapping[Path, Span]) -> None:
+    def __init__(self, fields: Fields, axes: Axes, hints: list[LengthHint], known: Mapping[Path, Span]) -> None:
         self.fields, self.batch_axis = fields, axes.batch_axis
-        lengths = {ruler.source for ruler in rulers if ruler.size is None}
+        lengths = {hint.source for hint in hints if hint.size is None}
         tensors = [array for array in axes.batch_axis if len(array.shape) > 1 and array not in lengths]
         self.companions = [a for a in tensors if a.is_companion or (a.is_integer and is_mask(a))]
         self.tensors = [array for array in fields.arrays if array in tensors and array not in self.companions]
@@ -43,47 +52,47 @@ class _Pairing:
         shared = (a for a in fields.arrays if not (a.is_ragged or a in axes.batch_axis or a in axes.flat))
         self.shared_sizes = {size for array in shared for size in array.shape[1:]}
         self.spans = {a: {known[a.path].axis: known[a.path]} for a in self.tensors if a.path in known}
-        self.rulers, self.used = rulers, set(axes.flat.values())
-        self.ruler_of: dict[Field, Ruler] = {}
+        self.hints, self.used = hints, set(axes.flat.values())
+        self.hint_of: dict[Field, LengthHint] = {}
         #: Tensors whose span was read off ignored labels, which may as well lie along another tensor.
-        self.loose: set[Field] = set()
-        self.fits = {array: self._fits(array, rulers) for array in self._unpaired()}
+        self.from_labels: set[Field] = set()
+        self.matches = {array: self._matches(array, hints) for array in self._unpaired()}
 
     def by_name(self) -> None:
         for array in self._unpaired():
-            named = (found for found in self.fits[array] if array in self._namesakes(found.ruler))
+            named = (found for found in self.matches[array] if array in self._named_by(found.hint))
             self._choose(found for found in named if found.slack == 0 or found.evidence)
 
     def by_values(self) -> None:
         for array in self._unpaired():
             # With a shift, another tensor's lengths can come close enough to pass for this one's.
-            settled = {f.span.axis for f in self.fits[array] if f.slack == 0 and f.ruler.size is None}
-            exact = (found for found in self.fits[array] if found.evidence is Evidence.EXACT)
+            settled = {f.span.axis for f in self.matches[array] if f.slack == 0 and f.hint.size is None}
+            exact = (found for found in self.matches[array] if found.evidence is PaddingEvidence.EXACT)
             self._choose(found for found in exact if found.slack == 0 or found.span.axis not in settled)
 
     def by_longest(self) -> None:
         """Augmentation can leave noise in the padding. Then the longest length has to equal the size of the axis."""
-        tight = [f for array in self._unpaired() for f in self.fits[array] if f.slack == 0 and f.ruler.size is None]
-        pairs: dict[Ruler, list[Fit]] = {}
-        for ruler in self.rulers:
-            if ruler in self.used or (ruler.declared and self._names_a_field(ruler)):
+        tight = [f for array in self._unpaired() for f in self.matches[array] if f.slack == 0 and f.hint.size is None]
+        pairs: dict[LengthHint, list[AxisMatch]] = {}
+        for hint in self.hints:
+            if hint in self.used or (hint.declared and self._names_a_field(hint)):
                 continue
-            taken = {fits[0].field for fits in pairs.values()}
-            fits = [found for found in tight if found.ruler is ruler]
-            if len({found.field for found in fits}) > 1:
-                fits = [f for f in fits if f.field not in taken and self._directly_follows(ruler.source, f.field)]
-            if fits:
-                pairs[ruler] = fits
+            taken = {matches[0].field for matches in pairs.values()}
+            matches = [found for found in tight if found.hint is hint]
+            if len({found.field for found in matches}) > 1:
+                matches = [f for f in matches if f.field not in taken and self._directly_follows(hint.source, f.field)]
+            if matches:
+                pairs[hint] = matches
         # One unnamed vector may be class labels that match by chance. Two that match two tensors are lengths.
-        corroborated = len({fits[0].field for fits in pairs.values()}) + len(self.used) > 1
+        corroborated = len({matches[0].field for matches in pairs.values()}) + len(self.used) > 1
         for array in self._unpaired():
-            fits = [found for fits in pairs.values() for found in fits if found.field is array]
-            self._choose([f for f in fits if f.ruler.declared] or (fits if corroborated else []))
+            matches = [found for matches in pairs.values() for found in matches if found.field is array]
+            self._choose([f for f in matches if f.hint.declared] or (matches if corroborated else []))
 
-    def by_company(self) -> None:
+    def by_shared_lengths(self) -> None:
         """Lengths that measure one tensor also measure others of about that size, if those hold only padding there."""
         for array in self._unpaired():
-            self._choose(f for f in self.fits[array] if f.ruler in self.used and f.evidence and abs(f.slack) <= 1)
+            self._choose(f for f in self.matches[array] if f.hint in self.used and f.evidence and abs(f.slack) <= 1)
 
     def by_ignored_labels(self) -> None:
         for labels in self.tensors:
@@ -98,7 +107,7 @@ class _Pairing:
                 follows = array.shape == labels.shape and ("decoder" in array.name.words or is_causal(array, labels))
                 if array is labels or follows:
                     self.spans[array] = {axis: span}
-                    self.loose.add(array)
+                    self.from_labels.add(array)
 
     def tie_equal_sizes(self) -> None:
         """Axes of one size may have to stay of one size, unless each has lengths of its own."""
@@ -108,27 +117,27 @@ class _Pairing:
                 groups[array.shape[axis]].append((array, axis))
         unpaired = self._unpaired()
         for size, members in groups.items():
-            riders = [(a, axis) for a in self.companions for axis in self._axes(a) if a.shape[axis] == size]
-            owners = {rider: self._owner(rider, members) for rider, _ in riders}
+            companions = [(a, axis) for a in self.companions for axis in self._axes(a) if a.shape[axis] == size]
+            owners = {companion: self._owner(companion, members) for companion, _ in companions}
             is_bound = size in self.shared_sizes
             if is_bound or any(self._stays_whole(a) or self._may_lie_along(unpaired, a, size) for a, _ in members):
                 self._widen(members, np.zeros(self.fields.size, np.int64), np.full(self.fields.size, size))
-            elif None in owners.values() or any(array in self.loose for array, _ in members):
+            elif None in owners.values() or any(array in self.from_labels for array, _ in members):
                 self._unite(members)
             else:
-                for ruler in self.used:
-                    if sharing := [member for member in members if self.ruler_of.get(member[0]) is ruler]:
+                for hint in self.used:
+                    if sharing := [member for member in members if self.hint_of.get(member[0]) is hint]:
                         self._unite(sharing)
-            for rider, axis in riders:
-                owner, owners_axis = owners[rider] or members[0]
-                self.spans.setdefault(rider, {})[axis] = replace(self.spans[owner][owners_axis], axis=axis)
+            for companion, axis in companions:
+                owner, owners_axis = owners[companion] or members[0]
+                self.spans.setdefault(companion, {})[axis] = replace(self.spans[owner][owners_axis], axis=axis)
 
-    def _owner(self, rider: Field, members: list[_Axis]) -> _Axis | None:
+    def _owner(self, companion: Field, members: list[_Axis]) -> _Axis | None:
         """The tensor that a mask is named after, or whose padding it declares."""
         for array, axis in members:
-            ruler = self.ruler_of.get(array)
-            is_namesake = rider.name.stem and rider.name.stem == array.name.stem
-            if is_namesake or (ruler and ruler.declared and ruler.source is rider):
+            hint = self.hint_of.get(array)
+            shares_name = companion.name.stem and companion.name.stem == array.name.stem
+            if shares_name or (hint and hint.declared and hint.source is companion):
                 return array, axis
         return None
 
@@ -137,24 +146,24 @@ class _Pairing:
         shares = (a for a in self.fields.arrays if a.name.is_length and not a.is_integer and len(a.shape) == 1)
         return is_whisper_input(array) or any(bool(vector.data.max() <= 1) for vector in shares)
 
-    def _choose(self, candidates: Iterable[Fit]) -> None:
+    def _choose(self, candidates: Iterable[AxisMatch]) -> None:
         """Pair a tensor with the best of its candidates, which may lie on more than one axis."""
-        fits = list(candidates)
-        if not fits:
+        matches = list(candidates)
+        if not matches:
             return
-        evidence, is_tight = max((found.evidence, found.slack == 0) for found in fits)
-        best = [found for found in fits if (found.evidence, found.slack == 0) == (evidence, is_tight)]
+        evidence, is_tight = max((found.evidence, found.slack == 0) for found in matches)
+        best = [found for found in matches if (found.evidence, found.slack == 0) == (evidence, is_tight)]
         array, axes = best[0].field, sorted({found.span.axis for found in best})
-        cuts = any(found.span.lengths.min() < array.shape[found.span.axis] for found in best)
+        trims = any(found.span.lengths.min() < array.shape[found.span.axis] for found in best)
         # Both axes of an alignment of frames to tokens have lengths, but only the values can show that.
-        if len(axes) > 1 and cuts and evidence is not Evidence.EXACT:
+        if len(axes) > 1 and trims and evidence is not PaddingEvidence.EXACT:
             return
         for axis in axes:
             tied = sorted((f for f in best if f.span.axis == axis), key=lambda found: found.span.lengths.sum())
-            span = tied[0].span if evidence is Evidence.EXACT else _union([found.span for found in tied])
+            span = tied[0].span if evidence is PaddingEvidence.EXACT else _union([found.span for found in tied])
             self.spans.setdefault(array, {})[axis] = span
-            self.ruler_of.setdefault(array, tied[0].ruler)
-            self.used.add(tied[0].ruler)
+            self.hint_of.setdefault(array, tied[0].hint)
+            self.used.add(tied[0].hint)
 
     def _unite(self, members: list[_Axis]) -> None:
         shared = _union([self.spans[array][axis] for array, axis in members])
@@ -164,31 +173,31 @@ class _Pairing:
         for array, axis in members:
             self.spans[array][axis] = replace(self.spans[array][axis], starts=starts, ends=ends)
 
-    def _may_lie_along(self, unpaired: list[Field], leader: Field, size: int) -> bool:
+    def _may_lie_along(self, unpaired: list[Field], other: Field, size: int) -> bool:
         for array in unpaired:
-            shift = 1 if array.name.stem & leader.name.stem and array.is_integer and leader.is_integer else 0
+            shift = 1 if array.name.stem & other.name.stem and array.is_integer and other.is_integer else 0
             # The last of three axes holds features.
             axes = self._axes(array)[:-1] or self._axes(array)
             if any(abs(array.shape[axis] - size) <= shift for axis in axes):
                 return True
         return False
 
-    def _namesakes(self, ruler: Ruler) -> list[Field]:
-        """The tensors that a ruler's name points at: ``audio_lens`` at ``audio``, ``src_lengths`` at ``src_tokens``."""
-        if not ruler.declared:
+    def _named_by(self, hint: LengthHint) -> list[Field]:
+        """The tensors that a hint's name points at: ``audio_lens`` at ``audio``, ``src_lengths`` at ``src_tokens``."""
+        if not hint.declared:
             return []
-        name = ruler.source.name
+        name = hint.source.name
         if name.stem and (same := [array for array in self.tensors if array.name.stem == name.stem]):
             return same
         within = [array for array in self.tensors if name.stem <= array.name.words]
-        if ruler.size is not None:
-            within = [a for a in within if ruler.size in a.shape[1:]]
+        if hint.size is not None:
+            within = [a for a in within if hint.size in a.shape[1:]]
         inputs = [array for array in within if array.name.is_input]
         candidates = inputs or (within if name.stem else [])
         return candidates if len(candidates) == 1 else []
 
-    def _names_a_field(self, ruler: Ruler) -> bool:
-        stem = ruler.source.name.stem
+    def _names_a_field(self, hint: LengthHint) -> bool:
+        stem = hint.source.name.stem
         return bool(stem) and any(stem == name.stem for name in self.fields.names() if not name.is_length)
 
     def _directly_follows(self, vector: Field, array: Field) -> bool:
@@ -197,15 +206,15 @@ class _Pairing:
         place = arrays.index(array)
         return arrays[place + 1 : place + 2] == [vector] and (place == 0 or arrays[place - 1] not in self.tensors)
 
-    def _fits(self, array: Field, rulers: list[Ruler]) -> list[Fit]:
-        fits = (
-            fit(array, self.batch_axis[array], axis, ruler)
+    def _matches(self, array: Field, hints: list[LengthHint]) -> list[AxisMatch]:
+        matches = (
+            match_axis(array, self.batch_axis[array], axis, hint)
             for axis in self._axes(array)
-            for ruler in rulers
-            if ruler.source is not array
+            for hint in hints
+            if hint.source is not array
         )
         return [
-            found for found in fits if found and (found.evidence or not self._holds_features(array, found.span.axis))
+            found for found in matches if found and (found.evidence or not self._holds_features(array, found.span.axis))
         ]
 
     def _holds_features(self, array: Field, axis: int) -> bool:

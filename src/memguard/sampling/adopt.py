@@ -1,4 +1,4 @@
-"""Standing in for a ``DynamicBucketingSampler`` that a framework built."""
+"""Replacing a ``DynamicBucketingSampler`` that a framework built."""
 
 from dataclasses import replace
 from numbers import Real

@@ -1,16 +1,16 @@
-"""What a sampler hands to its feed: its data, and its arguments."""
+"""A sampler's data and arguments, in the form that both samplers share."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from memguard.planning.plan import Ceiling, Plan
-from memguard.sampling.stream import Ruler, Settings
+from memguard.sampling.stream import Measurer, Settings
 
 T = TypeVar("T")
 
 
-class Source(Ruler[T], Protocol[T]):
+class Source(Measurer[T], Protocol[T]):
     """The data behind a sampler."""
 
     def items(self, epoch: int, seed: int) -> Iterable[T]: ...

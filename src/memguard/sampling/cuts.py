@@ -46,7 +46,7 @@ def frames_in(seconds: Seconds) -> int:
 
 
 class MemoryBucketingSampler(ResumableSampler, CutSampler):  # type: ignore[misc]
-    """Batches of like duration and like token count, each as large as memory allows.
+    """Batches of similar duration and token count, each as large as memory allows.
 
     Use it where you would use Lhotse's ``DynamicBucketingSampler``. A guard finds it and sets its batch sizes.
 
@@ -63,7 +63,7 @@ class MemoryBucketingSampler(ResumableSampler, CutSampler):  # type: ignore[misc
         buffer_size: How many cuts are sorted into batches at a time. By default 70 hours' worth, but from 20,000
             to 64,000.
         drop_last: Drop the epoch's last step if it is not full. No other batch is ever left partly filled.
-        sync_buckets: Give the ranks batches of like length on each step.
+        sync_buckets: Give the ranks batches of similar length on each step.
         world_size: By default, that of ``torch.distributed`` when iteration starts. Likewise ``rank``.
         shuffle_buffer_size: Added to ``buffer_size``, as Lhotse does.
         concurrent: No effect: a little is read with each batch, so there is no pause for a thread to hide.
@@ -284,7 +284,7 @@ class _CutSource:
 
     def _first_cuts(self) -> list[tuple[str, str]]:
         cuts = islice(self._read(PassSeed(0, 0), shuffle=False), _COMPARED_CUTS)
-        return [(self.mark(cut), repr(cut.duration)) for cut in cuts]
+        return [(self.fingerprint(cut), repr(cut.duration)) for cut in cuts]
 
     def measure(self, item: Cut) -> tuple[int, int]:
         seconds, tokens = item.duration, self._sampler.tokens_fn(item)
@@ -300,7 +300,7 @@ class _CutSource:
     def name(self, item: Cut) -> str:
         return str(item.id)
 
-    def mark(self, item: Cut) -> str:
+    def fingerprint(self, item: Cut) -> str:
         # The cut's id comes last: padding, mixing and trimming make up a new one at every reading.
         origin = getattr(item, "recording_id", None) or (item.id if isinstance(item, MonoCut) else "")
         return f"{item.start} {origin}"

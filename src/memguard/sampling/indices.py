@@ -112,7 +112,7 @@ class _IndexSource:
     def name(self, item: int) -> str:
         return str(item)
 
-    mark = name
+    fingerprint = name
 
     def discard(self, items: list[int]) -> None:
         pass

@@ -135,8 +135,8 @@ def test_rows_are_what_collating_them_alone_gives(collate, case):
 def test_where_sizes_coincide_a_batch_may_be_refused_or_keep_padding_but_loses_nothing(collate, case):
     examples, rows = case
     with suppress(UnknownLayoutError):
-        piece, alone = take(collate(examples), rows), collate([examples[row] for row in rows])
-        assert_same(*([tensor[tensor != 0] for tensor in tensors_in(batch)] for batch in (piece, alone)))
+        microbatch, alone = take(collate(examples), rows), collate([examples[row] for row in rows])
+        assert_same(*([tensor[tensor != 0] for tensor in tensors_in(batch)] for batch in (microbatch, alone)))
 
 
 @pytest.mark.parametrize("collate", EVERY)
@@ -161,12 +161,12 @@ def test_a_stored_batch_loads_back_equal(collate):
 
 
 @given(case=utterances_and_rows(), count=st.integers(1, 7))
-def test_pieces_hold_every_example_once(case, count):
+def test_microbatches_hold_every_example_once(case, count):
     examples, _ = case
     pieces = split_batch(named(examples), count)
-    groups = [[e for e in examples if e.id in piece["utt_id"]] for piece in pieces]
+    groups = [[e for e in examples if e.id in microbatch["utt_id"]] for microbatch in pieces]
 
-    assert sorted(name for piece in pieces for name in piece["utt_id"]) == [e.id for e in examples]
+    assert sorted(name for microbatch in pieces for name in microbatch["utt_id"]) == [e.id for e in examples]
     assert_same(pieces, [named(group) for group in groups])
     assert len(pieces) == min(count, len(examples))
     assert max(map(len, groups)) - min(map(len, groups)) <= 1
