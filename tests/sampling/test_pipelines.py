@@ -8,6 +8,7 @@ import random
 import threading
 from pathlib import Path
 
+import lhotse.lazy
 import numpy as np
 import pytest
 import torch
@@ -20,7 +21,7 @@ from memguard import MemGuardError, MemoryBucketingSampler
 from memguard.sampling.adopt import stand_in_for
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:A lambda was passed", "ignore:Found cut with", "error:.*cannot find its place"
+    "ignore:A lambda was passed", "ignore:Found cut with", "ignore:create_index", "error:.*cannot find its place"
 )
 
 COUNT = 180
@@ -98,6 +99,7 @@ def peeked_at(cuts):
 PIPELINES = {
     "shuffle": lambda c: c.plain().shuffle(buffer_size=50),
     "shuffle, filter": lambda c: c.plain().shuffle(random.Random(1), buffer_size=50).filter(lambda cut: True),
+    "shuffle by entropy": lambda c: c.plain().shuffle(random.Random(), buffer_size=50),
     "shuffle, perturb": lambda c: c.plain().shuffle(buffer_size=50).perturb_speed(1.1).perturb_volume(2.0),
     "shuffle, mix": lambda c: c.plain().shuffle(buffer_size=50).mix(c.noise(), mix_prob=0.3, preserve_id="left"),
     "mix": lambda c: c.plain().mix(c.noise(), mix_prob=0.3, preserve_id="left"),
@@ -176,6 +178,23 @@ def test_an_endless_pipeline_resumes(corpus, endless):
     rows(batches, 40)
     resumed.load_state_dict(sampler.state_dict())
     assert rows(resumed, 20) == rows(batches, 20)
+
+
+def test_a_shuffles_own_seed_counts(corpus):
+    seeds = (0, 1, 2**200, "text", 0.5)
+    orders = {tuple(rows(make(corpus.plain().shuffle(random.Random(seed), buffer_size=50)), 3)) for seed in seeds}
+    assert len(orders) == len(seeds)
+
+
+@pytest.mark.skipif(not hasattr(lhotse.lazy, "LazyIndexedManifestIterator"), reason="needs Lhotse 2")
+def test_indexed_manifests(tmp_path):
+    def rank(number):
+        seed_process(number)
+        cuts = CutSet.from_files(corpus.paths, indexed=True).shuffle(buffer_size=20)
+        return rows(make(cuts.mix(corpus.noise(), mix_prob=0.3, preserve_id="left"), world_size=2, rank=number))
+
+    corpus = Corpus(tmp_path)
+    assert sorted(rank(0) + rank(1)) == list(range(COUNT))
 
 
 def test_a_random_filter_on_the_sampler(corpus):
