@@ -29,3 +29,14 @@ class FromCuts(torch.utils.data.Dataset):
 
     def __getitem__(self, cuts):
         return collate([self.utterances[row_of(cut)] for cut in cuts])
+
+
+class WorkersShare:
+    """Gives each DataLoader worker its own part of the cuts."""
+
+    def __init__(self, sizes):
+        self.cuts = list(make_cuts(sizes))
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        return iter(self.cuts[worker.id :: worker.num_workers] if worker else self.cuts)

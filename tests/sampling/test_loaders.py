@@ -5,11 +5,11 @@ import pickle
 import pytest
 import torch
 from lhotse.dataset import IterableDatasetWrapper
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader
 
 from memguard import MemGuardError, MemoryBatchSampler, MemoryBucketingSampler
 from tests.ranks import run_ranks
-from tests.sampling.data import make_cuts, row_of
+from tests.sampling.data import WorkersShare, row_of
 from tests.toy import lengths
 
 SIZES = lengths(120)
@@ -23,19 +23,13 @@ class Rows:
         return torch.tensor([row_of(cut) for cut in cuts if "_dup" not in cut.id])
 
 
-class WorkersShare:
-    def __iter__(self):
-        worker, cuts = get_worker_info(), list(make_cuts(SIZES))
-        return iter(cuts[worker.id :: worker.num_workers] if worker else cuts)
-
-
 def make(way, loader_class=DataLoader, **options):
     """The loader, and what takes its ``set_epoch``."""
     shared = {"shuffle": True, "buffer_size": 40, "num_buckets": 3}
     if way == "batch_sampler":
         sampler = MemoryBatchSampler(*zip(*SIZES, strict=True), max_frames=600, **shared)
         return loader_class(EVERY, batch_sampler=sampler, **options), sampler
-    sampler = MemoryBucketingSampler(WorkersShare(), max_duration=6, **shared)
+    sampler = MemoryBucketingSampler(WorkersShare(SIZES), max_duration=6, **shared)
     if way == "sampler":
         return loader_class(Rows(), sampler=sampler, batch_size=None, **options), sampler
     return loader_class(dataset := IterableDatasetWrapper(Rows(), sampler), batch_size=None, **options), dataset

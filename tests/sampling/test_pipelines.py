@@ -19,6 +19,8 @@ from torch.utils.data import DataLoader
 
 from memguard import MemGuardError, MemoryBucketingSampler
 from memguard.sampling.adopt import stand_in_for
+from tests.sampling.data import FromCuts, WorkersShare
+from tests.sampling.test_resume import SIZES, counts, interrupted, resumed
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:A lambda was passed", "ignore:Found cut with", "ignore:create_index", "error:.*cannot find its place"
@@ -300,3 +302,16 @@ def test_a_state_of_the_first_release_resumes(corpus, name):
     sampler = make(RELEASED[name][0](corpus))
     sampler.load_state_dict(stored["state"])
     assert rows(sampler) == stored["rest"]
+
+
+def test_under_a_guard_an_unseeded_shuffle_resumes_inside_workers(tmp_path):
+    def data(process):
+        seed_process(process)
+        sampler = MemoryBucketingSampler(
+            CutSet(WorkersShare(SIZES)).shuffle(buffer_size=50), max_duration=8, buffer_size=100
+        )
+        return DataLoader(IterableDatasetWrapper(FromCuts(SIZES), sampler), batch_size=None, num_workers=2)
+
+    first = interrupted(tmp_path, data(1))
+    assert counts(first) == {0, 1}
+    assert counts(first, resumed(tmp_path, data(2))[0]) == {1}

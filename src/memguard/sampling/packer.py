@@ -39,7 +39,7 @@ def line_up(frames: Ints, tokens: Ints, edges: Sequence[int], rng: np.random.Gen
 def pack(
     order: Sequence[int], frames: Sequence[int], tokens: Sequence[int], plan: Plan
 ) -> tuple[list[Batch], list[tuple[int, int]]]:
-    """Consecutive slices of ``order``, each as long as the plan allows, and the frames and tokens to which each is padded.
+    """Consecutive slices of ``order``, each as long as the plan allows, and the padded frames and tokens of each.
 
     An example that would overflow a batch starts the next.
     """
