@@ -14,17 +14,20 @@ SOURCE = Path(memguard.__file__).parent
 MODULES = {path.relative_to(SOURCE).as_posix(): path.read_text() for path in SOURCE.rglob("*.py")}
 LAYERS = [
     {"cli", "demo", "__main__", "__init__"},
-    {"callback"},
-    {"trainer"},
+    {"integrations", "callback"},
     {"tools"},
+    {"guard"},
+    {"run", "plain"},
+    {"steering"},
     {"execution"},
     {"diagnostics"},
     {"sampling"},
     {"formats"},
     {"planning"},
+    {"options"},
     {"memory"},
     {"batches"},
-    {"options", "patches", "ranks"},
+    {"log", "loop", "patches", "ranks"},
     {"errors", "units", "_version"},
 ]
 
@@ -61,7 +64,7 @@ def test_imports_point_down():
         (r"(?<!call )torch\.cuda\.|pynvml", ("memory/", "demo/")),
         (
             r"\b_(make_closure|data_source|results|logger_connector|current_fx_name|data_fetcher)\b",
-            ("trainer/seam.py",),
+            ("integrations/lightning/",),
         ),
         (r"\b_(pre_forward|post_forward|check_reducer_finalized)\b", ("execution/sync.py",)),
         (r"\._(filter_fn|transforms)\b", ("sampling/",)),

@@ -15,13 +15,15 @@ if TYPE_CHECKING:
     from memguard.batches.registry import split_batch as split_batch
     from memguard.batches.signature import Example as Example
     from memguard.batches.signature import Signature as Signature
-    from memguard.callback import MemGuard as MemGuard
     from memguard.diagnostics.oom import is_oom as is_oom
     from memguard.errors import MemGuardError as MemGuardError
     from memguard.errors import UnknownLayoutError as UnknownLayoutError
     from memguard.formats.dump import Dump as Dump
     from memguard.formats.dump import load_dump as load_dump
+    from memguard.guard import Guard as Guard
+    from memguard.integrations.lightning.callback import MemGuard as MemGuard
     from memguard.memory.model import MemoryModel as MemoryModel
+    from memguard.plain import StepResult as StepResult
     from memguard.sampling.cuts import MemoryBucketingSampler as MemoryBucketingSampler
     from memguard.sampling.indices import MemoryBatchSampler as MemoryBatchSampler
 
@@ -29,12 +31,14 @@ _HOMES = {
     "Dump": "formats.dump",
     "Example": "batches.signature",
     "Layout": "batches.layout",
-    "MemGuard": "callback",
+    "Guard": "guard",
+    "MemGuard": "integrations.lightning.callback",
     "MemGuardError": "errors",
     "MemoryBatchSampler": "sampling.indices",
     "MemoryBucketingSampler": "sampling.cuts",
     "MemoryModel": "memory.model",
     "Signature": "batches.signature",
+    "StepResult": "plain",
     "UnknownLayoutError": "errors",
     "is_oom": "diagnostics.oom",
     "load_dump": "formats.dump",

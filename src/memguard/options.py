@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from memguard.units import parse_bytes, parse_share
+from memguard.memory.limits import parse_limit
+from memguard.units import parse_bytes, parse_share, whole_number
 
 REDUCTIONS = ("auto", "mean", "token_mean", "sum")
 
 
 @dataclass(frozen=True)
 class Options:
-    """See ``MemGuard``."""
+    """See ``Guard``."""
 
     memory_fraction: float
     limit_bytes: int | None
@@ -33,6 +34,51 @@ class Options:
     resume_data: bool
     signature_fn: Callable[..., Any] | None
     split_fn: Callable[..., Any] | None
+
+
+def checked_options(
+    *,
+    memory_fraction: object = 0.85,
+    memory_limit: object = None,
+    on_oom: object = "split",
+    on_unfit: object = "skip",
+    max_skipped_fraction: object = 0.05,
+    loss_reduction: object = "auto",
+    dump_dir: object = None,
+    max_dumps: object = 20,
+    max_dump_bytes: object = "4GiB",
+    dump_contents: object = "batch",
+    dump_snapshot: object = False,
+    allocator: object = "auto",
+    adopt_sampler: object = False,
+    set_aside: object = True,
+    resume_data: object = True,
+    signature_fn: object = None,
+    split_fn: object = None,
+    **unknown: object,
+) -> Options:
+    if unknown:
+        accepted = ", ".join(checked_options.__kwdefaults__ or ())
+        raise TypeError(f"{next(iter(unknown))}= is not an option of the guard. Its options are: {accepted}.")
+    return Options(
+        memory_fraction=share("memory_fraction", memory_fraction),
+        limit_bytes=None if memory_limit is None else parse_limit(memory_limit),
+        on_oom=choice("on_oom", on_oom, ("split", "raise")),
+        on_unfit=choice("on_unfit", on_unfit, ("skip", "raise")),
+        max_skipped_fraction=share("max_skipped_fraction", max_skipped_fraction, may_be_zero=True),
+        loss_reduction=reduction(loss_reduction),
+        dump_dir=folder("dump_dir", dump_dir),
+        max_dumps=whole_number("max_dumps", max_dumps, least=0),
+        max_dump_bytes=size("max_dump_bytes", max_dump_bytes),
+        dump_contents=choice("dump_contents", dump_contents, ("batch", "metadata")),
+        dump_snapshot=flag("dump_snapshot", dump_snapshot),
+        allocator=choice("allocator", allocator, ("auto", "keep")),
+        adopt_sampler=adoption(adopt_sampler),
+        set_aside=flag("set_aside", set_aside),
+        resume_data=flag("resume_data", resume_data),
+        signature_fn=function("signature_fn", signature_fn),
+        split_fn=function("split_fn", split_fn),
+    )
 
 
 def share(name: str, value: object, *, may_be_zero: bool = False) -> float:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 
@@ -18,4 +17,21 @@ class Patches(ExitStack):
 
     def wrap(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Send calls of a method to ``wrapper``, which gets the original as its first argument."""
-        self.set(target, name, partial(wrapper, getattr(target, name)))
+        self.set(target, name, Wrapped(getattr(target, name), wrapper))
+
+
+class Wrapped:
+    """A patched method. Pickling or copying its owner gives the original, so a copy carries nothing of the guard."""
+
+    def __init__(self, original: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+        self.__wrapped__, self._wrapper = original, wrapper
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self.__wrapped__, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unchanged, (self.__wrapped__,)
+
+
+def _unchanged(value: object) -> object:
+    return value

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from memguard import MemGuard
-from memguard.execution.merge import Result
+from memguard.execution.adapter import Result
 from memguard.execution.outputs import Merger
 from memguard.memory.cpu import CpuMeter
 from tests.toy import ROOMY, Toy, events, fit, lengths, loader, pl, too_many, trainer

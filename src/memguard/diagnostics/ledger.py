@@ -30,7 +30,7 @@ class Stats:
 class StepRecord:
     """One training batch, as it went."""
 
-    #: The guard's own count of batches, from 0, and the Trainer's global step.
+    #: The guard's own count of batches, from 0, and the loop's count of optimizer steps.
     count: int
     step: int
     signature: Signature | None
@@ -110,10 +110,13 @@ class Ledger:
         self.stats.peak_allocated_bytes = max(self.stats.peak_allocated_bytes, allocated_bytes)
         self.stats.peak_reserved_bytes = max(self.stats.peak_reserved_bytes, reserved_bytes)
 
+    def count(self, examples: int) -> None:
+        """A batch has been trained. Its record follows once the optimizer has stepped."""
+        self.stats.steps += 1
+        self.stats.examples += examples
+
     def add(self, record: StepRecord) -> None:
         shape = record.signature or record.shape
-        self.stats.steps += 1
-        self.stats.examples += shape.batch_size if shape else 0
         self.stats.allocator_retries += record.retries
         self.note_peaks(record.peak_allocated_bytes, record.peak_reserved_bytes)
 

@@ -1,24 +1,19 @@
-"""The table at the end of ``fit``."""
+"""The table at the end of training."""
 
+import logging
 from collections.abc import Sequence
 
-import rich
 from rich import box
 from rich.table import Table
 
-from memguard.diagnostics.console import plain, say
 from memguard.diagnostics.ledger import Ledger
+from memguard.log import plain, say
 from memguard.planning.buckets import Buckets
 from memguard.units import counted, format_bytes
 
 
 def print_summary(ledger: Ledger, buckets: Buckets | None, fraction: float, pace: Sequence[str], who: str) -> None:
     stats = ledger.stats
-    say(
-        f"{who and f'on {who}alone: '}{counted(stats.steps, 'step')}, {counted(stats.ooms, 'OOM')}, "
-        f"{counted(stats.splits, 'batch', 'batches')} split, {counted(stats.skipped_examples, 'example')} skipped.",
-        *pace,
-    )
     caption = f"Sizes and peaks are of each bucket's last steps. The target is {fraction:.0%}."
     table = Table(box=box.SIMPLE_HEAD, caption=caption, show_edge=False, padding=(0, 0, 0, 1))
     table.add_column("bucket")
@@ -40,4 +35,8 @@ def print_summary(ledger: Ledger, buckets: Buckets | None, fraction: float, pace
             str(row.ooms),
             str(row.splits),
         )
-    rich.get_console().print(table)
+    headline = (
+        f"{who and f'on {who}alone: '}{counted(stats.steps, 'step')}, {counted(stats.ooms, 'OOM')}, "
+        f"{counted(stats.splits, 'batch', 'batches')} split, {counted(stats.skipped_examples, 'example')} skipped."
+    )
+    say(headline, *pace, level=logging.INFO, table=table)

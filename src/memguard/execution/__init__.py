@@ -1,1 +1,1 @@
-"""Running one batch as micro-batches, with the gradient of the whole."""
+"""Running one batch, whole or as micro-batches, with the gradient of the whole."""

@@ -1,4 +1,4 @@
-"""Training through stand-ins for the parameters, of which DDP's reducer hears nothing."""
+"""Training through stand-ins for the parameters, which DDP's reducer does not see."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager

@@ -1,5 +1,6 @@
 """The plain attributes in which a step keeps things, as in ``self.outputs.append(loss)``."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +10,15 @@ import torch
 from torch import Tensor, nn
 
 _PLAIN = (bool, int, float, str)
+# A container with more items holds results, not further lists, and looking into it would slow every step.
+_MOST_NESTED = 256
 
 
 class ListSizes:
     """How long the module's lists are, so that what is added to them can be taken back."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._sizes = [(holder, len(holder)) for holder in _holders(module)]
+        self._sizes = [(holder, len(holder)) for holder in _holders(module, _MOST_NESTED)]
 
     def restore(self) -> None:
         for holder, size in self._sizes:
@@ -43,10 +46,10 @@ def without_trace(module: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def rehearsal(module: nn.Module, device: torch.device, *, as_evaluation: bool) -> Iterator[None]:
+def trial_run(module: nn.Module, *, as_evaluation: bool) -> Iterator[None]:
     """Forward passes with no dropout, no graph, no compiling and no trace."""
     modes = [(child, child.training) for child in module.modules() if as_evaluation or child is not module]
-    devices = [device] if device.type == "cuda" else []
+    devices = list({parameter.device for parameter in module.parameters() if parameter.is_cuda})
     with (
         without_trace(module),
         torch.no_grad(),
@@ -75,11 +78,13 @@ def detach_kept(module: nn.Module, mark: int) -> None:
                 holder[key] = value.detach()
 
 
-def _holders(module: nn.Module) -> list[Any]:
+def _holders(module: nn.Module, most_nested: float = math.inf) -> list[Any]:
     """The module's own attributes, and the lists and dicts among them, two deep."""
     holders: list[Any] = [vars(module)]
     outer = [value for name, value in vars(module).items() if isinstance(value, list | dict) and name != "_modules"]
     for holder in outer:
         values = holder.values() if isinstance(holder, dict) else holder
-        holders += [holder, *(value for value in values if isinstance(value, list | dict))]
+        holders.append(holder)
+        if len(holder) <= most_nested:
+            holders += [value for value in values if isinstance(value, list | dict)]
     return holders

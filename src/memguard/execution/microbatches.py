@@ -1,4 +1,4 @@
-"""Dividing a batch into parts, by its layout or by the user's functions."""
+"""Dividing a batch into micro-batches, by its layout or by the user's functions."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from memguard.batches.layout import Reader
 from memguard.batches.registry import examples_of, reader_of, signature_of
 from memguard.batches.signature import Example, Signature
 from memguard.batches.tensors import copy_batch
+from memguard.diagnostics.notices import is_from_signal_handler
 from memguard.errors import MemGuardError, UnknownLayoutError
 
 Cost = Callable[[Signature], float]
@@ -24,10 +25,18 @@ class Microbatch:
     build: Callable[[], Any]
     #: Gives the whole batch's reader, from which the rows are taken. A batch that the user splits may have none.
     root: Callable[[], Reader]
+    #: Why it cannot be divided. A batch whose layout is unknown has this, and neither rows nor examples.
+    unreadable: str | None = None
+    #: It has failed once, and is tried again as it was.
+    is_retry: bool = False
 
     @property
-    def signature(self) -> Signature:
+    def shape(self) -> Signature:
         return Signature.holding(self.examples)
+
+    @property
+    def signature(self) -> Signature | None:
+        return self.shape if self.examples else None
 
 
 @dataclass(frozen=True)
@@ -57,12 +66,18 @@ class Splitter:
             return False
 
     def whole(self, batch: Any) -> Microbatch:
-        root = cache(partial(reader_of, batch))
-        examples = self._examples(batch, root)
-        return Microbatch(tuple(range(len(examples))), examples, partial(copy_batch, batch), root)
+        root, build = cache(partial(reader_of, batch)), partial(copy_batch, batch)
+        try:
+            examples = self._examples(batch, root)
+        except Exception as error:
+            if isinstance(error, MemGuardError) or is_from_signal_handler(error):
+                raise
+            reason = str(error) if isinstance(error, UnknownLayoutError) else f"reading it raised {error!r}."
+            return Microbatch((), (), build, root, unreadable=reason)
+        return Microbatch(tuple(range(len(examples))), examples, build, root)
 
     def examples(self, batch: Any) -> tuple[Example, ...]:
-        return self.whole(batch).examples
+        return self._examples(batch, cache(partial(reader_of, batch)))
 
     def _examples(self, batch: Any, root: Callable[[], Reader]) -> tuple[Example, ...]:
         if self.signature_fn is None:
@@ -79,24 +94,24 @@ class Splitter:
         return tuple(Example(signature.frames, signature.tokens) for signature in map(self.signature, singles))
 
     def divide(self, part: Microbatch, cost: Cost, limit: float) -> list[Microbatch]:
-        """Two or more parts, of like examples, that each cost at most ``limit``. The costliest examples come first."""
+        """Two or more micro-batches of like examples that each cost at most ``limit``, the costliest first."""
         if self.split_fn is not None:
-            count = math.ceil(cost(part.signature) / max(limit, 1e-9))
+            count = math.ceil(cost(part.shape) / max(limit, 1e-9))
             parts = self._by_split_fn(part, min(max(count, 2), len(part.rows)))
-            return sorted(parts, key=lambda piece: -cost(replace(piece.signature, batch_size=1)))
+            return sorted(parts, key=lambda child: -cost(replace(child.shape, batch_size=1)))
         costs = [cost(Signature(1, example.frames, example.tokens)) for example in part.examples]
         groups: list[list[int]] = []
         frames = tokens = 0
-        for place in sorted(range(len(costs)), key=lambda place: -costs[place]):
-            example = part.examples[place]
+        for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+            example = part.examples[index]
             frames, tokens = max(frames, example.frames), max(tokens, example.tokens)
             size = len(groups[-1]) + 1 if groups else len(costs)
             # An example twice as costly as the next would pad all that joined it, and may not fit at all.
-            towers = len(groups) == 1 and size == 2 and max(costs) > 2 * costs[place]
-            if size == len(costs) or towers or cost(Signature(size, frames, tokens)) > limit:
+            stands_out = len(groups) == 1 and size == 2 and max(costs) > 2 * costs[index]
+            if size == len(costs) or stands_out or cost(Signature(size, frames, tokens)) > limit:
                 groups.append([])
                 frames, tokens = example.frames, example.tokens
-            groups[-1].append(place)
+            groups[-1].append(index)
         if len(groups[-1]) == 1 and len(groups[-2]) > 2:  # BatchNorm refuses a single row, and squeeze() misreads it.
             groups[-1].append(groups[-2].pop())
         return [self._select(part, group) for group in groups]
@@ -104,33 +119,33 @@ class Splitter:
     def singles(self, part: Microbatch) -> list[Microbatch]:
         if len(part.rows) == 1:
             return [part]
-        return [single for piece in self.divide(part, lambda _: 1.0, 0.0) for single in self.singles(piece)]
+        return [single for child in self.divide(part, lambda _: 1.0, 0.0) for single in self.singles(child)]
 
     def pairs(self, part: Microbatch) -> list[Microbatch]:
-        """Small parts that each hold short examples of unlike lengths."""
+        """Small micro-batches that each hold short examples of unlike lengths."""
         if self.split_fn is not None:
-            return [piece for piece in self._by_split_fn(part, len(part.rows) // 2) if len(piece.rows) > 1]
+            return [child for child in self._by_split_fn(part, len(part.rows) // 2) if len(child.rows) > 1]
         examples = part.examples
         usual_tokens = sorted(example.tokens for example in examples)[len(examples) // 2]
-        places = [place for place in range(len(examples)) if examples[place].tokens <= 3 * usual_tokens]
-        places = sorted(places, key=lambda place: examples[place].frames)[: max(len(places) * 3 // 4, 2)]
-        places.sort(key=lambda place: (examples[place].tokens, examples[place].frames))
-        return [self._select(part, [places[i], places[-1 - i]]) for i in range(len(places) // 2)]
+        indices = [index for index in range(len(examples)) if examples[index].tokens <= 3 * usual_tokens]
+        indices = sorted(indices, key=lambda index: examples[index].frames)[: max(len(indices) * 3 // 4, 2)]
+        indices.sort(key=lambda index: (examples[index].tokens, examples[index].frames))
+        return [self._select(part, [indices[i], indices[-1 - i]]) for i in range(len(indices) // 2)]
 
-    def _select(self, part: Microbatch, places: list[int]) -> Microbatch:
-        places = sorted(places)
-        rows = tuple(part.rows[place] for place in places)
+    def _select(self, part: Microbatch, indices: list[int]) -> Microbatch:
+        indices = sorted(indices)
+        rows = tuple(part.rows[index] for index in indices)
         build = partial(part.root().take, rows, trims_start=self.trims_start)
-        return Microbatch(rows, tuple(part.examples[place] for place in places), build, part.root)
+        return Microbatch(rows, tuple(part.examples[index] for index in indices), build, part.root)
 
     def _by_split_fn(self, part: Microbatch, count: int) -> list[Microbatch]:
         if count < 2:
             return [part]
         parts, start = [], 0
-        for piece in self._split(part.build(), count, len(part.rows)):
-            examples = self.examples(piece)
+        for child in self._split(part.build(), count, len(part.rows)):
+            examples = self.examples(child)
             parts.append(
-                Microbatch(part.rows[start : start + len(examples)], examples, partial(copy_batch, piece), part.root)
+                Microbatch(part.rows[start : start + len(examples)], examples, partial(copy_batch, child), part.root)
             )
             start += len(examples)
         return parts
@@ -138,16 +153,16 @@ class Splitter:
     def _singles(self, batch: Any, size: int) -> list[Any]:
         if size == 1:
             return [batch]
-        pieces = self._split(batch, size, size)
-        return [single for piece in pieces for single in self._singles(piece, self.signature(piece).batch_size)]
+        batches = self._split(batch, size, size)
+        return [single for child in batches for single in self._singles(child, self.signature(child).batch_size)]
 
     def _split(self, batch: Any, count: int, size: int) -> list[Any]:
         assert self.split_fn is not None
-        pieces = list(self.split_fn(batch, count))
-        sizes = [self.signature(piece).batch_size for piece in pieces]
+        batches = list(self.split_fn(batch, count))
+        sizes = [self.signature(child).batch_size for child in batches]
         if sum(sizes) != size or max(sizes) == size:
             raise MemGuardError(
-                f"split_fn was asked for {count} micro-batches of a batch of {size}, and returned micro-batches of {sizes}. "
+                f"split_fn was asked for {count} micro-batches of a batch of {size}, and returned sizes of {sizes}. "
                 "It must return two or more that together hold every example once."
             )
-        return [piece for piece, piece_size in zip(pieces, sizes, strict=True) if piece_size]
+        return [child for child, child_size in zip(batches, sizes, strict=True) if child_size]

@@ -17,7 +17,8 @@ _MOMENTS = {"Adam": 2, "AdamW": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelt
 def size_of(tensors: Iterable[Tensor | None]) -> int:
     """The bytes that this rank holds of ``tensors``."""
     dense: Iterator[Any] = (tensor for tensor in tensors if tensor is not None and tensor.layout is torch.strided)
-    return sum((tensor.to_local() if hasattr(tensor, "to_local") else tensor).nbytes for tensor in dense)
+    local = (tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in dense)
+    return sum(tensor.numel() * tensor.element_size() for tensor in local)
 
 
 def static_tensors(module: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[Tensor]:

@@ -14,26 +14,27 @@ from torch import Tensor
 
 from memguard.batches.containers import Kind, children, kind, rebuild
 from memguard.batches.tensors import map_tensors
-from memguard.execution.merge import Result, average
+from memguard.execution.adapter import Result
 from memguard.memory.meter import Meter
 
 _LARGE_SHARE = 0.002  # Of the GPU.
+_DEEPEST = 4
 _COUNT_NAME = re.compile("correct|err|count|total", re.IGNORECASE)
 
 
 def park(result: Result, meter: Meter, capacity_bytes: int) -> Result:
-    """Move a micro-batch's large outputs, such as logits, to the host, where they take no room from the later micro-batches."""
-    homes = {}
+    """Move a micro-batch's large outputs, such as logits, to the host, where they take no room from later ones."""
+    devices = {}
 
     def to_host(tensor: Tensor) -> Tensor:
         if tensor.layout is not torch.strided or tensor.nbytes < _LARGE_SHARE * capacity_bytes:
             return tensor
         copy = tensor.to("cpu", copy=True)
-        homes[id(copy)] = tensor.device
+        devices[id(copy)] = tensor.device
         return copy
 
     with meter.unwatched():
-        return replace(result, output=map_tensors(result.output, to_host), homes=homes)
+        return replace(result, outputs=map_tensors(result.outputs, to_host), devices=devices)
 
 
 class Merger:
@@ -45,32 +46,32 @@ class Merger:
     def __init__(self, results: Sequence[Result], meter: Meter, on_misfit: Callable[[str], None]) -> None:
         #: Some output was too large for the device.
         self.has_left_on_host = False
-        self._pieces, self._meter, self._on_misfit = results, meter, on_misfit
-        self._homes = {key: device for result in results for key, device in result.homes.items()}
+        self._results, self._meter, self._on_misfit = results, meter, on_misfit
+        self._devices = {key: device for result in results for key, device in result.devices.items()}
         self._sizes = {len(result.rows) for result in results}
         places = {row: place for place, row in enumerate(sorted(row for result in results for row in result.rows))}
         self._places = [[places[row] for row in result.rows] for result in results]
 
     def merge(self) -> Any:
-        return self._merge([result.output for result in self._pieces])
+        return self._merge([result.outputs for result in self._results])
 
-    def _merge(self, values: list[Any], name: object = "") -> Any:
+    def _merge(self, values: list[Any], path: tuple[object, ...] = ()) -> Any:
         first = values[0]
         if self._have_rows(values):
             return self._rows(values)
         if all(value is None for value in values):
             return None
-        if all(isinstance(value, Number) or getattr(value, "shape", None) == () for value in values):
-            return self._scalar(values, str(name))
-        parts = [dict(value.items() if isinstance(value, Mapping) else children(value)) for value in values]
+        if all(map(_is_scalar, values)):
+            return self._scalar(values, path)
+        parts = list(map(_fields, values))
         is_container = isinstance(first, Mapping) or kind(first) not in (Kind.LEAF, Kind.TENSOR)
         if is_container and len(set(map(type, values))) == 1 and all(part.keys() == parts[0].keys() for part in parts):
-            merged = {key: self._merge([part[key] for part in parts], key) for key in parts[0]}
+            merged = {key: self._merge([part[key] for part in parts], (*path, key)) for key in parts[0]}
             is_other_mapping = isinstance(first, Mapping) and kind(first) is not Kind.MAPPING
             return merged if is_other_mapping else rebuild(first, merged)
         if not all(value is first or (isinstance(value, str) and value == first) for value in values):
             self._on_misfit(f"a {type(first).__name__} that has neither a row for each example nor a single value")
-        return self._back_home(values[-1])
+        return self._back_on_device(values[-1])
 
     def _have_rows(self, values: list[Any]) -> bool:
         first = values[0]
@@ -90,7 +91,7 @@ class Merger:
                 for pair in zip(self._places, values, strict=True)
                 for place, item in zip(*pair, strict=True)
             }
-            return type(first)(self._back_home(items[place]) for place in range(count))
+            return type(first)(self._back_on_device(items[place]) for place in range(count))
         # Micro-batches are trimmed, so their outputs are too. Zeros make up the difference.
         shape = count, *map(max, zip(*(value.shape[1:] for value in values), strict=True))
         whole: Any = (
@@ -102,15 +103,15 @@ class Merger:
         return whole
 
     def _zeros(self, shape: tuple[int, ...], values: list[Tensor]) -> Any:
-        dtype, home = values[0].dtype, self._homes.get(id(values[0]), values[0].device)
+        dtype, home = values[0].dtype, self._devices.get(id(values[0]), values[0].device)
         fits = self._has_room(dtype.itemsize * math.prod(shape))
         with nullcontext() if fits else self._meter.unwatched():
             return torch.zeros(shape, dtype=dtype, device=home if fits else "cpu")
 
-    def _back_home(self, value: Any) -> Any:
+    def _back_on_device(self, value: Any) -> Any:
         def move(tensor: Tensor) -> Tensor:
-            is_due = id(tensor) in self._homes and self._has_room(tensor.nbytes)
-            return tensor.to(self._homes[id(tensor)], copy=True) if is_due else tensor
+            is_due = id(tensor) in self._devices and self._has_room(tensor.nbytes)
+            return tensor.to(self._devices[id(tensor)], copy=True) if is_due else tensor
 
         return map_tensors(value, move)
 
@@ -121,11 +122,66 @@ class Merger:
         self.has_left_on_host |= not fits
         return fits
 
-    def _scalar(self, values: list[Any], name: str) -> Any:
-        first = values[0]
+    def _scalar(self, values: list[Any], path: tuple[object, ...]) -> Any:
+        first, name = values[0], str(path[-1:])
+        weights = [result.value_weights.get(_name_of(path)) for result in self._results]
+        if all(weight == 1 for weight in weights):
+            return sum(values)
         if first.is_floating_point() if isinstance(first, Tensor) else np.asarray(first).dtype.kind == "f":
-            return average(values, self._pieces)
+            return average(values, self._results, _name_of(path))
         # A whole number counts something, such as errors or words. Only Python's may be a setting or an index.
         could_be_constant = isinstance(first, int) and not _COUNT_NAME.search(name)
         is_same = all(value == first for value in values) and (len(self._sizes) > 1 or first % max(self._sizes) != 0)
         return first if could_be_constant and is_same else sum(values)
+
+
+def average(values: Sequence[Any], results: Sequence[Result], name: str, sizes: Sequence[Any] | None = None) -> Any:
+    """By the value's own reduction where that is known, or as the loss. Anything else is a mean over examples."""
+    pairs = list(zip(values, results, strict=True))
+    if all(name in result.value_weights for result in results):
+        return sum(value * weight for value, result in pairs if (weight := result.value_weights[name]))
+    weighed = [(value, result) for value, result in pairs if result.weight]
+    if all(result.loss is not None and value / result.accumulation == result.loss for value, result in weighed):
+        return sum(value * result.weight for value, result in weighed)
+    if all(float(value) == float(values[0]) for value in values):
+        return values[0]
+    sizes = sizes or [len(result.rows) for result in results]
+    return sum(value * size for value, size in zip(values, sizes, strict=True)) / sum(sizes)
+
+
+def scalars_in(outputs: Any, path: tuple[object, ...] = ()) -> dict[str, Any]:
+    """The single numbers in ``outputs``, under the names by which the merger looks up their reductions."""
+    if _is_scalar(outputs):
+        return {_name_of(path): outputs}
+    if len(path) == _DEEPEST or type(outputs) is list:  # A list has rows, more likely than fields.
+        return {}
+    return {
+        name: value
+        for key, child in _fields(outputs).items()
+        for name, value in scalars_in(child, (*path, key)).items()
+    }
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Number) or getattr(value, "shape", None) == ()
+
+
+def _fields(value: Any) -> dict[Any, Any]:
+    return dict(value.items() if isinstance(value, Mapping) else children(value))
+
+
+def _name_of(path: tuple[object, ...]) -> str:
+    return f"outputs{list(path)}"
+
+
+def emptied(outputs: Any) -> Any:
+    """What a step that returned ``outputs`` would return for no examples: zeros, and tensors and lists with no rows."""
+    if isinstance(outputs, Tensor):
+        return outputs.new_zeros((0, *outputs.shape[1:]) if outputs.ndim else ())
+    if _is_scalar(outputs):
+        return type(outputs)(0)
+    if type(outputs) is list:
+        return []
+    if kind(outputs) in (Kind.MAPPING, Kind.SEQUENCE, Kind.NAMEDTUPLE):
+        return rebuild(outputs, {key: emptied(child) for key, child in children(outputs)})
+    return None

@@ -1,56 +1,75 @@
-"""Running a few examples together and alone, to see how the step reduces its loss and what it logs."""
+"""Running a few examples together and alone, to see how the step reduces its loss and its other values."""
 
 import math
 from collections import defaultdict
+from numbers import Real
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from memguard.diagnostics.notices import is_from_signal_handler
+from memguard.execution.adapter import Result
+from memguard.execution.attributes import trial_run
 from memguard.execution.job import Job
 from memguard.execution.microbatches import Microbatch, Splitter
+from memguard.execution.outputs import scalars_in
 from memguard.execution.reduction import LOSS, Reduction, Sample, infer
-from memguard.execution.sync import Alone
+from memguard.execution.rollback import Rollback
+from memguard.execution.sync import NoSync
 
 _PAIRS, _MOST_TRIED = 3, 6
 
 
-def probe(job: Job, splitter: Splitter, peers: Alone, reduction: Reduction) -> str | None:
-    """Teach ``reduction`` from this batch, and return its finding. None if the batch has nothing new to show."""
-    assert job.whole is not None
-    pairs = splitter.pairs(job.whole)[:_MOST_TRIED]
-    if reduction.has_samples and all(len({(e.frames, e.tokens) for e in pair.examples}) == 1 for pair in pairs):
-        return None
-    samples = _sample(job, pairs, splitter, peers, as_evaluation=False)
-    if not (found := infer(samples[LOSS])).is_exact:
-        # The step itself may add noise in training, as with SpecAugment. It may also reduce its loss in another way.
-        quiet = _sample(job, pairs, splitter, peers, as_evaluation=True)
-        if quiet[LOSS] and (not samples[LOSS] or (infer(quiet[LOSS]).kind == "sum") == (found.kind == "sum")):
-            samples = quiet
-    return reduction.learn(samples)
+class Probe:
+    def __init__(
+        self, module: nn.Module, splitter: Splitter, sync: NoSync, rollback: Rollback, reduction: Reduction
+    ) -> None:
+        self._module, self._splitter, self._sync = module, splitter, sync
+        self._rollback, self._reduction = rollback, reduction
 
+    def run(self, job: Job) -> str | None:
+        """Teach the reduction from this batch, and return its finding. None if the batch has nothing new to show."""
+        assert job.whole is not None
+        reduction = self._reduction
+        if len(job.whole.rows) < 2 or not reduction.wants_probe(job.whole):
+            return None
+        pairs = self._splitter.pairs(job.whole)[:_MOST_TRIED]
+        if reduction.has_samples and all(len({(e.frames, e.tokens) for e in pair.examples}) == 1 for pair in pairs):
+            return None
+        samples = self._sample(job, pairs, as_evaluation=False)
+        if not (found := infer(samples[LOSS])).is_exact:
+            # The step may add noise in training, as with SpecAugment. It may also reduce its loss in another way.
+            quiet = self._sample(job, pairs, as_evaluation=True)
+            if quiet[LOSS] and (not samples[LOSS] or (infer(quiet[LOSS]).kind == "sum") == (found.kind == "sum")):
+                samples = quiet
+        return reduction.learn(samples)
 
-def _sample(
-    job: Job, pairs: list[Microbatch], splitter: Splitter, peers: Alone, *, as_evaluation: bool
-) -> dict[str, list[Sample]]:
-    samples: dict[str, list[Sample]] = defaultdict(list)
-    with job.work.rehearsal(as_evaluation=as_evaluation):
-        for pair in pairs:
-            singles = splitter.singles(pair)
-            together, *alone = (_values(job, part, peers) for part in (pair, *singles))
-            for name in set(together).intersection(*alone):
-                each = [(single.examples[0], values[name]) for single, values in zip(singles, alone, strict=True)]
-                samples[name].append((together[name], each))
-            if max(map(len, samples.values()), default=0) == _PAIRS:
-                break
-    return samples
+    def values_of(self, job: Job, result: Result) -> dict[str, Tensor | Real]:
+        """The numbers in ``result`` that have to be put together, by name."""
+        named = scalars_in(result.outputs) if self._reduction.reads_outputs else {}
+        named |= {**job.step.logged_values(result), LOSS: result.loss}
+        return {name: value for name, value in named.items() if isinstance(value, Tensor | Real)}
 
+    def _sample(self, job: Job, pairs: list[Microbatch], *, as_evaluation: bool) -> dict[str, list[Sample]]:
+        samples: dict[str, list[Sample]] = defaultdict(list)
+        with trial_run(self._module, as_evaluation=as_evaluation), self._rollback.without_metric_sync():
+            for pair in pairs:
+                singles = self._splitter.singles(pair)
+                together, *alone = (self._measure(job, microbatch) for microbatch in (pair, *singles))
+                for name in set(together).intersection(*alone):
+                    each = [(single.examples[0], values[name]) for single, values in zip(singles, alone, strict=True)]
+                    samples[name].append((together[name], each))
+                if max(map(len, samples.values()), default=0) == _PAIRS:
+                    break
+        return samples
 
-def _values(job: Job, part: Microbatch, peers: Alone) -> dict[str, float]:
-    try:
-        with peers.forward():
-            result = job.work.forward(part.build())
-        named = {call.name: call.value for call in result.logs} | {LOSS: result.loss}
-    except Exception:  # It may not fit, or need a graph. If the fault is real, the micro-batches will raise it.
-        named = {}
-    peers.check_is_silent()
-    values = {name: float(value) for name, value in named.items() if isinstance(value, Tensor)}
-    return {name: value for name, value in values.items() if math.isfinite(value)}
+    def _measure(self, job: Job, microbatch: Microbatch) -> dict[str, float]:
+        try:
+            with self._sync.watching_collectives(), self._rollback.resetting_switches():
+                result = job.step.forward(microbatch.build())
+            values = {name: float(value) for name, value in self.values_of(job, result).items()}
+        except Exception as error:  # It may not fit, or need a graph. A real fault shows again in the micro-batches.
+            if is_from_signal_handler(error):
+                raise
+            values = {}
+        self._sync.check_no_collectives()
+        return {name: value for name, value in values.items() if math.isfinite(value)}

@@ -23,14 +23,14 @@ _MEANS: dict[str, tuple[Callable[[Example], float], str]] = {
 _MOST_PROBES = 5
 _ROUNDING, _NEAR = 1e-5, 0.1
 
-#: The name of the loss among the logged values.
+#: The name of the loss among the step's values.
 LOSS = ""
-#: A small part's value, and each of its examples with its value alone.
+#: A small micro-batch's value, and each of its examples with its value alone.
 Sample = tuple[float, list[tuple[Example, float]]]
 
 
 @dataclass(frozen=True)
-class Finding:
+class Inference:
     kind: str = "mean"
     #: It explains the samples clearly better than the kinds that differ from it.
     is_sure: bool = False
@@ -45,17 +45,24 @@ class Finding:
 class Reduction:
     """With ``may_differ``, the setting was given for another step's loss, and serves only if a probe cannot tell.
 
+    With ``reads_outputs``, the numbers that the step returns are probed too, whatever the setting says of the loss.
     ``"mean"`` is never probed, which is the way out for a step that must not be run again.
     """
 
-    def __init__(self, setting: str | Callable[[Any], float], *, may_differ: bool = False) -> None:
+    def __init__(
+        self, setting: str | Callable[[Any], float], *, may_differ: bool = False, reads_outputs: bool = False
+    ) -> None:
+        self.reads_outputs = reads_outputs
+        self._may_differ = may_differ
         self._is_auto = setting == "auto"
         self._weigh_fn = setting if callable(setting) else None
         self._kind = setting if isinstance(setting, str) and setting != "auto" else "mean"
-        self._probes_left = _MOST_PROBES if self._is_auto or (may_differ and setting != "mean") else 0
+        self._probes_left = (
+            _MOST_PROBES if self._is_auto or ((may_differ or reads_outputs) and setting != "mean") else 0
+        )
         self._is_sure = False
         self._samples: dict[str, list[Sample]] = defaultdict(list)
-        self._logged_kinds: dict[str, str] = {}
+        self._value_kinds: dict[str, str] = {}
 
     def wants_probe(self, whole: Microbatch) -> bool:
         if not self._is_sure or not self._probes_left:
@@ -69,16 +76,16 @@ class Reduction:
         return bool(self._samples[LOSS])
 
     def learn(self, samples: dict[str, list[Sample]]) -> str | None:
-        """Take in small parts that were run whole and as single examples. Returns what is known of the loss."""
+        """Take in small micro-batches that were run whole and as single examples. Returns what is known of the loss."""
         for name, new in samples.items():
             self._samples[name] += new
         findings = {name: infer(known) for name, known in self._samples.items()}
-        found = findings.pop(LOSS, Finding())
-        self._logged_kinds = {name: finding.kind for name, finding in findings.items() if finding.is_sure}
+        found = findings.pop(LOSS, Inference())
+        self._value_kinds = {name: finding.kind for name, finding in findings.items() if finding.is_sure}
         self._is_sure, self._probes_left = found.is_sure, self._probes_left - 1
         is_known = found.is_sure and (found.is_exact or self._weigh_fn is None)
         is_some_mean = self._kind == "sum" and found.miss < _NEAR  # Examples of one length cannot tell which.
-        if self._is_auto or is_known or is_some_mean:
+        if self._is_auto or (self._may_differ and (is_known or is_some_mean)):
             self._kind, self._weigh_fn = found.kind, None
         if not self._is_auto:
             return None
@@ -92,18 +99,18 @@ class Reduction:
             return f'loss_reduction="auto" found that the loss is {what}.'
         return (
             f'loss_reduction="auto" found that the loss is nearest to {what}, and {found.miss:.2%} off it. '
-            "Low precision does that. So do padding that the model hears, mixed terms, class weights and tokens that "
+            "Low precision does that. So do padding that the model does not mask, mixed terms, class weights and tokens that "
             "the batch does not show, and with those a split batch's gradient is only approximate."
         )
 
-    def logged_shares(self, whole: Microbatch, parts: Sequence[Microbatch]) -> dict[str, list[float]]:
-        """The factor for each part's value, for the logged values whose reduction is known."""
-        return {name: _shares(kind, whole, parts) for name, kind in self._logged_kinds.items()}
+    def value_weights(self, whole: Microbatch, parts: Sequence[Microbatch]) -> dict[str, list[float]]:
+        """The factor for each micro-batch's value, for the values whose reduction is known."""
+        return {name: _weights(kind, whole, parts) for name, kind in self._value_kinds.items()}
 
-    def shares(self, whole: Microbatch, parts: Sequence[Microbatch], skipped: Sequence[Microbatch]) -> list[float]:
-        """The factor for each part's loss. The result is the loss of the batch without the skipped examples."""
+    def weights(self, whole: Microbatch, parts: Sequence[Microbatch], skipped: Sequence[Microbatch]) -> list[float]:
+        """The factor for each micro-batch's loss. The result is the loss of the batch without the skipped examples."""
         if self._weigh_fn is None:
-            return _shares(self._kind, whole, parts)
+            return _weights(self._kind, whole, parts)
         weights, left_out = [self._weigh(part) for part in parts], sum(map(self._weigh, skipped))
         total = self._weigh(whole)
         is_count = math.isclose(sum(weights) + left_out, total, rel_tol=1e-4)
@@ -117,7 +124,7 @@ class Reduction:
         return weight
 
 
-def _shares(kind: str, whole: Microbatch, parts: Sequence[Microbatch]) -> list[float]:
+def _weights(kind: str, whole: Microbatch, parts: Sequence[Microbatch]) -> list[float]:
     if kind == "sum":
         return [1.0] * len(parts)
     has_tokens = any(example.tokens for example in whole.examples)  # In a batch of text alone, they are its frames.
@@ -130,23 +137,23 @@ def _divided(weights: Sequence[float], total: float) -> list[float]:
     return [weight / total if total > 0 else 1 / len(weights) for weight in weights]
 
 
-def infer(samples: list[Sample]) -> Finding:
+def infer(samples: list[Sample]) -> Inference:
     """The kind that best explains the samples."""
     scale = sum(abs(loss) for loss, _ in samples)
     if not scale:
-        return Finding()
+        return Inference()
     misses = {"sum": sum(abs(loss - sum(alone for _, alone in singles)) for loss, singles in samples) / scale}
     for kind, (weigh, _) in _MEANS.items():
         misses[kind] = sum(abs(loss - _mean(singles, weigh)) for loss, singles in samples) / scale
     best = min(misses, key=lambda kind: max(misses[kind], 1e-6))
     if best == "sum":
-        return Finding("sum", True, misses["sum"]) if misses["sum"] < misses["mean"] / 3 else Finding()
+        return Inference("sum", True, misses["sum"]) if misses["sum"] < misses["mean"] / 3 else Inference()
     # Kinds that count nearly the same thing are no rivals: either gives nearly the same weights.
     rivals = ["sum", *(["token_mean", "frame_mean"] if best == "mean" else ["mean"])]
     if not any(example.tokens for _, singles in samples for example, _ in singles):
         rivals = [kind for kind in rivals if kind != "token_mean"]
     is_sure = all(misses[kind] > 4 * misses[best] + 1e-6 for kind in rivals)
-    return Finding(best, True, misses[best]) if is_sure else Finding(miss=misses["mean"])
+    return Inference(best, True, misses[best]) if is_sure else Inference(miss=misses["mean"])
 
 
 def _mean(singles: list[tuple[Example, float]], weigh: Callable[[Example], float]) -> float:

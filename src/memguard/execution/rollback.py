@@ -1,15 +1,17 @@
-"""Taking back what a failed attempt did to buffers and metrics."""
+"""Taking back what a failed attempt did to buffers, metrics and settings."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric, MetricCollection
 
 from memguard.execution.attributes import ListSizes, settings_of, without_trace
+from memguard.execution.optimizer import size_of
 from memguard.patches import Patches
 from memguard.units import MIB
 
@@ -29,6 +31,8 @@ class Rollback:
         self._module, self._capacity_bytes, self._with_lists = module, capacity_bytes, with_lists
         self._changing: set[tuple[int, str]] = set()
         self._versions: dict[tuple[int, str], int] = {}
+        #: Copies of the metrics' list states. They only grow, so that a step copies no more than what is new.
+        self._list_copies: dict[tuple[int, str], list[Any]] = {}
         self.refresh()
 
     def refresh(self) -> None:
@@ -36,10 +40,42 @@ class Rollback:
         modules = list(self._module.modules())
         # A module's own table of buffers: the public iterators cost ten times as much, and cannot rebind.
         self._owners = [module for module in modules if module._buffers]
-        self._metrics = [module for module in modules if isinstance(module, Metric)]
-        self._collections = [module for module in modules if isinstance(module, MetricCollection)]
-        self._copies_all = sum(b.nbytes for _, _, b in self._bindings()) <= _SMALL_SHARE * self._capacity_bytes
+        self._metrics, self._collections = _torchmetrics(modules, "Metric"), _torchmetrics(modules, "MetricCollection")
+        self._copies_all = size_of(buffer for _, _, buffer in self._bindings()) <= _SMALL_SHARE * self._capacity_bytes
+        switches = [(vars(m), name) for m in modules for name, value in vars(m).items() if _is_switch(name, value)]
+        self._switch_tables, self._switch_names = [table for table, _ in switches], [name for _, name in switches]
 
+    def release(self) -> None:
+        """Call when this stage ends, since the metrics may then drop their states."""
+        self._list_copies.clear()
+
+    @contextmanager
+    def resetting_switches(self) -> Iterator[None]:
+        """Put back what a step changes for a moment, and does not change back when it fails.
+
+        NeMo's fused joint, for one, turns its loss's ``reduction`` off around the very call that needs most memory.
+        Only strings and the training mode are put back. A number or a flag may be the model's record of the failure.
+        """
+        tables, names = self._switch_tables, self._switch_names
+        values = list(map(dict.get, tables, names))
+        try:
+            yield
+        except Exception:
+            for table, name, value in zip(tables, names, values, strict=True):
+                if _is_switch(name, value):
+                    table[name] = value
+            raise
+
+    @contextmanager
+    def without_metric_sync(self) -> Iterator[None]:
+        """Out of training mode a step may sync its metrics, as NeMo's does, and a trial run is this rank's alone."""
+        with Patches() as patches:
+            for metric in self._metrics:
+                patches.set(metric, "distributed_available_fn", lambda: False)
+            yield
+
+    # Outside inference mode, or what is restored in a validation could not be updated in training.
+    @torch.inference_mode(False)
     @torch.no_grad()
     def take(self) -> "Snapshot":
         bindings = self._bindings()
@@ -49,11 +85,12 @@ class Rollback:
             if self._copies_all or buffer.nbytes <= _SMALL_BYTES or self._changes((id(owner), name), buffer)
         ]
         lists = ListSizes(self._module) if self._with_lists else None
-        return Snapshot(self._module, bindings, copied, self._metrics, lists)
+        metrics = [(metric, self._metric_state(metric)) for metric in self._metrics]
+        return Snapshot(self._module, bindings, copied, metrics, lists)
 
     @contextmanager
     def splitting(self) -> Iterator[None]:
-        """A ``MetricCollection`` ties for good the metrics that agree at its first update, as a few rows' may do."""
+        """A ``MetricCollection`` permanently groups the metrics that agree at its first update, as a few rows' may do."""
         with Patches() as patches:
             for collection in self._collections:
                 if not collection._groups_checked:
@@ -64,6 +101,20 @@ class Rollback:
         found: Iterator[Any] = ((owner, *item) for owner in self._owners for item in owner._buffers.items())
         return [binding for binding in found if type(binding[2]) is Tensor and binding[2].layout is torch.strided]
 
+    def _metric_state(self, metric: Any) -> dict[str, Any]:
+        fields = {name: getattr(metric, name) for name in _METRIC_FIELDS if hasattr(metric, name)}
+        state = {**metric.metric_state, **fields}
+        for name, value in state.items():
+            if isinstance(value, Tensor):
+                state[name] = value.clone()
+            elif isinstance(value, list):
+                copy = self._list_copies.get((id(metric), name), [])
+                if len(copy) > len(value) or (copy and copy[-1] is not value[len(copy) - 1]):
+                    copy = []
+                copy += value[len(copy) :]
+                self._list_copies[id(metric), name], state[name] = copy, _Prefix(copy, len(copy))
+        return state
+
     def _changes(self, key: tuple[int, str], buffer: Tensor) -> bool:
         if buffer.is_inference():
             return False
@@ -73,13 +124,19 @@ class Rollback:
         return is_new or key in self._changing
 
 
+@dataclass(frozen=True)
+class _Prefix:
+    items: list[Any]
+    count: int
+
+
 class Snapshot:
     def __init__(
         self,
         module: nn.Module,
         bindings: list[Binding],
         copied: list[Tensor],
-        metrics: list[Metric],
+        metrics: list[tuple[Any, dict[str, Any]]],
         lists: ListSizes | None,
     ) -> None:
         groups = defaultdict(list)
@@ -92,7 +149,7 @@ class Snapshot:
             (group, [buffer.shape for buffer in group], torch.cat([buffer.reshape(-1) for buffer in group]))
             for group in groups.values()
         ]
-        self._metrics = [(metric, _copy_state(_metric_state(metric))) for metric in metrics]
+        self._metrics = metrics
 
     @contextmanager
     def revisited(self) -> Iterator[None]:
@@ -111,12 +168,12 @@ class Snapshot:
         for group, shapes, values in self._values:
             for buffer, shape, value in zip(group, shapes, values.split([s.numel() for s in shapes]), strict=True):
                 if buffer.shape != shape:
-                    buffer.data = value.view(shape).clone()
+                    buffer.data = _fresh(value.view(shape))
                 elif not torch.equal(buffer, value.view(shape)):  # A constant may be a view that cannot be written.
                     buffer.data.copy_(value.view(shape))
         for metric, state in self._metrics:
-            for name, value in _copy_state(state).items():
-                setattr(metric, name, value)
+            for name, value in state.items():
+                setattr(metric, name, _fresh(value))
 
 
 def _is_grown_cache(module: nn.Module, name: str, old: Tensor) -> bool:
@@ -126,12 +183,19 @@ def _is_grown_cache(module: nn.Module, name: str, old: Tensor) -> bool:
     return bool(new_sizes) and (is_remembered or name in module._non_persistent_buffers_set)
 
 
-def _metric_state(metric: Metric) -> dict[str, Any]:
-    return {**metric.metric_state, **{name: getattr(metric, name) for name in _METRIC_FIELDS if hasattr(metric, name)}}
+@torch.inference_mode(False)
+def _fresh(saved: Any) -> Any:
+    """A copy that the next attempt may edit."""
+    if isinstance(saved, _Prefix):
+        return saved.items[: saved.count]
+    return saved.clone() if isinstance(saved, Tensor) else saved
 
 
-def _copy_state(state: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value.clone() if isinstance(value, Tensor) else list(value) if isinstance(value, list) else value
-        for name, value in state.items()
-    }
+def _torchmetrics(modules: list[nn.Module], class_name: str) -> list[Any]:
+    """A model that has a metric has imported the package."""
+    cls = getattr(sys.modules.get("torchmetrics"), class_name, ())
+    return [module for module in modules if isinstance(module, cls)]
+
+
+def _is_switch(name: str, value: object) -> bool:
+    return type(value) is str or name == "training"

@@ -9,45 +9,53 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from memguard.errors import MemGuardError
 from memguard.execution.aliases import Touch, aliased
 from memguard.patches import Patches
+from memguard.ranks import collective_count
 
-TALKS = "the step talks to other ranks in forward, so one rank cannot run it again."
-_COUNTING_BACKENDS = ("gloo", "nccl", "undefined", "cpu:gloo,cuda:nccl")
+COMMUNICATES = "the step talks to other ranks in forward, so one rank cannot run it again."
 
 
-class Alone:
+class NoSync:
     """A model that DDP does not wrap."""
 
     def __init__(self, module: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
-        #: The step's forward talks to other ranks, so one rank cannot run it again.
-        self.talks_in_forward = False
+        #: The step sends collectives of its own.
+        self.has_collectives = False
         self._module = module
         self._optimizers = optimizers
         self._has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        self._collectives: list[int] = []
 
     @contextmanager
-    def step(self, batch: Any) -> Iterator[Any]:
-        """Around all attempts at one batch. Yields the batch to use."""
-        yield batch
+    def step(self, *, has_backward: bool) -> Iterator[None]:
+        """Around all attempts at one batch."""
+        yield
 
     @contextmanager
-    def forward(self) -> Iterator[None]:
-        before = self._count_collectives()
+    def watching_collectives(self) -> Iterator[None]:
+        self._collectives = self._count_collectives()
         try:
             yield
         finally:
-            self.talks_in_forward |= self._count_collectives() != before
+            self.has_collectives |= self._count_collectives() != self._collectives
 
-    def check_is_silent(self) -> None:
-        if self.talks_in_forward:
-            raise MemGuardError(f"memguard cannot run this batch in micro-batches: {TALKS}")
+    @contextmanager
+    def expecting_collectives(self) -> Iterator[None]:
+        """Inside ``watching_collectives``, around what may send the strategy's own."""
+        yield
+
+    def check_no_collectives(self) -> None:
+        if self.has_collectives:
+            raise MemGuardError(f"memguard cannot run this batch in micro-batches: {COMMUNICATES}")
 
     def before_whole_backward(self, loss: Tensor | None) -> Tensor | None:
         return loss
@@ -63,26 +71,26 @@ class Alone:
     def splitting(self, *, has_backward: bool) -> Iterator[None]:
         yield
 
-    def clear_gradients(self) -> None:
+    def reset_gradients(self, base: dict[Tensor, Tensor]) -> None:
+        """To the copies in ``base``, and the others to nothing."""
         for parameter in (*self._module.parameters(), *self._optimized()):
             parameter.grad = None
+            if parameter in base:
+                parameter.grad = base[parameter].clone()
 
     def _optimized(self) -> list[Tensor]:
         return [p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]]
 
-    def _outsiders(self) -> list[Tensor]:
+    def _unregistered(self) -> list[Tensor]:
         """Parameters that an optimizer trains, but the module has not registered."""
         known = set(map(id, self._module.parameters()))
         return [parameter for parameter in self._optimized() if id(parameter) not in known]
 
     def _count_collectives(self) -> list[int]:
-        # The only other way to see them is to intercept every operator. No public name lists the groups either.
-        groups: dict[Any, Any] = dist.distributed_c10d._world.pg_map if self._has_peers else {}
-        counted = (group for group, (name, _) in groups.items() if group.size() > 1 and name in _COUNTING_BACKENDS)
-        return [group._get_sequence_number_for_group() for group in counted]
+        return collective_count() if self._has_peers else []
 
 
-class DdpPeers(Alone):
+class DDPSync(NoSync):
     """``reduced`` are the parameters that were trained when DDP was made. Later freezing does not change its list."""
 
     def __init__(
@@ -91,37 +99,61 @@ class DdpPeers(Alone):
         reduced: Sequence[nn.Parameter],
         optimizers: Sequence[Optimizer],
         undo: ExitStack,
+        *,
+        trains: bool,
     ) -> None:
         super().__init__(ddp.module, optimizers)
         self._ddp = ddp
         self._parameters = reduced
         #: The parameters that have had their gradient in this step's whole backward.
-        self._heard: list[Tensor] = []
-        self._last_heard: Sequence[Tensor] = self._parameters
+        self._ready: list[Tensor] = []
+        self._last_ready: Sequence[Tensor] = self._parameters
         #: After a failure in a syncing backward: the parameters that the reducer still waits for.
         self._awaited: list[nn.Parameter] | None = None
-        self._to_clear: Sequence[Tensor] | None = None
-        self._is_closed = False
+        #: Each parameter whose gradient is being computed again, and the tensor that gets it meanwhile.
+        self._to_clear: list[tuple[Tensor, Tensor]] | None = None
+        self._is_open = self._is_closed = False
         self._sent_count = 0
         self._close_forward: Callable[[Any], Any] = ddp._post_forward
-        for parameter in self._parameters if optimizers else ():
+        for parameter in self._parameters if trains else ():
             is_trained = parameter.requires_grad  # A frozen parameter refuses a hook, and may be unfrozen later.
-            undo.callback(parameter.requires_grad_().register_post_accumulate_grad_hook(self._heard.append).remove)
+            undo.callback(parameter.requires_grad_().register_post_accumulate_grad_hook(self._ready.append).remove)
             parameter.requires_grad_(is_trained)
 
     @contextmanager
-    def step(self, batch: Any) -> Iterator[Any]:
+    def step(self, *, has_backward: bool) -> Iterator[None]:
         ddp = self._ddp
-        self._heard.clear()
-        self._awaited, self._is_closed = None, False
-        (batch,), _ = ddp._pre_forward(batch)
+        self._ready.clear()
+        self._awaited, self._is_open, self._is_closed = None, has_backward, False
+        if has_backward:  # Now, since a trial run, which has no gradients, may be the first to call the model.
+            ddp._pre_forward(None)
         with Patches() as patches:
-            patches.set(ddp, "_pre_forward", lambda *inputs, **kwargs: (inputs, kwargs))
-            patches.set(ddp, "_post_forward", lambda output: output)
-            yield batch
-        if not self._is_closed:
+            patches.wrap(ddp, "_pre_forward", self._pre_forward)
+            patches.wrap(ddp, "_post_forward", lambda _, output: output)
+            yield
+        if self._is_open and not self._is_closed:
             self._close_forward(None)
-        self._last_heard = list(self._heard) or self._last_heard
+        self._last_ready = list(self._ready) or self._last_ready
+
+    @contextmanager
+    def expecting_collectives(self) -> Iterator[None]:
+        self.has_collectives |= self._count_collectives() != self._collectives
+        try:
+            yield
+        finally:
+            self._collectives = self._count_collectives()
+
+    def _pre_forward(self, original: Callable[..., Any], *inputs: Any, **kwargs: Any) -> Any:
+        ddp = self._ddp
+        if not self._is_open:  # An evaluation that does not call DDP, as on one rank alone, must send nothing.
+            self._is_open = True
+            with self.expecting_collectives():
+                original(None)
+        if not ddp.device_ids or not (inputs or kwargs):
+            return inputs, kwargs
+        device = torch.device(ddp.device_type, ddp.device_ids[0])
+        moved_inputs, moved_kwargs = _to_kwargs(inputs, kwargs, device, ddp.use_side_stream_for_tensor_copies)
+        return moved_inputs[0], moved_kwargs[0]
 
     def before_whole_backward(self, loss: Tensor | None) -> Tensor | None:
         self._is_closed = True
@@ -132,9 +164,9 @@ class DdpPeers(Alone):
         if not (self._is_closed and self._ddp.require_backward_grad_sync):
             return
         expected = _leaves(loss) if self._ddp.find_unused_parameters else set(map(id, self._parameters))
-        expected -= set(map(id, self._heard))
+        expected -= set(map(id, self._ready))
         self._awaited = [parameter for parameter in self._parameters if id(parameter) in expected]
-        self._sent_count = len(self._heard)
+        self._sent_count = len(self._ready)
 
     @property
     def has_sent_gradients(self) -> bool:
@@ -142,7 +174,7 @@ class DdpPeers(Alone):
 
     @contextmanager
     def splitting(self, *, has_backward: bool) -> Iterator[None]:
-        """The reducer hears nothing of the micro-batches. At the end it is handed the finished gradients."""
+        """The reducer does not see the micro-batches. At the end it is handed the finished gradients."""
         ddp = self._ddp
         if self._awaited is None:
             yield
@@ -154,9 +186,11 @@ class DdpPeers(Alone):
             # The reducer is part-way through, and cannot be reset. What it has is right: the whole batch's gradient.
             reduced = set(map(id, self._parameters))
             unreduced = [p for p in self._module.parameters() if p.requires_grad and id(p) not in reduced]
-            outsiders = self._outsiders()  # Now, since among stand-ins every real parameter would look like one.
+            unregistered = self._unregistered()  # Now, since among stand-ins every real parameter would look like one.
             with aliased(self._module, [*self._awaited, *unreduced]) as stand_ins:
-                self._to_clear = [*stand_ins, *outsiders]
+                self._to_clear = list(
+                    zip([*self._awaited, *unreduced, *unregistered], [*stand_ins, *unregistered], strict=True)
+                )
                 yield
             self._to_clear = None
             _backward(_touching(self._awaited))
@@ -165,16 +199,18 @@ class DdpPeers(Alone):
         except RuntimeError:
             raise self._stuck() from None
 
-    def clear_gradients(self) -> None:
+    def reset_gradients(self, base: dict[Tensor, Tensor]) -> None:
         # In place: the reducer has noted which parameters had a gradient, and a bucket may be their storage.
-        for parameter in self._to_clear or (*self._module.parameters(), *self._outsiders()):
-            if parameter.grad is not None:
-                parameter.grad.zero_()
+        for parameter, holder in self._to_clear or [
+            (p, p) for p in (*self._module.parameters(), *self._unregistered())
+        ]:
+            if holder.grad is not None:
+                holder.grad.copy_(base[parameter]) if parameter in base else holder.grad.zero_()
 
     def _used(self) -> Sequence[Tensor]:
         if not self._ddp.find_unused_parameters:
             return self._parameters
-        used = set(map(id, self._heard or self._last_heard))
+        used = set(map(id, self._ready or self._last_ready))
         return [parameter for parameter in self._parameters if id(parameter) in used]
 
     @staticmethod
@@ -191,8 +227,15 @@ def reduced_by(ddp: DistributedDataParallel) -> list[nn.Parameter]:
     return [parameter for name, parameter in named if parameter.requires_grad and name not in ddp.parameters_to_ignore]
 
 
-def ddp_obstacle(ddp: DistributedDataParallel) -> str | None:
-    """Why one rank of this DDP cannot run a step again, if it cannot."""
+def sync_obstacle(module: nn.Module, ddp: DistributedDataParallel | None) -> str | None:
+    """Why one rank cannot run a step of this model again, if it cannot."""
+    is_fsdp = any(type(child).__name__ == "FullyShardedDataParallel" for child in module.modules())
+    if is_fsdp or any(hasattr(p, "to_local") or hasattr(p, "ds_id") for p in module.parameters()):
+        return "the model is sharded, and one rank cannot repeat a step"
+    if any(isinstance(child, DistributedDataParallel) and child is not ddp for child in module.modules()):
+        return "parts of the model are wrapped in DDP by themselves"
+    if ddp is None:
+        return None
     if ddp.static_graph:
         return "DDP's static_graph counts on the same backward in every step"
     if ddp.mixed_precision is not None or ddp._delay_all_reduce_params or ddp._use_python_reducer:

@@ -1,7 +1,9 @@
 """How much memory a step may use."""
 
+import math
 from collections import deque
 
+from memguard.batches.signature import Signature
 from memguard.memory.meter import GpuMemory
 
 _HOLD_STEPS = 32  # Memory that was taken counts as taken for this long, so that a flicker does not move the plan.
@@ -78,3 +80,28 @@ class Budget:
         self.backoff = max(min(self.backoff + share, most), self.backoff)
         self._retried.clear()
         self._calm_steps = 0
+
+
+class IndexLimit:
+    """Some kernels refuse a tensor of 2^31 elements, whatever the memory. Batch size times frames stands in for that."""
+
+    def __init__(self) -> None:
+        #: The most padded frames that a batch should have. None until a kernel has refused one.
+        self.most_frames: int | None = None
+        self._least_failed = math.inf
+        self._most_passed = 0
+
+    def has_failed(self, signature: Signature) -> bool:
+        return signature.batch_size * signature.frames >= self._least_failed
+
+    def note_success(self, signature: Signature) -> None:
+        self._most_passed = max(self._most_passed, signature.batch_size * signature.frames)
+
+    def note_failure(self, signature: Signature) -> None:
+        if signature.batch_size == 1:  # It says nothing of batches of shorter examples.
+            return
+        frames = signature.batch_size * signature.frames
+        # If a batch with more frames has passed, the tensor also grows with something else, such as tokens.
+        safe_frames = max(self._most_passed, frames // 2) if self._most_passed < frames else frames * 3 // 4
+        self._least_failed = min(self._least_failed, frames)
+        self.most_frames = max(min(self.most_frames or frames, safe_frames), 1)

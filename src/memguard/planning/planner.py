@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from memguard.batches.signature import Signature
-from memguard.memory.budget import Budget
+from memguard.memory.budget import Budget, IndexLimit
 from memguard.memory.model import Fit, Floats, MemoryModel, Observation, terms
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import COST_SCALE, UNLIMITED, Plan
@@ -21,7 +21,7 @@ _PAIR = 2.1  # Two examples, and enough to leave the band within which sizes sta
 
 
 @dataclass(frozen=True)
-class PlanChange:
+class PlanUpdate:
     plan: Plan
     reason: Reason
     #: Each bucket's batch size at its usual shape.
@@ -46,8 +46,9 @@ class Planner:
         self.model = MemoryModel()
         #: Something happened that the plan should answer at once.
         self.is_urgent = False
-        self._budget, self._sets_aside, self._can_split = budget, sets_aside, can_split
+        self.budget, self._sets_aside, self._can_split = budget, sets_aside, can_split
         self._steps = 0
+        self._index_limit = IndexLimit()
         self._recent = [deque[Observation](maxlen=12) for _ in range(len(buckets))]
         self._failures: dict[int, tuple[int, Observation]] = {}
         self._over: set[int] = set()
@@ -58,6 +59,8 @@ class Planner:
     def observe(self, shape: Signature, step_bytes: int, *, rough: bool = False, oom: bool = False) -> None:
         """Learn what a drawn batch needed above resting memory. For one that was split, that is an estimate."""
         self._steps += 1
+        if not rough:
+            self._index_limit.note_success(shape)
         shifts = self.model.shifts
         self.model.observe(shape, step_bytes, 0, rough=rough or oom)
         if self.model.shifts > shifts:
@@ -66,7 +69,7 @@ class Planner:
 
         bucket = self.buckets.index(shape.frames)
         observation = Observation(shape, step_bytes, rough)
-        is_over = step_bytes > self._budget.room_bytes and shape.batch_size > 1
+        is_over = step_bytes > self.budget.room_bytes and shape.batch_size > 1
         if oom:
             self._failures[bucket] = (self._steps, observation)
         elif is_over or not rough:
@@ -77,6 +80,12 @@ class Planner:
             self._event = min(self._event, Reason.OOM if oom else Reason.OVER_BUDGET)
             self.is_urgent = True
 
+    def observe_index_limit(self, shape: Signature) -> None:
+        """A kernel refused a batch of this shape as too large to index."""
+        self._index_limit.note_failure(shape)
+        self._over.update(range(len(self.buckets)))
+        self._event, self.is_urgent = min(self._event, Reason.OOM), True
+
     def propose(self, *, leads: bool = True) -> Proposal | None:
         """The sizes that this rank can hold. None until something is measured."""
         observations = self.model.observations
@@ -85,7 +94,7 @@ class Planner:
             return None
         cost_bytes = np.maximum(self._usual_terms @ fit.slopes, 1 / COST_SCALE)
         largest_bytes = max(observation.step_bytes for observation in observations)
-        room_bytes = self._budget.room_bytes
+        room_bytes = self.budget.room_bytes
         is_growing = not self.plan.ceiling.sets_batches
         if is_growing:
             room_bytes = min(room_bytes, 2 * largest_bytes)
@@ -93,10 +102,11 @@ class Planner:
         if limit_bytes[0] < _PAIR * cost_bytes[0] and self._should_try_a_pair(fit, cost_bytes[0]):
             limit_bytes[0] = _PAIR * cost_bytes[0]
         reach_frames, reach_size = self._reach(observations) if is_growing else (np.inf * cost_bytes, np.inf)
+        reach_frames = np.minimum(reach_frames, self._index_limit.most_frames or np.inf)
 
         is_trusted = self._sets_aside and sum(not observation.rough for observation in observations) >= 2 * _YOUNG_STEPS
         # Neighbours come and go, so an example is unfit only if it would be with the GPU to itself.
-        alone_bytes = self._budget.hard_room_bytes + self._budget.gpu.other_process_bytes - fit.constant_bytes
+        alone_bytes = self.budget.hard_room_bytes + self.budget.gpu.other_process_bytes - fit.constant_bytes
         return Proposal(
             sizes=limit_bytes / cost_bytes,
             slack=np.array([bucket not in self._over for bucket in range(len(self.buckets))], dtype=np.float64),
@@ -107,10 +117,10 @@ class Planner:
             margin=-fit.margin,
             measured_frames=-max(observation.signature.frames for observation in observations),
             measured_tokens=-max(observation.signature.tokens for observation in observations),
-            reason=self._reason(is_growing and largest_bytes < 0.9 * self._budget.room_bytes),
+            reason=self._reason(is_growing and largest_bytes < 0.9 * self.budget.room_bytes),
         )
 
-    def adopt(self, proposal: Proposal) -> PlanChange | None:
+    def adopt(self, proposal: Proposal) -> PlanUpdate | None:
         """Move to the proposal that all ranks share, if it differs by more than noise."""
         self.is_urgent = False
         self._over.clear()
@@ -128,7 +138,8 @@ class Planner:
         # Sizes stay where they are within a band that is as wide as the model is unsure, so they do not oscillate.
         band = -proposal.margin / 2
         moves = (ratio < 1 - band * proposal.slack) | (ratio > 1.015 + band)
-        if not moves.any() and new.sets_aside == old.sets_aside:
+        is_capped = max(old.reach_frames) == UNLIMITED > max(new.reach_frames)
+        if not moves.any() and not is_capped and new.sets_aside == old.sets_aside:
             return None
         held = self._sizes(replace(old, reach_frames=(UNLIMITED,) * len(self.buckets), reach_size=UNLIMITED))
         holds = ~moves & (held <= self._sizes(old))
@@ -136,7 +147,7 @@ class Planner:
         self._event = Reason.GROWING
         if proposal.reason <= Reason.RESUMED:  # Else a slow drift goes on adding up until it is named.
             self._conditions = self._read_conditions()
-        return PlanChange(self.plan, Reason(int(proposal.reason)), self.batch_sizes(old), self.batch_sizes(self.plan))
+        return PlanUpdate(self.plan, Reason(int(proposal.reason)), self.batch_sizes(old), self.batch_sizes(self.plan))
 
     def batch_sizes(self, plan: Plan) -> tuple[int, ...]:
         return tuple(plan.batch_size(*shape) for shape in self.buckets.usual)
@@ -144,11 +155,18 @@ class Planner:
     def state_dict(self) -> dict[str, Any]:
         recent = [row.to_row() for rows in self._recent for row in rows]
         failures = [[step, *row.to_row()] for step, row in self._failures.values()]
-        return {"steps": self._steps, "model": self.model.state_dict(), "recent": recent, "failures": failures}
+        return {
+            "steps": self._steps,
+            "model": self.model.state_dict(),
+            "recent": recent,
+            "failures": failures,
+            "most_frames": self._index_limit.most_frames,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps, self._event = state["steps"], Reason.RESUMED
         self.model.load_state_dict(state["model"])
+        self._index_limit.most_frames = state.get("most_frames")
         self._forget_buckets()
         for observation in map(Observation.from_row, state["recent"]):
             self._recent[self.buckets.index(observation.signature.frames)].append(observation)
@@ -178,14 +196,14 @@ class Planner:
     @property
     def _safe_bytes(self) -> float:
         """The most that a batch of an untried size may need at worst."""
-        return 0.95 * self._budget.hard_room_bytes
+        return 0.95 * self.budget.hard_room_bytes
 
     def _should_try_a_pair(self, fit: Fit, example_bytes: float) -> bool:
         """Whether to give the shortest bucket two examples against the fit, which only that can correct.
 
         Much of a step may be the same for any batch, such as autocast's copies of the weights.
         """
-        single_bytes, room_bytes = fit.constant_bytes + example_bytes, self._budget.room_bytes
+        single_bytes, room_bytes = fit.constant_bytes + example_bytes, self.budget.room_bytes
         if self._steps < _YOUNG_STEPS or not self.model.knows_only_singles or single_bytes > room_bytes:
             return False
         if fit.constant_bytes + _PAIR * example_bytes <= self._safe_bytes:
@@ -201,7 +219,7 @@ class Planner:
         """
         measured = np.array([observation.to_row()[:4] for observation in observations], dtype=np.float64)
         factors = np.minimum(self._safe_bytes / measured[:, 3], 4.0)
-        if np.sum(measured[:, 3] > 0.85 * self._budget.room_bytes) >= 3:  # The model has been seen right at full size.
+        if np.sum(measured[:, 3] > 0.85 * self.budget.room_bytes) >= 3:  # The model has been seen right at full size.
             factors = np.maximum(factors, 3.0)
         vouched = terms(*measured[:, :3].T) * np.maximum(factors, 1.0)[:, None]
         ratios = np.where(self._usual_terms[:, None] > 0, vouched / np.maximum(self._usual_terms[:, None], 1), np.inf)
@@ -232,7 +250,7 @@ class Planner:
 
     def _read_conditions(self) -> dict[Reason, float]:
         """What the plan depends on besides the batches, as shares of the GPU."""
-        budget = self._budget
+        budget = self.budget
         capacity_bytes, (foreign_bytes, resting_bytes) = budget.gpu.capacity_bytes, budget.taken_bytes
         return {
             Reason.OTHER_PROCESS: foreign_bytes / capacity_bytes,

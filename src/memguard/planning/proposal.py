@@ -1,4 +1,4 @@
-"""What one rank would like the plan to be, in a form that ranks can merge with one all-reduce."""
+"""The plan that one rank proposes, in a form that ranks can merge with one all-reduce."""
 
 from dataclasses import dataclass
 from enum import IntEnum

@@ -1,4 +1,4 @@
-"""Getting each draw from a sampler inside a DataLoader worker to the guard, along with its batch."""
+"""Getting each batch's metadata from a sampler inside a DataLoader worker to the guard."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ class BatchWithInfo:
 
 
 def point_at_sampler(dataset: Any) -> None:
-    """Lhotse's wrapper keeps one iterator, which a pass beside the Trainer's replaces. It has no public setter."""
+    """Lhotse's wrapper keeps one iterator, which a pass beside the training loop's replaces. It has no public setter."""
     if hasattr(dataset, "_sampler_iter"):
         dataset._sampler_iter = dataset.sampler
 
@@ -40,9 +40,9 @@ def unpack(batch: Any) -> tuple[Any, BatchWithInfo | None]:
         return batch.batch, batch
     if kind(batch) in (Kind.MAPPING, Kind.SEQUENCE) and len(batch) == 1:
         ((key, child),) = children(batch)
-        inner, parcel = unpack(child)
-        if parcel is not None:
-            return rebuild(batch, {key: inner}), parcel
+        inner, wrapped = unpack(child)
+        if wrapped is not None:
+            return rebuild(batch, {key: inner}), wrapped
     return batch, None
 
 

@@ -14,7 +14,10 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from memguard.batches.signature import Example
-from memguard.errors import FileFormatError, MemGuardError
+from memguard.errors import MemGuardError
+from memguard.formats.records import stored
+from memguard.formats.versions import SAMPLER_STATE_VERSION, check_version
+from memguard.log import say
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import Ceiling, Plan
 from memguard.sampling.config import SamplerConfig, Source
@@ -25,7 +28,6 @@ from memguard.sampling.stream import BatchInfo, Stream, StreamChangedError
 
 T = TypeVar("T")
 
-STATE_VERSION = 1
 _OPENING_SIZE = 16
 _LEAST_BUFFER, _MOST_BUFFER, _BUFFER_SECONDS = 20_000, 64_000, 70 * 3600
 
@@ -45,8 +47,10 @@ class Feed(Generic[T]):
         #: Set by the guard: where each new pass goes on from, and what spares reading up to there.
         self.anchor: Cursor | None = None
         self.lookback: Lookback[T] = Lookback()
-        #: Set by the guard. It tells the Trainer's own pass from one that the user's code makes beside it.
-        self.is_trainers_pass: Callable[[], bool] | None = None
+        #: Set by the guard. It tells the training loop's own pass from one that the user's code makes beside it.
+        self.is_training_pass: Callable[[], bool] | None = None
+        #: Set by the guard: the state after the last batch that the weights hold.
+        self.trained_state: Callable[[], dict[str, Any]] | None = None
         self._source = source
         self._plan: Plan | None = None
         self._scheduled: deque[tuple[int, Plan]] = deque()
@@ -110,7 +114,7 @@ class Feed(Generic[T]):
     def release(self) -> None:
         """Go on alone, with the last plan."""
         self.is_steered, self.lookback = False, Lookback()
-        self.plan_file = self.anchor = self.is_trainers_pass = None
+        self.plan_file = self.anchor = self.is_training_pass = self.trained_state = None
         self.draws.clear()
 
     def schedule(self, plan: Plan, step: int = 0) -> None:
@@ -129,8 +133,8 @@ class Feed(Generic[T]):
         self.epoch = epoch
 
     def side_pass(self) -> Iterator[list[T]] | None:
-        """The epoch on a stream of its own, if a pass that began now would disturb the Trainer's."""
-        if self.is_trainers_pass is None or self.is_trainers_pass():
+        """The epoch on a stream of its own, if a pass that began now would disturb the training loop's."""
+        if self.is_training_pass is None or self.is_training_pass():
             return None
         side = copy.copy(self)
         side.draws, side._scheduled, side._resume_at = deque(), deque(), None
@@ -184,24 +188,26 @@ class Feed(Generic[T]):
         return None
 
     def state_dict(self) -> dict[str, Any]:
+        # A loader that asks while it fetches, as torchdata's does, keeps track of what was prefetched itself.
+        if self.trained_state and self.is_training_pass and not self.is_training_pass():
+            return self.trained_state()
         return self.state_at(self.cursor)
 
     def state_at(self, cursor: Cursor | None) -> dict[str, Any]:
         return {
-            "version": STATE_VERSION,
+            "version": SAMPLER_STATE_VERSION,
             "epoch": self.epoch,
-            "buckets": vars(self.buckets),
+            "buckets": stored(self.buckets),
             "plan": self.plan.to_dict(),
             "cursor": cursor and cursor.to_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Returns whether the saved plan was taken, which it is unless the sampler's arguments now rule it out."""
-        if state.get("version") != STATE_VERSION:
-            raise FileFormatError(
-                f"This {self.config.name} state has format {state.get('version')!r}, not {STATE_VERSION}. "
-                "It is from another sampler, or from a newer memguard."
-            )
+        if "version" not in state and {"epoch", "diagnostics"} <= state.keys():
+            self._take_over_from_lhotse(state)
+            return False
+        check_version(state.get("version"), SAMPLER_STATE_VERSION, f"This {self.config.name} state")
         config, saved, plan = self.config, Buckets.from_dict(state["buckets"]), Plan.from_dict(state["plan"])
         takes_plan = config.frozen is None and (saved.edges == self.buckets.edges or self._keeps_edges(saved))
         if takes_plan:
@@ -215,7 +221,21 @@ class Feed(Generic[T]):
 
     def __getstate__(self) -> dict[str, Any]:
         # An open stream cannot be pickled.
-        return {**vars(self), "_stream": None, "_resume_at": self.cursor, "is_trainers_pass": None}
+        return {
+            **vars(self),
+            "_stream": None,
+            "_resume_at": self.cursor,
+            "is_training_pass": None,
+            "trained_state": None,
+        }
+
+    def _take_over_from_lhotse(self, state: dict[str, Any]) -> None:
+        self.epoch, self._resume_at, self._stream = int(state["epoch"]), None, None
+        say(
+            f"{self.config.name} was given the state of one of Lhotse's samplers, whose batches it cannot reproduce.",
+            f"Epoch {self.epoch} starts from its beginning, so what was trained of it is trained again. Checkpoints "
+            "from now on resume exactly.",
+        )
 
     def _keeps_edges(self, saved: Buckets) -> bool:
         """Estimates from a shuffled stream differ a little at each start, and what was learned holds all the same."""
@@ -236,8 +256,8 @@ class Feed(Generic[T]):
             return plan
         raise MemGuardError(
             f"{config.name} does not know how large a batch may be. Give it {config.ceiling_name}= or plan=, or make "
-            "it the sampler of the only training DataLoader of a Trainer with a MemGuard callback (on a CPU, one with "
-            "memory_limit=)."
+            "it the sampler of the only training DataLoader of a Trainer with a MemGuard callback, or of one that goes "
+            "through Guard.batches (on a CPU, with memory_limit=)."
         )
 
     @property

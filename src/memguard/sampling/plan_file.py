@@ -1,41 +1,44 @@
 """Getting plans to samplers inside DataLoader workers."""
 
 import json
-import os
 from pathlib import Path
 
+from memguard.formats.files import atomic_write
 from memguard.planning.plan import Plan
 from memguard.sampling.cursor import Cursor
 
 
 class PlanFile:
-    """A small file that the guard replaces and workers read.
+    """A small file that the guard replaces and workers read. A new worker starts with the latest contents anyway.
 
     A path, unlike shared memory, still means the same after fork, spawn, ``deepcopy`` or dill.
     """
 
     def __init__(self, folder: str) -> None:
-        self._path = Path(folder) / "board.json"
+        self._path = Path(folder) / "plan.json"
         self._text = ""
+        self._serial = 0
 
     def post(self, plan: Plan, epoch: int, cursors: dict[int, Cursor]) -> None:
         """``cursors`` says where each worker's next pass goes on from. A worker without one starts the epoch."""
         places = {worker: cursor.to_dict() for worker, cursor in cursors.items()}
+        self._serial += 1
         self._text = json.dumps({"plan": plan.to_dict(), "epoch": epoch, "cursors": places})
-        draft = self._path.with_suffix(".tmp")
-        draft.write_text(self._text)
-        os.replace(draft, self._path)
+        with atomic_write(self._path, sync=False) as draft:
+            draft.write_text(f"{self._serial}\n{self._text}")
 
     def has_news(self) -> bool:
         try:
-            text = self._path.read_text()
-        except OSError:  # The fit has ended, and its workers keep the last plan.
+            serial, text = self._path.read_text().split("\n")
+        except (OSError, ValueError):  # The worker keeps the last plan.
             return False
-        is_new, self._text = text != self._text, text
-        return is_new
+        if int(serial) <= self._serial:
+            return False
+        self._serial, self._text = int(serial), text
+        return True
 
     def read(self) -> tuple[Plan, int, dict[int, Cursor]]:
         self.has_news()
-        notice = json.loads(self._text)
-        cursors = {int(worker): Cursor.from_dict(cursor) for worker, cursor in notice["cursors"].items()}
-        return Plan.from_dict(notice["plan"]), notice["epoch"], cursors
+        contents = json.loads(self._text)
+        cursors = {int(worker): Cursor.from_dict(cursor) for worker, cursor in contents["cursors"].items()}
+        return Plan.from_dict(contents["plan"]), contents["epoch"], cursors

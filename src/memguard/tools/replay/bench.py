@@ -15,10 +15,10 @@ from torch.utils.data import DataLoader
 
 from memguard.batches.tensors import map_tensors
 from memguard.errors import MemGuardError
-from memguard.execution.job import HOOKS
 from memguard.formats.incident import Incident
 from memguard.patches import Patches
 
+HOOKS = {"train": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 _STEPS_LEFT = 100_000  # For schedules that are built on trainer.estimated_stepping_batches.
 
 

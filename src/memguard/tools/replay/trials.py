@@ -8,8 +8,9 @@ import torch
 
 from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.oom import ErrorKind
-from memguard.execution.gauge import Gauge
+from memguard.execution.failures import examine, release
 from memguard.execution.optimizer import footprint_of, make_lean, static_tensors
+from memguard.execution.peaks import PeakTracker
 from memguard.formats.incident import Footprint, Incident
 from memguard.memory.meter import Meter
 from memguard.patches import Patches
@@ -32,8 +33,8 @@ class Trials:
         #: Memory that stands for all that the run held and the replay does not, such as DDP's buckets.
         self.ballast_bytes = 0
         self._bench, self._meter, self._incident, self._accumulates = bench, meter, incident, accumulates
-        self._gauge = Gauge(meter, 1.0)
-        self._gauge.phase = "setup"
+        self._tracker = PeakTracker(meter, 1.0)
+        self._tracker.phase = "setup"
         self._trains = incident.stage == "train"
         self._ballast: torch.Tensor | None = None
 
@@ -50,11 +51,11 @@ class Trials:
 
     def failure_of(self, error: Exception) -> Outcome:
         """Call while ``error`` is being handled. It is raised again unless it is an OOM that can be tried again."""
-        failure = self._gauge.examine(error)
+        failure = examine(error, self._tracker)
         if failure is None or failure.kind is not ErrorKind.OOM:
             raise error
         memory, text = failure.memory, f"{failure.error.type}: {failure.error.message}"
-        self._gauge.let_go(failure)
+        release(failure, self._tracker)
         return Outcome(False, memory.peak_allocated_bytes, memory.needed_bytes, failure.phase, text)
 
     @property
@@ -62,7 +63,7 @@ class Trials:
         return list(self._bench.trainer.optimizers) if self._trains else []
 
     def _measure(self, work: Callable[[], None]) -> Outcome:
-        self._gauge.open_step(0)
+        self._tracker.open_step(0)
         try:
             work()
         except Exception as error:
@@ -71,7 +72,7 @@ class Trials:
 
     def _restore(self) -> None:
         has_state = self._trains and self._incident.step > 0
-        self._gauge.phase = "setup"
+        self._tracker.phase = "setup"
         with self._meter.watching(()):
             if has_state:
                 self._fill_gradients()
@@ -96,11 +97,11 @@ class Trials:
         return max(then_bytes - now_bytes, 0) + max(then.outside_bytes - outside_bytes, 0)
 
     def _step(self, batch: Any) -> None:
-        bench, gauge, incident = self._bench, self._gauge, self._incident
-        gauge.phase = "transfer"
+        bench, tracker, incident = self._bench, self._tracker, self._incident
+        tracker.phase = "transfer"
         batch = bench.to_device(batch)
         with self._meter.watching(tensors_in(batch)):
-            gauge.phase = "forward"
+            tracker.phase = "forward"
             # Lightning keeps the last step's gradients through forward, and through backward only if it accumulates.
             if self._trains and (incident.step > 0 or incident.batch_idx > 0):
                 self._fill_gradients()
@@ -108,10 +109,10 @@ class Trials:
                 return
             if not self._accumulates:
                 bench.module.zero_grad()
-            gauge.phase = "backward"
+            tracker.phase = "backward"
             bench.backward(loss)
             if incident.phase == "optimizer":
-                gauge.phase = "optimizer"
+                tracker.phase = "optimizer"
                 for optimizer in self._optimizers:
                     optimizer.step(lambda: 0.0)
 

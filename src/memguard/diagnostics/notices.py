@@ -1,0 +1,87 @@
+"""Telling the user, in the terminal and the run log, and keeping the guard's own failures from ending the run."""
+
+import logging
+import traceback
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from memguard.errors import MemGuardError
+from memguard.formats.runlog import RunLog
+from memguard.log import say
+
+_ALWAYS_SHOWN = 16
+
+
+class Notices:
+    def __init__(self, folder: Path, rank: int, world_size: int) -> None:
+        self.rank, self.world_size = rank, world_size
+        self.step = 0
+        self.log = RunLog(folder, rank, self._on_log_error)
+        self._counts = Counter[str]()
+
+    @property
+    def who(self) -> str:
+        """The start of a sentence about this rank."""
+        return f"rank {self.rank} " if self.world_size > 1 else ""
+
+    def notice(self, kind: str, headline: str, *details: str, once: bool = False, by_all_ranks: bool = False) -> None:
+        """Show and record. ``by_all_ranks`` is for what every rank finds alike, which only the first then shows."""
+        if once and self._counts[kind]:
+            return
+        self.log.notice(kind, " ".join(filter(None, (headline, *details))), step=self.step)
+        if by_all_ranks and self.rank > 0:
+            self._counts[kind] += 1
+        else:
+            self.show(kind, headline, *details)
+
+    def show(self, kind: str, headline: str, *details: str, level: int = logging.WARNING) -> None:
+        """Show only. What keeps happening is shown ever more rarely."""
+        self._counts[kind] += 1
+        count = self._counts[kind]
+        if count > _ALWAYS_SHOWN:
+            if count.bit_count() > 1:
+                return
+            details += (f"That makes {count} such notices. Not all are shown; {self.log.path} has them.",)
+        with self.best_effort("printing"):
+            say(headline, *details, level=level)
+
+    @contextmanager
+    def best_effort(self, activity: str) -> Iterator[None]:
+        """The one boundary around measuring, logging, printing and planning: a failure is told once, and passed over.
+
+        Nothing inside may send a collective or change the training. A ``MemGuardError`` is a decision to stop.
+        """
+        try:
+            yield
+        except MemGuardError:
+            raise
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            kind = f"failed_{activity.replace(' ', '_')}"
+            if not self._counts[kind]:
+                headline = f"warning: {self.who and f'on {self.who.strip()}, '}{activity} failed, and training goes on."
+                with suppress(Exception):
+                    self.notice(kind, headline, _describe(error), "Later failures of this kind are not reported.")
+                self._counts[kind] = 1
+
+    def _on_log_error(self, error: OSError) -> None:
+        if not self._counts["log_error"]:
+            self.show("log_error", f"warning: could not write the run log ({error}). Training goes on.")
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """A handler may raise at any line, to stop the run. It is known by its argument: the frame that it interrupted."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        values = list(frame.f_locals.values())
+        values += [item for value in values if type(value) is tuple for item in value[-1:]]
+        if frame.f_back is not None and any(value is frame.f_back for value in values):
+            return True
+    return False
+
+
+def _describe(error: Exception) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {str(error)[:300]} ({Path(place.filename).name}, line {place.lineno})"

@@ -1,0 +1,91 @@
+"""Keeping account of each training step: the ledger, the run log, the loop's loggers and the warnings."""
+
+from collections import deque
+from collections.abc import Callable
+
+import torch
+
+from memguard.diagnostics.ledger import Ledger, StepRecord
+from memguard.diagnostics.notices import Notices
+from memguard.diagnostics.pace import Pace
+from memguard.diagnostics.trends import Trends
+from memguard.formats.runlog import is_logged
+from memguard.loop import Loop
+from memguard.memory.meter import Stopwatch
+from memguard.units import GIB
+
+_MANY_SHAPES = 5
+
+
+class Recorder:
+    """``static_bytes`` tells what the weights and the optimizer's state hold now."""
+
+    def __init__(self, loop: Loop, ledger: Ledger, notices: Notices, static_bytes: Callable[[], int]) -> None:
+        self.pace = Pace()
+        self.trends = Trends(static_bytes)
+        self._loop, self._ledger, self._notices = loop, ledger, notices
+        #: Steps whose time the device has yet to tell.
+        self._untimed: deque[tuple[StepRecord, Stopwatch]] = deque()
+        self._accumulated_examples = 0
+        self._highest_share = 0.0
+
+    def add(self, record: StepRecord, stopwatch: Stopwatch, *, is_resizing: bool) -> None:
+        notices = self._notices
+        self._ledger.add(record)
+        self._untimed.append((record, stopwatch))
+        self.flush()
+        for finding in self.trends.add(record, is_resizing=is_resizing):
+            where = f"on {notices.who.strip()}, " if notices.who else ""
+            notices.notice(finding.kind, where + finding.text, finding.remedy)
+        with notices.best_effort("logging metrics"):
+            self._log_metrics(record)
+
+    def flush(self, *, is_last: bool = False) -> None:
+        while self._untimed:
+            record, stopwatch = self._untimed[0]
+            seconds = stopwatch.seconds()
+            if seconds is None and not is_last and len(self._untimed) < 64:
+                return
+            self._untimed.popleft()
+            self._write(record, seconds)
+
+    def _write(self, record: StepRecord, seconds: float | None) -> None:
+        is_new_shape = None
+        if seconds is not None and record.signature is not None and not record.pieces:
+            is_new_shape = self._ledger.add_time(record.signature, seconds)
+            if record.count:  # The first step also loads kernels and makes the optimizer's state.
+                step_bytes = record.batch_peak_bytes - record.resting_bytes
+                self.pace.add(seconds, step_bytes, is_new_shape=is_new_shape, retried=record.retries > 0)
+            if is_new_shape and self.pace.new_shapes.count == _MANY_SHAPES and torch.backends.cudnn.benchmark:
+                self._notices.notice(
+                    "cudnn_benchmark",
+                    "warning: cudnn.benchmark is on, and batches vary in shape.",
+                    "cuDNN then times its kernels again for each new shape, which is slow, takes memory, and picks "
+                    "differently from run to run. Turn it off: in Lightning, Trainer(benchmark=False).",
+                    once=True,
+                    by_all_ranks=True,
+                )
+        is_record = record.share > self._highest_share
+        self._highest_share = max(record.share, self._highest_share + 0.001 * is_record)
+        if is_logged(record.count) or record.ooms or is_record:
+            self._notices.log.step(record, seconds=seconds, is_new_shape=is_new_shape)
+
+    def _log_metrics(self, record: StepRecord) -> None:
+        loop, stats, shape = self._loop, self._ledger.stats, record.signature or record.shape
+        self._accumulated_examples += shape.batch_size if shape else 0
+        if loop.step == record.step:
+            return
+        examples, self._accumulated_examples = self._accumulated_examples, 0
+        metrics = {
+            "peak_allocated_gib": record.peak_allocated_bytes / GIB,
+            "peak_reserved_gib": record.peak_reserved_bytes / GIB,
+            "share_of_capacity": record.share,
+            "batch_size": shape.batch_size if shape else 0,
+            # The ranks' batches are alike, so this stands for a sum that would need a collective.
+            "effective_batch_size": examples * self._notices.world_size,
+            "ooms": stats.ooms,
+            "splits": stats.splits,
+            "skipped_examples": stats.skipped_examples,
+            "plan_changes": stats.plan_changes,
+        }
+        loop.log_metrics({f"memguard/{name}": value for name, value in metrics.items()})

@@ -1,0 +1,210 @@
+"""Writing up a failure: its incident, its dump, its line in the run log and its notice."""
+
+import platform
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from memguard._version import __version__
+from memguard.batches.signature import Example, Signature
+from memguard.batches.tensors import tensors_in
+from memguard.diagnostics.diagnosis import diagnose, static_diagnosis
+from memguard.diagnostics.identify import with_ids
+from memguard.diagnostics.ledger import Ledger
+from memguard.diagnostics.notices import Notices
+from memguard.diagnostics.oom import ErrorKind, without_quotes
+from memguard.diagnostics.trends import Trends
+from memguard.execution.failures import Failure
+from memguard.execution.microbatches import Splitter
+from memguard.execution.optimizer import footprint_of, size_of, without_gradient
+from memguard.execution.peaks import OUTSIDE
+from memguard.execution.sync import sync_obstacle
+from memguard.formats.causes import Diagnosis
+from memguard.formats.dump import dump_document
+from memguard.formats.dump_folder import DumpFolder, NoRoomError
+from memguard.formats.incident import Footprint, Incident, PastStep
+from memguard.loop import Loop
+from memguard.memory.budget import Budget
+from memguard.memory.meter import Meter
+from memguard.memory.model import MemoryModel
+from memguard.options import Options
+from memguard.sampling.stream import BatchInfo
+from memguard.units import KIB, format_bytes
+
+_METADATA_BYTES = 32 * KIB
+
+
+@dataclass
+class BatchFacts:
+    """A batch, and where in the run it came."""
+
+    stage: str
+    batch: Any = None
+    signature: Signature | None = None
+    #: From a memguard sampler.
+    info: BatchInfo | None = None
+    batch_idx: int = 0
+    dataloader_idx: int | None = None
+
+
+@dataclass(frozen=True)
+class SavedDump:
+    path: Path | None
+    #: For the notice.
+    text: str
+
+
+def versions() -> dict[str, str]:
+    names = ("torch", "pytorch_lightning", "lightning", "lhotse")
+    found = {name: str(getattr(sys.modules[name], "__version__", "")) for name in names if name in sys.modules}
+    return {"memguard": __version__, "python": platform.python_version(), **found}
+
+
+class OOMReporter:
+    def __init__(
+        self,
+        loop: Loop,
+        options: Options,
+        meter: Meter,
+        splitter: Splitter,
+        ledger: Ledger,
+        notices: Notices,
+        trends: Trends,
+    ) -> None:
+        #: How many of the sampler's frames make a second, once a sampler is steered and knows.
+        self.frames_per_second: int | None = None
+        self.has_sampler = False
+        self._loop, self._options, self._meter, self._splitter = loop, options, meter, splitter
+        self._ledger, self._notices, self._trends = ledger, notices, trends
+        self._folder = DumpFolder(notices.log.path.parent, options.max_dumps, options.max_dump_bytes)
+        self._folder.sweep()
+        #: The ids of the parameters that the first backward left without a gradient.
+        self._unused: set[int] | None = None
+
+    @property
+    def knows_footprint(self) -> bool:
+        """Before the first backward it is not known which parameters get a gradient, and so optimizer state."""
+        return self._unused is not None
+
+    def note_gradients(self) -> None:
+        """Call after a backward."""
+        if self._unused is None:
+            self._unused = without_gradient(self._loop.module)
+
+    def footprint(self) -> Footprint:
+        with self._notices.best_effort("measuring"):
+            return footprint_of(self._loop.module, self._loop.optimizers, self._unused or ())
+        return Footprint()
+
+    def warn_at_start(self, budget: Budget) -> None:
+        """Of what can be seen to be wrong before the first step."""
+        loop, notices, gpu, footprint = self._loop, self._notices, budget.gpu, self.footprint()
+        notices.log.footprint(footprint)
+        if loop.world_size > 1 and (loop.obstacle("train") or sync_obstacle(loop.model, loop.ddp)):
+            return  # A sharding strategy holds a part of this, and knows better which.
+        if footprint.total_bytes > gpu.capacity_bytes - gpu.outside_bytes:
+            diagnosis = static_diagnosis(footprint, gpu.capacity_bytes, gpu.outside_bytes)
+            headline = f"warning: the model cannot fit (static): {diagnosis.evidence}"
+            doubt = "That counts all the optimizer's parameters. Give those that run under no_grad requires_grad=False."
+            notices.notice("static", headline, diagnosis.remedy, doubt, by_all_ranks=True)
+        elif footprint.total_bytes + gpu.foreign_bytes > budget.target_bytes:
+            notices.notice(
+                "no_room",
+                f"warning: {notices.who or 'the GPU '}has no room for batches under "
+                f"memory_fraction={budget.fraction:g} ({format_bytes(budget.target_bytes)}).",
+                f"The model holds {footprint}; {format_bytes(gpu.foreign_bytes)} more is taken.",
+                "A memguard sampler will make batches of one. Raise memory_fraction.",
+            )
+
+    def incident(
+        self, failure: Failure, facts: BatchFacts, history: Sequence[PastStep], model: MemoryModel
+    ) -> Incident:
+        loop, info, signature = self._loop, facts.info, facts.signature
+        examples: tuple[Example, ...] = ()
+        # A dead device or an odd batch must not cost the dump.
+        with suppress(Exception), self._meter.unwatched():
+            signature = signature or self._splitter.signature(facts.batch)
+            examples = with_ids(self._splitter.examples(facts.batch), info.examples if info else ())
+        frames_per_second = None
+        if info and examples and self.frames_per_second:
+            frames_per_second = self.frames_per_second * max(e.frames for e in examples) / info.shape.frames
+        return Incident(
+            stage=facts.stage,
+            phase=failure.phase,
+            step=loop.step,
+            error=failure.error,
+            memory=replace(failure.memory, leaked_bytes=self._trends.leaked_bytes),
+            epoch=loop.epoch,
+            batch_idx=facts.batch_idx,
+            dataloader_idx=facts.dataloader_idx,
+            rank=self._notices.rank,
+            world_size=self._notices.world_size,
+            device=self._meter.name,
+            precision=loop.precision,
+            accumulate_grad_batches=loop.accumulation,
+            time=time.time(),
+            signature=signature,
+            examples=examples or (info.examples if info else ()),
+            footprint=self.footprint(),
+            history=tuple(history),
+            slopes=model.fit.slopes if model.has_measurements else (0.0,) * 6,
+            frames_per_second=frames_per_second,
+            versions=versions(),
+        )
+
+    def diagnose(self, incident: Incident, *, is_hopeless: bool = False) -> Diagnosis:
+        with self._notices.best_effort("diagnosing"):
+            return diagnose(incident, is_hopeless=is_hopeless)
+        return Diagnosis("unknown", "memguard could not diagnose it.", "The dump has the figures.")
+
+    def save(self, incident: Incident, diagnosis: Diagnosis, batch: Any, replacing: Path | None = None) -> SavedDump:
+        try:
+            with self._meter.unwatched():
+                return self._save(incident, diagnosis, batch, replacing)
+        except NoRoomError as error:
+            text = f"No dump: {error}."
+        except Exception as error:  # A full disk is a RuntimeError in torch.save.
+            text = f"Warning: could not write the dump to {self._folder.path} ({error})."
+        return SavedDump(replacing, f"Saved {replacing}." if replacing else text)
+
+    def tell(
+        self, incident: Incident, diagnosis: Diagnosis, info: BatchInfo | None, saved: SavedDump, *outcome: str
+    ) -> None:
+        notices = self._notices
+        with notices.best_effort("logging"):
+            count, bucket = self._ledger.stats.steps, info.bucket if info else None
+            notices.log.oom(incident, diagnosis, count=count, bucket=bucket, outcome=" ".join(outcome), dump=saved.path)
+        what = "met an error that is no memory problem" if diagnosis.cause == "not_oom" else "ran out of memory"
+        what = "passed a kernel's size limit" if incident.error.kind == ErrorKind.INDEX_LIMIT.value else what
+        where = incident.phase if incident.phase == OUTSIDE else f"in {incident.phase}"
+        where = where if incident.stage == "train" else f"in a {incident.stage} batch"
+        shape = f" ({incident.signature})" if incident.signature else ""
+        candidates = f" It may be: {', '.join(diagnosis.candidates)}." if diagnosis.candidates else ""
+        notices.show(
+            f"oom_{diagnosis.cause}",
+            f"{notices.who}{what} {where} at step {incident.step}{shape}.",
+            f"Cause ({diagnosis.cause}): {diagnosis.evidence}{candidates}",
+            *outcome[:-1],
+            f"{outcome[-1]} {saved.text}",
+            diagnosis.remedy,
+        )
+
+    def _save(self, incident: Incident, diagnosis: Diagnosis, batch: Any, replacing: Path | None) -> SavedDump:
+        if self._options.dump_contents == "metadata":
+            incident = replace(incident, error=replace(incident.error, message=without_quotes(incident.error.message)))
+        free_bytes = self._folder.free_bytes(replacing)
+        wants_batch = self._options.dump_contents == "batch" and batch is not None
+        is_readable = self._meter.is_alive() or all(tensor.device.type == "cpu" for tensor in tensors_in(batch))
+        with_batch = wants_batch and is_readable and size_of(tensors_in(batch)) + _METADATA_BYTES <= free_bytes
+        snapshot = self._meter.snapshot() if self._options.dump_snapshot else None
+        document = dump_document(incident, diagnosis, batch, with_batch=with_batch, snapshot=snapshot)
+        path = replacing or self._folder.new_path(incident.step, incident.rank)
+        self._folder.write(document, path)
+        reason = "would pass max_dump_bytes" if is_readable else "can no longer be read from the device"
+        shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        without = f" without the batch, which {reason}" if wants_batch and not with_batch else ""
+        return SavedDump(path, f"Saved {shown}{without}.")

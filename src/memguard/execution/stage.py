@@ -1,0 +1,220 @@
+"""Guarding the steps of one stage: training, validation, testing or prediction."""
+
+from collections import deque
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from memguard.batches.signature import Signature
+from memguard.batches.tensors import tensors_in
+from memguard.diagnostics.ledger import Ledger, StepRecord
+from memguard.diagnostics.notices import Notices
+from memguard.diagnostics.oom import ErrorKind
+from memguard.errors import MemGuardError, UnknownLayoutError
+from memguard.execution.adapter import Result, StepAdapter
+from memguard.execution.executor import StepExecutor
+from memguard.execution.handler import OOMHandler
+from memguard.execution.job import Job
+from memguard.execution.microbatches import Splitter
+from memguard.execution.optimizer import size_of
+from memguard.execution.outputs import Merger
+from memguard.execution.peaks import PeakTracker
+from memguard.execution.reduction import Reduction
+from memguard.execution.reporter import BatchFacts, OOMReporter
+from memguard.execution.skips import SkipCounter
+from memguard.execution.sync import DDPSync, NoSync, reduced_by, sync_obstacle
+from memguard.formats.incident import PastStep
+from memguard.loop import Loop
+from memguard.memory.meter import Meter, Stopwatch
+from memguard.options import Options
+
+# The budget answers these causes, or nothing should: they say nothing against the batch's bucket.
+_NOT_THE_BUCKET = ("outlier", "other_process", "outside_allocator", "leak", "fragmentation")
+
+
+@dataclass
+class Step:
+    """One batch, from its arrival until what it showed has been learned."""
+
+    facts: BatchFacts
+    handler: OOMHandler
+    #: The loop's count of optimizer steps, and the guard's of training batches, when it began.
+    number: int
+    count: int
+    predicted_bytes: int | None = None
+    stopwatch: Stopwatch | None = None
+    #: Until the user has been told how it went.
+    job: Job | None = None
+    #: How it went. A batch that ran whole has no micro-batches.
+    microbatches: int = 0
+    is_rerun: bool = False
+    has_skipped: bool = False
+
+
+class Stage:
+    """Each stage has a memory model of its own, since a step without gradients needs far less."""
+
+    def __init__(
+        self,
+        name: str,
+        loop: Loop,
+        options: Options,
+        meter: Meter,
+        splitter: Splitter,
+        reporter: OOMReporter,
+        skips: SkipCounter,
+        ledger: Ledger,
+        notices: Notices,
+    ) -> None:
+        self.tracker = PeakTracker(meter, options.memory_fraction, loop.module if name == "train" else None)
+        #: None until ``prepare``, and where a step cannot be run again.
+        self.executor: StepExecutor | None = None
+        #: What the user is told when an OOM in this stage is not recovered.
+        self.outcome = "Not recovered."
+        self._name, self._loop, self._options, self._splitter = name, loop, options, splitter
+        self._ledger, self._notices = ledger, notices
+        #: The latest batches that fitted whole.
+        self._history: deque[PastStep] = deque(maxlen=128)
+        self.new_handler = partial(
+            OOMHandler, tracker=self.tracker, history=self._history, reporter=reporter, skips=skips, ledger=ledger,
+            notices=notices,
+        )  # fmt: skip
+        self._device_type = loop.device.type
+        self._is_prepared = False
+
+    def prepare(self, undo: ExitStack) -> None:
+        """Call once the model is wrapped."""
+        if self._is_prepared:
+            return
+        loop, options, trains = self._loop, self._options, self._name == "train"
+        self._is_prepared = True
+        if options.on_oom == "raise":
+            self.outcome = 'Raising it, as on_oom="raise".'
+            return
+        if obstacle := loop.obstacle(self._name) or sync_obstacle(loop.model, loop.ddp):
+            self.outcome = f"Not recovered: {obstacle}."
+            detail = "memguard still measures, plans and dumps, but an OOM ends the run."
+            self._notices.notice("recovery_off", f"recovery is off: {obstacle}.", detail, once=True, by_all_ranks=True)
+            return
+        optimizers = loop.optimizers if trains else ()
+        sync = NoSync(loop.module, optimizers)
+        if (ddp := loop.ddp) is not None:
+            sync = DDPSync(ddp, loop.ddp_parameters or reduced_by(ddp), optimizers, undo, trains=trains)
+        splitter = self._splitter
+        reduction = Reduction(options.loss_reduction, may_differ=not trains, reads_outputs=loop.reads_outputs)
+        if self._name == "predict":  # Its outputs may lie along its inputs, as a generated text follows its prompt.
+            splitter, reduction = replace(splitter, trims_start=False), Reduction("mean")
+        self.executor = StepExecutor(loop.module, self.tracker, splitter, reduction, sync, self._notices, trains=trains)
+
+    def begin(self, facts: BatchFacts, host_batch: Any = None) -> Step:
+        """Find the batch's signature and predict its peak. ``host_batch`` is the batch before it was moved."""
+        step, batch_bytes = Step(facts, self.new_handler(facts), self._loop.step, self._ledger.stats.steps), 0
+        with self._notices.best_effort("reading a batch"):
+            tensors = tensors_in(facts.batch)
+            batch_bytes = size_of(tensor for tensor in tensors if tensor.device.type == self._device_type)
+            if facts.batch is not None:
+                # Some layouts are told by their values, and reading those on the device would wait for it.
+                is_moved = type(host_batch) is type(facts.batch) and facts.batch is not host_batch
+                is_same = is_moved and [t.shape for t in tensors_in(host_batch)] == [t.shape for t in tensors]
+                facts.signature = self.signature_of(host_batch if is_same else facts.batch)
+        with self._notices.best_effort("measuring"):
+            self.tracker.open_step(batch_bytes)
+            if self._name == "train":
+                step.predicted_bytes = self.tracker.predict(facts.signature)
+                step.stopwatch = self.tracker.meter.stopwatch()
+        return step
+
+    def signature_of(self, batch: Any) -> Signature | None:
+        try:
+            with self.tracker.meter.unwatched():
+                signature = self._splitter.signature(batch)
+        except UnknownLayoutError as error:
+            detail = "Until then it measures and dumps, but an OOM on such a batch ends the run."
+            self._notices.notice("layout", *str(error).splitlines(), detail, once=True, by_all_ranks=True)
+            return None
+        return signature if signature.batch_size > 0 else None
+
+    def execute(self, step: Step, adapter: StepAdapter) -> Result | None:
+        """Run the batch, and put its micro-batches' results together. There is none if all of it was skipped."""
+        if self.executor is None:
+            result = adapter.run_once(step.facts.batch, self._before_backward)
+            adapter.publish_logs([result], is_split=False)
+            return result
+        step.job = job = Job(step.facts.batch, step.facts.signature, adapter)
+        self.executor.run(job, step.handler)
+        step.is_rerun, step.has_skipped = job.is_rerun, bool(job.skipped)
+        step.microbatches = len(job.microbatches) * job.is_split
+        adapter.publish_logs(job.results, is_split=job.is_split)
+        results, job.results = job.results, []
+        return self._merge(results, job) if job.is_split else results[0]
+
+    def learn(self, step: Step) -> None:
+        tracker, signature, diagnosis = self.tracker, step.facts.signature, step.handler.diagnosis
+        if step.handler.incident is not None and diagnosis is not None and diagnosis.cause == "fragmentation":
+            memory = step.handler.incident.memory
+            tracker.budget.note_fragmentation(memory.expected_bytes - memory.resting_bytes)
+        tracker.close_step(signature, is_whole=not step.is_rerun)
+        self._ledger.note_peaks(tracker.batch_peak_bytes, tracker.peak_reserved_bytes)
+        if signature is not None and not step.is_rerun:
+            self._history.append(PastStep(step.number, signature, tracker.resting_bytes, tracker.batch_peak_bytes))
+
+    def bytes_needed(self, step: Step) -> int | None:
+        """What the batch needed, or would have needed whole, above resting memory. None if that says nothing of its like."""
+        tracker, handler, signature = self.tracker, step.handler, step.facts.signature
+        if not step.is_rerun:
+            return tracker.batch_peak_bytes - tracker.resting_bytes
+        is_odd = handler.diagnosis is not None and handler.diagnosis.cause in _NOT_THE_BUCKET
+        if signature is None or step.has_skipped or is_odd or set(handler.failures) - {ErrorKind.OOM}:
+            return None
+        return max(
+            tracker.estimate_whole(signature), int(1.02 * tracker.budget.hard_room_bytes) * bool(handler.failures)
+        )
+
+    def record_of(self, step: Step) -> StepRecord:
+        tracker, info, gpu = self.tracker, step.facts.info, self.tracker.budget.gpu
+        return StepRecord(
+            count=step.count,
+            step=step.number,
+            signature=step.facts.signature,
+            resting_bytes=tracker.resting_bytes,
+            batch_peak_bytes=tracker.batch_peak_bytes,
+            optimizer_peak_bytes=tracker.optimizer_peak_bytes,
+            peak_reserved_bytes=tracker.peak_reserved_bytes,
+            predicted_bytes=step.predicted_bytes,
+            outside_bytes=gpu.outside_bytes,
+            other_process_bytes=gpu.other_process_bytes,
+            capacity_bytes=gpu.capacity_bytes,
+            target_bytes=tracker.budget.target_bytes,
+            retries=tracker.retries,
+            ooms=len(step.handler.failures),
+            pieces=step.microbatches,
+            bucket=info.bucket if info else None,
+            shape=info.shape if info else None,
+            real_frames=sum(info.frames) if info else 0,
+            real_tokens=sum(info.tokens) if info else 0,
+        )
+
+    def _before_backward(self) -> None:
+        self.tracker.phase = "backward"
+
+    def _merge(self, results: list[Result], job: Job) -> Result | None:
+        losses = [result.loss * result.weight for result in results if result.loss is not None and result.weight]
+        if not results or (self._name == "train" and not losses):
+            return None
+        merger = Merger(results, self.tracker.meter, partial(self._on_misfit, job.signature))
+        outputs = merger.merge()
+        if merger.has_left_on_host:
+            name = self._loop.step_name(self._name)
+            headline = f"what {name} returned for a split batch is too large for the device."
+            self._notices.notice("outputs_on_host", headline, "It is left on the CPU.", once=True)
+        return Result(outputs, sum(losses[1:], losses[0]) if losses else None)
+
+    def _on_misfit(self, signature: Signature | None, misfit: str) -> None:
+        returns = f"{self._loop.step_name(self._name)} returns {misfit}."
+        if self._name != "train":
+            raise MemGuardError(
+                f"A {self._name} batch ({signature}) does not fit whole, and the outputs of its micro-batches cannot "
+                f"be merged: {returns} Use smaller batches for it."
+            )
+        self._notices.notice("unmerged_output", returns, "For a split batch, it is the last micro-batch's.", once=True)

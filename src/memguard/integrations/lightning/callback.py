@@ -1,0 +1,155 @@
+"""The callback: its options, and the hooks that it hands to the guard."""
+
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from memguard.diagnostics.ledger import SignatureRow, Stats
+from memguard.errors import MemGuardError
+from memguard.execution.peaks import OUTSIDE
+from memguard.execution.updates import has_hooks, innermost
+from memguard.guard import Guard
+from memguard.integrations.lightning.base import Callback
+from memguard.integrations.lightning.loop import Counters, LightningLoop
+from memguard.integrations.lightning.loop_patches import LoopPatches, close_on_teardown
+
+
+class MemGuard(Callback):
+    """Measures every step, finishes a batch that runs out of memory, and sizes a memguard sampler's batches.
+
+    Args:
+        memory_fraction: The share of the GPU that everything on it should stay under. A target, not a hard cap.
+        memory_limit: A hard cap that stands in for the GPU's capacity: a size such as ``"24GiB"``, or a GPU such as
+            ``"v100-32gb"``. On a CPU it turns on the CPU meter.
+        on_oom: ``"split"`` dumps the batch and trains it in micro-batches. ``"raise"`` dumps it and raises.
+        on_unfit: For an example that fails even alone: ``"skip"`` it and record its id, or ``"raise"``.
+        max_skipped_fraction: The run stops when more than this share of its examples was skipped.
+        loss_reduction: How the loss is reduced over a batch: ``"mean"``, ``"token_mean"``, ``"sum"``, or a function
+            that gives a micro-batch's weight. ``"auto"`` finds out at the first split.
+        dump_dir: For dumps and the run log. By default ``memguard`` in the Trainer's ``default_root_dir``.
+        max_dumps: The most dumps in that folder. Later ones are not written.
+        max_dump_bytes: The most that they may hold together.
+        dump_contents: ``"batch"``, or ``"metadata"`` to keep audio and text off the disk.
+        dump_snapshot: Add torch's memory snapshot to each dump. Recording for it slows every step.
+        allocator: ``"auto"`` sets up the CUDA allocator against fragmentation, unless you did. ``"keep"`` does not.
+        adopt_sampler: Take over a Lhotse ``DynamicBucketingSampler``: ``"shrink"`` keeps its sizes as a ceiling, and
+            ``"grow"`` fills the budget.
+        set_aside: Have the sampler leave out, unloaded, examples that are predicted never to fit.
+        resume_data: On resuming, go on from the checkpoint's place in the epoch. That reads the manifest up to it.
+        signature_fn: For a batch layout that memguard does not know: from a batch to its ``Signature``.
+        split_fn: Likewise: from a batch and a count to a list of that many batches.
+    """
+
+    def __init__(
+        self,
+        *,
+        memory_fraction: float | str = 0.85,
+        memory_limit: int | float | str | None = None,
+        on_oom: str = "split",
+        on_unfit: str = "skip",
+        max_skipped_fraction: float | str = 0.05,
+        loss_reduction: str | Callable[[Any], float] = "auto",
+        dump_dir: str | os.PathLike[str] | None = None,
+        max_dumps: int = 20,
+        max_dump_bytes: int | float | str = "4GiB",
+        dump_contents: str = "batch",
+        dump_snapshot: bool = False,
+        allocator: str = "auto",
+        adopt_sampler: str | bool = False,
+        set_aside: bool = True,
+        resume_data: bool = True,
+        signature_fn: str | Callable[..., Any] | None = None,
+        split_fn: str | Callable[..., Any] | None = None,
+    ) -> None:
+        options = {name: value for name, value in locals().items() if name != "self"}
+        self._loop = LightningLoop()
+        self._guard = Guard(self._loop, **options)
+        self.options = self._guard.options
+        self._error: BaseException | None = None
+        #: The Trainer of the last fit, and its progress at the last batch that the weights hold.
+        self._finished: tuple[weakref.ref[Any], Counters | None] | None = None
+
+    @property
+    def stats(self) -> Stats:
+        """This rank's counts, over all that this callback has guarded."""
+        return self._guard.stats
+
+    @property
+    def skipped_ids(self) -> list[str]:
+        """The latest examples that did not fit even alone. The run log has all."""
+        return self._guard.skipped_ids
+
+    def table(self) -> list[SignatureRow]:
+        """A row for each training signature seen, up to the 10,000 latest."""
+        return self._guard.table()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close()
+        if sum(isinstance(callback, MemGuard) for callback in trainer.callbacks) > 1:
+            raise MemGuardError("The Trainer has more than one MemGuard. Keep one.")
+        self._loop.trainer = trainer
+        close_on_teardown(trainer, self._close)
+        self._guard.open(str(trainer.state.fn.value))
+        if self._guard.run:
+            LoopPatches(self, self._guard, self._guard.run, self._loop)
+
+    def on_after_setup(self, fabric: Any, **_: Any) -> None:
+        """The one hook that Fabric calls by itself."""
+        raise MemGuardError(
+            "MemGuard is a callback for Lightning's Trainer, and Fabric runs no step that it could guard. Use "
+            "Guard(model, optimizer, backward=fabric.backward), and call guard.backward(batch, compute_loss)."
+        )
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if run := self._guard.run:
+            run.start_training()
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        if run := self._guard.run:
+            run.training.tracker.phase = "backward"
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if (run := self._guard.run) and run.step:
+            run.begin_update_phase(optimizer)
+            if not has_hooks(innermost(optimizer)):
+                run.updates.begin(optimizer)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if run := self._guard.run:
+            run.updates.release_signals()  # Only now have the schedulers stepped too.
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if run := self._guard.run:
+            run.end_epoch()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._error = exception
+        if (run := self._guard.run) and isinstance(exception, Exception):
+            run.explain(exception, "Not recovered.", OUTSIDE)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        finished = self._finished[1] if self._finished and self._finished[0]() is trainer else None
+        counters = self._trained_counters() if trainer.state.fn == "fit" and self._guard.run else finished
+        if counters is not None and "loops" in checkpoint:
+            counters.write_to(checkpoint["loops"]["fit_loop"])
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._guard.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._guard.load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_error": None, "_finished": None}
+
+    def _trained_counters(self) -> Counters | None:
+        progress = self._guard.run.data.progress if self._guard.run else None
+        return progress.trained.counters if progress and self.options.resume_data else None
+
+    def _close(self) -> None:
+        error, trainer, self._error = self._error, self._loop.trainer, None
+        if self._guard.run and trainer.state.fn == "fit":
+            self._finished = weakref.ref(trainer), self._trained_counters()
+        self._guard.close(error)
+        self._loop.trainer = self._loop.reduced = None

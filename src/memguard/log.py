@@ -1,0 +1,84 @@
+"""The ``memguard`` logger, and the handler that prints its notices beside a progress bar."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+import rich
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+# Control characters and direction overrides, with which a transcript could redraw or reorder the terminal.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PREFIX = "memguard: "
+
+logger = logging.getLogger("memguard")
+
+
+def plain(text: object, style: str = "") -> Text:
+    """``text`` on one line, with no markup read and no control character obeyed."""
+    return Text(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text)), style=style)
+
+
+def say(headline: str, *details: str, level: int = logging.WARNING, table: RenderableType | None = None) -> None:
+    """Log a notice: what happened, then an indented line for each detail."""
+    lines = [_PREFIX + plain(headline).plain, *(plain(f"  {detail}").plain for detail in details if detail)]
+    if table is not None:
+        console = Console(width=rich.get_console().width, color_system=None, force_jupyter=False)
+        with console.capture() as capture:
+            console.print(table)
+        lines.append(capture.get().rstrip("\n"))
+    logger.log(level, "%s", "\n".join(lines))
+
+
+class ConsoleHandler(logging.Handler):
+    """Prints to standard output, unless the program's own logging already shows the notice in the terminal."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._has_failed = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if any(_is_on_terminal(handler) and record.levelno >= handler.level for handler in _handlers()):
+            return
+        text = Text(self.format(record))
+        text.highlight_regex(f"^{_PREFIX}", "bold")
+        # Lightning's RichProgressBar draws on the global console, and only output sent there stays off the bar's line.
+        console = rich.get_console()
+        try:
+            with _tqdm_bars_lifted():
+                with console.capture() as capture:  # Or rich would exit the program on a closed pipe.
+                    console.print(text, soft_wrap=True)
+                encoding = console.encoding
+                console.file.write(capture.get().encode(encoding, "backslashreplace").decode(encoding))
+                console.file.flush()
+        except (OSError, ValueError) as error:
+            if not self._has_failed:
+                self._has_failed = True
+                with suppress(OSError, ValueError):
+                    print(f"{_PREFIX}cannot print ({error}). Training goes on.", file=sys.stderr)
+
+
+def _handlers() -> Iterator[logging.Handler]:
+    yield from logger.handlers
+    if logger.propagate:
+        yield from logging.root.handlers
+
+
+def _is_on_terminal(handler: logging.Handler) -> bool:
+    return isinstance(handler, logging.StreamHandler) and handler.stream in (sys.stdout, sys.stderr)
+
+
+def _tqdm_bars_lifted() -> AbstractContextManager[object]:
+    tqdm = sys.modules.get("tqdm")
+    # Its lock is one of multiprocessing's, and making it would fix the start method.
+    return tqdm.tqdm.external_write_mode(nolock=True) if tqdm else nullcontext()
+
+
+# What the user set up before this import stays.
+if not logger.handlers:
+    logger.addHandler(ConsoleHandler())
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)

@@ -1,0 +1,117 @@
+"""Deciding when to plan again, and putting the new plan to all ranks."""
+
+import logging
+import zlib
+
+import numpy as np
+
+from memguard.diagnostics.ledger import Ledger
+from memguard.diagnostics.notices import Notices
+from memguard.planning.planner import Planner, PlanUpdate
+from memguard.planning.proposal import Proposal, Reason
+from memguard.ranks import RankGroup
+from memguard.sampling.cursor import Cursor
+from memguard.sampling.stream import BatchInfo
+from memguard.steering.agreement import EndOfDataCheck, agreed_minimum
+from memguard.steering.channel import SamplerChannel
+from memguard.units import format_bytes
+
+_BUSY_STEPS, _CALM_STEPS = 2, 16  # Between plans, while they move and once they have settled.
+_BUSY_FOR = 12
+_SETTLED_STEPS, _WIDE_MARGIN = 150, 0.08
+
+
+class BatchSizeController:
+    """Ranks that share a stream all-reduce their proposed batch sizes, and take the minimum."""
+
+    def __init__(
+        self, channel: SamplerChannel, planner: Planner, group: RankGroup | None, ledger: Ledger, notices: Notices
+    ) -> None:
+        self.channel, self.planner = channel, planner
+        self._ledger, self._notices = ledger, notices
+        self._steps = self._next_at = self._moved_at = 0
+        self._cursor: Cursor | None = None
+        feed = channel.feed
+        self._group = group if channel.is_shared else None
+        self._end_check = EndOfDataCheck(group, feed.config.name) if group and not channel.is_shared else None
+        if self._group is not None:
+            # First, since ranks with different buckets would send messages of different sizes.
+            checksum = zlib.crc32(repr((feed.plan, feed.config.settings)).encode())
+            agreed_minimum(self._group, np.zeros(0), checksum, feed.config.name)
+        channel.send(feed.plan)
+        notices.log.sampler(feed.config.name, feed.buckets, feed.plan)
+
+    @property
+    def is_moving(self) -> bool:
+        """Whether batches from a new plan may still be arriving."""
+        return self._steps - self._moved_at < 3 * _BUSY_FOR
+
+    def after_batch(self, info: BatchInfo, *, is_last: bool) -> None:
+        """Every rank calls this once for each of its batches, whatever became of it: it may send a collective."""
+        self._steps, self._cursor = self._steps + 1, info.cursor
+        if self._end_check is not None:
+            self._end_check.check(is_near_end=info.is_ending, is_at_end=is_last or self.channel.progress.is_at_end)
+        with self._notices.best_effort("planning"):
+            self._warn_of_wide_margin()
+        # With peers, the step of each agreement was fixed at the last. Until then, batches are split as they come.
+        if self._steps >= self._next_at or (self.planner.is_urgent and self._group is None):
+            self.replan()
+
+    def note_end_of_data(self) -> None:
+        if self._end_check is not None:
+            self._end_check.check_was_agreed()
+
+    def replan(self) -> None:
+        feed, buckets = self.channel.feed, len(self.planner.buckets)
+        proposal, step = None, feed.next_step
+        with self._notices.best_effort("planning"):
+            proposal = None if feed.config.frozen else self.planner.propose(leads=self._leads)
+        if self._group is not None:
+            own = np.full(Proposal.length(buckets), np.inf) if proposal is None else proposal.to_array()
+            checksum = self._cursor.fingerprint if self._cursor else 0
+            agreed = agreed_minimum(self._group, np.append(own, -step), checksum, feed.config.name)
+            # The plan starts at the first step that no rank has drawn yet.
+            proposal, step = Proposal.from_array(agreed[:-1], buckets), int(-agreed[-1])
+        with self._notices.best_effort("planning"):  # All ranks adopt the same proposal, so all fail or none.
+            if proposal is not None and np.isfinite(proposal.slopes).all() and (update := self.planner.adopt(proposal)):
+                self.channel.send(update.plan, step)
+                self._moved_at = self._steps if update.after != update.before else self._moved_at
+                self._announce(update)
+        self._next_at = self._steps + (_BUSY_STEPS if self._steps - self._moved_at < _BUSY_FOR else _CALM_STEPS)
+
+    @property
+    def _leads(self) -> bool:
+        return self._group is None or self._notices.rank == 0
+
+    def _warn_of_wide_margin(self) -> None:
+        if self._steps == _SETTLED_STEPS and (margin := self.planner.model.margin) > _WIDE_MARGIN:
+            self._notices.notice(
+                "wide_margin",
+                f"the sampler's lengths predict memory loosely, so batches are packed {margin:.0%} under the budget.",
+                "If the model counts other tokens than the sampler does, give it tokens_fn or tokens.",
+                by_all_ranks=True,
+            )
+
+    def _announce(self, update: PlanUpdate) -> None:
+        notices, buckets = self._notices, self.planner.buckets
+        moved = [bucket for bucket in range(len(buckets)) if update.before[bucket] != update.after[bucket]]
+        notices.log.plan(
+            update.plan,
+            count=self._ledger.stats.steps,
+            step=notices.step,
+            reason=update.reason.text,
+            before=update.before,
+            after=update.after,
+        )
+        self._ledger.stats.plan_changes += bool(moved)
+        if not moved or update.reason >= Reason.GROWING or not self._leads:
+            return
+        moved.sort(key=lambda bucket: -abs(np.log(update.after[bucket] / update.before[bucket])))
+        sizes = ", ".join(f"{update.before[b]} -> {update.after[b]} ({buckets.label(b)})" for b in moved[:3])
+        budget = format_bytes(self.planner.budget.target_bytes)
+        notices.show(
+            "plan",
+            f"resized {len(moved)} of {len(buckets)} buckets at step {notices.step}: {update.reason.text}.",
+            f"Batch size {sizes}{', ...' * (len(moved) > 3)}; the budget is {budget}.",
+            level=logging.INFO,
+        )

@@ -1,0 +1,217 @@
+"""The training data under the guard: their sampler, whenever the loop loads them, and its state."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from memguard.diagnostics.ledger import Ledger
+from memguard.diagnostics.notices import Notices
+from memguard.diagnostics.oom import ErrorKind
+from memguard.execution.skips import SkipCounter
+from memguard.execution.stage import Stage, Step
+from memguard.loop import Loop
+from memguard.options import Options
+from memguard.patches import Patches, Wrapped
+from memguard.planning.buckets import Buckets
+from memguard.planning.plan import UNLIMITED
+from memguard.planning.planner import Planner
+from memguard.ranks import RankGroup
+from memguard.sampling.feed import Feed
+from memguard.sampling.plan_file import PlanFile
+from memguard.steering.channel import Arrival, SamplerChannel
+from memguard.steering.controller import BatchSizeController
+from memguard.steering.loaders import SamplerSite, check_loader, find_sampler
+from memguard.steering.progress import DataProgress
+
+
+class TrainingData:
+    """With no memguard sampler in the DataLoader, every method passes its batch through or does nothing."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        options: Options,
+        stage: Stage,
+        skips: SkipCounter,
+        ledger: Ledger,
+        notices: Notices,
+        before_save: Callable[[], None],
+    ) -> None:
+        self._before_save = before_save
+        self.controller: BatchSizeController | None = None
+        self._loop, self._options, self._stage = loop, options, stage
+        self._skips, self._ledger, self._notices = skips, ledger, notices
+        #: What is undone when the run ends, and what is undone as soon as another DataLoader takes this one's place.
+        self._run_patches, self._loader_patches = Patches(), Patches()
+        self._loader: Any = None
+        self._group: RankGroup | None = None
+        self._plan_file: PlanFile | None = None
+        #: The state that the next sampler starts from, and whose it is: a "checkpoint", an earlier "run" or a "loader".
+        self._saved: dict[str, Any] | None = None
+        self._saved_by: str | None = None
+        self._can_split = self._is_fetching = False
+
+    @property
+    def progress(self) -> DataProgress | None:
+        return self.controller.channel.progress if self.controller else None
+
+    def attach(self, loader: Any, accepts: Callable[[SamplerSite], bool] = lambda _: True) -> bool:
+        """Steer the loader's sampler, before its first batch is drawn. Returns whether it has one to steer."""
+        if self.controller is not None and loader is self._loader and self._saved_by != "checkpoint":
+            progress = self.controller.channel.progress
+            if not progress.outlives_epochs:
+                progress.amend(cursors={})
+            return True
+        self.detach()
+        site = find_sampler(loader, self._options.adopt_sampler, self._loader_patches)
+        if site is None or not accepts(site):
+            return False
+        check_loader(site, self._notices.world_size)
+        self._loader, self.controller = loader, self._steer(site)
+        self.controller.channel.set_fetching(self._is_fetching)
+        return True
+
+    def detach(self) -> None:
+        if self.controller is not None and self._saved_by != "checkpoint":
+            self._saved, self._saved_by = self._state(self.controller, is_checkpoint=False), "loader"
+        self._loader = self.controller = None
+        self._loader_patches.close()
+
+    @contextmanager
+    def fetching(self, *, is_new_pass: bool = False) -> Iterator[None]:
+        """Around the loop's own use of the DataLoader. It ends early, once a batch has been received."""
+        self._is_fetching = True
+        if self.controller is not None:
+            self.controller.channel.set_fetching(True)
+            if is_new_pass:
+                self.controller.channel.before_iterating()
+        try:
+            yield
+        finally:
+            self._is_fetching = False
+            if self.controller is not None:
+                self.controller.channel.set_fetching(False)
+
+    def receive(self, batch: Any) -> Arrival:
+        return self.controller.channel.receive(batch) if self.controller else Arrival(batch)
+
+    def advance(self, arrival: Arrival) -> None:
+        """A step begins on this batch."""
+        if self.progress is not None and arrival.info is not None:
+            self.progress.advance(arrival.worker, arrival.info.cursor)
+
+    def commit(self) -> None:
+        if self.progress is not None:
+            self.progress.commit()
+
+    def pass_over(self, arrival: Arrival) -> None:
+        """The loop ran no step on this batch. The other ranks count it all the same."""
+        if self.controller is not None and arrival.info is not None:
+            progress = self.controller.channel.progress
+            is_committed = progress.trained is progress.seen
+            self.advance(arrival)
+            if is_committed:
+                progress.commit()
+            self.controller.after_batch(arrival.info, is_last=self._loop.is_last_batch)
+
+    def learn(self, step: Step, leak_rate: float) -> None:
+        """Teach the planner what the batch needed. This rank does so alone."""
+        info, stage = step.facts.info, self._stage
+        if self.controller is None or info is None:
+            return
+        planner, failures = self.controller.planner, step.handler.failures
+        stage.tracker.budget.leak_rate = leak_rate
+        planner.model.fixed_bytes = stage.tracker.model.fixed_bytes
+        if planner.model.knows_only_singles or info.shape.batch_size == 1:
+            self._can_split = stage.executor is not None and stage.executor.can_split(step.facts.batch)
+        if ErrorKind.INDEX_LIMIT in failures:
+            planner.observe_index_limit(info.shape)
+        if (step_bytes := stage.bytes_needed(step)) is not None:
+            is_rough = step.is_rerun or not stage.tracker.is_usual
+            planner.observe(info.shape, step_bytes, rough=is_rough, oom=bool(failures))
+
+    def replan(self, step: Step) -> None:
+        """All ranks do this together."""
+        if self.controller is not None and step.facts.info is not None:
+            self.controller.after_batch(step.facts.info, is_last=self._loop.is_last_batch)
+
+    def end_epoch(self, *, is_exhausted: bool) -> None:
+        if self.controller is not None:
+            self.controller.channel.progress.end_epoch(is_exhausted=is_exhausted)
+            if is_exhausted:
+                self.controller.note_end_of_data()
+
+    def end_pass(self) -> None:
+        if self.controller is not None:
+            self.controller.channel.end_pass()
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if self.controller is None or self._saved_by == "checkpoint":
+            return self._saved
+        return self._state(self.controller, is_checkpoint=True)
+
+    def load_state_dict(self, state: dict[str, Any] | None, *, saved_by: str = "checkpoint") -> None:
+        """It takes effect when a DataLoader is next attached."""
+        self._saved, self._saved_by = state, saved_by
+
+    def close(self) -> None:
+        with self._run_patches:
+            self._loader = self.controller = None
+            self._loader_patches.close()
+
+    def _steer(self, site: SamplerSite) -> BatchSizeController:
+        loop, options, notices, patches = self._loop, self._options, self._notices, self._loader_patches
+        state, saved_by, self._saved_by = self._saved, self._saved_by, None
+        if state is not None and saved_by == "run":
+            state = _at_epoch_start(state, site.sampler.feed, loop.epoch)
+        if state is not None and saved_by == "checkpoint" and hasattr(site.loader, "next_iter_state"):
+            # torchdata's StatefulDataLoader would skip to its own saved place as well.
+            site.loader.next_iter_state = None
+            patches.set(site.loader, "load_state_dict", Wrapped(site.loader.load_state_dict, lambda *_: None))
+        channel = SamplerChannel(site, loop, notices, self._skips, patches, self._get_plan_file)
+        is_own, feed = saved_by == "loader", channel.feed
+        resumes_data = options.resume_data and (not is_own or site.is_in_dataset or loop.sets_epoch)
+        takes_plan = channel.begin(state and state["link"], resumes_data=resumes_data, is_own=is_own)
+        feed.trained_state = lambda: self._sampler_state(channel)
+        if not options.set_aside:  # A frozen or a saved plan may do so.
+            feed.schedule(replace(feed.plan, unfit_bytes=UNLIMITED))
+        budget = self._stage.tracker.budget
+        planner = Planner(
+            feed.buckets, feed.plan, budget, sets_aside=options.set_aside, can_split=lambda: self._can_split
+        )
+        if notices.world_size > 1 and self._group is None:
+            self._group = RankGroup(loop.device)
+            self._run_patches.callback(self._group.close)
+        controller = BatchSizeController(channel, planner, self._group, self._ledger, notices)
+        if state is not None and takes_plan:
+            planner.load_state_dict(state["planner"])
+            controller.replan()
+        return controller
+
+    def _state(self, controller: BatchSizeController, *, is_checkpoint: bool) -> dict[str, Any]:
+        progress = controller.channel.progress
+        position = progress.trained if is_checkpoint else progress.seen
+        return {"link": progress.state_dict(position), "planner": controller.planner.state_dict()}
+
+    def _sampler_state(self, channel: SamplerChannel) -> dict[str, Any]:
+        """For a loop that saves ``sampler.state_dict()``, as icefall's does."""
+        self._before_save()
+        state = channel.progress.state_dict(channel.progress.trained)
+        cursors = {} if channel.site.workers else dict(state["cursors"])
+        return {**state["feed"], "cursor": cursors.get(0)}
+
+    def _get_plan_file(self) -> PlanFile:
+        if self._plan_file is None:
+            folder = TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True)
+            self._plan_file = PlanFile(self._run_patches.enter_context(folder))
+        return self._plan_file
+
+
+def _at_epoch_start(state: dict[str, Any], feed: Feed[Any], epoch: int) -> dict[str, Any] | None:
+    """A new run reads its data anew. None if the state was learned on other data."""
+    link = state["link"]
+    if Buckets.from_dict(link["feed"]["buckets"]).edges != feed.buckets.edges:
+        return None
+    return {**state, "link": {**link, "feed": {**link["feed"], "epoch": epoch}, "cursors": []}}

@@ -1,0 +1,121 @@
+"""Where in the data training stands. The sampler runs ahead of the steps, and the steps ahead of the weights."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from memguard.diagnostics.notices import Notices
+from memguard.loop import Loop
+from memguard.sampling.cursor import Cursor
+from memguard.sampling.feed import Feed
+
+
+@dataclass(frozen=True)
+class Position:
+    """Never edited, only replaced, so that a signal handler that saves at any line finds it whole."""
+
+    #: By worker, or under 0 for a sampler in this process.
+    cursors: dict[int, Cursor] = field(default_factory=dict)
+    #: Set once the next pass is to be a new epoch.
+    next_epoch: int | None = None
+    #: The loop's own progress at this point.
+    counters: Any = None
+
+
+class DataProgress:
+    """With ``outlives_epochs``, a stream goes on where the loop ended an epoch."""
+
+    def __init__(self, loop: Loop, notices: Notices, feed: Feed[Any], workers: int, *, outlives_epochs: bool) -> None:
+        #: After the last batch that a step began on, and after the last one that the weights hold.
+        self.seen = self.trained = Position()
+        self.outlives_epochs = outlives_epochs
+        self._loop, self._notices, self._feed, self._workers = loop, notices, feed, workers
+
+    @property
+    def is_at_end(self) -> bool:
+        return sum(cursor.done for cursor in self.seen.cursors.values()) == max(self._workers, 1)
+
+    def advance(self, worker: int, cursor: Cursor) -> None:
+        """A step begins on the batch that ends at ``cursor``."""
+        loop = self._loop
+        self.seen = Position({**self.seen.cursors, worker: cursor}, None, loop.counters())
+        if not loop.is_last_batch:
+            return
+        is_cut_short = not self.is_at_end and loop.is_at_batch_limit
+        if is_cut_short and not self.outlives_epochs:
+            self._warn_of_the_unread()
+        if not (is_cut_short and self.outlives_epochs):
+            self.seen = replace(self.seen, next_epoch=self._following_epoch())
+
+    def commit(self) -> None:
+        """The weights now hold every batch seen, or never will."""
+        self.trained = self.seen
+
+    def amend(self, **changes: Any) -> None:
+        """A change that no batch brings. It waits for the optimizer only if some batch does."""
+        is_committed = self.trained is self.seen
+        self.seen = replace(self.seen, **changes)
+        if is_committed:
+            self.commit()
+
+    def end_epoch(self, *, is_exhausted: bool) -> None:
+        """The loop has left the epoch, perhaps before its data ran out."""
+        is_over = is_exhausted or not self.outlives_epochs
+        next_epoch = self.seen.next_epoch or (self._following_epoch() if is_over else None)
+        self.amend(next_epoch=next_epoch, counters=self._loop.counters(is_epoch_over=True))
+
+    def state_dict(self, position: Position) -> dict[str, Any]:
+        trained = {} if position.next_epoch is not None else position.cursors
+        state = self._feed.state_at(None)
+        epoch = next((cursor.epoch for cursor in trained.values()), position.next_epoch or self._first_epoch(state))
+        cursors = [[worker, cursor.to_dict()] for worker, cursor in trained.items()]
+        return {"feed": {**state, "epoch": epoch}, "workers": self._workers, "cursors": cursors}
+
+    def load_state_dict(self, state: dict[str, Any], *, is_own: bool) -> None:
+        """Take the saved cursors if they hold for this run, and say what that means for the epoch.
+
+        ``is_own`` says that the state is this rank's, and not a checkpoint's.
+        """
+        cursors = {worker: Cursor.from_dict(cursor) for worker, cursor in state["cursors"]}
+        if not cursors:
+            return
+        epoch = self._feed.epoch
+        was, world_size = next(iter(cursors.values())).world_size, self._feed.placement()[0]
+        if obstacle := self._resume_obstacle(state["workers"], is_others=not is_own and world_size == 1):
+            headline = f"epoch {epoch} starts again, so its first examples are trained twice: {obstacle}."
+            self._notices.notice("resume", headline, by_all_ranks=True)
+            return
+        self.amend(cursors=cursors)
+        if was != world_size:
+            self._notices.notice(
+                "resume",
+                f"the checkpoint was made with a world size of {was}, and this run has {world_size}.",
+                f"The rest of epoch {epoch} is shared among the new ranks, with nothing lost or repeated. It takes a "
+                "different number of steps, each with a different effective batch size.",
+                by_all_ranks=True,
+            )
+
+    def _first_epoch(self, state: dict[str, Any]) -> int:
+        """While the weights hold nothing of this run. By then a dataset may have moved its sampler on an epoch."""
+        return int(min([state["epoch"], *(cursor.epoch for cursor in self.seen.cursors.values())]))
+
+    def _following_epoch(self) -> int:
+        epochs = [cursor.epoch for cursor in self.seen.cursors.values()] or [self._feed.epoch]
+        return max(self._loop.epoch * self._loop.sets_epoch, *epochs) + 1
+
+    def _resume_obstacle(self, saved_workers: int, *, is_others: bool) -> str | None:
+        if self._notices.world_size > 1 and is_others:
+            return "each rank reads its own data, and a checkpoint holds only the first rank's place"
+        if max(saved_workers, 1) != max(self._workers, 1):
+            return f"each of {saved_workers} workers had its own data, and now there are {self._workers}"
+        return None
+
+    def _warn_of_the_unread(self) -> None:
+        if not self._feed.config.is_shuffled_whole and not self._loop.has_one_epoch:
+            self._notices.notice(
+                "unread",
+                "warning: limit_train_batches ended the epoch, and the next reads the data from their start again.",
+                "Unless their order changes, the later examples are never trained. Use max_steps, with "
+                "val_check_interval.",
+                once=True,
+                by_all_ranks=True,
+            )

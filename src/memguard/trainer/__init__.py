@@ -1,1 +1,0 @@
-"""The adapter to Lightning."""
