@@ -38,7 +38,7 @@ def one_epoch(lengths: Lengths, model: MemoryModel, *, by_cost: bool) -> dict[st
     sampler = MemoryBucketingSampler(make_cuts(lengths), shuffle=True)
     feed, limit_bytes = sampler.feed, int(_TARGET_BYTES - model.start_bytes - model.fit.constant_bytes)
     plan = replace(
-        Plan.opening(feed.buckets.edges, feed.recipe.ceiling),
+        Plan.opening(feed.buckets.edges, feed.config.ceiling),
         costs=tuple(round(slope * COST_SCALE) for slope in model.fit.slopes),
         limit_bytes=(limit_bytes,) * len(feed.buckets),
     )
