@@ -302,10 +302,9 @@ class Guard:
     def _notice_cleared_gradients(self) -> None:
         """A step that a GradScaler skips fires no hook of the optimizer's, but ends the accumulation all the same."""
         loop = self.loop
-        if self.run is not None and isinstance(loop, PlainLoop) and not self._is_in_step:
-            if loop.gradients.were_cleared():
-                loop.after_update(None)
-                self.run.data.commit()
+        if self.run and isinstance(loop, PlainLoop) and not self._is_in_step and loop.gradients.were_cleared():
+            loop.after_update(None)
+            self.run.data.commit()
 
     def _protect_gradients(self, run: Run) -> None:
         """Copy the gradients that running the accumulation's batches again would not bring back."""

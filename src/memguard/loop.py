@@ -20,6 +20,8 @@ class Loop(ABC):
 
     #: The loop, and not its user, tells the sampler which epoch it is.
     sets_epoch = False
+    #: The step may enter an autocast of its own, which ``precision`` does not show.
+    may_autocast = True
     #: The step goes on to more forward and backward passes after an optimizer's step.
     steps_optimizers_itself = False
     #: The step returns its metrics beside its loss, so trial runs find out how each of them is reduced.

@@ -56,7 +56,7 @@ def test_counts_that_happen_to_be_equal_are_still_summed(tmp_path):
 
 def test_large_items_of_a_list_go_back_to_their_device():
     results = [Result([torch.ones(4)], rows=(row,)) for row in (1, 0)]
-    results = [replace(result, homes={id(result.output[0]): torch.device("meta")}) for result in results]
+    results = [replace(result, devices={id(result.outputs[0]): torch.device("meta")}) for result in results]
     assert [item.device.type for item in Merger(results, CpuMeter(2**20), pytest.fail).merge()] == ["meta"] * 2
 
 

@@ -10,8 +10,8 @@ from rich.console import Console
 
 from memguard.cli.destination import checked_destination
 from memguard.cli.output import BAD_INPUT, NOTHING_FOUND, JsonFlag, complain, one_line_errors, print_json
-from memguard.diagnostics.console import plain
 from memguard.errors import FileFormatError
+from memguard.log import plain
 
 if TYPE_CHECKING:
     from memguard.formats.dump import Dump

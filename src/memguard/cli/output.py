@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from memguard.diagnostics.console import plain
 from memguard.errors import FileFormatError
+from memguard.log import plain
 
 #: The command worked.
 OK = 0

@@ -15,8 +15,8 @@ from rich.padding import Padding
 from memguard.batches.signature import Signature
 from memguard.cli.factory import find_factory
 from memguard.cli.output import BAD_INPUT, NOTHING_FOUND, OK, JsonFlag, complain, one_line_errors, print_json
-from memguard.diagnostics.console import plain
 from memguard.errors import FileFormatError, MemGuardError
+from memguard.log import plain
 from memguard.memory.limits import parse_limit
 from memguard.tools.report.facts import fact_grid
 from memguard.units import counted, format_bytes

@@ -8,8 +8,8 @@ from rich.console import Console
 
 from memguard.cli.destination import checked_renewal
 from memguard.cli.output import JsonFlag, complain, one_line_errors, print_json
-from memguard.diagnostics.console import plain
 from memguard.formats.files import atomic_write
+from memguard.log import plain
 from memguard.units import counted
 
 

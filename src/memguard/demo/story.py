@@ -9,10 +9,10 @@ import torch
 
 from memguard.demo import runs
 from memguard.demo.corpus import make_cuts
-from memguard.diagnostics.console import plain
 from memguard.diagnostics.ledger import Stats
 from memguard.errors import MemGuardError
 from memguard.formats import dump_folder, runlog
+from memguard.log import plain
 from memguard.memory.choose import default_device
 from memguard.units import counted, format_bytes
 

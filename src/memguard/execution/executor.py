@@ -233,11 +233,15 @@ class StepExecutor:
 
     def _start_over(self, job: Job, handler: OOMHandler) -> bool:
         """Clear the gradients, and run the accumulation's earlier batches again as they ran before."""
-        if (self._accumulated or [job])[0].step.has_kept_gradients or self._base_gradients is None:
+        if (self._accumulated or [job])[0].step.has_kept_gradients:
             raise MemGuardError(
-                "memguard cannot finish this batch: it has to clear the gradients, and they hold those of earlier "
-                "batches that it cannot run again. If optimizer_zero_grad keeps them, accumulate with "
-                "Trainer(accumulate_grad_batches=...) instead."
+                "memguard cannot finish this batch: it has to clear the gradients, and optimizer_zero_grad has kept "
+                "those of earlier batches in them. Accumulate with Trainer(accumulate_grad_batches=...) instead."
+            )
+        if self._base_gradients is None:
+            raise MemGuardError(
+                "memguard cannot finish this batch: it has to clear the gradients, and could not copy those that "
+                "earlier batches left. Under DDP, accumulate inside no_sync()."
             )
         self._sync.reset_gradients(self._base_gradients)
         for earlier in self._accumulated:

@@ -99,8 +99,8 @@ class Reduction:
             return f'loss_reduction="auto" found that the loss is {what}.'
         return (
             f'loss_reduction="auto" found that the loss is nearest to {what}, and {found.miss:.2%} off it. '
-            "Low precision does that. So do padding that the model does not mask, mixed terms, class weights and tokens that "
-            "the batch does not show, and with those a split batch's gradient is only approximate."
+            "Low precision does that. So do padding that the model does not mask, mixed terms, class weights and "
+            "tokens that the batch does not show, and with those a split batch's gradient is only approximate."
         )
 
     def value_weights(self, whole: Microbatch, parts: Sequence[Microbatch]) -> dict[str, list[float]]:

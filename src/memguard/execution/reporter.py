@@ -1,5 +1,6 @@
 """Writing up a failure: its incident, its dump, its line in the run log and its notice."""
 
+import os
 import platform
 import sys
 import time
@@ -17,12 +18,13 @@ from memguard.diagnostics.identify import with_ids
 from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind, without_quotes
+from memguard.diagnostics.setup import Setup
 from memguard.diagnostics.trends import Trends
 from memguard.execution.failures import Failure
 from memguard.execution.microbatches import Splitter
 from memguard.execution.optimizer import footprint_of, size_of, without_gradient
 from memguard.execution.peaks import OUTSIDE
-from memguard.execution.sync import sync_obstacle
+from memguard.execution.sync import is_sharded, sync_obstacle
 from memguard.formats.causes import Diagnosis
 from memguard.formats.dump import dump_document
 from memguard.formats.dump_folder import DumpFolder, NoRoomError
@@ -107,7 +109,7 @@ class OOMReporter:
         if loop.world_size > 1 and (loop.obstacle("train") or sync_obstacle(loop.model, loop.ddp)):
             return  # A sharding strategy holds a part of this, and knows better which.
         if footprint.total_bytes > gpu.capacity_bytes - gpu.outside_bytes:
-            diagnosis = static_diagnosis(footprint, gpu.capacity_bytes, gpu.outside_bytes)
+            diagnosis = static_diagnosis(footprint, gpu.capacity_bytes, gpu.outside_bytes, setup=self._setup("train"))
             headline = f"warning: the model cannot fit (static): {diagnosis.evidence}"
             doubt = "That counts all the optimizer's parameters. Give those that run under no_grad requires_grad=False."
             notices.notice("static", headline, diagnosis.remedy, doubt, by_all_ranks=True)
@@ -158,7 +160,7 @@ class OOMReporter:
 
     def diagnose(self, incident: Incident, *, is_hopeless: bool = False) -> Diagnosis:
         with self._notices.best_effort("diagnosing"):
-            return diagnose(incident, is_hopeless=is_hopeless)
+            return diagnose(incident, is_hopeless=is_hopeless, setup=self._setup(incident.stage))
         return Diagnosis("unknown", "memguard could not diagnose it.", "The dump has the figures.")
 
     def save(self, incident: Incident, diagnosis: Diagnosis, batch: Any, replacing: Path | None = None) -> SavedDump:
@@ -193,6 +195,20 @@ class OOMReporter:
             diagnosis.remedy,
         )
 
+    def _setup(self, stage: str) -> Setup:
+        modules = list(self._loop.model.modules())
+        is_halved = any(parameter.element_size() < 4 for parameter in self._loop.model.parameters())
+        return Setup(
+            has_expandable_segments=self._meter.has_expandable_segments,
+            has_auto_allocator=self._options.allocator == "auto",
+            has_mixed_precision=is_halved or self._loop.may_autocast,
+            has_activation_checkpointing=any(map(_recomputes, modules)),
+            has_signature_fn=self._options.signature_fn is not None,
+            is_sharded=is_sharded(self._loop.model),
+            has_blocking_launches=os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
+            has_sampler=self.has_sampler and stage == "train",
+        )
+
     def _save(self, incident: Incident, diagnosis: Diagnosis, batch: Any, replacing: Path | None) -> SavedDump:
         if self._options.dump_contents == "metadata":
             incident = replace(incident, error=replace(incident.error, message=without_quotes(incident.error.message)))
@@ -208,3 +224,8 @@ class OOMReporter:
         shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
         without = f" without the batch, which {reason}" if wants_batch and not with_batch else ""
         return SavedDump(path, f"Saved {shown}{without}.")
+
+
+def _recomputes(module: object) -> bool:
+    """As far as it shows: by torch's wrapper, or by the flag that transformers and others set."""
+    return type(module).__name__ == "CheckpointWrapper" or vars(module).get("gradient_checkpointing") is True

@@ -90,7 +90,7 @@ class Rollback:
 
     @contextmanager
     def splitting(self) -> Iterator[None]:
-        """A ``MetricCollection`` permanently groups the metrics that agree at its first update, as a few rows' may do."""
+        """A ``MetricCollection`` groups for good the metrics that agree at its first update, as on few rows."""
         with Patches() as patches:
             for collection in self._collections:
                 if not collection._groups_checked:

@@ -160,7 +160,7 @@ class Stage:
             self._history.append(PastStep(step.number, signature, tracker.resting_bytes, tracker.batch_peak_bytes))
 
     def bytes_needed(self, step: Step) -> int | None:
-        """What the batch needed, or would have needed whole, above resting memory. None if that says nothing of its like."""
+        """What the batch needs whole, above resting memory. None if this step says nothing about its bucket."""
         tracker, handler, signature = self.tracker, step.handler, step.facts.signature
         if not step.is_rerun:
             return tracker.batch_peak_bytes - tracker.resting_bytes

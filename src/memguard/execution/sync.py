@@ -227,10 +227,14 @@ def reduced_by(ddp: DistributedDataParallel) -> list[nn.Parameter]:
     return [parameter for name, parameter in named if parameter.requires_grad and name not in ddp.parameters_to_ignore]
 
 
+def is_sharded(module: nn.Module) -> bool:
+    is_fsdp = any(type(child).__name__ == "FullyShardedDataParallel" for child in module.modules())
+    return is_fsdp or any(hasattr(p, "to_local") or hasattr(p, "ds_id") for p in module.parameters())
+
+
 def sync_obstacle(module: nn.Module, ddp: DistributedDataParallel | None) -> str | None:
     """Why one rank cannot run a step of this model again, if it cannot."""
-    is_fsdp = any(type(child).__name__ == "FullyShardedDataParallel" for child in module.modules())
-    if is_fsdp or any(hasattr(p, "to_local") or hasattr(p, "ds_id") for p in module.parameters()):
+    if is_sharded(module):
         return "the model is sharded, and one rank cannot repeat a step"
     if any(isinstance(child, DistributedDataParallel) and child is not ddp for child in module.modules()):
         return "parts of the model are wrapped in DDP by themselves"

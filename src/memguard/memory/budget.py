@@ -83,7 +83,7 @@ class Budget:
 
 
 class IndexLimit:
-    """Some kernels refuse a tensor of 2^31 elements, whatever the memory. Batch size times frames stands in for that."""
+    """Some kernels refuse a tensor of 2^31 elements, whatever the memory. Padded frames stand in for that."""
 
     def __init__(self) -> None:
         #: The most padded frames that a batch should have. None until a kernel has refused one.

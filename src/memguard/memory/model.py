@@ -210,7 +210,7 @@ class MemoryModel:
             return
         if new.signature.tokens > _ODD_TOKENS * median(old.signature.tokens for old in near):
             return
-        # Micro-batches, which are all there is once no batch fits whole, run on top of the gradients of other micro-batches.
+        # Micro-batches, which are all there is once no batch fits whole, run on top of each other's gradients.
         miss = (new.step_bytes - new.rough * self.fixed_bytes) / max(self._fit.step_bytes(new.signature), 1)
         change = miss / median(old.step_bytes / max(self._fit.step_bytes(old.signature), 1) for old in near)
         if new.rough and change < 1.25:

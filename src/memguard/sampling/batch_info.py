@@ -29,7 +29,7 @@ class BatchWithInfo:
 
 
 def point_at_sampler(dataset: Any) -> None:
-    """Lhotse's wrapper keeps one iterator, which a pass beside the training loop's replaces. It has no public setter."""
+    """Lhotse's wrapper keeps one iterator, which any other pass replaces. It has no public setter."""
     if hasattr(dataset, "_sampler_iter"):
         dataset._sampler_iter = dataset.sampler
 

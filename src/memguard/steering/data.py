@@ -184,6 +184,9 @@ class TrainingData:
         if notices.world_size > 1 and self._group is None:
             self._group = RankGroup(loop.device)
             self._run_patches.callback(self._group.close)
+            if not self._group.is_on_host:
+                headline = "gloo could not connect the ranks, so they agree on batch sizes through the default group."
+                notices.notice("no_gloo", headline, "Each agreement then waits for the GPU.", by_all_ranks=True)
         controller = BatchSizeController(channel, planner, self._group, self._ledger, notices)
         if state is not None and takes_plan:
             planner.load_state_dict(state["planner"])

@@ -42,7 +42,7 @@ class Counters:
 
 class LightningLoop(Loop):
     sets_epoch = True
-    reads_outputs = False
+    reads_outputs = may_autocast = False
 
     def __init__(self) -> None:
         self.trainer: Any = None

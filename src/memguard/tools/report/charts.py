@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, StrMethodFormatter
 
-from memguard.diagnostics.console import plain
+from memguard.log import plain
 from memguard.tools.history import Floats, Steps, TrainingHistory, foreign_bytes, peak_bytes, timed, used_bytes
 from memguard.units import GIB, KIB, MIB
 

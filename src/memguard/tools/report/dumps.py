@@ -9,11 +9,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from memguard.diagnostics.console import plain
 from memguard.diagnostics.outliers import costliest_first, example_bytes
 from memguard.formats.dump import Dump
 from memguard.formats.incident import Incident, MemoryState
 from memguard.formats.records import stored
+from memguard.log import plain
 from memguard.tools.contents import transcripts_of
 from memguard.tools.report.facts import fact_grid
 from memguard.units import format_bytes

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from rich.table import Table
 
-from memguard.diagnostics.console import plain
+from memguard.log import plain
 
 
 def fact_grid(facts: Mapping[str, str]) -> Table:

@@ -9,9 +9,9 @@ from markupsafe import Markup
 
 from memguard._version import __version__
 from memguard.batches.signature import Signature
-from memguard.diagnostics.console import plain
 from memguard.formats.incident import Footprint
 from memguard.formats.records import read_record
+from memguard.log import plain
 from memguard.tools.history import TrainingHistory
 from memguard.tools.report.charts import draw_charts
 from memguard.tools.report.summary import Row

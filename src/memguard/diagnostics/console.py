@@ -1,1 +1,0 @@
-from memguard.log import plain as plain
