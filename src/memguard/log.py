@@ -43,17 +43,17 @@ class ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if any(_is_on_terminal(handler) and record.levelno >= handler.level for handler in _handlers()):
             return
-        text = Text(self.format(record))
-        text.highlight_regex(f"^{_PREFIX}", "bold")
-        # Lightning's RichProgressBar draws on the global console, and only output sent there stays off the bar's line.
-        console = rich.get_console()
+        text, console = self.format(record), rich.get_console()
         try:
             with _tqdm_bars_lifted():
-                with console.capture() as capture:  # Or rich would exit the program on a closed pipe.
-                    console.print(text, soft_wrap=True)
-                encoding = console.encoding
-                console.file.write(capture.get().encode(encoding, "backslashreplace").decode(encoding))
-                console.file.flush()
+                if console.is_terminal or console.is_jupyter:
+                    # Lightning's RichProgressBar draws on this console, and only its output stays off the bar's line.
+                    styled = Text(text)
+                    styled.highlight_regex(f"^{_PREFIX}", "bold")
+                    console.print(styled, soft_wrap=True)
+                else:  # Not through rich, which exits the program on a closed pipe.
+                    encoded = text.encode(console.encoding, "backslashreplace")
+                    print(encoded.decode(console.encoding), file=console.file, flush=True)
         except (OSError, ValueError) as error:
             if not self._has_failed:
                 self._has_failed = True

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from memguard.batches.tensors import tensors_in
+from memguard.batches.tensors import shapes_in
 from memguard.execution.adapter import Result, StepAdapter
 from memguard.execution.updates import innermost
 from memguard.loop import Loop
@@ -166,13 +166,13 @@ class FetchedBatches:
     """The batches that the loop has fetched and not yet trained. It may prefetch some, and pass over others."""
 
     def __init__(self) -> None:
-        self._waiting: deque[tuple[Arrival, list[torch.Size]]] = deque()
+        self._waiting: deque[tuple[Arrival, list[tuple[int, ...]]]] = deque()
 
     def __len__(self) -> int:
         return len(self._waiting)
 
     def add(self, arrival: Arrival) -> None:
-        self._waiting.append((arrival, _shapes(arrival.batch)))
+        self._waiting.append((arrival, shapes_in(arrival.batch)))
         if len(self._waiting) > _HELD_BATCHES:
             old, shapes = self._waiting[-1 - _HELD_BATCHES]
             self._waiting[-1 - _HELD_BATCHES] = replace(old, batch=None), shapes
@@ -186,7 +186,7 @@ class FetchedBatches:
             return [], Arrival()
         matches = [index for index, (arrival, _) in enumerate(self._waiting) if arrival.batch is batch]
         if not matches and len(self._waiting) > 1:
-            shapes = _shapes(batch)
+            shapes = shapes_in(batch)
             matches = [index for index, (_, known) in enumerate(self._waiting) if shapes and set(shapes) <= set(known)]
             sizes = [
                 (index, arrival.info and len(arrival.info.ids)) for index, (arrival, _) in enumerate(self._waiting)
@@ -231,7 +231,3 @@ class EvaluationStep(StepAdapter):
 
 def _has_gradients(optimizer: Optimizer) -> bool:
     return any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"])
-
-
-def _shapes(batch: Any) -> list[torch.Size]:
-    return [tensor.shape for tensor in tensors_in(batch) if not tensor.is_nested]

@@ -144,13 +144,13 @@ def test_several_training_loaders_of_different_sizes_train_but_cannot_be_split(t
     assert "an OOM on such a batch ends the run" in output
 
 
-def test_on_a_device_that_it_cannot_measure_it_says_so_once_and_patches_nothing(tmp_path, capsys):
+def test_on_a_device_that_it_cannot_measure_it_says_so_once_and_patches_no_loop(tmp_path, capsys):
     guard = MemGuard(memory_limit=ROOMY)
     fitter = trainer(tmp_path, guard, strategy=pl.strategies.SingleDeviceStrategy("meta"))
     for stage in ("fit", "test"):
         guard.setup(fitter, Toy(), stage)
     assert capsys.readouterr().out == "memguard: idle: it does not measure memory on meta.\n"
-    assert "_teardown" not in vars(fitter)
+    assert "advance" not in vars(fitter.fit_loop.epoch_loop)
 
 
 class Switching(Toy):

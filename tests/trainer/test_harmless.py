@@ -172,7 +172,7 @@ def test_a_layout_whose_lengths_are_not_python_integers(tmp_path, convert):
     model = Toy(spike=too_many(4, "middle"))
     assert fit(tmp_path, model, loader(SIZES)).stats.splits == 4
     assert gradient_error(model, unguarded(tmp_path, Toy(), loader(SIZES))) < 1e-5
-    assert events(tmp_path, "step")[0]["shape"]["frames"] == max(frames for frames, _ in SIZES[:8])
+    assert events(tmp_path, "step")[0]["signature"]["frames"] == max(frames for frames, _ in SIZES[:8])
     assert dumps(tmp_path)
 
 

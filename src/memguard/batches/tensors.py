@@ -16,6 +16,10 @@ def tensors_in(batch: Any) -> list[Tensor]:
     return found
 
 
+def shapes_in(batch: Any) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in tensors_in(batch) if not tensor.is_nested]
+
+
 def map_tensors(batch: Any, fn: Callable[[Tensor], Any]) -> Any:
     """``batch`` in new containers of the same classes, with ``fn(tensor)`` in place of each tensor.
 

@@ -293,7 +293,7 @@ class StepExecutor:
             )
             if signature is not None:
                 with self._notices.best_effort("measuring"):
-                    self._sizer.learn_from_failure(failure, signature)
+                    self._sizer.learn_from_failure(failure, signature, is_whole=not job.is_split)
             handler.on_failure(failure, job.batch)
         if not (obstacle := self._obstacle(job)):
             self._read(job)

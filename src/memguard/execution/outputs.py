@@ -46,14 +46,14 @@ class Merger:
     def __init__(self, results: Sequence[Result], meter: Meter, on_misfit: Callable[[str], None]) -> None:
         #: Some output was too large for the device.
         self.has_left_on_host = False
-        self._results, self._meter, self._on_misfit = results, meter, on_misfit
+        self._microbatches, self._meter, self._on_misfit = results, meter, on_misfit
         self._devices = {key: device for result in results for key, device in result.devices.items()}
         self._sizes = {len(result.rows) for result in results}
         places = {row: place for place, row in enumerate(sorted(row for result in results for row in result.rows))}
         self._places = [[places[row] for row in result.rows] for result in results]
 
     def merge(self) -> Any:
-        return self._merge([result.outputs for result in self._results])
+        return self._merge([result.outputs for result in self._microbatches])
 
     def _merge(self, values: list[Any], path: tuple[object, ...] = ()) -> Any:
         first = values[0]
@@ -124,11 +124,11 @@ class Merger:
 
     def _scalar(self, values: list[Any], path: tuple[object, ...]) -> Any:
         first, name = values[0], str(path[-1:])
-        weights = [result.value_weights.get(_name_of(path)) for result in self._results]
+        weights = [result.value_weights.get(_name_of(path)) for result in self._microbatches]
         if all(weight == 1 for weight in weights):
             return sum(values)
         if first.is_floating_point() if isinstance(first, Tensor) else np.asarray(first).dtype.kind == "f":
-            return average(values, self._results, _name_of(path))
+            return average(values, self._microbatches, _name_of(path))
         # A whole number counts something, such as errors or words. Only Python's may be a setting or an index.
         could_be_constant = isinstance(first, int) and not _COUNT_NAME.search(name)
         is_same = all(value == first for value in values) and (len(self._sizes) > 1 or first % max(self._sizes) != 0)

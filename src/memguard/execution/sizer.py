@@ -19,10 +19,15 @@ _GUESS = Fit(slopes=(0.0, 1.0, 0.0, 0.0, 0.02, 0.0))
 class _Failed:
     step: int
     signature: Signature
+    #: The room that the attempt had. A micro-batch has less than a whole batch.
     room_bytes: int
+    #: A batch as large had fitted before, so once may be an accident, such as a neighbour's burst.
+    is_doubtful: bool
 
 
 class MicrobatchSizer:
+    """A shape that failed is not tried again until there is more room for it."""
+
     def __init__(self, tracker: PeakTracker) -> None:
         self._tracker = tracker
         self._failed: deque[_Failed] = deque(maxlen=64)
@@ -34,53 +39,72 @@ class MicrobatchSizer:
         tracker = self._tracker
         if signature.batch_size == 1:
             return False
-        if self._index_limit.has_failed(signature):
-            return True
-        if tracker.model.falls > self._falls:  # Steps need less than they did, so what failed may fit now.
-            self._falls = tracker.model.falls
-            self._failed.clear()
         room_bytes = tracker.budget.hard_room_bytes
+        if self._index_limit.has_failed(signature) or self._failures_within(signature, room_bytes):
+            return True
         is_guess = signature.batch_size == 2 and tracker.model.knows_only_singles
-        if not is_guess and (tracker.predict(signature) or 0) - tracker.resting_bytes > room_bytes:
-            return not tracker.model.has_held(signature, room_bytes)
-        return any(
-            tracker.steps - failed.step < _FAILURE_STEPS
-            and signature.covers(failed.signature)
-            and room_bytes < 1.02 * failed.room_bytes
-            for failed in self._failed
-        )
+        is_too_large = not is_guess and (tracker.predict(signature) or 0) - tracker.resting_bytes > room_bytes
+        return is_too_large and not tracker.model.has_held(signature, room_bytes)
 
     def limit(self, signature: Signature, *, has_failed: bool) -> tuple[Cost, float]:
         """What micro-batches of ``signature`` cost, and the most that one may. They aim at the budget."""
-        cost, limit = self._memory_limit(signature, has_failed=has_failed)
+        cost, limit = self._memory_limit(signature)
+        failed = self._failures_within(signature, self._tracker.budget.hard_room_bytes - self._overhead_bytes)
+        limit = min([limit, *(cost(_half(shape)) for shape in [*failed, *[signature] * has_failed])])
         if (most_frames := self._index_limit.most_frames) is None:
             return cost, limit
         return lambda size: max(cost(size), limit * size.batch_size * size.frames / most_frames), limit
 
     def learn_from_success(self, signature: Signature) -> None:
         self._index_limit.note_success(signature)
+        for failed in [failed for failed in self._failed if signature.covers(failed.signature)]:
+            self._failed.remove(failed)
 
-    def learn_from_failure(self, failure: Failure, signature: Signature) -> None:
+    def learn_from_failure(self, failure: Failure, signature: Signature, *, is_whole: bool) -> None:
         """An OOM is a lower bound. A bound far past the GPU is cut back, or one wild request would bend the fit."""
         tracker = self._tracker
         if failure.kind is ErrorKind.INDEX_LIMIT:
             self._index_limit.note_failure(signature)
         elif failure.kind is ErrorKind.OOM:
+            overhead_bytes = 0 if is_whole else self._overhead_bytes
             needed_bytes = min(failure.memory.needed_bytes, int(1.5 * max(failure.memory.usable_bytes, 0)))
-            tracker.model.observe(signature, needed_bytes, oom=True)
-            if not tracker.model.has_held(signature):
-                self._failed.append(_Failed(tracker.steps, signature, tracker.budget.hard_room_bytes))
+            tracker.model.observe(signature, max(needed_bytes - overhead_bytes, 0), oom=True)
+            earlier = [failed.signature for failed in self._failed if failed.step < tracker.steps]
+            is_first = not any(signature.covers(shape) or shape.covers(signature) for shape in earlier)
+            room_bytes = tracker.budget.hard_room_bytes - overhead_bytes
+            is_doubtful = is_first and tracker.model.has_held(signature)
+            self._failed.append(_Failed(tracker.steps, signature, room_bytes, is_doubtful))
 
-    def _memory_limit(self, signature: Signature, *, has_failed: bool) -> tuple[Cost, float]:
+    @property
+    def _overhead_bytes(self) -> int:
+        """A micro-batch runs beside the batch that it came from, and on top of the gradients of those before it."""
+        return self._tracker.held_bytes + self._tracker.model.fixed_bytes
+
+    def _failures_within(self, signature: Signature, room_bytes: int) -> list[Signature]:
+        """The shapes, no larger than this one, that have failed with as much room."""
+        tracker = self._tracker
+        if tracker.model.falls > self._falls:  # Steps need less than they did, so what failed may fit now.
+            self._falls = tracker.model.falls
+            self._failed.clear()
+        while self._failed and tracker.steps - self._failed[0].step >= _FAILURE_STEPS:
+            self._failed.popleft()
+        return [
+            failed.signature
+            for failed in self._failed
+            if signature.covers(failed.signature) and room_bytes < 1.02 * failed.room_bytes and not failed.is_doubtful
+        ]
+
+    def _memory_limit(self, signature: Signature) -> tuple[Cost, float]:
         model, budget = self._tracker.model, self._tracker.budget
-        fit, half = model.fit, replace(signature, batch_size=-(-signature.batch_size // 2))
+        fit = model.fit
         if not model.has_measurements or not any(fit.slopes):
-            return _GUESS.batch_bytes, _GUESS.batch_bytes(half)
-        # Unlike a whole batch, a micro-batch runs backward on top of the gradients of those before it.
+            return _GUESS.batch_bytes, _GUESS.batch_bytes(_half(signature))
         fixed_bytes = self._tracker.held_bytes + fit.constant_bytes + model.fixed_bytes * model.has_usual_steps
         limit_bytes = budget.room_bytes / (1 + min(fit.margin, 0.1)) - fixed_bytes
         if limit_bytes <= 0:  # The model alone is past the budget.
             limit_bytes = (budget.hard_room_bytes - fixed_bytes) / 2
-        if has_failed:
-            limit_bytes = min(limit_bytes, fit.batch_bytes(half))
         return fit.batch_bytes, limit_bytes
+
+
+def _half(signature: Signature) -> Signature:
+    return replace(signature, batch_size=-(-signature.batch_size // 2))

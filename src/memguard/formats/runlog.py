@@ -118,7 +118,8 @@ class RunLog:
         self.write("plan", count=count, step=step, reason=reason, before=before, after=after, plan=plan.to_dict())
 
     def skip(self, examples: Iterable[Example], *, step: int, stage: str, how: str) -> None:
-        self.write("skip", step=step, stage=stage, how=how, examples=list(map(stored, examples)))
+        rows = [{"id": example.id, "frames": example.frames, "tokens": example.tokens} for example in examples]
+        self.write("skip", step=step, stage=stage, how=how, examples=rows)
 
     def notice(self, kind: str, text: str, *, step: int) -> None:
         self.write("notice", step=step, kind=kind, text=text)

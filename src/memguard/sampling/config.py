@@ -23,9 +23,6 @@ class Source(Measurer[T], Protocol[T]):
 
     def resolve_seed(self) -> int: ...
 
-    def twin(self) -> "Source[T]":
-        """The same data, which can be read without changing the order of a pass that is under way."""
-
 
 @dataclass(frozen=True)
 class SamplerConfig:

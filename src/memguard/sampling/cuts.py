@@ -312,9 +312,6 @@ class _CutSource:
     def resolve_seed(self) -> int:
         return int(resolve_seed(self._sampler.seed))
 
-    def twin(self) -> "_CutSource":
-        return self
-
 
 def _token_count(value: Any, cut: Cut) -> int:
     with suppress(TypeError, ValueError, OverflowError, RuntimeError):

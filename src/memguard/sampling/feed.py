@@ -138,7 +138,6 @@ class Feed(Generic[T]):
             return None
         side = copy.copy(self)
         side.draws, side._scheduled, side._resume_at = deque(), deque(), None
-        side._source = self._source.twin()
         side.release()
         return iter(side.next_batch, None)
 

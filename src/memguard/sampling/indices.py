@@ -120,9 +120,6 @@ class _IndexSource:
     def resolve_seed(self) -> int:
         return self.seed
 
-    def twin(self) -> "_IndexSource":
-        return self
-
 
 def _lengths(name: str, values: Any) -> Ints:
     try:

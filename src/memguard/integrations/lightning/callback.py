@@ -90,7 +90,7 @@ class MemGuard(Callback):
             raise MemGuardError("The Trainer has more than one MemGuard. Keep one.")
         self._loop.trainer = trainer
         close_on_teardown(trainer, self._close)
-        self._guard.open(str(trainer.state.fn.value))
+        self._guard.open(str(getattr(stage, "value", stage)))
         if self._guard.run:
             LoopPatches(self, self._guard, self._guard.run, self._loop)
 
@@ -131,7 +131,8 @@ class MemGuard(Callback):
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         finished = self._finished[1] if self._finished and self._finished[0]() is trainer else None
         counters = self._trained_counters() if trainer.state.fn == "fit" and self._guard.run else finished
-        if counters is not None and "loops" in checkpoint:
+        # An epoch that max_steps or should_stop cut short is done for Lightning, and the next one is the rest of it.
+        if counters is not None and counters.epoch >= trainer.current_epoch and "loops" in checkpoint:
             counters.write_to(checkpoint["loops"]["fit_loop"])
 
     def state_dict(self) -> dict[str, Any]:
