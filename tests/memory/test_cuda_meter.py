@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from memguard.memory import allocator, cuda
+from memguard.memory import allocator, host
 from memguard.memory.cuda import CudaMeter
 from memguard.units import GIB
 
@@ -103,9 +103,9 @@ def test_the_page_cache_is_free_memory_only_on_a_gpu_that_shares_the_hosts(
     gpu, tmp_path, monkeypatch, is_integrated, available_gib, usable_gib
 ):
     gpu.is_integrated, gpu.free_bytes = is_integrated, 2 * GIB
-    monkeypatch.setattr(cuda, "_MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(host, "_MEMINFO", tmp_path / "meminfo")
     if available_gib:
-        cuda._MEMINFO.write_text(f"MemFree:   {2 * 2**20} kB\nMemAvailable:   {available_gib * 2**20} kB\n")
+        host._MEMINFO.write_text(f"MemFree:   {2 * 2**20} kB\nMemAvailable:   {available_gib * 2**20} kB\n")
     with closing(CudaMeter(DEVICE)) as meter:
         assert meter.gpu(0).usable_bytes == usable_gib * GIB
 

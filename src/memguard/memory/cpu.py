@@ -2,18 +2,19 @@
 
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 # The one way to see every operator, backward included. It is documented, but has no public home.
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from memguard.memory.meter import GpuMemory, Reading
+from memguard.memory.operators import around_resize, is_collective
 from memguard.units import format_bytes
 
 _BLOCK_BYTES = 512  # The CUDA allocator's granularity.
@@ -22,7 +23,7 @@ _BLOCK_BYTES = 512  # The CUDA allocator's granularity.
 class CpuMeter:
     """Counts the bytes of live tensors, and raises ``torch.OutOfMemoryError`` past its capacity.
 
-    It sees what operators return. Scratch space inside an operator is not counted.
+    It sees what operators return, and storages that are resized. Scratch space inside an operator is not counted.
     """
 
     name = "CPU meter"
@@ -53,7 +54,7 @@ class CpuMeter:
         batch_bytes = sum(_round(tensor.nbytes) for tensor in batch if tensor.layout == torch.strided)
         self._charge(batch_bytes, enforce=False)
         try:
-            with _CountOutputs(self):
+            with _CountOutputs(self), around_resize(self._resize):
                 yield
         finally:
             self._live_bytes -= batch_bytes
@@ -87,13 +88,22 @@ class CpuMeter:
 
     def count(self, tensor: Tensor, *, is_new: bool, enforce: bool = True) -> None:
         """Charge for a new storage, or for the growth of a known one."""
-        if tensor.layout != torch.strided or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            return
-        storage = tensor.untyped_storage()
-        key = id(storage)
-        if tensor.is_meta or not (is_new or key in self._sizes):
-            return
-        size_bytes = _round(storage.nbytes())
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            for name in tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ():
+                if isinstance(inner := getattr(tensor, name), Tensor):  # Such as a DTensor's local tensor.
+                    self.count(inner, is_new=is_new, enforce=enforce)
+        elif tensor.layout == torch.strided and not tensor.is_meta:
+            storage = tensor.untyped_storage()
+            if is_new or id(storage) in self._sizes:
+                self._set_size(storage, storage.nbytes(), enforce=enforce)
+
+    def _resize(self, resize: Callable[[], Any], storage: UntypedStorage, size_bytes: int) -> Any:
+        if storage.device.type == "cpu" and (id(storage) in self._sizes or storage.nbytes() == 0):
+            self._set_size(storage, size_bytes, enforce=True)
+        return resize()
+
+    def _set_size(self, storage: UntypedStorage, size_bytes: int, *, enforce: bool) -> None:
+        key, size_bytes = id(storage), _round(size_bytes)
         self._charge(size_bytes - self._sizes.get(key, 0), enforce=enforce)
         if key not in self._sizes:
             self._finalizers[key] = weakref.ref(storage, partial(self._free, key))
@@ -141,11 +151,12 @@ class _CountOutputs(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_new = _allocates(func)
+        # On a GPU a collective fails before it has sent anything, and this one is already sent.
+        is_new, enforce = _allocates(func), not is_collective(func)
         for output in result if isinstance(result, tuple | list) else (result,):
             for tensor in output if isinstance(output, list) else (output,):
                 if isinstance(tensor, Tensor):
-                    self._meter.count(tensor, is_new=is_new)
+                    self._meter.count(tensor, is_new=is_new, enforce=enforce)
         return result
 
 

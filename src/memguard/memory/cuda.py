@@ -1,19 +1,18 @@
 """The meter for a CUDA device."""
 
-import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from memguard.memory.allocator import are_segments_expandable, expandable_segments, is_native, page_mib_for
+from memguard.memory.host import available_host_bytes
 from memguard.memory.limits import GPUS
 from memguard.memory.meter import GpuMemory, Reading
 from memguard.memory.nvml import Processes
-from memguard.units import GIB, KIB, MIB, format_bytes
+from memguard.units import GIB, MIB, format_bytes
 
 # Without NVML, memory outside the allocator counts as this process's own against a limit only up to this.
 _USUAL_CONTEXT_BYTES = int(1.5 * GIB)
@@ -21,7 +20,6 @@ _NOTABLE_BYTES = 16 * MIB
 # Reserving memory ahead leaves this much of the cap for small tensors.
 # Reserving up to the cap also leaves this share of the GPU for NCCL, cuFFT and the like.
 _SPARE_BYTES, _SPARE_SHARE = 512 * MIB, 0.05
-_MEMINFO = Path("/proc/meminfo")
 
 
 class CudaMeter:
@@ -77,7 +75,7 @@ class CudaMeter:
         except RuntimeError:  # The CUDA context is broken. The dump gets the last figures.
             return self._gpu
         if self._is_integrated:  # The GPU shares the host's RAM, and CUDA counts the page cache as used.
-            free_bytes = max(free_bytes, _available_host_bytes())
+            free_bytes = max(free_bytes, available_host_bytes())
         foreign_bytes = max(self._total_bytes - free_bytes - reserved_bytes, 0)
         if abs(foreign_bytes - self._foreign_bytes) > _NOTABLE_BYTES:
             self._foreign_bytes = foreign_bytes
@@ -191,14 +189,6 @@ class _Stopwatch:
             return self._start.elapsed_time(self._end) / 1000 if self._end.query() else None
         except RuntimeError:  # The CUDA context is broken, which the step itself reports.
             return None
-
-
-def _available_host_bytes() -> int:
-    """Free RAM, and what the kernel would take back from its caches. 0 where that is not known."""
-    with suppress(OSError):
-        if found := re.search(r"^MemAvailable:\s*(\d+) kB", _MEMINFO.read_text(), re.MULTILINE):
-            return int(found[1]) * KIB
-    return 0
 
 
 def _checked_limit(limit_bytes: int | None, total_bytes: int, name: str) -> int | None:
