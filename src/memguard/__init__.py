@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from memguard.formats.dump import load_dump as load_dump
     from memguard.guard import Guard as Guard
     from memguard.integrations.lightning.callback import MemGuard as MemGuard
+    from memguard.integrations.transformers.trainer import guard_trainer as guard_trainer
     from memguard.memory.model import MemoryModel as MemoryModel
     from memguard.plain import StepResult as StepResult
     from memguard.sampling.cuts import MemoryBucketingSampler as MemoryBucketingSampler
@@ -40,6 +41,7 @@ _HOMES = {
     "Signature": "batches.signature",
     "StepResult": "plain",
     "UnknownLayoutError": "errors",
+    "guard_trainer": "integrations.transformers.trainer",
     "is_oom": "diagnostics.oom",
     "load_dump": "formats.dump",
     "register_layout": "batches.registry",

@@ -1,0 +1,268 @@
+"""``guard_trainer``, and all of its patches of the Trainer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from memguard.batches.roles import IGNORED_LABEL
+from memguard.errors import MemGuardError
+from memguard.guard import Guard
+from memguard.integrations.transformers.loop import TransformersLoop
+from memguard.integrations.transformers.steps import PredictionStep, TrainingStep
+from memguard.log import say
+from memguard.patches import Patches, Wrapped
+from memguard.sampling.base import ResumableSampler
+from memguard.steering.loaders import SamplerSite, find_sampler
+
+#: Where the guard's state is among the ``stateful_callbacks`` of a checkpoint's ``trainer_state.json``.
+_STATE_KEY = "memguard"
+
+Method = Callable[..., Any]
+
+
+def guard_trainer(trainer: Any, **options: Any) -> Guard:
+    """Guard every later ``train()``, ``evaluate()`` and ``predict()`` of a transformers ``Trainer`` or a subclass.
+
+    Args:
+        trainer: The Trainer. A second call replaces its guard.
+        **options: Those of ``MemGuard``.
+    """
+    if not all(hasattr(trainer, name) for name in ("accelerator", "callback_handler", "get_batch_samples")):
+        raise TypeError(
+            f"trainer is a {type(trainer).__name__}. Give a Trainer of transformers 4.46 or later. Lightning's takes "
+            "callbacks=[MemGuard()]."
+        )
+    loop = TransformersLoop(trainer)
+    guard = Guard(loop, **{"resume_data": not trainer.args.ignore_data_skip, **options})
+    hooks = TrainerHooks(guard, loop)
+    hooks.check_arguments()
+    for name in ("train", "evaluation_loop"):
+        method = getattr(trainer, name)
+        setattr(trainer, name, Wrapped(method.__wrapped__ if type(method) is Wrapped else method, getattr(hooks, name)))
+    return guard
+
+
+class TrainerHooks:
+    """Each takes the method that it replaces first. All but ``train`` and ``evaluation_loop`` last for one call."""
+
+    def __init__(self, guard: Guard, loop: TransformersLoop) -> None:
+        self._guard, self._loop, self._trainer = guard, loop, loop.trainer
+        self._is_open = False
+        #: What is undone as soon as the Trainer has set itself up.
+        self._setup = Patches()
+
+    def check_arguments(self) -> None:
+        trainer, reduction = self._trainer, self._guard.options.loss_reduction
+        if trainer.args.auto_find_batch_size:
+            raise MemGuardError(
+                "auto_find_batch_size=True starts training again with smaller batches after an OOM, while memguard "
+                "finishes the batch. Set auto_find_batch_size=False."
+            )
+        if trainer.args.n_gpu > 1:
+            raise MemGuardError(
+                f"The Trainer would use nn.DataParallel on {trainer.args.n_gpu} GPUs, and memguard watches one GPU a "
+                f"process. Launch with torchrun --nproc-per-node {trainer.args.n_gpu}, or set CUDA_VISIBLE_DEVICES=0."
+            )
+        if reduction not in ("auto", "sum") and (trainer.model_accepts_loss_kwargs or trainer.compute_loss_func):
+            raise MemGuardError(
+                f"loss_reduction={reduction!r} could give a wrong gradient: the Trainer passes num_items_in_batch, and "
+                'a loss that divides by it is a sum over micro-batches. Leave loss_reduction="auto". If the model '
+                "ignores num_items_in_batch, you can set trainer.model_accepts_loss_kwargs = False instead."
+            )
+
+    # Training.
+
+    def train(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        self.check_arguments()
+        with self._closing(), Patches() as patches, self._setup:
+            self._setup.wrap(trainer, "get_train_dataloader", self._get_train_dataloader)
+            self._setup.wrap(trainer, "_get_train_sampler", _get_train_sampler)
+            patches.wrap(trainer.callback_handler, "on_train_begin", self._on_train_begin)
+            patches.wrap(trainer.callback_handler, "on_epoch_begin", self._on_epoch_begin)
+            patches.wrap(trainer.callback_handler, "on_step_end", self._on_step_end)
+            patches.wrap(trainer, "training_step", self._training_step)
+            patches.wrap(trainer, "log", self._log)
+            patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
+            return original(*args, **kwargs)
+
+    def _get_train_dataloader(self, original: Method) -> Any:
+        loader = original()
+        site = _site_of(loader, self._guard)
+        self._loop.has_sampler = site is not None
+        if site is None:
+            return loader
+        if site.is_in_dataset and site.loader.batch_size is not None:
+            raise _misplaced(site.sampler, "DataLoader(dataset, batch_size=None)")
+        # The sampler resumes by itself. The Trainer would skip as many batches again as it had trained.
+        self._setup.set(self._trainer.args, "ignore_data_skip", True)
+        return SteeredLoader(site.loader, self._guard, self._trainer.args.seed)
+
+    def _on_train_begin(self, original: Method, *args: Any) -> Any:
+        """The model is wrapped, the optimizer is made, and a checkpoint's state is loaded."""
+        guard, loop, handler = self._guard, self._loop, self._trainer.callback_handler
+        self._setup.close()
+        if isinstance(handler.train_dataloader, SteeredLoader):  # A callback's own pass is not training.
+            handler.train_dataloader = handler.train_dataloader.loader
+        loop.load_state_dict({})
+        self._open("fit")
+        if state := self._trainer.state.stateful_callbacks.pop(_STATE_KEY, None):
+            guard.load_state_dict(state)
+        if loop.step and loop.has_sampler and loop.rank == 0 and not (state and state["sampler"]):
+            say("the checkpoint holds no place in the data, so the sampler starts from its first batch.")
+        return original(*args)
+
+    def _on_epoch_begin(self, original: Method, *args: Any) -> Any:
+        self._loop.batch_idx = 0
+        return original(*args)
+
+    def _training_step(self, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        guard, loop = self._guard, self._loop
+        may_split = guard.run is not None and guard.options.on_oom != "raise" and not loop.obstacle("train")
+        step = TrainingStep(loop, lambda batch: original(model, batch, *args, **kwargs), may_split=may_split)
+        result = guard.train(inputs, step)
+        return result.loss if result.outputs is None else result.outputs
+
+    def _on_step_end(self, original: Method, *args: Any) -> Any:
+        if (run := self._guard.run) is not None:  # Also after a step that fired no hook of the optimizer's.
+            self._loop.after_update(None)
+            run.data.commit()
+        self._guard.finish_step()
+        return original(*args)
+
+    def _log(self, original: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+        if "loss" in logs:
+            logs.update(self._loop.metrics)
+        return original(logs, *args, **kwargs)
+
+    def _save_checkpoint(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        # Not a stateful callback: the Trainer restores one only on request, and then by making another.
+        states = self._trainer.state.stateful_callbacks
+        states[_STATE_KEY] = self._guard.state_dict()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            del states[_STATE_KEY]
+
+    # Evaluation and prediction.
+
+    def evaluation_loop(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        with Patches() as patches:
+            if not self._is_open:
+                patches.enter_context(self._closing())
+                self._open("predict" if kwargs.get("description") == "Prediction" else "validate")
+            patches.wrap(self._trainer, "prediction_step", self._prediction_step)
+            return original(*args, **kwargs)
+
+    def _prediction_step(
+        self, original: Method, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> tuple[Any, ...]:
+        def predict(batch: Any) -> Any:
+            return original(model, batch, prediction_loss_only, *args, **kwargs)
+
+        with self._counting_items_once(inputs):
+            if prediction_loss_only:
+                return self._loss_of(inputs, predict), None, None
+            step = PredictionStep(predict)
+            result = self._guard.infer(inputs, step, "predict")
+            if not step.was_split:
+                return result.loss, *result.outputs
+            # That stage never skips an example or trims left padding, but it takes any loss for a mean over examples.
+            loss = None if result.loss is None else self._loss_of(inputs, predict)
+            return loss, *step.pad(result.outputs, inputs, self._pad_token_id())
+
+    def _loss_of(self, inputs: Any, predict: Callable[[Any], Any]) -> Any:
+        step = PredictionStep(lambda batch: predict(batch)[:1])
+        loss = self._guard.infer(inputs, step, "validate").loss
+        # None would leave the other ranks waiting in the Trainer's gather, and zero would lower its mean.
+        return torch.full((), torch.nan, device=self._loop.device) if step.was_skipped else loss
+
+    @contextmanager
+    def _counting_items_once(self, inputs: Any) -> Iterator[None]:
+        """``prediction_step`` gathers ``num_items_in_batch`` from all ranks, which one rank could not do again."""
+        trainer, name = self._trainer, "_get_num_items_in_batch"
+        with Patches() as patches:
+            if hasattr(trainer, name) and (count := getattr(trainer, name)([inputs], trainer.args.device)) is not None:
+                patches.set(trainer, name, lambda *_, **__: count)
+            yield
+
+    def _pad_token_id(self) -> int:
+        """What ``generate`` puts after a sequence that has ended."""
+        trainer = self._trainer
+        if getattr(trainer.args, "predict_with_generate", False):
+            for name in ("pad_token_id", "eos_token_id"):
+                token = getattr(trainer, "_gen_kwargs", {}).get(name, getattr(trainer.model.generation_config, name))
+                if token is not None:
+                    return int(np.ravel(token)[0])
+        return IGNORED_LABEL
+
+    # One call of the Trainer's is one run of the guard's.
+
+    def _open(self, name: str) -> None:
+        self._is_open = True
+        self._guard.open(name)
+
+    @contextmanager
+    def _closing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._guard.close(error)
+            raise
+        else:
+            self._guard.close()
+        finally:
+            self._is_open = False
+
+
+class SteeredLoader:
+    """What the Trainer iterates in place of a DataLoader with a memguard sampler. Each pass is the next epoch."""
+
+    def __init__(self, loader: Any, guard: Guard, seed: int) -> None:
+        self.loader, self._guard, self._seed = loader, guard, seed
+        self._passes = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        is_empty = True
+        for batch in self._next_pass():
+            is_empty = False
+            yield batch
+        if is_empty and self._passes == 1:  # Resumed after an epoch's last batch. An empty epoch would end training.
+            yield from self._next_pass()
+
+    def _next_pass(self) -> Iterator[Any]:
+        loop, site = self._guard.loop, _site_of(self.loader, self._guard)
+        assert site is not None
+        if self._passes and not site.is_in_dataset:
+            site.sampler.set_epoch(site.sampler.feed.epoch + 1)
+        self._passes += 1
+        with Patches() as patches:
+            if self.loader.generator is None:
+                # A DataLoader draws its workers' seed from the global generator, which a resumed run must not move.
+                seed = np.random.SeedSequence([self._seed, loop.rank, loop.step]).generate_state(1)[0]
+                patches.set(self.loader, "generator", torch.Generator().manual_seed(int(seed)))
+            for batch in self._guard.batches(self.loader):
+                patches.close()
+                yield batch
+
+
+def _site_of(loader: Any, guard: Guard) -> SamplerSite | None:
+    with Patches() as patches:
+        return find_sampler(loader, guard.options.adopt_sampler, patches)
+
+
+def _get_train_sampler(original: Method, *args: Any, **kwargs: Any) -> Any:
+    sampler = original(*args, **kwargs)
+    if isinstance(sampler, ResumableSampler):
+        raise _misplaced(sampler, "a DataLoader with this sampler")
+    return sampler
+
+
+def _misplaced(sampler: Any, fix: str) -> MemGuardError:
+    return MemGuardError(
+        f"{sampler.feed.config.name} makes whole batches, which the Trainer's own DataLoader would batch again. "
+        f"Override get_train_dataloader to return {fix}, without accelerator.prepare()."
+    )

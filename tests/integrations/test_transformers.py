@@ -1,0 +1,511 @@
+"""transformers' Trainer under real OOMs, against the same Trainer without a guard."""
+
+import gc
+import json
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from lhotse.testing.dummies import dummy_cut, dummy_supervision
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+from typer.testing import CliRunner
+
+from memguard import MemGuardError, MemoryBatchSampler, guard_trainer, load_dump
+from memguard.cli.main import app
+from memguard.patches import Wrapped
+from tests.ranks import run_ranks
+from tests.toy import Spike, dumps, events
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("accelerate")
+Trainer, Seq2SeqTrainer = transformers.Trainer, transformers.Seq2SeqTrainer
+
+LIMIT, HUGE, PAD = "64MiB", 2**31, 1
+
+
+@pytest.fixture(autouse=True)
+def _own_accelerate_state():
+    yield
+    pytest.importorskip("accelerate.state").AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def rows(count=16, lengths=(4, 24), vocabulary=100):
+    """The first input token names the example."""
+    rng = random.Random(0)
+    tokens = [[rng.randrange(3, vocabulary) for _ in range(rng.randint(*lengths))] for _ in range(count)]
+    return [
+        {"input_ids": [index + 3, *ids], "labels": ids[: rng.randint(2, len(ids))]} for index, ids in enumerate(tokens)
+    ]
+
+
+def padded(sequences, value, side="right"):
+    return pad_sequence([torch.tensor(row) for row in sequences], True, value, side)
+
+
+def as_pairs(items):
+    ids = padded([item["input_ids"] for item in items], PAD)
+    return {
+        "input_ids": ids,
+        "attention_mask": (ids != PAD).long(),
+        "labels": padded([i["labels"] for i in items], -100),
+    }
+
+
+def as_text(items, side="right"):
+    ids = padded([item["input_ids"] for item in items], PAD, side)
+    return {"input_ids": ids, "attention_mask": (ids != PAD).long(), "labels": ids.masked_fill(ids == PAD, -100)}
+
+
+def llama(**options):
+    """It divides its loss by ``num_items_in_batch``."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 100, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        **sizes | {"num_hidden_layers": 1, "pad_token_id": PAD} | options, use_cache=False
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def bart():
+    """It takes ``num_items_in_batch`` among its keywords, and ignores it."""
+    torch.manual_seed(0)
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    sizes = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in sizes.items()}
+    config = transformers.BartConfig(
+        vocab_size=100, d_model=16, max_position_embeddings=64, dropout=0.0, init_std=0.5, **sizes
+    )
+    return transformers.BartForConditionalGeneration(config)
+
+
+def run_out(model, when, place="forward"):
+    """A burst of memory in the model's last layer, in batches for which ``when(rows)`` holds."""
+
+    def spike(module, inputs, output):
+        size = HUGE * when(len(output))
+        return Spike.apply(output, size * (place == "forward"), size * (place == "backward"))
+
+    model.lm_head.register_forward_hook(spike)
+    return model
+
+
+def over(most):
+    return lambda size: size > most
+
+
+def make(folder, model, cls=Trainer, collate=None, data=None, extra=None, **arguments):
+    defaults = {
+        "use_cpu": True,
+        "optim": "sgd",
+        "learning_rate": 0.5,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0.0,
+        "per_device_train_batch_size": 4,
+        "per_device_eval_batch_size": 6,
+        "num_train_epochs": 1,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+        "dataloader_pin_memory": False,
+    }
+    args = transformers.Seq2SeqTrainingArguments(str(folder), **defaults | arguments)
+    collate = collate or (as_pairs if model.config.is_encoder_decoder else as_text)
+    data = data or rows()
+    return cls(model, args, data_collator=collate, train_dataset=data, eval_dataset=data[:8], **extra or {})
+
+
+def weights(trainer):
+    return torch.cat([parameter.detach().flatten() for parameter in trainer.model.parameters()])
+
+
+def logged(trainer, name="loss"):
+    return [entry[name] for entry in trainer.state.log_history if name in entry]
+
+
+def update_error(trainer, reference, start):
+    return float((weights(trainer) - weights(reference)).norm() / (weights(reference) - start).norm())
+
+
+def trained_without_guard(folder, model, **options):
+    trainer = make(folder, model, **options)
+    start = weights(trainer)
+    trainer.train()
+    return trainer, start
+
+
+class OwnLoss(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        logits = model(**inputs).logits
+        return (logits.square().mean(-1) * inputs["attention_mask"]).sum(1).mean()
+
+
+class OwnStep(Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        model.train()
+        loss = 3 * model(**inputs).loss
+        self.accelerator.backward(loss)
+        return loss.detach() / 2
+
+
+def summed_loss(outputs, labels, num_items_in_batch):
+    losses = torch.nn.functional.cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:], reduction="sum")
+    return losses / num_items_in_batch
+
+
+CASES = {
+    "divides by num_items_in_batch": (llama, {}),
+    "ignores num_items_in_batch": (bart, {}),
+    "label smoothing": (llama, {"label_smoothing_factor": 0.1}),
+    "compute_loss_func": (llama, {"extra": {"compute_loss_func": summed_loss}}),
+    "its own compute_loss": (llama, {"cls": OwnLoss}),
+    "its own training_step": (llama, {"cls": OwnStep}),
+    "checkpointing and clipping": (llama, {"gradient_checkpointing": True, "max_grad_norm": 0.1}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_accumulation_that_runs_out_gives_the_unguarded_weights_and_loss(case, tmp_path):
+    build, options = CASES[case]
+    data = rows(10)  # The first update has two batches, and the second a short one.
+    options = {"gradient_accumulation_steps": 2, "data": data, **options}
+    reference, start = trained_without_guard(tmp_path, build(), **options)
+    calls = iter(range(1000))
+    model = run_out(build(), lambda size: size > 2 and next(calls) > 0, "backward")  # The first batch is run again.
+    trainer = make(tmp_path, model, **options)
+    guard = guard_trainer(trainer, memory_limit=LIMIT)
+    trainer.train()
+    assert guard.stats.ooms > 0
+    assert (guard.stats.examples, guard.stats.skipped_examples) == (10, 0)
+    assert update_error(trainer, reference, start) < 1e-4
+    assert logged(trainer) == pytest.approx(logged(reference), rel=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "scaler"])
+def test_mixed_precision(precision, tmp_path):
+    def train(model, is_guarded):
+        trainer = make(tmp_path, model, bf16=precision == "bf16", gradient_accumulation_steps=2)
+        if precision == "scaler":  # As fp16=True sets on a GPU. The first step overflows, and is skipped.
+            trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+            model.lm_head.weight.register_hook(lambda grad: grad if logged(trainer) else grad * torch.inf)
+        if is_guarded:
+            guard_trainer(trainer, memory_limit=LIMIT)
+        trainer.train()
+        return trainer
+
+    start = torch.cat([parameter.detach().flatten() for parameter in llama().parameters()])
+    reference, trainer = train(llama(), False), train(run_out(llama(), over(2), "backward"), True)
+    assert update_error(trainer, reference, start) < (0.05 if precision == "bf16" else 1e-4)
+    assert load_dump(dumps(tmp_path)[0]).incident.precision == ("bf16-mixed" if precision == "bf16" else "32-true")
+
+
+def test_the_dump_the_logs_and_the_report(tmp_path):
+    model = llama()
+    trainer = make(tmp_path, model, gradient_accumulation_steps=2)
+    run_out(model, lambda size: size > 2 and trainer.state.global_step == 1)
+    guard = guard_trainer(trainer, memory_limit=LIMIT)
+    trainer.train()
+    incident = load_dump(tmp_path / "memguard/oom-step1-rank0.pt").incident
+    assert (incident.stage, incident.step, incident.batch_idx, incident.accumulate_grad_batches) == ("train", 1, 2, 2)
+    assert logged(trainer, "memguard/effective_batch_size") == [8, 8]
+    assert logged(trainer, "memguard/ooms") == [0, guard.stats.ooms]
+    assert events(tmp_path, "end")[0]["stats"]["steps"] == 4
+    assert CliRunner().invoke(app, ["report", str(tmp_path / "memguard")]).exit_code == 0
+
+
+def test_a_healthy_run_is_bit_identical_over_several_calls(tmp_path):
+    def run(is_guarded):
+        trainer = make(tmp_path, llama(attention_dropout=0.2), data=rows(8), eval_strategy="steps", eval_steps=1)
+        guard = is_guarded and guard_trainer(trainer) and guard_trainer(trainer, memory_limit=LIMIT)
+        losses = [trainer.evaluate()["eval_loss"], trainer.train().training_loss, trainer.train().training_loss]
+        return trainer, [*losses, trainer.evaluate()["eval_loss"]], guard
+
+    (reference, expected, _), (trainer, losses, guard) = run(False), run(True)
+    assert torch.equal(weights(trainer), weights(reference))
+    assert (losses, guard.stats.steps, guard.run) == (expected, 4, None)
+
+
+def test_an_error_leaves_the_trainer_as_it_was(tmp_path):
+    is_failing = True
+    trainer = make(tmp_path, run_out(llama(), lambda _: is_failing), Steered, max_steps=2)
+    guard = guard_trainer(trainer, memory_limit=LIMIT, on_oom="raise")
+    for call in (trainer.train, trainer.evaluate):
+        with pytest.raises(torch.OutOfMemoryError):
+            call()
+        owners = (trainer, trainer.accelerator, trainer.callback_handler, trainer.model)
+        patched = {name for owner in owners for name, value in vars(owner).items() if isinstance(value, Wrapped)}
+        assert (patched, guard.run, trainer.args.ignore_data_skip) == ({"train", "evaluation_loop"}, None, False)
+        assert "backward" not in vars(trainer.accelerator)
+    assert len(dumps(tmp_path)) == 2
+    is_failing = False
+    assert trainer.train().global_step == 2
+
+
+# Evaluation.
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_split_logits_are_the_whole_batches(side, tmp_path):
+    def collate(items):  # Wider than its longest example, as with pad_to_multiple_of.
+        return {name: value[:-1] for name, value in as_text([*items, {"input_ids": [5] * 32}], side).items()}
+
+    expected = make(tmp_path, llama(), collate=collate).predict(rows(8))
+    trainer = make(tmp_path, run_out(llama(), over(2)), collate=collate)
+    guard = guard_trainer(trainer, memory_limit=LIMIT)
+    output, is_real = trainer.predict(rows(8)), expected.label_ids != -100
+    assert guard.stats.ooms > 0
+    assert np.array_equal(output.label_ids, expected.label_ids)
+    assert output.predictions.shape == expected.predictions.shape
+    assert np.allclose(output.predictions[is_real], expected.predictions[is_real], atol=1e-5)
+    assert side == "left" or (output.predictions[:, -1] == -100).any()
+    if side == "right":
+        assert output.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-5)
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-5)
+
+
+def test_split_generation_is_the_whole_batches(tmp_path):
+    def evaluate(model, is_guarded):
+        seen = []
+        extra = {"compute_metrics": lambda prediction: seen.append(prediction) or {}}
+        model.generation_config.update(max_length=6, eos_token_id=list(range(2, 40)), forced_eos_token_id=None)
+        trainer = make(tmp_path, model, Seq2SeqTrainer, extra=extra, predict_with_generate=True)
+        guard = is_guarded and guard_trainer(trainer, memory_limit=LIMIT)
+        return trainer.evaluate(max_length=9)["eval_loss"], seen[0], guard
+
+    (expected_loss, expected, _), (loss, output, guard) = (
+        evaluate(bart(), False),
+        evaluate(run_out(bart(), over(2)), True),
+    )
+    assert guard.stats.ooms > 0
+    assert len({(row != PAD).sum() for row in expected.predictions}) > 1
+    assert np.array_equal(output.predictions, expected.predictions)
+    assert np.array_equal(output.label_ids, expected.label_ids)
+    assert loss == pytest.approx(expected_loss, rel=1e-5)
+
+
+def test_no_prediction_is_left_out(tmp_path):
+    model, has_example = llama(), []
+    model.register_forward_pre_hook(lambda _, __, kw: has_example.append(5 in kw["input_ids"][:, 0]), with_kwargs=True)
+    trainer = make(tmp_path, run_out(model, lambda _: has_example[-1]), extra={"compute_metrics": lambda _: {}})
+    guard_trainer(trainer, memory_limit=LIMIT)
+    with pytest.raises(MemGuardError, match="cannot be left out"):
+        trainer.evaluate()
+
+
+# A steered sampler.
+
+
+class Steered(Trainer):
+    sampler_options = (("max_batch_size", 3), ("max_frames", 1000), ("num_buckets", 2))
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.seen = []
+
+    def get_train_dataloader(self):
+        frames = [len(row["input_ids"]) for row in self.train_dataset]
+        sampler = MemoryBatchSampler(frames, shuffle=True, **dict(self.sampler_options))
+        return DataLoader(self.train_dataset, batch_sampler=sampler, collate_fn=self.data_collator)
+
+    def floating_point_ops(self, inputs):
+        """The Trainer calls it once for each batch."""
+        self.seen.append((inputs["input_ids"][:, 0] - 3).tolist())
+        return 0
+
+
+class Prepared(Steered):
+    def get_train_dataloader(self):
+        return self.accelerator.prepare(super().get_train_dataloader())
+
+
+@pytest.mark.parametrize(
+    ("cls", "accumulation", "strategy"), [(Steered, 1, "steps"), (Prepared, 3, "steps"), (Steered, 3, "epoch")]
+)
+def test_a_steered_run_resumes_exactly_from_every_checkpoint(cls, accumulation, strategy, tmp_path):
+    def train(checkpoint=None):
+        options = {"save_strategy": "no" if checkpoint else strategy, "save_steps": 1, "data": rows(10)}
+        options |= {"max_steps": 6 if accumulation == 1 else 4, "gradient_accumulation_steps": accumulation}
+        trainer = make(tmp_path, llama(attention_dropout=0.2), cls, **options)
+        guard_trainer(trainer, memory_limit=LIMIT)
+        trainer.train(checkpoint and str(checkpoint))
+        return trainer
+
+    whole = train()
+    order = [index for batch in whole.seen for index in batch]
+    assert sorted(order[:10]) == list(range(10))
+    assert order[10:] != order[: len(order) - 10]
+    assert max(Counter(order[10:20]).values()) == 1
+    *checkpoints, _ = sorted(tmp_path.glob("checkpoint-*"))
+    assert checkpoints
+    for checkpoint in checkpoints:
+        resumed = train(checkpoint)
+        assert resumed.seen == whole.seen[-len(resumed.seen) :], checkpoint.name
+        assert torch.equal(weights(resumed), weights(whole)), checkpoint.name
+
+
+def test_checkpoints_work_with_and_without_the_guard(tmp_path):
+    def train(folder, is_guarded, checkpoint=None):
+        trainer = make(tmp_path / folder, llama(), save_strategy="steps", save_steps=2)
+        if is_guarded:
+            guard_trainer(trainer, memory_limit=LIMIT)
+        trainer.train(checkpoint and str(tmp_path / checkpoint / "checkpoint-2"))
+        return weights(trainer)
+
+    expected = train("guarded", True)
+    assert (
+        "memguard"
+        in json.loads((tmp_path / "guarded/checkpoint-2/trainer_state.json").read_text())["stateful_callbacks"]
+    )
+    assert torch.equal(train("plain", False), expected)
+    assert torch.equal(train("a", False, "guarded"), expected)
+    assert torch.equal(train("b", True, "plain"), expected)
+
+
+# Two ranks.
+
+
+def _two_ranks(rank, folder):
+    options = {"gradient_accumulation_steps": 2, "ddp_backend": "gloo", "ddp_timeout": 60, "data": rows(24)}
+    reference, start = trained_without_guard(folder, llama(), **options)
+    expected = reference.predict(rows(9))
+    trainer = make(folder, run_out(llama(), lambda size: rank == 1 and size > 2, "backward"), **options)
+    guard = guard_trainer(trainer, memory_limit=LIMIT)
+    trainer.train()
+    assert (guard.stats.ooms > 0) == (rank == 1)
+    assert update_error(trainer, reference, start) < 1e-4
+    run_out(trainer.model, lambda size: rank == 1 and size > 2)
+    output, is_real = trainer.predict(rows(9)), expected.label_ids != -100
+    assert np.allclose(output.predictions[is_real], expected.predictions[is_real], atol=1e-4)
+    assert output.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-4)
+
+    options |= {"max_steps": 4, "save_strategy": "steps", "save_steps": 1}
+    runs = [make(folder / name, llama(), Steered, **options) for name in ("whole", "resumed")]
+    for steered, checkpoint in zip(runs, (None, str(folder / "whole/checkpoint-1")), strict=True):
+        guard_trainer(steered, memory_limit=LIMIT)
+        steered.train(checkpoint)
+        torch.distributed.barrier()
+    assert runs[1].seen == runs[0].seen[2:]
+
+    prepared = make(folder, llama(), Prepared, **options)
+    guard_trainer(prepared, memory_limit=LIMIT)
+    with pytest.raises(MemGuardError, match="Leave the DataLoader out of prepare"):
+        prepared.train()
+    return weights(trainer).tolist(), runs[0].seen
+
+
+def test_two_ranks(tmp_path):
+    (first, batches), (second, others) = (outcome.value for outcome in run_ranks(_two_ranks, tmp_path))
+    assert first == second
+    order = [index for pair in zip(batches, others, strict=True) for batch in pair for index in batch]
+    assert sorted(order[:24]) == list(range(24))
+
+
+# What cannot work.
+
+
+class OwnBackward(Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        (loss := model(**inputs).loss).backward()
+        return loss.detach()
+
+
+class AsSampler(Trainer):
+    def _get_train_sampler(self, *_):
+        return MemoryBatchSampler([5] * 16)
+
+
+@pytest.mark.parametrize(
+    ("options", "guard", "fix"),
+    [
+        ({"auto_find_batch_size": True}, {}, "Set auto_find_batch_size=False"),
+        ({}, {"loss_reduction": "token_mean"}, 'Leave loss_reduction="auto"'),
+        ({"cls": OwnBackward}, {}, r"Call self\.accelerator\.backward"),
+        ({"cls": AsSampler}, {}, "Override get_train_dataloader"),
+    ],
+)
+def test_what_cannot_work_fails_before_any_update(options, guard, fix, tmp_path):
+    trainer = make(tmp_path, llama(), **options)
+    with pytest.raises(MemGuardError, match=fix):
+        guard_trainer(trainer, memory_limit=LIMIT, **guard) and trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_data_parallel_and_other_trainers_are_refused(tmp_path):
+    trainer = make(tmp_path, llama())
+    trainer.args._n_gpu = 2
+    with pytest.raises(MemGuardError, match="torchrun --nproc-per-node 2"):
+        guard_trainer(trainer)
+    with pytest.raises(TypeError, match="Give a Trainer of transformers"):
+        guard_trainer(trainer.model)
+
+
+# At full size.
+
+
+@pytest.mark.slow
+def test_whisper_is_fine_tuned_through_an_oom(tmp_path):
+    from examples.huggingface.whisper import make_trainer
+
+    texts = ["Yes.", "The second one is a good deal longer.", "And a third."]
+    cuts = [
+        dummy_cut(index, with_data=True, supervisions=[dummy_supervision(index, text=text)])
+        for index, text in enumerate(texts)
+    ]
+
+    def make_whisper():
+        options = {"use_cpu": True, "optim": "sgd", "max_steps": 2, "logging_steps": 1, "report_to": []}
+        trainer = make_trainer(cuts, cuts, output_dir=str(tmp_path), save_strategy="no", **options)
+        trainer.args.learning_rate = 0.01
+        trainer.model.freeze_encoder()
+        trainer.model.proj_out.requires_grad_(False)
+        return trainer
+
+    reference, trainer = make_whisper(), make_whisper()
+    start = weights(reference)
+    reference.train()
+    guard = guard_trainer(trainer, memory_limit="235MiB")
+    trainer.train()
+    print(guard.stats, update_error(trainer, reference, start))
+    assert guard.stats.ooms > 0
+    assert (guard.stats.examples, guard.stats.skipped_examples) == (6, 0)
+    assert update_error(trainer, reference, start) < 1e-2
+    assert logged(trainer)[1] < logged(trainer)[0]
+
+
+def recover_and_settle(folder, limit, sizes, lengths, batch_size, steps, **arguments):
+    """``batch_size`` examples do not fit in ``limit``."""
+    data = rows(batch_size, lengths)
+    options = {"data": data, "per_device_train_batch_size": batch_size, "max_steps": 2, **arguments}
+    reference, start = trained_without_guard(folder, llama(**sizes), **options)
+    expected, start = weights(reference).cpu(), start.cpu()
+    del reference
+    gc.collect()
+    torch.cuda.empty_cache()
+    trainer = make(folder, llama(**sizes), **options)
+    guard = guard_trainer(trainer, memory_limit=limit)
+    trainer.train()
+    assert guard.stats.ooms > 0
+    assert (weights(trainer).cpu() - expected).norm() < 1e-3 * (expected - start).norm()
+
+    options |= {"data": data * 40, "max_steps": steps, "learning_rate": 0.01}
+    trainer = make(folder, llama(**sizes), Steered, **options)
+    trainer.sampler_options = {"num_buckets": 4}
+    guard = guard_trainer(trainer, memory_limit=limit, memory_fraction=0.8)
+    trainer.train()
+    shares = logged(trainer, "memguard/share_of_capacity")
+    print(guard.stats, np.round(shares, 2))
+    assert guard.stats.ooms == 0
+    assert 0.65 < np.median(shares[-steps // 4 :]) < 0.85
+
+
+@pytest.mark.cuda
+def test_on_a_gpu_it_recovers_and_a_sampler_settles_near_the_budget(tmp_path):
+    sizes = {"vocab_size": 16_000, "hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
+    recover_and_settle(tmp_path, "4GiB", sizes, (64, 256), batch_size=128, steps=100, use_cpu=False)
+
+
+@pytest.mark.slow
+def test_on_the_cpu_meter_it_recovers_and_a_sampler_settles_near_the_budget(tmp_path):
+    recover_and_settle(tmp_path, "16MiB", {"vocab_size": 500}, (8, 32), batch_size=128, steps=100)
