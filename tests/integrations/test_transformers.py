@@ -8,15 +8,17 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from lhotse.dataset import IterableDatasetWrapper
 from lhotse.testing.dummies import dummy_cut, dummy_supervision
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from typer.testing import CliRunner
 
-from memguard import MemGuardError, MemoryBatchSampler, guard_trainer, load_dump
+from memguard import MemGuardError, MemoryBatchSampler, MemoryBucketingSampler, guard_trainer, load_dump
 from memguard.cli.main import app
 from memguard.patches import Wrapped
 from tests.ranks import run_ranks
+from tests.sampling.data import make_cuts, row_of
 from tests.toy import Spike, dumps, events
 
 transformers = pytest.importorskip("transformers")
@@ -211,7 +213,7 @@ def test_the_dump_the_logs_and_the_report(tmp_path):
     assert (incident.stage, incident.step, incident.batch_idx, incident.accumulate_grad_batches) == ("train", 1, 2, 2)
     assert logged(trainer, "memguard/effective_batch_size") == [8, 8]
     assert logged(trainer, "memguard/ooms") == [0, guard.stats.ooms]
-    assert events(tmp_path, "end")[0]["stats"]["steps"] == 4
+    assert events(tmp_path, "end")[0]["steps"] == 4
     assert CliRunner().invoke(app, ["report", str(tmp_path / "memguard")]).exit_code == 0
 
 
@@ -225,6 +227,31 @@ def test_a_healthy_run_is_bit_identical_over_several_calls(tmp_path):
     (reference, expected, _), (trainer, losses, guard) = run(False), run(True)
     assert torch.equal(weights(trainer), weights(reference))
     assert (losses, guard.stats.steps, guard.run) == (expected, 4, None)
+
+
+class KeepsMode(Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        self.accelerator.backward(loss := model(**inputs).loss)
+        return loss.detach()
+
+
+@pytest.mark.parametrize("cls", [Trainer, KeepsMode])
+def test_a_model_that_comes_in_eval_mode_trains_in_the_mode_that_its_step_sets(cls, tmp_path):
+    """As ``from_pretrained`` gives it. In training mode this loss is a sum, and otherwise a mean."""
+
+    def build():
+        model = llama().eval()
+        model.loss_function = lambda logits, **_: logits.square().mean() * (len(logits) if model.training else 1)
+        return model
+
+    options = {"cls": cls, "data": rows(8, lengths=(6, 6))}
+    reference, start = trained_without_guard(tmp_path, build(), **options)
+    trainer = make(tmp_path, run_out(build(), over(3)), **options)
+    guard = guard_trainer(trainer, memory_limit=LIMIT)
+    trainer.train()
+    assert guard.stats.ooms > 0
+    assert trainer.model.training == reference.model.training == (cls is Trainer)
+    assert update_error(trainer, reference, start) < 1e-4
 
 
 def test_an_error_leaves_the_trainer_as_it_was(tmp_path):
@@ -315,13 +342,29 @@ class Steered(Trainer):
         return 0
 
 
+class FromCuts(Steered):
+    """Lhotse's way: the sampler gives cuts, inside a DataLoader worker."""
+
+    def get_train_dataloader(self):
+        cuts = make_cuts([(len(row["input_ids"]), 1) for row in self.train_dataset])
+        sampler = MemoryBucketingSampler(cuts, shuffle=True, max_cuts=3, max_duration=10, num_buckets=2)
+        dataset = IterableDatasetWrapper(Rows(self.train_dataset), sampler)
+        return DataLoader(dataset, batch_size=None, num_workers=1)
+
+
+class Rows(list):
+    def __getitem__(self, cuts):
+        return as_text([list.__getitem__(self, row_of(cut)) for cut in cuts])
+
+
 class Prepared(Steered):
     def get_train_dataloader(self):
         return self.accelerator.prepare(super().get_train_dataloader())
 
 
 @pytest.mark.parametrize(
-    ("cls", "accumulation", "strategy"), [(Steered, 1, "steps"), (Prepared, 3, "steps"), (Steered, 3, "epoch")]
+    ("cls", "accumulation", "strategy"),
+    [(Steered, 1, "steps"), (Prepared, 3, "steps"), (Steered, 3, "epoch"), (FromCuts, 2, "steps")],
 )
 def test_a_steered_run_resumes_exactly_from_every_checkpoint(cls, accumulation, strategy, tmp_path):
     def train(checkpoint=None):
@@ -361,6 +404,19 @@ def test_checkpoints_work_with_and_without_the_guard(tmp_path):
     assert torch.equal(train("plain", False), expected)
     assert torch.equal(train("a", False, "guarded"), expected)
     assert torch.equal(train("b", True, "plain"), expected)
+
+
+def test_a_place_in_the_data_that_an_unguarded_run_carried_along_is_not_used(tmp_path, capfd):
+    def train(is_guarded, steps):
+        trainer = make(tmp_path, llama(), Steered, save_strategy="steps", max_steps=steps)
+        if is_guarded:
+            guard_trainer(trainer, memory_limit=LIMIT)
+        trainer.train(steps > 1)
+        return trainer.seen
+
+    first, _, last = train(True, 1), train(False, 2), train(True, 3)
+    assert last == first
+    assert "holds no place in the data" in "".join(capfd.readouterr())
 
 
 # Two ranks.

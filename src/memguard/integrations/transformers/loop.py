@@ -89,8 +89,7 @@ class TransformersLoop(PlainLoop):
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        """The Trainer restores its own step, and the sampler's state holds its epoch."""
-        return {}
+        return {"step": self.step}
 
     def log_metrics(self, metrics: dict[str, float]) -> None:
         self.metrics = metrics

@@ -21,19 +21,35 @@ class TrainingStep(StepAdapter):
     over examples, and one that ignores it stays a mean. A model's signature does not tell which; trial runs do.
     """
 
-    def __init__(self, loop: TransformersLoop, step: Callable[[Any], Any], *, may_split: bool) -> None:
-        self._loop, self._step, self._may_split = loop, step, may_split
+    def __init__(self, loop: TransformersLoop, step: Callable[[Any], Any], may_rerun: Callable[[], bool]) -> None:
+        self._loop, self._step, self._may_rerun = loop, step, may_rerun
         self._backward = loop.trainer.accelerator.backward
         self._backward_options: dict[str, Any] = {}
+        # After loading or evaluating, it is the step that turns training mode on. The gradient check must see that
+        # mode between attempts, while each attempt starts from the mode that it would find without a guard.
+        module = loop.module
+        self._in_eval_mode = [] if module.training else [child for child in module.modules() if not child.training]
+        self._set_training(True)
 
     def forward(self, batch: Any) -> Result:
         """For a trial run, which has turned dropout off. The step's ``model.train()`` would turn it on again."""
         with Patches() as patches:
             for model in {self._loop.model, self._loop.module}:
                 patches.set(model, "train", lambda mode=True, model=model: model)
-            return self.run(batch, lambda _: None)
+            return self._call(batch, lambda _: None)
 
     def run(self, batch: Any, backward: Callable[[Tensor | None], None]) -> Result:
+        self._set_training(False)
+        return self._call(batch, backward)
+
+    def backward(self, loss: Tensor) -> None:
+        self._backward(loss, **self._backward_options)
+
+    def _set_training(self, mode: bool) -> None:
+        for child in self._in_eval_mode:
+            child.training = mode
+
+    def _call(self, batch: Any, backward: Callable[[Tensor | None], None]) -> Result:
         loop, losses = self._loop, []
 
         def send_to_executor(loss: Tensor, **options: Any) -> None:
@@ -52,16 +68,10 @@ class TrainingStep(StepAdapter):
         finally:
             losses.clear()
 
-    def backward(self, loss: Tensor) -> None:
-        self._backward(loss, **self._backward_options)
-
     def _refuse_own_backward(self) -> None:
-        loop = self._loop
-        if (
-            self._may_split
-            and not loop.has_called_backward
-            and any(p.grad is not None for p in loop.module.parameters())
-        ):
+        if self._loop.has_called_backward or not self._may_rerun():
+            return
+        if any(parameter.grad is not None for parameter in self._loop.module.parameters()):
             raise MemGuardError(
                 "training_step ran backward by itself, so memguard could neither weigh a micro-batch's loss nor keep "
                 'DDP in step. Call self.accelerator.backward(loss) there, or pass on_oom="raise" to only measure.'

@@ -1,5 +1,6 @@
 """``guard_trainer``, and all of its patches of the Trainer."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -110,6 +111,8 @@ class TrainerHooks:
         loop.load_state_dict({})
         self._open("fit")
         if state := self._trainer.state.stateful_callbacks.pop(_STATE_KEY, None):
+            if state["loop"]["step"] != loop.step:  # A run without a guard has copied it from an earlier checkpoint.
+                state["sampler"] = None
             guard.load_state_dict(state)
         if loop.step and loop.has_sampler and loop.rank == 0 and not (state and state["sampler"]):
             say("the checkpoint holds no place in the data, so the sampler starts from its first batch.")
@@ -120,11 +123,12 @@ class TrainerHooks:
         return original(*args)
 
     def _training_step(self, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        guard, loop = self._guard, self._loop
-        may_split = guard.run is not None and guard.options.on_oom != "raise" and not loop.obstacle("train")
-        step = TrainingStep(loop, lambda batch: original(model, batch, *args, **kwargs), may_split=may_split)
-        result = guard.train(inputs, step)
+        step = TrainingStep(self._loop, lambda batch: original(model, batch, *args, **kwargs), self._may_rerun)
+        result = self._guard.train(inputs, step)
         return result.loss if result.outputs is None else result.outputs
+
+    def _may_rerun(self) -> bool:
+        return self._guard.run is not None and self._guard.run.training.executor is not None
 
     def _on_step_end(self, original: Method, *args: Any) -> Any:
         if (run := self._guard.run) is not None:  # Also after a step that fired no hook of the optimizer's.
@@ -165,18 +169,19 @@ class TrainerHooks:
 
         with self._counting_items_once(inputs):
             if prediction_loss_only:
-                return self._loss_of(inputs, predict), None, None
+                return self._loss_of(inputs, predict, "validate"), None, None
             step = PredictionStep(predict)
             result = self._guard.infer(inputs, step, "predict")
             if not step.was_split:
                 return result.loss, *result.outputs
             # That stage never skips an example or trims left padding, but it takes any loss for a mean over examples.
-            loss = None if result.loss is None else self._loss_of(inputs, predict)
+            loss = None if result.loss is None else self._loss_of(inputs, predict, "test")
             return loss, *step.pad(result.outputs, inputs, self._pad_token_id())
 
-    def _loss_of(self, inputs: Any, predict: Callable[[Any], Any]) -> Any:
+    def _loss_of(self, inputs: Any, predict: Callable[[Any], Any], stage: str) -> Any:
+        """A step that generates needs other memory, and reduces its loss in another way. So it has its own stage."""
         step = PredictionStep(lambda batch: predict(batch)[:1])
-        loss = self._guard.infer(inputs, step, "validate").loss
+        loss = self._guard.infer(inputs, step, stage).loss
         # None would leave the other ranks waiting in the Trainer's gather, and zero would lower its mean.
         return torch.full((), torch.nan, device=self._loop.device) if step.was_skipped else loss
 
@@ -224,14 +229,26 @@ class SteeredLoader:
     def __init__(self, loader: Any, guard: Guard, seed: int) -> None:
         self.loader, self._guard, self._seed = loader, guard, seed
         self._passes = 0
+        self._steps_at_start: deque[int] = deque(maxlen=3)
 
     def __iter__(self) -> Iterator[Any]:
+        self._check_progress()
         is_empty = True
         for batch in self._next_pass():
             is_empty = False
             yield batch
         if is_empty and self._passes == 1:  # Resumed after an epoch's last batch. An empty epoch would end training.
             yield from self._next_pass()
+
+    def _check_progress(self) -> None:
+        """Older Trainers take no step on an epoch's last, short accumulation, and would go on for ever."""
+        loop = self._guard.loop
+        self._steps_at_start.append(loop.step)
+        if self._steps_at_start.count(loop.step) == 3:
+            raise MemGuardError(
+                f"Two epochs took no optimizer step, since the sampler puts all data in fewer than {loop.accumulation} "
+                "batches. Lower gradient_accumulation_steps, or give the sampler a max_batch_size."
+            )
 
     def _next_pass(self) -> Iterator[Any]:
         loop, site = self._guard.loop, _site_of(self.loader, self._guard)
