@@ -31,6 +31,8 @@ class TransformersLoop(PlainLoop):
         self.metrics: dict[str, float] = {}
         #: A step has called ``accelerator.backward``.
         self.has_called_backward = False
+        #: The latest step ran in training mode, as every step does that calls ``model.train()``.
+        self.sets_training_mode = True
 
     @property
     def model(self) -> nn.Module:

@@ -27,20 +27,24 @@ class TrainingStep(StepAdapter):
         self._backward_options: dict[str, Any] = {}
         # After loading or evaluating, it is the step that turns training mode on. The gradient check must see that
         # mode between attempts, while each attempt starts from the mode that it would find without a guard.
-        module = loop.module
-        self._in_eval_mode = [] if module.training else [child for child in module.modules() if not child.training]
-        self._set_training(True)
+        self._in_eval_mode = [] if loop.module.training else [m for m in loop.module.modules() if not m.training]
+        self._set_training(loop.sets_training_mode)
 
     def forward(self, batch: Any) -> Result:
         """For a trial run, which has turned dropout off. The step's ``model.train()`` would turn it on again."""
         with Patches() as patches:
+            for child in () if self._loop.sets_training_mode else self._in_eval_mode:
+                patches.set(child, "training", False)
             for model in {self._loop.model, self._loop.module}:
                 patches.set(model, "train", lambda mode=True, model=model: model)
             return self._call(batch, lambda _: None)
 
     def run(self, batch: Any, backward: Callable[[Tensor | None], None]) -> Result:
         self._set_training(False)
-        return self._call(batch, backward)
+        try:
+            return self._call(batch, backward)
+        finally:
+            self._loop.sets_training_mode = self._loop.module.training
 
     def backward(self, loss: Tensor) -> None:
         self._backward(loss, **self._backward_options)
