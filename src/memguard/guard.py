@@ -1,6 +1,7 @@
 """The guard: its run's lifetime and state, and the way that each batch takes."""
 
 import atexit
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,6 @@ from torch import Tensor, nn
 from memguard.diagnostics.ledger import Ledger, SignatureRow, Stats
 from memguard.errors import MemGuardError
 from memguard.execution.adapter import Result, StepAdapter
-from memguard.execution.outputs import emptied
 from memguard.execution.peaks import OUTSIDE
 from memguard.execution.reporter import BatchFacts
 from memguard.execution.stage import Step
@@ -25,7 +25,6 @@ from memguard.options import checked_options
 from memguard.plain import EvaluationStep, LossStep, PlainLoop, StepResult
 from memguard.run import Run
 from memguard.steering.channel import Arrival
-from memguard.steering.loaders import has_sampler
 
 
 class Guard:
@@ -62,9 +61,6 @@ class Guard:
         self._trained: tuple[weakref.ref[nn.Module], object] | None = None
         self._is_training = self._is_torn = self._has_said_idle = self._is_in_step = False
         self._unplanned: Step | None = None
-        self._open_pass: object = None
-        self._is_exhausted = False
-        self._empty_outputs: dict[str, Any] = {}
         if not isinstance(model, Loop):
             self.open()
             atexit.register(_close_if_alive, weakref.ref(self))
@@ -73,21 +69,16 @@ class Guard:
 
     def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         """One pass over the training DataLoader. If it has a memguard sampler, that is steered."""
-        run = self._plain_run()
-        is_beside = self._open_pass is not None and self._open_pass is not loader
-        if run is None or is_beside or not has_sampler(loader, self.options.adopt_sampler):
-            yield from loader
+        run, loop = self._plain_run(), self._plain
+        if run is None or not loop.can_steer(run, loader, self.options.adopt_sampler):
+            yield from loop.unsteered(run, loader)
             return
-        self._end_pass(run)
-        run.data.attach(loader)
-        self._open_pass = loader
-        try:
-            with run.data.fetching(is_new_pass=True):
-                iterator = iter(loader)
-            while self.run is run and (arrival := self._fetch(run, iterator)) is not None:
+        self.finish_step()
+        with loop.steering(run, loader) as iterator:
+            while self.run is run and (arrival := loop.fetch(run, iterator)) is not None:
                 yield arrival.batch
-        finally:
-            self._open_pass = None
+                self._plain_run(reopens=False)
+                self.finish_step()
 
     def backward(self, batch: Any, compute_loss: Callable[[Any], Any]) -> StepResult:
         """Forward and backward. ``compute_loss(batch)`` returns a loss, or ``(loss, outputs)``.
@@ -109,30 +100,21 @@ class Guard:
         if run is None:
             return adapter.run_once(batch)
         self.finish_step()
-        self._notice_cleared_gradients()
-        passed_over, arrival = loop.batches.take(batch)
-        for other in passed_over:
-            run.data.pass_over(other)
-        loop.begin_batch(arrival)
+        arrival = loop.begin_batch(run, batch)
         run.start_training()
         with run.watching(batch):
-            self._protect_gradients(run)
+            loop.protect_gradients(run)
             with self.training_step(batch, arrival, loop.batch_idx) as step:
                 result = run.execute(step, adapter, may_accumulate=True)
-                if result is None and loop.backward is not None:
-                    loop.gradients.fill_if_missing()
-                    adapter.backward(torch.zeros((), device=loop.device, requires_grad=True))
-                loop.gradients.note()
-                run.training.tracker.pause()
-        loop.batch_idx += 1
-        return self._or_empty("train", result)
+                loop.end_batch(run, adapter, result)
+        return loop.or_empty(run, "train", result)
 
     def infer(self, batch: Any, adapter: StepAdapter, stage: str = "validate") -> Result:
         """``evaluate``, for a step of any form. In the stage ``"predict"`` no example is ever skipped."""
         if (run := self._plain_run()) is None:
             return adapter.run_once(batch)
         with run.watching(batch):
-            return self._or_empty(stage, run.evaluate(BatchFacts(stage, batch), adapter))
+            return self._plain.or_empty(run, stage, run.evaluate(BatchFacts(stage, batch), adapter))
 
     @contextmanager
     def training_step(self, batch: Any, arrival: Arrival, batch_idx: int) -> Iterator[Step]:
@@ -211,7 +193,9 @@ class Guard:
         self._is_torn &= not self._is_training
         meter = open_meter(device, options.limit_bytes, tune_allocator=options.allocator == "auto")
         if meter is not None:
-            self.run = Run(name, self.loop, options, meter, self._ledger, self._notice_cleared_gradients)
+            self.run = Run(name, self.loop, options, meter, self._ledger, self._before_save)
+            if isinstance(self.loop, PlainLoop):
+                self.loop.open()
             if self._is_training and self._trained == (weakref.ref(self.loop.module), self._conditions()):
                 self.run.load_state_dict(self._state, saved_by="run")
         elif self.loop.rank == 0 and not self._has_said_idle:
@@ -233,11 +217,9 @@ class Guard:
                 self._is_torn, self._state = self.is_torn, self._current_state()
                 self._trained = weakref.ref(self.loop.module), self._conditions()
         finally:
-            self.run = self._unplanned = self._open_pass = None
-            self._is_exhausted = False
+            self.run = self._unplanned = None
             if isinstance(self.loop, PlainLoop):
-                self.loop.batches.drain()
-                self.loop.gradients.forget()
+                self.loop.close()
             run.close(has_failed=error is not None)
 
     def __enter__(self) -> "Guard":
@@ -248,13 +230,17 @@ class Guard:
         self.close(error)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "run": None, "_trained": None, "_unplanned": None, "_open_pass": None}
+        return {**vars(self), "run": None, "_trained": None, "_unplanned": None}
 
     def _current_state(self) -> dict[str, Any]:
         if self.run is None or not self._is_training:
             return self._state
-        self._notice_cleared_gradients()
+        self._before_save()
         return self.run.state_dict()
+
+    def _before_save(self) -> None:
+        if self.run is not None and isinstance(self.loop, PlainLoop) and not self._is_in_step:
+            self.loop.notice_skipped_update(self.run)
 
     def _conditions(self) -> object:
         """What people change between two runs on one model, and changes the memory of a step."""
@@ -262,69 +248,22 @@ class Guard:
         is_trained = [parameter.requires_grad for parameter in loop.module.parameters()]
         return is_trained, loop.precision, loop.accumulation, loop.world_size
 
-    # What a loop that the user writes does not tell.
-
     @property
     def _plain(self) -> PlainLoop:
         assert isinstance(self.loop, PlainLoop)
         return self.loop
 
-    def _plain_run(self) -> Run | None:
-        if self.run is None:
+    def _plain_run(self, *, reopens: bool = True) -> Run | None:
+        """The user's loop has come back to the guard, so its optimizers have had their turn."""
+        if self.run is None and reopens:
             self.open()
+            if self.run is not None and self._state and self._trained is None:  # Loaded while the guard was idle.
+                self.run.load_state_dict(self._state)
         if self.run is not None and not self.run.updates.is_updating:
             self.run.updates.release_signals()
         return self.run
 
-    def _fetch(self, run: Run, iterator: Iterator[Any]) -> Arrival | None:
-        self._plain_run()
-        self.finish_step()
-        with run.data.fetching():
-            for batch in iterator:
-                arrival = run.data.receive(batch)
-                self._plain.batches.add(arrival)
-                return arrival
-        self._is_exhausted = True
-        if not self._plain.batches:  # Otherwise the loop prefetches, and has yet to train the last ones.
-            self._end_pass(run)
-        return None
-
-    def _end_pass(self, run: Run) -> None:
-        self.finish_step()
-        unused, is_exhausted, self._is_exhausted = self._plain.batches.drain(), self._is_exhausted, False
-        if is_exhausted:
-            for arrival in unused:
-                run.data.pass_over(arrival)
-            run.data.end_epoch(is_exhausted=True)
-            self._plain.end_epoch()
-        run.end_epoch()
-
-    def _notice_cleared_gradients(self) -> None:
-        """A step that a GradScaler skips fires no hook of the optimizer's, but ends the accumulation all the same."""
-        loop = self.loop
-        if self.run and isinstance(loop, PlainLoop) and not self._is_in_step and loop.gradients.were_cleared():
-            loop.after_update(None)
-            self.run.data.commit()
-
-    def _protect_gradients(self, run: Run) -> None:
-        """Copy the gradients that running the accumulation's batches again would not bring back."""
-        gradients = self._plain.gradients
-        if run.training.executor is not None and not gradients.are_reproducible():
-            run.start_accumulation(None)
-            with run.notices.best_effort("copying the gradients"):
-                run.start_accumulation(gradients.copies())
-        gradients.forget()
-
-    def _or_empty(self, stage: str, result: Result | None) -> Result:
-        """For a batch of which every example was skipped, outputs like the first batch's but of no examples."""
-        if result is None:
-            return Result(emptied(self._empty_outputs.get(stage)), torch.zeros((), device=self.loop.device))
-        if stage not in self._empty_outputs and self.run is not None:
-            with self.run.notices.best_effort("reading the step's outputs"):
-                self._empty_outputs[stage] = emptied(result.outputs)
-        return result
-
 
 def _close_if_alive(reference: "weakref.ref[Guard]") -> None:
     if (guard := reference()) is not None:
-        guard.close()
+        guard.close(getattr(sys, "last_value", None))

@@ -1,11 +1,13 @@
 """A loop that the user writes. It tells the guard nothing, so its facts are found out by watching."""
 
 import gc
+import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,13 +16,19 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from memguard.batches.tensors import shapes_in
+from memguard.batches.tensors import shapes_in, tensors_in
+from memguard.errors import MemGuardError
 from memguard.execution.adapter import Result, StepAdapter
-from memguard.execution.updates import innermost
+from memguard.execution.outputs import emptied
+from memguard.execution.updates import has_hooks, innermost
 from memguard.loop import Loop
+from memguard.run import Run
 from memguard.steering.channel import Arrival
+from memguard.steering.loaders import has_sampler
 
 _HELD_BATCHES = 16
+#: Past this many batches of one accumulation, a copy of the gradients is kept instead of the batches.
+_MOST_RERUN_BATCHES = 64
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,8 @@ class PlainLoop(Loop):
             [] if optimizer is None else list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
         )
         for candidate in optimizers:
-            if not hasattr(getattr(candidate, "optimizer", candidate), "param_groups"):
+            is_scheduler = hasattr(candidate, "optimizer") and not hasattr(candidate, "zero_grad")
+            if is_scheduler or not all(hasattr(innermost(candidate), name) for name in ("param_groups", "state")):
                 raise TypeError(f"optimizer is a {type(candidate).__name__}. Give an optimizer, or a list of them.")
         if backward is not None and not callable(backward):
             raise TypeError(f"backward={backward!r} is not accepted. Give a function that takes the loss.")
@@ -52,6 +61,11 @@ class PlainLoop(Loop):
         #: The optimizers that have yet to use this step's gradients.
         self._waiting: list[Optimizer] = []
         self._step = self._epoch = self._batches_since_update = self._most_batches = 0
+        #: The DataLoader of the steered pass that the loop is in.
+        self._loader: object = None
+        self._is_in_epoch = self._is_exhausted = self._is_watching = False
+        self._empty_outputs: dict[str, Any] = {}
+        self._opened_on: torch.device | None = None
 
     @property
     def model(self) -> nn.Module:
@@ -64,10 +78,10 @@ class PlainLoop(Loop):
     @cached_property
     def ddp(self) -> DistributedDataParallel | None:
         """The user may have given the module and kept its wrapper, to which it has no reference."""
-        if (ddp := super().ddp) is not None or not dist.is_initialized():
+        if (ddp := super().ddp) is not None or not (dist.is_available() and dist.is_initialized()):
             return ddp
         wrappers = (item for item in gc.get_objects() if issubclass(type(item), DistributedDataParallel))
-        return next((ddp for ddp in wrappers if self.module in (ddp.module, *ddp.module.children())), None)
+        return next((ddp for ddp in wrappers if hasattr(ddp, "reducer") and self.module in ddp.modules()), None)
 
     @property
     def step(self) -> int:
@@ -80,14 +94,6 @@ class PlainLoop(Loop):
     @property
     def accumulation(self) -> int:
         return max(self._most_batches, 1)
-
-    def begin_batch(self, arrival: Arrival) -> None:
-        self._epoch = arrival.info.cursor.epoch if arrival.info else self._epoch
-        self._batches_since_update += 1
-        self._most_batches = max(self._most_batches, self._batches_since_update)
-
-    def end_epoch(self) -> None:
-        self._epoch, self.batch_idx = self._epoch + 1, 0
 
     def after_update(self, optimizer: Optimizer | None) -> bool:
         if self._batches_since_update:
@@ -102,6 +108,138 @@ class PlainLoop(Loop):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._step, self._epoch = state.get("step", 0), state.get("epoch", 0)
+
+    def open(self) -> None:
+        self._opened_on, self._is_watching = self.device, False
+
+    def close(self) -> None:
+        self.batches.drain()
+        self.gradients.forget()
+        self._loader, self._is_in_epoch, self._is_exhausted = None, False, False
+
+    # A pass over the data.
+
+    def can_steer(self, run: Run, loader: object, adopt: str) -> bool:
+        if not has_sampler(loader, adopt):
+            return False
+        if self._loader is None or self._loader is loader:
+            return True
+        run.notices.notice(
+            "second_loader",
+            "warning: guard.batches() was given a second DataLoader while the pass over the first is still open.",
+            "Only the first one's sampler is steered, and only its place in the data is saved.",
+            once=True,
+            by_all_ranks=True,
+        )
+        return False
+
+    def unsteered(self, run: Run | None, loader: Iterable[Any]) -> Iterator[Any]:
+        first_idx = self.batch_idx
+        yield from loader
+        if run is not None and self._loader is None and self.batch_idx > first_idx:
+            self._epoch, self.batch_idx = self._epoch + 1, 0
+            run.end_epoch()
+
+    @contextmanager
+    def steering(self, run: Run, loader: Iterable[Any]) -> Iterator[Iterator[Any]]:
+        self._end_pass(run)  # The last one is still open if the loop broke out of it, or prefetched its end.
+        run.data.attach(loader)
+        self._loader, self._is_in_epoch = loader, True
+        try:
+            with run.data.fetching(is_new_pass=True):
+                iterator = iter(loader)
+            yield iterator
+        finally:
+            self._loader = None
+
+    def fetch(self, run: Run, iterator: Iterator[Any]) -> Arrival | None:
+        with run.data.fetching():
+            for batch in iterator:
+                arrival = run.data.receive(batch)
+                self.batches.add(arrival)
+                return arrival
+        self._is_exhausted = True
+        if not self.batches.may_yet_be_trained:
+            self._end_pass(run)
+        return None
+
+    def _end_pass(self, run: Run) -> None:
+        if not self._is_in_epoch:
+            return
+        unused, is_exhausted = self.batches.drain(), self._is_exhausted
+        self._is_in_epoch = self._is_exhausted = False
+        self.notice_skipped_update(run)
+        if is_exhausted:
+            if unused and not self.batch_idx:
+                headline = "warning: no batch of a pass through guard.batches() went to guard.backward()."
+                detail = "They count as trained all the same. Give it the training DataLoader only."
+                run.notices.notice("untrained_pass", headline, detail, once=True, by_all_ranks=True)
+            for arrival in unused:
+                run.data.pass_over(arrival)
+            run.data.end_epoch(is_exhausted=True)
+            self._epoch += 1
+        self.batch_idx = 0
+        run.end_epoch()
+
+    # A batch.
+
+    def begin_batch(self, run: Run, batch: Any) -> Arrival:
+        """Find out what the loop did since the last batch, and which of those that it fetched this is."""
+        if not self._is_watching:
+            self._watch(run)
+        run.end_update_phase()  # It is still open if the optimizer raised, and the loop went on.
+        self.notice_skipped_update(run)
+        passed_over, arrival = self.batches.take(batch)
+        for other in passed_over:
+            run.data.pass_over(other)
+        self._epoch = arrival.info.cursor.epoch if arrival.info else self._epoch
+        self._batches_since_update += 1
+        self._most_batches = max(self._most_batches, self._batches_since_update)
+        return arrival
+
+    def notice_skipped_update(self, run: Run) -> None:
+        """A step that a GradScaler skips fires no hook of the optimizer's, but ends the accumulation all the same."""
+        if self.gradients.were_discarded():
+            self.after_update(None)
+            run.data.commit()
+
+    def protect_gradients(self, run: Run) -> None:
+        """Copy the gradients that running the accumulation's batches again would not bring back."""
+        is_too_long = self._batches_since_update % _MOST_RERUN_BATCHES == 0
+        if run.training.executor is not None and (is_too_long or not self.gradients.are_reproducible()):
+            run.start_accumulation(None)
+            with run.notices.best_effort("copying the gradients"):
+                run.start_accumulation(self.gradients.copies())
+        self.gradients.forget()
+
+    def end_batch(self, run: Run, adapter: StepAdapter, result: Result | None) -> None:
+        if result is None and self.backward is not None:  # A GradScaler expects a backward before each step.
+            self.gradients.fill_if_missing()
+            adapter.backward(torch.zeros((), device=self.device, requires_grad=True))
+        self.gradients.note()
+        run.training.tracker.pause()
+        self.batch_idx += 1
+
+    def or_empty(self, run: Run, stage: str, result: Result | None) -> Result:
+        """For a batch of which every example was skipped, outputs like the first batch's but of no examples."""
+        if result is None:
+            return Result(emptied(self._empty_outputs.get(stage)), torch.zeros((), device=self.device))
+        if stage not in self._empty_outputs:
+            self._empty_outputs[stage] = None
+            with run.notices.best_effort("reading the step's outputs"):
+                self._empty_outputs[stage] = emptied(result.outputs)
+        return result
+
+    def _watch(self, run: Run) -> None:
+        if self.device != self._opened_on:
+            raise MemGuardError(
+                f"The model was on {self._opened_on} when the Guard was made, and is on {self.device} now. "
+                "Make the Guard after moving the model."
+            )
+        self._is_watching = True
+        for optimizer in self.optimizers:
+            if not has_hooks(optimizer):
+                run.patches.wrap(optimizer, "step", partial(_step_without_hooks, run, optimizer))
 
 
 class Gradients:
@@ -122,9 +260,9 @@ class Gradients:
     def forget(self) -> None:
         self._marks = None
 
-    def were_cleared(self) -> bool:
-        """Without an optimizer's step, as when a GradScaler skips one."""
-        return self._marks is not None and not self._are_untouched() and self._are_zero()
+    def were_discarded(self) -> bool:
+        """Cleared without an optimizer's step, or unscaled and found to have overflowed."""
+        return self._marks is not None and not self._are_untouched() and not 0 < self._largest() < math.inf
 
     def are_reproducible(self) -> bool:
         """Whether running the accumulation's batches again on this rank would give the gradients that there are."""
@@ -132,7 +270,7 @@ class Gradients:
 
     def copies(self) -> dict[Tensor, Tensor]:
         """What to go back to if the next backward fails half-way."""
-        return {} if self._are_zero() else {p: gradient.clone() for p, gradient in self._present().items()}
+        return {} if self._largest() == 0 else {p: gradient.clone() for p, gradient in self._present().items()}
 
     def fill_if_missing(self) -> None:
         """A GradScaler refuses to step an optimizer that has no gradient at all."""
@@ -156,10 +294,10 @@ class Gradients:
             for (reference, version), gradient in zip(self._marks or (), gradients, strict=True)
         )
 
-    def _are_zero(self) -> bool:
+    def _largest(self) -> float:
         """It waits for the device, but only after ``zero_grad(set_to_none=False)`` or an edit of the gradients."""
         gradients = [g.coalesce().values() if g.is_sparse else g for g in self._present().values()]
-        return not gradients or not torch.nn.utils.get_total_norm(gradients, norm_type=1)
+        return float(torch.nn.utils.get_total_norm([g for g in gradients if g.numel()], norm_type=math.inf))
 
 
 class FetchedBatches:
@@ -167,11 +305,17 @@ class FetchedBatches:
 
     def __init__(self) -> None:
         self._waiting: deque[tuple[Arrival, list[tuple[int, ...]]]] = deque()
+        #: The batch taken last, which the loop may train a second time.
+        self._last: Any = None
+        self._prefetches = self._has_taken = False
 
-    def __len__(self) -> int:
-        return len(self._waiting)
+    @property
+    def may_yet_be_trained(self) -> bool:
+        """Whether those that wait were prefetched, rather than passed over."""
+        return bool(self._waiting) and (self._prefetches or not self._has_taken)
 
     def add(self, arrival: Arrival) -> None:
+        self._last = None
         self._waiting.append((arrival, shapes_in(arrival.batch)))
         if len(self._waiting) > _HELD_BATCHES:
             old, shapes = self._waiting[-1 - _HELD_BATCHES]
@@ -182,21 +326,26 @@ class FetchedBatches:
 
         In doubt it is the oldest, so that a checkpoint never counts a batch that was not trained.
         """
-        if not self._waiting:
+        if not self._waiting or batch is self._last:
             return [], Arrival()
-        matches = [index for index, (arrival, _) in enumerate(self._waiting) if arrival.batch is batch]
-        if not matches and len(self._waiting) > 1:
-            shapes = shapes_in(batch)
-            matches = [index for index, (_, known) in enumerate(self._waiting) if shapes and set(shapes) <= set(known)]
-            sizes = [
-                (index, arrival.info and len(arrival.info.ids)) for index, (arrival, _) in enumerate(self._waiting)
-            ]
-            matches += [index for index, size in sizes if shapes and shapes[0][:1] == (size,)]
-        *passed_over, taken = (self._waiting.popleft()[0] for _ in range(matches[0] + 1 if matches else 1))
+        index = next(self._matches(batch), 0) if len(self._waiting) > 1 else 0
+        *passed_over, taken = (self._waiting.popleft()[0] for _ in range(index + 1))
+        self._last = batch if self._waiting else None
+        self._has_taken, self._prefetches = True, self._prefetches or bool(self._waiting)
         return passed_over, taken
 
     def drain(self) -> list[Arrival]:
+        self._last = None
         return [self._waiting.popleft()[0] for _ in range(len(self._waiting))]
+
+    def _matches(self, batch: Any) -> Iterator[int]:
+        """The places of those that ``batch`` may come from, by ever weaker signs."""
+        arrivals, shapes, tensors = [a for a, _ in self._waiting], shapes_in(batch), set(map(id, tensors_in(batch)))
+        yield from (i for i, arrival in enumerate(arrivals) if arrival.batch is batch)
+        yield from (i for i, arrival in enumerate(arrivals) if tensors & set(map(id, tensors_in(arrival.batch))))
+        if shapes:
+            yield from (i for i, (_, known) in enumerate(self._waiting) if set(shapes) <= set(known))
+            yield from (i for i, a in enumerate(arrivals) if a.info and shapes[0][:1] == (len(a.info.ids),))
 
 
 class LossStep(StepAdapter):
@@ -204,6 +353,8 @@ class LossStep(StepAdapter):
         self._compute_loss, self._backward = compute_loss, backward
 
     def forward(self, batch: Any) -> Result:
+        # Inside an autocast around the call, a trial run would leave casts of the weights that have no gradient.
+        torch.clear_autocast_cache()
         returned = self._compute_loss(batch)
         loss, outputs = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
         if loss is not None and not (isinstance(loss, Tensor) and loss.numel() == 1):
@@ -227,6 +378,13 @@ class EvaluationStep(StepAdapter):
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else first
         is_loss = isinstance(loss, Tensor) and loss.ndim == 0 and loss.is_floating_point()
         return Result(outputs, loss if is_loss else None)
+
+
+def _step_without_hooks(run: Run, optimizer: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    run.updates.begin(optimizer)
+    returned = step(*args, **kwargs)
+    run.updates.end(optimizer)
+    return returned
 
 
 def _has_gradients(optimizer: Optimizer) -> bool:

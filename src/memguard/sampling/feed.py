@@ -49,8 +49,8 @@ class Feed(Generic[T]):
         self.lookback: Lookback[T] = Lookback()
         #: Set by the guard. It tells the training loop's own pass from one that the user's code makes beside it.
         self.is_training_pass: Callable[[], bool] | None = None
-        #: Set by the guard: the state after the last batch that the weights hold.
-        self.trained_state: Callable[[], dict[str, Any]] | None = None
+        #: Set by the guard: from the state after the last draw, that after the last batch that the weights hold.
+        self.trained_state: Callable[[dict[str, Any]], dict[str, Any]] | None = None
         self._source = source
         self._plan: Plan | None = None
         self._scheduled: deque[tuple[int, Plan]] = deque()
@@ -187,10 +187,8 @@ class Feed(Generic[T]):
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        # A loader that asks while it fetches, as torchdata's does, keeps track of what was prefetched itself.
-        if self.trained_state and self.is_training_pass and not self.is_training_pass():
-            return self.trained_state()
-        return self.state_at(self.cursor)
+        drawn = self.state_at(self.cursor)
+        return self.trained_state(drawn) if self.trained_state else drawn
 
     def state_at(self, cursor: Cursor | None) -> dict[str, Any]:
         return {

@@ -52,12 +52,12 @@ class SamplerChannel:
         #: Where each copy of a sampler inside a dataset goes on from, whenever a new iterator is made.
         self._anchors: dict[int, Cursor] = {}
         self._last_received: dict[int, Cursor] = {}
-        self._is_fetching = False
+        self.is_fetching = False
 
         loader = site.loader
         self.feed.steer()
         patches.callback(self.feed.release)
-        self.feed.is_training_pass = lambda: self._is_fetching
+        self.feed.is_training_pass = lambda: self.is_fetching
         collate_fn = CollateWithInfo(loader.collate_fn, site.sampler) if site.is_in_dataset else loader.collate_fn
         self._loader_settings = {
             True: {"collate_fn": collate_fn, "persistent_workers": loader.persistent_workers},
@@ -77,7 +77,7 @@ class SamplerChannel:
         return self.feed.placement()[0] > 1
 
     def set_fetching(self, is_fetching: bool) -> None:
-        self._is_fetching, site = is_fetching, self.site
+        self.is_fetching, site = is_fetching, self.site
         vars(site.loader).update(self._loader_settings[is_fetching])
         if is_fetching and site.is_in_dataset and not site.workers:
             point_at_sampler(site.loader.dataset)
@@ -106,7 +106,7 @@ class SamplerChannel:
             progress.load_state_dict(state, is_own=is_own)
         elif state is None and feed.cursor is not None:  # The user gave the sampler its own state.
             progress.amend(cursors={} if self.site.workers else {0: feed.cursor})
-        if state is not None and not self._loop.sets_epoch:
+        if state is not None and not self._loop.sets_epoch and (self.site.is_in_dataset or self.site.wrapper is None):
             self._obey_epoch(users_epoch)
         cursors = progress.seen.cursors
         if self.site.is_in_dataset:
@@ -125,7 +125,7 @@ class SamplerChannel:
             progress.amend(cursors={})
         if self.site.is_in_dataset:  # No loop tells such a sampler of the next epoch.
             self._anchor(progress.seen.cursors if progress.outlives_epochs else {})
-            self.feed.set_epoch(progress.seen.next_epoch or self.feed.epoch)
+            self.feed.set_epoch(max(progress.seen.next_epoch or 0, self.feed.epoch))
             self.feed.schedule(self.feed.plan, self.feed.next_step)
 
     def before_iterating(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -76,8 +77,7 @@ class TrainingData:
     def detach(self) -> None:
         if self.controller is not None and self._saved_by != "checkpoint":
             self._saved, self._saved_by = self._state(self.controller, is_checkpoint=False), "loader"
-        self._loader = self.controller = None
-        self._loader_patches.close()
+        self._release()
 
     @contextmanager
     def fetching(self, *, is_new_pass: bool = False) -> Iterator[None]:
@@ -158,8 +158,15 @@ class TrainingData:
 
     def close(self) -> None:
         with self._run_patches:
-            self._loader = self.controller = None
-            self._loader_patches.close()
+            self._release()
+
+    def _release(self) -> None:
+        """A loop may save its sampler's state afterwards, as when it handles an exception outside the guard."""
+        controller, self._loader, self.controller = self.controller, None, None
+        self._loader_patches.close()
+        if controller is not None:
+            feed, trained = controller.channel.feed, self._trained_state(controller.channel)
+            feed.trained_state = partial(_unless_moved, feed.state_at(feed.cursor), trained)
 
     def _steer(self, site: SamplerSite) -> BatchSizeController:
         loop, options, notices, patches = self._loop, self._options, self._notices, self._loader_patches
@@ -174,7 +181,9 @@ class TrainingData:
         is_own, feed = saved_by == "loader", channel.feed
         resumes_data = options.resume_data and (not is_own or site.is_in_dataset or loop.sets_epoch)
         takes_plan = channel.begin(state and state["link"], resumes_data=resumes_data, is_own=is_own)
-        feed.trained_state = lambda: self._sampler_state(channel)
+        feed.trained_state = partial(self._sampler_state, channel)
+        if state is not None and saved_by == "checkpoint":
+            site.set_wrapper_epoch(feed.epoch)
         if not options.set_aside:  # A frozen or a saved plan may do so.
             feed.schedule(replace(feed.plan, unfit_bytes=UNLIMITED))
         budget = self._stage.tracker.budget
@@ -198,18 +207,33 @@ class TrainingData:
         position = progress.trained if is_checkpoint else progress.seen
         return {"link": progress.state_dict(position), "planner": controller.planner.state_dict()}
 
-    def _sampler_state(self, channel: SamplerChannel) -> dict[str, Any]:
+    def _sampler_state(self, channel: SamplerChannel, drawn: dict[str, Any]) -> dict[str, Any]:
         """For a loop that saves ``sampler.state_dict()``, as icefall's does."""
+        # A loader that asks while it fetches, as torchdata's does, keeps track of what was prefetched itself.
+        if channel.is_fetching and hasattr(channel.site.loader, "state_dict"):
+            return drawn
         self._before_save()
-        state = channel.progress.state_dict(channel.progress.trained)
-        cursors = {} if channel.site.workers else dict(state["cursors"])
-        return {**state["feed"], "cursor": cursors.get(0)}
+        if channel.site.workers:
+            headline = "warning: the sampler runs in DataLoader workers, so its own state has no place in the epoch."
+            self._notices.notice("state_in_workers", headline, "Save guard.state_dict() instead.", once=True)
+        return self._trained_state(channel)
+
+    def _trained_state(self, channel: SamplerChannel) -> dict[str, Any]:
+        site, state = channel.site, channel.progress.state_dict(channel.progress.trained)
+        cursor = None if site.workers else dict(state["cursors"]).get(0)
+        is_users_epoch = not (site.is_in_dataset or site.wrapper is not None or self._loop.sets_epoch)
+        epoch = state["feed"]["epoch"]
+        return {**state["feed"], "epoch": min(epoch, channel.feed.epoch) if is_users_epoch else epoch, "cursor": cursor}
 
     def _get_plan_file(self) -> PlanFile:
         if self._plan_file is None:
             folder = TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True)
             self._plan_file = PlanFile(self._run_patches.enter_context(folder))
         return self._plan_file
+
+
+def _unless_moved(was_drawn: dict[str, Any], trained: dict[str, Any], drawn: dict[str, Any]) -> dict[str, Any]:
+    return trained if drawn == was_drawn else drawn
 
 
 def _at_epoch_start(state: dict[str, Any], feed: Feed[Any], epoch: int) -> dict[str, Any] | None:

@@ -11,8 +11,8 @@ from memguard.errors import MemGuardError
 from memguard.patches import Patches
 from memguard.sampling.feed import Feed
 
-# Where Fabric and Accelerate keep the DataLoader that they wrap.
-_WRAPPED = ("_dataloader", "base_dataloader")
+# Where Fabric and Accelerate keep the DataLoader that they wrap, and their count of its passes.
+_WRAPPERS = {"_dataloader": "_num_iter_calls", "base_dataloader": "iteration"}
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,25 @@ class SamplerSite:
     sampler: Any
     #: The sampler is inside an iterable dataset, and so inside each worker if there are any.
     is_in_dataset: bool
+    #: Fabric's or Accelerate's wrapper of the loader, which sets the sampler's epoch, and the name of its count.
+    wrapper: tuple[Any, str] | None = None
 
     @property
     def workers(self) -> int:
         """How many copies of the sampler run in other processes."""
         return self.loader.num_workers if self.is_in_dataset else 0
 
+    def set_wrapper_epoch(self, epoch: int) -> None:
+        """Its count would be 0 again in a resumed run."""
+        if self.wrapper is not None:
+            setattr(*self.wrapper, epoch)
+
 
 def find_sampler(loader: Any, adopt: str, patches: Patches) -> SamplerSite | None:
-    for name in _WRAPPED:
-        loader = getattr(loader, "__dict__", {}).get(name, loader)
+    loader, wrapper = getattr(loader, "__dict__", {}).get("iterable", loader), None  # As a tqdm bar keeps it.
+    for inner, count in _WRAPPERS.items():
+        if inner in getattr(loader, "__dict__", {}):
+            loader, wrapper = vars(loader)[inner], (loader, count)
     if not isinstance(loader, DataLoader):
         return None
     for holder, name in ((loader, "batch_sampler"), (loader, "sampler"), (loader.dataset, "sampler")):
@@ -43,7 +52,7 @@ def find_sampler(loader: Any, adopt: str, patches: Patches) -> SamplerSite | Non
             sampler = stand_in_for(sampler, keep_sizes=adopt == "shrink")
             patches.set(holder, name, sampler)
         if isinstance(getattr(sampler, "feed", None), Feed):
-            return SamplerSite(loader, sampler, holder is not loader)
+            return SamplerSite(loader, sampler, holder is not loader, wrapper)
     return None
 
 
