@@ -240,7 +240,7 @@ class Guard:
 
     def _before_save(self) -> None:
         if self.run is not None and isinstance(self.loop, PlainLoop) and not self._is_in_step:
-            self.loop.notice_skipped_update(self.run)
+            self.loop.before_save(self.run)
 
     def _conditions(self) -> object:
         """What people change between two runs on one model, and changes the memory of a step."""

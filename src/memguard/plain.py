@@ -63,7 +63,7 @@ class PlainLoop(Loop):
         self._step = self._epoch = self._batches_since_update = self._most_batches = 0
         #: The DataLoader of the steered pass that the loop is in.
         self._loader: object = None
-        self._is_in_epoch = self._is_exhausted = self._is_watching = False
+        self._is_in_epoch = self._has_fetched = self._is_exhausted = self._is_watching = False
         self._empty_outputs: dict[str, Any] = {}
         self._opened_on: torch.device | None = None
 
@@ -123,6 +123,14 @@ class PlainLoop(Loop):
         if not has_sampler(loader, adopt):
             return False
         if self._loader is None or self._loader is loader:
+            if not has_sampler(loader, "no"):
+                run.notices.notice(
+                    "adopted",
+                    "a memguard sampler stands in for the DataLoader's own while the guard is open.",
+                    "Call set_epoch on loader.sampler, and save guard.state_dict() instead of the sampler's state.",
+                    once=True,
+                    by_all_ranks=True,
+                )
             return True
         run.notices.notice(
             "second_loader",
@@ -144,7 +152,7 @@ class PlainLoop(Loop):
     def steering(self, run: Run, loader: Iterable[Any]) -> Iterator[Iterator[Any]]:
         self._end_pass(run)  # The last one is still open if the loop broke out of it, or prefetched its end.
         run.data.attach(loader)
-        self._loader, self._is_in_epoch = loader, True
+        self._loader, self._is_in_epoch, self._has_fetched = loader, True, False
         try:
             with run.data.fetching(is_new_pass=True):
                 iterator = iter(loader)
@@ -157,6 +165,7 @@ class PlainLoop(Loop):
             for batch in iterator:
                 arrival = run.data.receive(batch)
                 self.batches.add(arrival)
+                self._has_fetched = True
                 return arrival
         self._is_exhausted = True
         if not self.batches.may_yet_be_trained:
@@ -176,6 +185,9 @@ class PlainLoop(Loop):
                 run.notices.notice("untrained_pass", headline, detail, once=True, by_all_ranks=True)
             for arrival in unused:
                 run.data.pass_over(arrival)
+            if not self._has_fetched and (controller := run.data.controller) is not None:
+                # Accelerate does not count an empty pass, which is what remains after an epoch's last batch.
+                controller.channel.site.set_wrapper_epoch(controller.channel.feed.epoch + 1)
             run.data.end_epoch(is_exhausted=True)
             self._epoch += 1
         self.batch_idx = 0
@@ -201,6 +213,11 @@ class PlainLoop(Loop):
         """A step that a GradScaler skips fires no hook of the optimizer's, but ends the accumulation all the same."""
         if self.gradients.were_discarded():
             self.after_update(None)
+            run.data.commit()
+
+    def before_save(self, run: Run) -> None:
+        self.notice_skipped_update(run)
+        if self.gradients.have_overflowed():  # The weights will never hold their batches.
             run.data.commit()
 
     def protect_gradients(self, run: Run) -> None:
@@ -261,8 +278,11 @@ class Gradients:
         self._marks = None
 
     def were_discarded(self) -> bool:
-        """Cleared without an optimizer's step, or unscaled and found to have overflowed."""
-        return self._marks is not None and not self._are_untouched() and not 0 < self._largest() < math.inf
+        """Cleared without an optimizer's step."""
+        return self._marks is not None and not self._are_untouched() and self._largest() == 0
+
+    def have_overflowed(self) -> bool:
+        return self._marks is not None and not math.isfinite(self._largest())
 
     def are_reproducible(self) -> bool:
         """Whether running the accumulation's batches again on this rank would give the gradients that there are."""
