@@ -12,6 +12,8 @@ import memguard
 
 SOURCE = Path(memguard.__file__).parent
 MODULES = {path.relative_to(SOURCE).as_posix(): path.read_text() for path in SOURCE.rglob("*.py")}
+LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
+FRAMEWORKS = {*LIGHTNING, "accelerate", "transformers", "nemo", "deepspeed"}
 LAYERS = [
     {"cli", "demo", "__main__", "__init__"},
     {"integrations", "callback"},
@@ -58,6 +60,18 @@ def test_imports_point_down():
     assert upward == []
 
 
+def test_only_the_adapters_import_a_framework():
+    def frameworks(text):
+        by_name = re.findall(r"import_module\(f?.([\w.]+)", text)
+        return {name.split(".")[0] for name in [*imports_of(text), *by_name]} & FRAMEWORKS
+
+    found = {name: frameworks(text) for name, text in MODULES.items() if frameworks(text)}
+    assert "pytorch_lightning" in found["integrations/lightning/base.py"]
+    # A dump of a BatchEncoding is loaded as one, where transformers is installed.
+    assert found.pop("batches/classes.py") == {"transformers"}
+    assert [name for name in found if not name.startswith(("integrations/", "demo/", "callback.py"))] == []
+
+
 @pytest.mark.parametrize(
     ("pattern", "homes"),
     [
@@ -81,7 +95,11 @@ def test_each_secret_has_one_home(pattern, homes):
     [
         ("import memguard, memguard.cli.main", {"torch", "numpy", "lhotse", "pytorch_lightning", "lightning"}),
         ("import memguard.planning.planner, memguard.tools.export; from memguard import is_oom", {"torch"}),
-        ("from memguard import load_dump, MemoryBatchSampler", {"lhotse", "pytorch_lightning", "lightning"}),
+        (
+            "from memguard import Guard, load_dump, MemoryBatchSampler; "
+            "import memguard.tools.replay.run, memguard.integrations.lightning.replay",
+            {"lhotse", *FRAMEWORKS},
+        ),
     ],
 )
 def test_what_an_import_pays_for(statement, absent):

@@ -9,11 +9,13 @@ from memguard import Example, MemGuard, load_dump
 from memguard.cli.output import BAD_INPUT, NOTHING_FOUND, OK
 from memguard.tools.replay.subsets import SubsetSearch
 from tests.cli.evidence import CULPRIT, Named, dump_outlier, run, run_json
+from tests.loops.parts import Net, crowded, guarded, summed
 from tests.toy import Toy, dumps, events, fit, lengths, loader, too_many, trainer
 
 FACTORIES = """
 import torch
 from tests.cli.evidence import Named
+from tests.loops.parts import Net, crowded, summed
 from tests.toy import Toy, too_many
 
 class Chatty(Toy):
@@ -66,6 +68,23 @@ late = lambda: Toy(optimizer="adam", spike=too_many(5, "late"))
 huge = lambda: Toy(optimizer="adam", width=1024)
 validating = lambda: Validating(spike=too_many(3, "forward"))
 instance = Toy()
+
+def plain():
+    return (model := Net(width=128)), summed(model)
+
+def plain_adam():
+    return *(parts := plain()), torch.optim.Adam(parts[0].parameters())
+
+def plain_evaluated():
+    def losses(batch):
+        assert not model.training and not torch.is_grad_enabled() and torch.is_autocast_enabled("cpu")
+        return model(batch)
+
+    return (model := Net(crowded("forward"))), losses
+
+swapped = lambda: plain()[::-1]
+unreduced = lambda: (model := Net(), model)
+with_parameters = lambda: (*plain(), Net().parameters())
 """
 
 
@@ -121,6 +140,37 @@ def test_peak_is_that_of_the_same_step_in_training(tmp_path, accumulate):
     assert result["peak_allocated_bytes"] == pytest.approx(peak_bytes, rel=0.01)
 
 
+def train_plainly(folder, every, **options):
+    model = Net(width=128)
+    with guarded(folder, model, optimizer := torch.optim.Adam(model.parameters()), **options) as guard:
+        for index, batch in enumerate(loader([(20, 2)] * 29 + [(60, 6)] + [(20, 2)] * 2), 1):
+            guard.backward(batch, summed(model))
+            if index % every == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_model_and_its_loss_function(tmp_path, accumulate):
+    train_plainly(tmp_path / "whole", accumulate)
+    peak_bytes = events(tmp_path / "whole", "step")[3]["batch_peak_bytes"]
+    with pytest.raises(torch.OutOfMemoryError):
+        train_plainly(tmp_path, accumulate, memory_limit=peak_bytes // 2, on_oom="raise")
+    for factory in ("factories:plain", "factories:plain_adam"):
+        replay = "replay", dumps(tmp_path)[0], "--model", factory
+        assert run_json(*replay, "--memory-limit", "1GiB")["peak_allocated_bytes"] == pytest.approx(peak_bytes, 0.01)
+        result = run_json(*replay)
+        assert "29" in result["smallest_failing"]["ids"]
+        assert result["largest_fitting"]["rows"] == [0, 1, 2, 3, 4, 6, 7]
+
+
+def test_a_function_that_was_evaluated(tmp_path):
+    with guarded(tmp_path, model := Net(crowded("forward")), None) as guard:
+        guard.evaluate(next(iter(loader(lengths(8)))), model)
+    result = run_json("replay", dumps(tmp_path)[0], "--model", "factories:plain_evaluated", "--precision", "bf16-mixed")
+    assert (len(result["smallest_failing"]["rows"]), len(result["largest_fitting"]["rows"])) == (3, 2)
+
+
 def test_a_batch_that_fits_in_another_precision_and_limit(dump):
     result = run("replay", dump, "--model", "factories:Halved", "--memory-limit", "1GiB", "--precision", "bf16-mixed")
     assert result.exit_code == NOTHING_FOUND
@@ -163,6 +213,11 @@ def test_a_model_too_large_for_any_batch(dump):
         (["factories:instance"], "is a model"),
         (["factories:too_many"], "required positional arguments"),
         (["builtins:dict"], "returned a dict"),
+        (["factories:Net"], "returned a Net. It must return a LightningModule, (model, compute_loss)"),
+        (["factories:swapped"], "returned (function, Net)"),
+        (["factories:with_parameters"], "optimizer is a generator"),
+        (["factories:unreduced", "--memory-limit", "1GiB"], "It must return a scalar"),
+        (["factories:plain", "--precision", "bf16-true"], "cast the model in the factory"),
         (["factories:Broken"], "no out-of-memory error of the device (KeyError: '[/absent]')"),
         (["factories:adam", "--precision", "7"], "Precision '7' is invalid"),
         (["factories:adam", "--memory-limit", "24"], 'did you mean "24GiB"'),

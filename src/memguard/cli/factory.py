@@ -19,7 +19,7 @@ def find_factory(reference: str) -> Callable[[], Any]:
     factory: object = reduce(getattr, name.split("."), module)
     if not callable(factory):
         raise TypeError(f"{name} is a {type(factory).__name__}, not a function")
-    if hasattr(factory, "training_step") and not isinstance(factory, type):
+    if hasattr(factory, "named_parameters") and not isinstance(factory, type):
         raise TypeError(f"{name} is a model. Give a function that takes no arguments and returns it")
     return factory
 

@@ -23,6 +23,7 @@ from memguard.units import counted, format_bytes
 
 if TYPE_CHECKING:
     from memguard.formats.dump import Dump
+    from memguard.tools.replay.bench import Bench
     from memguard.tools.replay.run import Replay
     from memguard.tools.replay.trials import Outcome
 
@@ -32,7 +33,11 @@ _MOST_NAMED = 12
 def replay(
     path: Annotated[Path, typer.Argument(metavar="DUMP", help="An oom-*.pt file.")],
     model: Annotated[
-        str, typer.Option(help="pkg.module:factory or file.py:factory. It takes nothing and returns a LightningModule.")
+        str,
+        typer.Option(
+            help="pkg.module:factory or file.py:factory. It takes nothing, and returns a LightningModule, "
+            "(model, compute_loss) or (model, compute_loss, optimizer)."
+        ),
     ],
     memory_limit: Annotated[str | None, typer.Option(help="A size or a GPU. By default, the dump's capacity.")] = None,
     precision: Annotated[str | None, typer.Option(help="Such as bf16-mixed. By default, the run's.")] = None,
@@ -54,9 +59,9 @@ def replay(
     accumulate = accumulate or dump.incident.accumulate_grad_batches > 1
     with redirect_stdout(sys.stderr):  # What the model prints must not land in the JSON.
         with _blaming(f"--model {model} gave no model", traceback):
-            module = find_factory(model)()
+            bench = _bench(find_factory(model)(), dump, precision)
         with _blaming("the replay met an error that is no out-of-memory error of the device", traceback):
-            result = replay_dump(dump, module, limit_bytes=limit_bytes, precision=precision, accumulates=accumulate)
+            result = replay_dump(dump, bench, limit_bytes=limit_bytes, accumulates=accumulate)
     if as_json:
         print_json(_record(dump, result))
     else:
@@ -76,6 +81,13 @@ def _open(path: Path) -> "Dump":
             "if the error came in a step and max_dump_bytes leaves room."
         )
     return dump
+
+
+def _bench(made: Any, dump: "Dump", precision: str) -> "Bench":
+    from memguard.integrations.lightning.replay import LightningBench
+    from memguard.tools.replay.bench import PlainBench
+
+    return (PlainBench if isinstance(made, tuple) else LightningBench)(made, dump.incident, precision)
 
 
 @contextmanager

@@ -1,124 +1,93 @@
-"""A real Trainer, stopped inside a step, in which that step can be run as often as is needed.
+"""What a replay needs of a model: a place in which its step can be run as often as is needed."""
 
-A step may log, read its trainer or rely on autocast, and only Lightning can give it all of those.
-"""
-
-import logging
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from importlib import import_module
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from memguard.batches.tensors import map_tensors
 from memguard.errors import MemGuardError
 from memguard.formats.incident import Incident
-from memguard.patches import Patches
+from memguard.memory.choose import default_device
+from memguard.plain import EvaluationStep, LossStep, PlainLoop
 
-HOOKS = {"train": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
-_STEPS_LEFT = 100_000  # For schedules that are built on trainer.estimated_stepping_batches.
+_AUTOCASTS = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 
 
 class ReplayError(MemGuardError):
     """The dump cannot be run through this model."""
 
+    @classmethod
+    def of_factory(cls, returned: object) -> "ReplayError":
+        kinds = ", ".join(type(item).__name__ for item in (returned if isinstance(returned, tuple) else [returned]))
+        return cls(
+            f"the factory returned {f'({kinds})' if isinstance(returned, tuple) else f'a {kinds}'}. It must return a "
+            "LightningModule, (model, compute_loss) or (model, compute_loss, optimizer)."
+        )
 
-class _Done(Exception):
-    """Leaves the Trainer's loop before it updates a weight."""
 
+class Bench(ABC):
+    #: The last step's gradients are cleared only after the next forward.
+    clears_gradients_late = False
 
-class Bench:
-    def __init__(self, module: Any, incident: Incident, device: torch.device, precision: str) -> None:
-        self._lightning = _package_of(module)
-        if incident.stage not in HOOKS:
-            raise ReplayError(f"the dump's stage is {incident.stage!r}, which has no step to run.")
-        self.module, self.device, self._incident = module, device, incident
-        self._precision = precision
-        self.trainer: Any = None
-        self._step: Callable[[Any], Any]
+    def __init__(self, module: Any, incident: Incident) -> None:
+        self.module, self.device, self._incident = module, default_device(), incident
 
+    @property
+    @abstractmethod
+    def optimizers(self) -> Sequence[Optimizer]: ...
+
+    @abstractmethod
     def run(self, batch: Any, work: Callable[[], None]) -> None:
-        """Call ``work`` where Lightning would call the step for ``batch``."""
-        stage = self._incident.stage
-        method, hook = "fit" if stage == "train" else stage, HOOKS[stage]
+        """Call ``work`` where the loop would run the step for ``batch``. The other methods are for ``work``."""
 
-        def intercept(step: Callable[..., Any], first: Any, *rest: Any) -> None:
-            index, loader_index = self._incident.batch_idx, self._incident.dataloader_idx
-            if isinstance(first, Iterator):
-                self._step = lambda piece: step(iter([(piece, index, 0)]))
-            else:
-                self._step = lambda piece: step(piece, *[index, loader_index][: len(rest)])
-            work()
-            raise _Done
-
-        with Patches() as patches, warnings.catch_warnings(), suppress(_Done):
-            self._silence(patches)
-            self.trainer = self._new_trainer()
-            # A dump's batch has been through the transfer hooks already, and each attempt moves its own copy.
-            patches.set(self.module, "on_before_batch_transfer", lambda batch, *_, **__: batch)
-            patches.set(self.trainer.strategy, "batch_to_device", lambda batch, *_, **__: batch)
-            patches.set(self.module, "configure_callbacks", list)
-            patches.wrap(self.trainer.strategy, hook, intercept)
-            loader: DataLoader[Any] = DataLoader([None], batch_size=None, collate_fn=lambda _: batch)  # type: ignore[arg-type]
-            getattr(self.trainer, method)(
-                self.module, loader if self._incident.dataloader_idx is None else [loader] * 2
-            )
-            raise ReplayError(f"Lightning never called the model's {hook}.")
+    @abstractmethod
+    def forward(self, batch: Any) -> Tensor | None:
+        """Returns the loss, if a backward is to follow."""
 
     def to_device(self, batch: Any) -> Any:
-        module, batch = self.module, self.trainer.precision_plugin.convert_input(batch)
-        if type(module).transfer_batch_to_device is self._lightning.LightningModule.transfer_batch_to_device:
-            batch = map_tensors(batch, lambda tensor: tensor.to(self.device))
-        else:
-            batch = module.transfer_batch_to_device(batch, self.device, 0)
-        return module.on_after_batch_transfer(batch, 0) if self._incident.phase == "transfer" else batch
+        return map_tensors(batch, lambda tensor: tensor.to(self.device))
 
-    def forward(self, batch: Any) -> torch.Tensor | None:
-        """Returns the loss, where it is for Lightning to run backward."""
-        output = self._step(batch)
-        if self._incident.stage != "train" or not self.module.automatic_optimization:
-            return None
-        loss: torch.Tensor | None = output["loss"] if isinstance(output, dict) else output
-        return loss
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
 
-    def backward(self, loss: torch.Tensor) -> None:
-        self.trainer.strategy.backward(loss, next(iter(self.trainer.optimizers), None))
+    def update(self, optimizer: Optimizer) -> None:
+        optimizer.step()
 
-    def _new_trainer(self) -> Any:
-        incident, lightning = self._incident, self._lightning
-        environments = import_module(f"{lightning.__name__}.plugins.environments")
-        # These two properties have no setter, and a model's behaviour may depend on them.
-        clock = {"global_step": incident.step, "current_epoch": incident.epoch}
-        try:
-            return type("Trainer", (lightning.Trainer,), clock)(
-                accelerator=self.device.type,
-                devices=1,
-                precision=self._precision,
-                plugins=[environments.LightningEnvironment()],  # One process, even in a SLURM job.
-                max_epochs=-1,
-                max_steps=incident.step + _STEPS_LEFT,
-                limit_val_batches=1 if incident.stage == "validate" else 0,
-                logger=False,
-                enable_checkpointing=False,
-                enable_progress_bar=False,
-                enable_model_summary=False,
+
+class PlainBench(Bench):
+    """For ``(model, compute_loss)``, and perhaps an optimizer or a list of them, as ``Guard`` takes them."""
+
+    def __init__(self, parts: tuple[Any, ...], incident: Incident, precision: str) -> None:
+        if len(parts) not in (2, 3) or not isinstance(parts[0], nn.Module) or not callable(parts[1]):
+            raise ReplayError.of_factory(parts)
+        if precision not in (*_AUTOCASTS, "32-true", incident.precision):
+            raise ReplayError(
+                f"--precision {precision} is not accepted for (model, compute_loss). Give 32-true, 16-mixed or "
+                "bf16-mixed, or cast the model in the factory."
             )
-        except ValueError as error:
-            raise ReplayError(str(error)) from None
+        model, compute_loss, optimizer = (*parts, None)[:3]
+        super().__init__(model, incident)
+        try:
+            self._optimizers = PlainLoop(model, optimizer).optimizers
+        except TypeError as error:
+            raise ReplayError(f"the factory's {error}") from None
+        self._trains, self._dtype = incident.stage == "train", _AUTOCASTS.get(precision)
+        self._step = LossStep(compute_loss, None) if self._trains else EvaluationStep(compute_loss)
 
-    def _silence(self, patches: Patches) -> None:
-        """Lightning's advice on workers and loggers is about a Trainer that the user did not make."""
-        warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning")
-        patches.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.INFO)
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._optimizers
 
+    def run(self, batch: Any, work: Callable[[], None]) -> None:
+        self.module.to(self.device).train(self._trains)
+        with torch.set_grad_enabled(self._trains):
+            work()
 
-def _package_of(module: object) -> Any:
-    """``pytorch_lightning`` or ``lightning.pytorch``, since a Trainer takes only its own package's modules."""
-    for base in type(module).__mro__:
-        if base.__name__ == "LightningModule" and base.__module__.endswith(".core.module"):
-            return import_module(base.__module__.removesuffix(".core.module"))
-    raise ReplayError(f"the factory returned a {type(module).__name__}. It must return a LightningModule.")
+    def forward(self, batch: Any) -> Tensor | None:
+        with torch.autocast(self.device.type, self._dtype, enabled=self._dtype is not None):
+            loss = self._step.forward(batch).loss
+        return loss if self._trains else None

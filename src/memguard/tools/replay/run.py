@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -13,7 +12,7 @@ from memguard.diagnostics.outliers import costliest_first
 from memguard.errors import UnknownLayoutError
 from memguard.formats.dump import Dump
 from memguard.formats.incident import Footprint
-from memguard.memory.choose import default_device, open_meter
+from memguard.memory.choose import open_meter
 from memguard.memory.meter import Meter
 from memguard.tools.replay.bench import Bench, ReplayError
 from memguard.tools.replay.subsets import Rows, SubsetSearch
@@ -40,10 +39,9 @@ class Replay:
         return self.subsets.get(rows, self.whole)
 
 
-def replay_dump(dump: Dump, module: Any, *, limit_bytes: int | None, precision: str, accumulates: bool) -> Replay:
+def replay_dump(dump: Dump, bench: Bench, *, limit_bytes: int | None, accumulates: bool) -> Replay:
     """An error of the model's that is no OOM is raised as it is."""
-    incident, device, batch = dump.incident, default_device(), dump.batch
-    bench = Bench(module, incident, device, precision)
+    incident, device, batch = dump.incident, bench.device, dump.batch
     with closing(_meter(device, limit_bytes, incident.memory.capacity_bytes)) as meter:
         replay = Replay(meter.name, meter.gpu(meter.read().reserved_bytes).capacity_bytes, incident.examples)
         trials = Trials(bench, meter, incident, accumulates=accumulates)
@@ -56,6 +54,10 @@ def replay_dump(dump: Dump, module: Any, *, limit_bytes: int | None, precision: 
                 replay.notes.append("The model and its optimizer do not fit, whatever the batch.")
             elif not replay.whole.fits:
                 _search(dump, trials, replay)
+            elif incident.phase == "optimizer" and not bench.optimizers:
+                replay.notes.append(
+                    "The run failed in the optimizer's step. Have the factory return the optimizer too."
+                )
 
         try:
             bench.run(batch, work)

@@ -60,7 +60,7 @@ class Trials:
 
     @property
     def _optimizers(self) -> list[torch.optim.Optimizer]:
-        return list(self._bench.trainer.optimizers) if self._trains else []
+        return list(self._bench.optimizers) if self._trains else []
 
     def _measure(self, work: Callable[[], None]) -> Outcome:
         self._tracker.open_step(0)
@@ -71,7 +71,7 @@ class Trials:
         return Outcome(True, self._meter.read().peak_allocated_bytes)
 
     def _restore(self) -> None:
-        has_state = self._trains and self._incident.step > 0
+        has_state = bool(self._optimizers) and self._incident.step > 0
         self._tracker.phase = "setup"
         with self._meter.watching(()):
             if has_state:
@@ -79,7 +79,7 @@ class Trials:
                 for optimizer in self._optimizers:
                     with Patches() as patches:  # The step only makes the state, so it takes as little room as it can.
                         make_lean(optimizer, 0, patches, foreach_is_default=True)
-                        optimizer.step(lambda: 0.0)
+                        self._bench.update(optimizer)
                 self._bench.module.zero_grad()
             self.ballast_bytes = self._missing_bytes(has_state=has_state)
             self._ballast = torch.empty(self.ballast_bytes, dtype=torch.uint8, device=self._bench.device)
@@ -102,8 +102,8 @@ class Trials:
         batch = bench.to_device(batch)
         with self._meter.watching(tensors_in(batch)):
             tracker.phase = "forward"
-            # Lightning keeps the last step's gradients through forward, and through backward only if it accumulates.
-            if self._trains and (incident.step > 0 or incident.batch_idx > 0):
+            holds_gradients = self._accumulates or bench.clears_gradients_late
+            if self._trains and holds_gradients and (incident.step > 0 or incident.batch_idx > 0):
                 self._fill_gradients()
             if (loss := bench.forward(batch)) is None:
                 return
@@ -114,7 +114,7 @@ class Trials:
             if incident.phase == "optimizer":
                 tracker.phase = "optimizer"
                 for optimizer in self._optimizers:
-                    optimizer.step(lambda: 0.0)
+                    bench.update(optimizer)
 
     def _fill_gradients(self) -> None:
         for parameter in self._bench.module.parameters():
