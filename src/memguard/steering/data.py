@@ -52,11 +52,20 @@ class TrainingData:
         #: The state that the next sampler starts from, and whose it is: a "checkpoint", an earlier "run" or a "loader".
         self._saved: dict[str, Any] | None = None
         self._saved_by: str | None = None
+        #: The loop's progress where the last DataLoader was left.
+        self._saved_counters: Any = None
+        #: The loop goes on with the epoch in which the earlier run stopped.
+        self.continues_epoch = False
         self._can_split = self._is_fetching = False
 
     @property
     def progress(self) -> DataProgress | None:
         return self.controller.channel.progress if self.controller else None
+
+    @property
+    def counters(self) -> Any:
+        """The loop's progress that goes with ``state_dict``, if it is known."""
+        return self.progress.trained.counters if self.progress and self._saved_by != "checkpoint" else None
 
     def attach(self, loader: Any, accepts: Callable[[SamplerSite], bool] = lambda _: True) -> bool:
         """Steer the loader's sampler, before its first batch is drawn. Returns whether it has one to steer."""
@@ -77,6 +86,7 @@ class TrainingData:
     def detach(self) -> None:
         if self.controller is not None and self._saved_by != "checkpoint":
             self._saved, self._saved_by = self._state(self.controller, is_checkpoint=False), "loader"
+            self._saved_counters = self.controller.channel.progress.seen.counters
         self._release()
 
     @contextmanager
@@ -172,7 +182,8 @@ class TrainingData:
         loop, options, notices, patches = self._loop, self._options, self._notices, self._loader_patches
         state, saved_by, self._saved_by = self._saved, self._saved_by, None
         if state is not None and saved_by == "run":
-            state = _at_epoch_start(state, site.sampler.feed, loop.epoch)
+            at_start = _at_epoch_start(state, site.sampler.feed, loop.epoch)
+            state, saved_by = (state, "loader") if at_start and self.continues_epoch else (at_start, "run")
         if state is not None and saved_by == "checkpoint" and hasattr(site.loader, "next_iter_state"):
             # torchdata's StatefulDataLoader would skip to its own saved place as well.
             site.loader.next_iter_state = None
@@ -181,6 +192,7 @@ class TrainingData:
         is_own, feed = saved_by == "loader", channel.feed
         resumes_data = options.resume_data and (not is_own or site.is_in_dataset or loop.sets_epoch)
         takes_plan = channel.begin(state and state["link"], resumes_data=resumes_data, is_own=is_own)
+        channel.progress.amend(counters=self._saved_counters if is_own else None)
         feed.trained_state = partial(self._sampler_state, channel)
         if state is not None and saved_by == "checkpoint":
             site.set_wrapper_epoch(feed.epoch)
