@@ -80,15 +80,14 @@ def test_with_sizes_that_hold_the_batches_are_the_same(tmp_path):
 
 
 @needs_exact_restarts
-@pytest.mark.parametrize(("stop", "times"), [({"max_steps": 30}, 1), ({"max_epochs": 1}, 2)])
-def test_a_checkpoint_saved_after_fit(tmp_path, stop, times):
-    """Lightning counts an epoch that max_steps cut short as done. The next one is then the rest of it."""
+@pytest.mark.parametrize("stop", [{"max_steps": 30}, {"max_epochs": 1}])
+def test_a_checkpoint_saved_after_fit(tmp_path, stop):
     first = Toy()
     fitter = trainer(tmp_path, MemGuard(memory_limit=LIMIT), **stop)
     fitter.fit(first, index_loader())
     fitter.save_checkpoint(tmp_path / "last.ckpt")
     second, _ = resumed(tmp_path, index_loader(), max_epochs=2)
-    assert counts(first, second) == {times}
+    assert counts(first, second) == {2}
 
 
 @needs_exact_restarts

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from memguard.diagnostics.ledger import SignatureRow, Stats
@@ -11,8 +12,11 @@ from memguard.execution.peaks import OUTSIDE
 from memguard.execution.updates import has_hooks, innermost
 from memguard.guard import Guard
 from memguard.integrations.lightning.base import Callback
-from memguard.integrations.lightning.loop import Counters, LightningLoop
+from memguard.integrations.lightning.counters import Counters
+from memguard.integrations.lightning.epochs import UnfinishedEpoch
+from memguard.integrations.lightning.loop import LightningLoop
 from memguard.integrations.lightning.loop_patches import LoopPatches, close_on_teardown
+from memguard.integrations.lightning.saves import Saves
 
 
 class MemGuard(Callback):
@@ -69,6 +73,7 @@ class MemGuard(Callback):
         self._error: BaseException | None = None
         #: The Trainer of the last fit, and its progress at the last batch that the weights hold.
         self._finished: tuple[weakref.ref[Any], Counters | None] | None = None
+        self._unfinished: UnfinishedEpoch | None = None
 
     @property
     def stats(self) -> Stats:
@@ -91,8 +96,11 @@ class MemGuard(Callback):
         self._loop.trainer = trainer
         close_on_teardown(trainer, self._close)
         self._guard.open(str(getattr(stage, "value", stage)))
-        if self._guard.run:
-            LoopPatches(self, self._guard, self._guard.run, self._loop)
+        if run := self._guard.run:
+            Saves(trainer, self._guard, run)
+            LoopPatches(self, self._guard, run, self._loop)
+            if trainer.state.fn == "fit":
+                self._unfinished = UnfinishedEpoch(trainer, run, self._last_fit(trainer))
 
     def on_after_setup(self, fabric: Any, **_: Any) -> None:
         """The one hook that Fabric calls by itself."""
@@ -119,21 +127,30 @@ class MemGuard(Callback):
         if run := self._guard.run:
             run.updates.release_signals()  # Only now have the schedulers stepped too.
 
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        progress = self._guard.run.data.progress if self._guard.run else None
+        if progress and (counters := progress.seen.counters) and counters.is_last_batch:
+            progress.amend(counters=replace(counters, is_validated=True))
+
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if run := self._guard.run:
             run.end_epoch()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._error = exception
+        self._error = exception if self._guard.run else None
         if (run := self._guard.run) and isinstance(exception, Exception):
             run.explain(exception, "Not recovered.", OUTSIDE)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        finished = self._finished[1] if self._finished and self._finished[0]() is trainer else None
-        counters = self._trained_counters() if trainer.state.fn == "fit" and self._guard.run else finished
-        # An epoch that max_steps or should_stop cut short is done for Lightning, and the next one is the rest of it.
-        if counters is not None and counters.epoch >= trainer.current_epoch and "loops" in checkpoint:
-            counters.write_to(checkpoint["loops"]["fit_loop"])
+        is_fitting = trainer.state.fn == "fit" and self._guard.run
+        counters = self._trained_counters() if is_fitting else self._last_fit(trainer)
+        if counters is not None and "loops" in checkpoint:
+            ended_epochs = trainer.fit_loop.epoch_progress.current.processed
+            counters.save(checkpoint["loops"]["fit_loop"], ended_epochs=ended_epochs)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._unfinished is not None and "loops" in checkpoint:
+            self._unfinished.reopen(checkpoint["loops"]["fit_loop"])
 
     def state_dict(self) -> dict[str, Any]:
         return self._guard.state_dict()
@@ -142,15 +159,19 @@ class MemGuard(Callback):
         self._guard.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_error": None, "_finished": None}
+        return {**vars(self), "_error": None, "_finished": None, "_unfinished": None}
 
     def _trained_counters(self) -> Counters | None:
-        progress = self._guard.run.data.progress if self._guard.run else None
-        return progress.trained.counters if progress and self.options.resume_data else None
+        return self._guard.run.data.counters if self._guard.run and self.options.resume_data else None
+
+    def _last_fit(self, trainer: Any) -> Counters | None:
+        return self._finished[1] if self._finished and self._finished[0]() is trainer else None
 
     def _close(self) -> None:
         error, trainer, self._error = self._error, self._loop.trainer, None
         if self._guard.run and trainer.state.fn == "fit":
             self._finished = weakref.ref(trainer), self._trained_counters()
-        self._guard.close(error)
-        self._loop.trainer = self._loop.reduced = None
+        try:
+            self._guard.close(error)
+        finally:
+            self._loop.trainer = self._loop.reduced = self._unfinished = None

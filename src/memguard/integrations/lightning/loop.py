@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,33 +10,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from memguard.integrations.lightning.counters import Counters
 from memguard.loop import Loop
 
 #: Each stage's step.
 HOOKS = {"train": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 _KNOWN_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy")
-
-
-@dataclass(frozen=True)
-class Counters:
-    """Lightning's progress between two batches. At the end of an epoch, that of the next one's start."""
-
-    epoch: int
-    batches: int
-    total_batches: int
-    logging_step: int
-
-    def write_to(self, fit_loop: dict[str, Any]) -> None:
-        """Lightning saves its counters as they are at that line, and guesses on resuming what was finished."""
-        begun = self.epoch + (self.batches > 0)
-        epochs = {"ready": begun, "started": begun, "processed": self.epoch, "completed": self.epoch}
-        fit_loop["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
-        fit_loop["epoch_loop.batch_progress"] = {
-            "total": dict.fromkeys(epochs, self.total_batches),
-            "current": dict.fromkeys(epochs, self.batches),
-            "is_last_batch": False,
-        }
-        fit_loop["epoch_loop.state_dict"]["_batches_that_stepped"] = self.logging_step
 
 
 class LightningLoop(Loop):
@@ -129,9 +107,9 @@ class LightningLoop(Loop):
     def counters(self, *, is_epoch_over: bool = False) -> Counters:
         loop = self.trainer.fit_loop.epoch_loop
         progress, logging_step = loop.batch_progress, loop._batches_that_stepped + self.is_in_batch
-        if is_epoch_over or (self.is_in_batch and self.is_last_batch):
-            return Counters(self.epoch + 1, 0, progress.total.ready, logging_step)
-        return Counters(self.epoch, progress.current.ready, progress.total.ready, logging_step)
+        is_last_batch = self.is_in_batch and self.is_last_batch
+        counters = Counters(self.epoch, progress.current.ready, progress.total.ready, logging_step, is_last_batch)
+        return counters.at_next_epoch() if is_epoch_over else counters
 
     def step_name(self, stage: str) -> str:
         return HOOKS[stage]

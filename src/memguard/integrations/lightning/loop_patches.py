@@ -1,4 +1,4 @@
-"""Every patch of Lightning's loops, each of which hands something to the guard.
+"""The patches of Lightning's loops that hand its steps and its data to the guard.
 
 A callback's hooks run before and after a step, and none runs when it fails. To run a step again, or to reach a sampler
 before its first batch is drawn, there is no way but through the loops.
@@ -58,7 +58,6 @@ class LoopPatches:
         self._batch_scope: ExitStack | None = None
         self._arrival: Arrival | None = None
         self._host_batch: Any = None
-        self._waiting_saves: list[Callable[[], None]] | None = None
         self._has_stepped = False
         self._fetches_its_own = trainer.state.fn == "fit" and loop.takes_iterator("train")
 
@@ -82,7 +81,6 @@ class LoopPatches:
             self._wrap_step(trainer.strategy, HOOKS[stage], partial(self._evaluate, stage))
         # The run.
         patches.wrap(fit_loop, "run", self._stay_hooked)
-        patches.wrap(trainer, "save_checkpoint", self._save)
         if hasattr(trainer.strategy, "configure_ddp"):
             patches.wrap(trainer.strategy, "configure_ddp", self._configure_ddp)
 
@@ -97,6 +95,7 @@ class LoopPatches:
             with data.fetching():
                 self._around_batch(advance, *args)
             if self._arrival is not None and not self._has_stepped:  # Lightning passes over a batch that is None.
+                self._loop.is_in_batch = True
                 data.pass_over(self._arrival)
         except StopIteration:
             data.end_epoch(is_exhausted=self._arrival is None)
@@ -106,14 +105,14 @@ class LoopPatches:
             self._arrival, self._loop.is_in_batch = None, False
             self._run.updates.release_signals()
 
-    def _around_batch(self, run_batch: Original, *args: Any) -> Any:
+    def _around_batch(self, run_batch: Original, *args: Any, **kwargs: Any) -> Any:
         outer = self._batch_scope, self._host_batch
         self._host_batch = None
         try:
             with ExitStack() as self._batch_scope:
                 if self._trainer.training and self._fetches_its_own:
                     self._batch_scope.enter_context(self._run.watching(None))
-                return run_batch(*args)
+                return run_batch(*args, **kwargs)
         finally:
             self._batch_scope, self._host_batch = outer
 
@@ -123,7 +122,6 @@ class LoopPatches:
         arrival = Arrival(self._host_batch, *((self._arrival.info, self._arrival.worker) if self._arrival else ()))
         loop.is_in_batch = self._has_stepped = True
         fetched, step_number = self._trainer.fit_loop._data_fetcher.fetched, loop.step
-        self._waiting_saves = saves = []
         try:
             with self._guard.training_step(batch, arrival, loop.batch_idx) as step, ExitStack() as after:
                 if self._fetches_its_own:
@@ -135,10 +133,7 @@ class LoopPatches:
                     run.data.commit()
         finally:
             run.end_update_phase()
-            self._waiting_saves = None
         self._guard.finish_step()
-        for save in saves:
-            save()
         return output
 
     def _make_closure(self, make: Original, kwargs: dict[str, Any], optimizer: Any, batch_idx: int) -> Any:
@@ -180,13 +175,20 @@ class LoopPatches:
         if self._loop.step != step.number:
             run.data.commit()
 
-    def _evaluate(self, stage: str, step: Original, batch: Any, *args: Any) -> Any:
+    def _evaluate(self, stage: str, step: Original, *args: Any, **kwargs: Any) -> Any:
+        def run_step(batch: Any) -> Any:
+            return step(batch, *args[1:], **kwargs) if args else step(**{**kwargs, "batch": batch})
+
+        if not args and "batch" not in kwargs:
+            return step(**kwargs)
+        given = {**kwargs, **dict(zip(("batch", "batch_idx", "dataloader_idx"), args, strict=False))}
+        batch = given["batch"]
         if self._run.stage(stage).executor is None:  # Its logs need not be held, and its batch may be an iterator.
             facts = BatchFacts(stage, None if isinstance(batch, Iterator) else batch)
             with self._run.explaining(self._run.stage(stage).begin(facts)):
-                return step(batch, *args)
-        facts = BatchFacts(stage, batch, None, None, *args[:2])
-        result = self._run.evaluate(facts, EvaluationStep(self._logs[stage], step, args), self._host_batch)
+                return run_step(batch)
+        facts = BatchFacts(stage, batch, None, None, given.get("batch_idx", 0), given.get("dataloader_idx"))
+        result = self._run.evaluate(facts, EvaluationStep(self._logs[stage], run_step), self._host_batch)
         return result and result.outputs
 
     # The data.
@@ -271,17 +273,6 @@ class LoopPatches:
         setattr(cls, name, property(estimate))
 
     # The run.
-
-    def _save(self, save: Original, *args: Any, **kwargs: Any) -> None:
-        """A save that is asked for inside the optimizer's step waits for its end."""
-        run = self._run
-        is_counted = run.step is not None and self._loop.step != run.step.number
-        if self._waiting_saves is not None and (run.updates.is_updating or (run.has_updated and not is_counted)):
-            self._waiting_saves.append(partial(save, *args, **kwargs))
-        elif self._guard.is_torn:  # An error of ours would take the place of the run's own.
-            run.notices.notice("torn", "no checkpoint is saved: the optimizer stopped half-way through its update.")
-        else:
-            save(*args, **kwargs)
 
     def _stay_hooked(self, run_loop: Original) -> None:
         """The Tuner's ``lr_find`` runs the loop with a callback of its own in place of all others."""

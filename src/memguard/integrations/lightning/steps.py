@@ -75,14 +75,14 @@ class TrainingStep(_LoggingStep):
 class EvaluationStep(_LoggingStep):
     has_backward = False
 
-    def __init__(self, logs: HeldLogs, step: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    def __init__(self, logs: HeldLogs, step: Callable[[Any], Any]) -> None:
         super().__init__(logs)
-        self._step, self._args = step, args
+        self._step = step
 
     def forward(self, batch: Any) -> Result:
         calls: list[LogCall] = []
         with self._logs.holding(calls):
-            outputs = self._step(batch, *self._args)
+            outputs = self._step(batch)
         return Result(outputs, _loss_in(outputs, calls), logs=calls)
 
 
