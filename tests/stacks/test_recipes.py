@@ -64,19 +64,35 @@ def assert_trains_as_if_whole(folder, make_model, make_loader, limit):
     return guard
 
 
-def test_icefall(tmp_path, capsys):
-    cuts = CutSet.from_cuts(spoken(tmp_path, [1.0, 0.99, 0.98] * 16))
+class Unsteered:
+    """Hides a DataLoader's sampler from the guard, which then has to train the batches as they are."""
+
+    def __init__(self, loader):
+        self.sampler, self._loader = loader.sampler, loader
+
+    def __iter__(self):
+        return iter(self._loader)
+
+
+def test_icefall(tmp_path):
+    cuts = CutSet.from_cuts(spoken(tmp_path, [1.0, 0.99, 0.98] * 8))
     cuts = cuts.compute_and_store_features(Fbank(), tmp_path / "features", storage_type=NumpyFilesWriter)
-    guard = assert_trains_as_if_whole(
-        tmp_path,
-        lambda: icefall.CtcRecognizer(dim=16, layers=1),
-        lambda: icefall.make_loader(cuts, max_duration=16, num_workers=1),
-        "2MiB",
-    )
-    assert guard.stats.examples == 48
-    assert "found that the loss is a sum" in capsys.readouterr().out
-    supervisions = load_dump(dumps(tmp_path)[0]).batch["supervisions"]
+
+    def train(name, epochs, **options):
+        torch.manual_seed(0)
+        model = icefall.CtcModel(dim=16, layers=1, dropout=0)
+        data, valid = (icefall.make_loader(cuts, max_duration=16, num_workers=0) for _ in range(2))
+        guard = icefall.train(
+            model, data if name == "steered" else Unsteered(data), valid, tmp_path / name, epochs, **options
+        )
+        return guard, torch.nn.utils.parameters_to_vector(model.parameters())
+
+    (_, first), (_, expected) = train("idle", 0), train("idle", 2)
+    assert train("guarded", 1, memory_limit="2MiB")[0].stats.ooms > 0
+    assert (train("guarded", 2, memory_limit="2MiB")[1] - expected).norm() < 0.02 * (expected - first).norm()
+    supervisions = load_dump(dumps(tmp_path / "guarded")[0]).batch["supervisions"]
     assert [cut.supervisions[0].text for cut in supervisions["cut"]] == supervisions["text"]
+    assert [train("steered", epochs, memory_limit="2MiB")[0].stats.examples for epochs in (1, 2)] == [24, 24]
 
 
 def test_causal_lm(tmp_path, capsys):
