@@ -4,10 +4,12 @@ import inspect
 import re
 import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 import memguard
@@ -46,6 +48,7 @@ def run_block(code, folder):
     def short_trainer(callbacks, **options):
         return trainer(folder, *callbacks, **options | {"max_steps": 3})
 
+    model, plain_guard = Toy(), partial(memguard.Guard, memory_limit="16MiB")
     names = {name: getattr(memguard, name) for name in memguard.__all__} | {
         "memguard": memguard,
         "MemGuard": guard,
@@ -53,7 +56,13 @@ def run_block(code, folder):
         "pl": SimpleNamespace(Trainer=short_trainer),
         "Path": Path,
         "DataLoader": DataLoader,
-        "model": Toy(),
+        "Guard": plain_guard,
+        "model": model,
+        "device": model.device,
+        "optimizer": torch.optim.SGD(model.parameters()),
+        "compute_loss": model.loss,
+        "loader": loader(SIZES[:8], 2),
+        "valid_loader": loader(SIZES[:2]),
         "cuts": make_cuts(SIZES),
         "dataset": FromCuts(SIZES),
         "utterances": Utterances(SIZES),
@@ -70,6 +79,7 @@ def run_block(code, folder):
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memguard, "MemGuard", guard, raising=False)
+        patch.setattr(memguard, "Guard", plain_guard, raising=False)
         patch.setattr(registry, "_layouts", list(registry._layouts))
         exec(code, names)
     return guards
