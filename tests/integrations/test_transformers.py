@@ -12,11 +12,10 @@ from lhotse.dataset import IterableDatasetWrapper
 from lhotse.testing.dummies import dummy_cut, dummy_supervision
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
-from typer.testing import CliRunner
 
 from memguard import MemGuardError, MemoryBatchSampler, MemoryBucketingSampler, guard_trainer, load_dump
-from memguard.cli.main import app
 from memguard.patches import Wrapped
+from tests.cli.evidence import run, run_json
 from tests.ranks import run_ranks
 from tests.sampling.data import make_cuts, row_of
 from tests.toy import Spike, dumps, events
@@ -89,7 +88,7 @@ def run_out(model, when, place="forward"):
         size = HUGE * when(len(output))
         return Spike.apply(output, size * (place == "forward"), size * (place == "backward"))
 
-    model.lm_head.register_forward_hook(spike)
+    model.get_output_embeddings().register_forward_hook(spike)
     return model
 
 
@@ -203,7 +202,11 @@ def test_mixed_precision(precision, tmp_path):
     assert load_dump(dumps(tmp_path)[0]).incident.precision == ("bf16-mixed" if precision == "bf16" else "32-true")
 
 
-def test_the_dump_the_logs_and_the_report(tmp_path):
+def replayed():
+    return (model := run_out(llama(), over(2))), lambda batch: model(**batch).loss
+
+
+def test_the_dump_its_replay_the_logs_and_the_report(tmp_path):
     model = llama()
     trainer = make(tmp_path, model, gradient_accumulation_steps=2)
     run_out(model, lambda size: size > 2 and trainer.state.global_step == 1)
@@ -214,17 +217,19 @@ def test_the_dump_the_logs_and_the_report(tmp_path):
     assert logged(trainer, "memguard/effective_batch_size") == [8, 8]
     assert logged(trainer, "memguard/ooms") == [0, guard.stats.ooms]
     assert events(tmp_path, "end")[0]["steps"] == 4
-    assert CliRunner().invoke(app, ["report", str(tmp_path / "memguard")]).exit_code == 0
+    assert run("report", tmp_path / "memguard").exit_code == 0
+    result = run_json("replay", dumps(tmp_path)[0], "--model", f"{__name__}:replayed")
+    assert len(result["smallest_failing"]["rows"]) == 3
 
 
 def test_a_healthy_run_is_bit_identical_over_several_calls(tmp_path):
-    def run(is_guarded):
+    def train(is_guarded):
         trainer = make(tmp_path, llama(attention_dropout=0.2), data=rows(8), eval_strategy="steps", eval_steps=1)
         guard = is_guarded and guard_trainer(trainer) and guard_trainer(trainer, memory_limit=LIMIT)
         losses = [trainer.evaluate()["eval_loss"], trainer.train().training_loss, trainer.train().training_loss]
         return trainer, [*losses, trainer.evaluate()["eval_loss"]], guard
 
-    (reference, expected, _), (trainer, losses, guard) = run(False), run(True)
+    (reference, expected, _), (trainer, losses, guard) = train(False), train(True)
     assert torch.equal(weights(trainer), weights(reference))
     assert (losses, guard.stats.steps, guard.run) == (expected, 4, None)
 
@@ -312,13 +317,14 @@ def test_split_generation_is_the_whole_batches(tmp_path):
     assert loss == pytest.approx(expected_loss, rel=1e-5)
 
 
-def test_no_prediction_is_left_out(tmp_path):
+def test_an_example_that_never_fits_is_left_out_of_a_loss_but_not_of_predictions(tmp_path):
     model, has_example = llama(), []
     model.register_forward_pre_hook(lambda _, __, kw: has_example.append(5 in kw["input_ids"][:, 0]), with_kwargs=True)
-    trainer = make(tmp_path, run_out(model, lambda _: has_example[-1]), extra={"compute_metrics": lambda _: {}})
+    trainer = make(tmp_path, run_out(model, lambda _: has_example[-1]), per_device_eval_batch_size=1)
     guard_trainer(trainer, memory_limit=LIMIT)
+    assert trainer.evaluate(rows(3))["eval_loss"] == pytest.approx(trainer.evaluate(rows(2))["eval_loss"])
     with pytest.raises(MemGuardError, match="cannot be left out"):
-        trainer.evaluate()
+        trainer.predict(rows(3))
 
 
 # A steered sampler.
@@ -488,6 +494,18 @@ def test_what_cannot_work_fails_before_any_update(options, guard, fix, tmp_path)
     assert trainer.state.global_step == 0
 
 
+def test_epochs_that_take_no_optimizer_step_do_not_go_on_for_ever(tmp_path):
+    class EndsShort(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            control.should_epoch_stop = True
+
+    options = {"max_steps": 1, "gradient_accumulation_steps": 2, "extra": {"callbacks": [EndsShort()]}}
+    trainer = make(tmp_path, llama(), Steered, **options)
+    guard_trainer(trainer, memory_limit=LIMIT)
+    with pytest.raises(MemGuardError, match="Lower gradient_accumulation_steps"):
+        trainer.train()
+
+
 def test_data_parallel_and_other_trainers_are_refused(tmp_path):
     trainer = make(tmp_path, llama())
     trainer.args._n_gpu = 2
@@ -523,11 +541,19 @@ def test_whisper_is_fine_tuned_through_an_oom(tmp_path):
     reference.train()
     guard = guard_trainer(trainer, memory_limit="235MiB")
     trainer.train()
-    print(guard.stats, update_error(trainer, reference, start))
     assert guard.stats.ooms > 0
     assert (guard.stats.examples, guard.stats.skipped_examples) == (6, 0)
     assert update_error(trainer, reference, start) < 1e-2
     assert logged(trainer)[1] < logged(trainer)[0]
+
+    reference.args.predict_with_generate = trainer.args.predict_with_generate = True
+    expected, ooms = reference.predict(cuts[:2], max_length=8, language="en"), guard.stats.ooms
+    run_out(trainer.model, over(1))
+    output = trainer.predict(cuts[:2], max_length=8, language="en")
+    assert guard.stats.ooms > ooms
+    assert np.array_equal(output.predictions, expected.predictions)
+    assert np.array_equal(output.label_ids, expected.label_ids)
+    assert output.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-3)
 
 
 def recover_and_settle(folder, limit, sizes, lengths, batch_size, steps, **arguments):
@@ -551,9 +577,8 @@ def recover_and_settle(folder, limit, sizes, lengths, batch_size, steps, **argum
     guard = guard_trainer(trainer, memory_limit=limit, memory_fraction=0.8)
     trainer.train()
     shares = logged(trainer, "memguard/share_of_capacity")
-    print(guard.stats, np.round(shares, 2))
     assert guard.stats.ooms == 0
-    assert 0.65 < np.median(shares[-steps // 4 :]) < 0.85
+    assert 0.65 < np.median(shares[-steps // 4 :]) < 0.85, shares
 
 
 @pytest.mark.cuda
