@@ -187,6 +187,14 @@ def test_a_remedy_leaves_out_what_the_user_has(case, has, words):
     assert words not in diagnose(case, setup=Setup(**has)).remedy
 
 
+@pytest.mark.parametrize("has_sampler", [False, True])
+@pytest.mark.parametrize("message", ["CUDA out of memory.", INDEX_LIMIT])
+def test_a_batch_of_one_is_not_to_be_made_smaller(message, has_sampler):
+    diagnosis = diagnose(incident([USUAL], message=message, history=()), setup=Setup(has_sampler=has_sampler))
+    assert diagnosis.cause == "batch_too_large"
+    assert "Cut such examples shorter" in diagnosis.remedy
+
+
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "bf16-true"])
 def test_the_incident_shows_mixed_precision(precision):
     assert "precision" not in diagnose(incident(phase="optimizer", precision=precision)).remedy

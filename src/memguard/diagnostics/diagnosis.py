@@ -21,6 +21,10 @@ _SMALL_LEAK_SHARE = 0.01  # Enough, if a batch as large has fitted before.
 _USUAL_OUTSIDE_BYTES = 2 * GIB
 _NEARLY_FULL = 0.9
 _SAMPLER_ADAPTS = "Nothing needs changing: the sampler makes such batches smaller."
+_LOWER_THE_CEILING = (
+    "Give the sampler a lower ceiling (max_duration or max_frames, max_cuts or max_batch_size), or shorter examples."
+)
+_CUT_SHORTER = "No batch is smaller than one example. Cut such examples shorter, or use a larger GPU."
 
 
 def diagnose(incident: Incident, *, is_hopeless: bool = False, setup: Setup = UNKNOWN_SETUP) -> Diagnosis:
@@ -43,6 +47,11 @@ def diagnose(incident: Incident, *, is_hopeless: bool = False, setup: Setup = UN
         or _many_short(incident, setup)
         or _too_large(incident, setup)
     )
+
+
+def after_stopping(diagnosis: Diagnosis) -> Diagnosis:
+    """For a failure that ends the run, from which the sampler learns nothing."""
+    return replace(diagnosis, remedy=_LOWER_THE_CEILING) if diagnosis.remedy == _SAMPLER_ADAPTS else diagnosis
 
 
 def static_diagnosis(
@@ -69,7 +78,13 @@ def _past_index_limit(incident: Incident, diagnosis: Diagnosis, setup: Setup) ->
         row = incident.failed_alone[0]
         evidence = f"{name_of(row, incident.examples[row])} fails even alone. {diagnosis.evidence}"
         return Diagnosis("outlier", evidence, "Cut such examples shorter.", culprits=incident.failed_alone)
-    return replace(diagnosis, remedy=_SAMPLER_ADAPTS) if setup.has_sampler else diagnosis
+    return replace(diagnosis, remedy=_smaller_batches(incident, setup, diagnosis.remedy))
+
+
+def _smaller_batches(incident: Incident, setup: Setup, by_hand: str) -> str:
+    if incident.signature is not None and incident.signature.batch_size == 1:
+        return _CUT_SHORTER
+    return _SAMPLER_ADAPTS if setup.has_sampler else by_hand
 
 
 def _larger_step_that_fitted(incident: Incident) -> PastStep | None:
@@ -215,13 +230,12 @@ def _many_short(incident: Incident, setup: Setup) -> Diagnosis | None:
     is_short = batch.frames < 0.9 * median(size.frames for size in past)
     if not (batch.batch_size > most_examples and is_usual_volume and is_short):
         return None
+    by_hand = "Cap the number of examples in a batch. memguard's samplers do so for the short buckets alone."
     return Diagnosis(
         "many_short",
         f"{batch.batch_size} examples is a record (before: {most_examples}), at an ordinary "
         f"{batch.batch_size * batch.frames} padded {batch.unit}. Each example costs memory however short it is.",
-        _SAMPLER_ADAPTS
-        if setup.has_sampler
-        else "Cap the number of examples in a batch. memguard's samplers do so for the short buckets alone.",
+        _smaller_batches(incident, setup, by_hand),
     )
 
 
@@ -260,5 +274,5 @@ def _too_large(incident: Incident, setup: Setup) -> Diagnosis:
     return Diagnosis(
         "batch_too_large",
         sizes,
-        _SAMPLER_ADAPTS if setup.has_sampler else "Lower the batch size, or let one of memguard's samplers choose it.",
+        _smaller_batches(incident, setup, "Lower the batch size, or let one of memguard's samplers choose it."),
     )

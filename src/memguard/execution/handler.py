@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from memguard.batches.signature import Example
+from memguard.diagnostics.diagnosis import after_stopping
 from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind
@@ -174,7 +175,7 @@ class OOMHandler:
 
     def _give_up(self, outcome: str) -> None:
         if self.incident is not None and not self._is_told:
-            self._tell(*outcome.splitlines())
+            self._tell_of_stop(*outcome.splitlines())
 
     def _stop_if_sure(self, failure: Failure) -> None:
         signature, is_training = self._facts.signature, self._facts.stage == "train"
@@ -184,11 +185,17 @@ class OOMHandler:
 
     def _stop(self, failure: Failure, outcome: str) -> NoReturn:
         assert self.diagnosis is not None
-        self._tell(outcome)
+        self._tell_of_stop(outcome)
         diagnosis = self.diagnosis
         raise DoesNotFitError(
             f"Out of memory (cause: {diagnosis.cause}): {diagnosis.evidence} {outcome} {diagnosis.remedy}"
         ) from failure.exception
+
+    def _tell_of_stop(self, *outcome: str) -> None:
+        assert self.diagnosis is not None
+        if (diagnosis := after_stopping(self.diagnosis)) != self.diagnosis:
+            self.diagnosis, self._is_dump_stale = diagnosis, True
+        self._tell(*outcome)
 
     def _tell(self, *outcome: str) -> None:
         assert self.incident is not None
