@@ -20,6 +20,9 @@ TEXTS = {
         "CUDA failure 2: out of memory ; GPU=0",
         "CUDA error (launch.h:40): out of memory",
         "cuMemAlloc failed: out of memory",
+        "cudaMalloc error out of memory",
+        "GPUassert: out of memory kernel.cu 40",
+        "allocation failed with cudaError_t 2 : see the log",
         "std::bad_alloc: out_of_memory: CUDA error at: resource.hpp:60: cudaErrorMemoryAllocation out of memory",
         "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 4096 bytes.",
         "Allocation was preemptively rejected because it would exceed the limit. Requested size: 2.00 GiB",
@@ -62,6 +65,7 @@ TEXTS = {
     ErrorKind.OTHER: [
         "No valid triton configs. OutOfMemoryError: out of resource: kernel Required: 9 Hardware limit: 8",
         "DataLoader worker (pid 7) is killed by signal: Segmentation fault. ",
+        "launch failed with cudaError_t 209",
         "the speaker said that he was out of memory",
         "",
     ],

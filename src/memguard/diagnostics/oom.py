@@ -92,6 +92,9 @@ _WORDINGS = {
         "CUDA failure 2: out of memory",  # ONNX Runtime
         r"CUDA error \([^)]{1,200}\): out of memory",  # FlashAttention
         r"(?:cudaMalloc|cuMemAlloc|hipMalloc)\w{0,12} failed: out of memory",
+        r"(?:cudaMalloc|cuMemAlloc|hipMalloc)\w{0,12} error:? out of memory",
+        "GPUassert: out of memory",
+        r"cudaError_t 2(?!\d)",
         r"Error out of memory at line \d",  # bitsandbytes
         r"Cuda Runtime \(out of memory\)",  # TensorRT
         "out_of_memory: (?:CUDA|RMM)",
