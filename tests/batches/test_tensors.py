@@ -84,6 +84,18 @@ def test_a_copy_of_a_leaf_that_requires_grad_is_one_too():
     assert twin.is_leaf
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("view", [lambda x: x[2:, None].expand(8, 2**40), lambda x: x[1:].unfold(0, 4, 1)])
+def test_a_copy_of_a_tensor_that_repeats_its_memory_takes_no_more(view, requires_grad):
+    tensor = view(base := torch.arange(10.0)).requires_grad_(requires_grad)
+    twin = copy_batch(tensor)
+    assert (twin.shape, twin.requires_grad, twin.is_leaf) == (tensor.shape, requires_grad, True)
+    assert torch.equal(twin[:, -4:], tensor[:, -4:])
+    assert twin.untyped_storage().nbytes() <= base.nbytes
+    base.zero_()
+    assert twin[-1, -1] == 9
+
+
 def test_a_tensor_held_twice_stays_one_tensor():
     x = torch.ones(2)
     twin = copy_batch({"input_ids": x, "labels": x})

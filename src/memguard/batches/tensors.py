@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from memguard.batches.containers import Kind, children, kind, kind_of, rebuild, sequence_like
@@ -34,12 +35,23 @@ def copy_batch(batch: Any) -> Any:
 
 
 def copy_tensor(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_() if tensor.requires_grad else tensor.clone()
+    """An expanded tensor, or any other whose elements share memory, stays as small as it is."""
+    source = tensor.detach() if tensor.requires_grad else tensor
+    if source.layout is torch.strided and not source.is_nested and (span := _span(source)) < source.numel():
+        twin = source.as_strided((span,), (1,)).clone().as_strided(source.shape, source.stride()).detach()
+    else:
+        twin = source.clone()
+    return twin.requires_grad_() if tensor.requires_grad else twin
 
 
 def holds_only_leaves(items: Any) -> bool:
     """A shortcut for long lists of strings, numbers or cuts, which looks at each class once."""
     return all(kind_of(cls) is Kind.LEAF for cls in set(map(type, items)))
+
+
+def _span(tensor: Tensor) -> int:
+    """How many places of its storage lie between its first element and its last."""
+    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _collect(node: Any, found: list[Tensor], seen: set[int]) -> None:
