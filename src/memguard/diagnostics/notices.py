@@ -5,6 +5,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from memguard.errors import MemGuardError
@@ -18,7 +19,7 @@ class Notices:
     def __init__(self, folder: Path, rank: int, world_size: int) -> None:
         self.rank, self.world_size = rank, world_size
         self.step = 0
-        self.log = RunLog(folder, rank, self._on_log_error)
+        self.log = RunLog(folder, rank, self._on_log_error, partial(self.best_effort, "logging"))
         self._counts = Counter[str]()
 
     @property
@@ -62,10 +63,10 @@ class Notices:
                 raise
             kind = f"failed_{activity.replace(' ', '_')}"
             if not self._counts[kind]:
+                self._counts[kind] = 1  # First, since the notice may fail in the same way.
                 headline = f"warning: {self.who and f'on {self.who.strip()}, '}{activity} failed, and training goes on."
                 with suppress(Exception):
                     self.notice(kind, headline, _describe(error), "Later failures of this kind are not reported.")
-                self._counts[kind] = 1
 
     def _on_log_error(self, error: OSError) -> None:
         if not self._counts["log_error"]:

@@ -11,8 +11,10 @@ import secrets
 import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Concatenate, ParamSpec
 
 from memguard.batches.signature import Example
 from memguard.errors import FileFormatError
@@ -28,6 +30,7 @@ FORMAT = "memguard-run"
 PATTERN = "run-rank*.jsonl"
 
 Event = dict[str, Any]
+P = ParamSpec("P")
 
 _FLUSH_SECONDS = 2.0
 #: The latest of each is written again if the file loses them, because readers need them to interpret later events.
@@ -39,18 +42,37 @@ def is_logged(count: int) -> bool:
     return count % int(10 ** max(len(str(count // 2)) - 3, 0)) == 0
 
 
-class RunLog:
-    """Writes one rank's events. Steps are buffered for two seconds. A failed write goes to ``on_error``."""
+def _within_boundary(method: Callable[Concatenate["RunLog", P], None]) -> Callable[Concatenate["RunLog", P], None]:
+    @wraps(method)
+    def call(log: "RunLog", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        with log._boundary():
+            method(log, *args, **kwargs)
 
-    def __init__(self, folder: Path, rank: int, on_error: Callable[[OSError], None]) -> None:
+    return call
+
+
+class RunLog:
+    """Writes one rank's events. Steps are buffered for two seconds.
+
+    A failed write goes to ``on_error``. Each event is made inside ``boundary()``, which may pass over other errors.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        rank: int,
+        on_error: Callable[[OSError], None],
+        boundary: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
         self.path = folder / f"run-rank{rank}.jsonl"
-        self._on_error = on_error
+        self._on_error, self._boundary = on_error, boundary
         self._run_id: str | None = None
         self._header: dict[str, bytes] = {}
         self._start_offset = 0
         self._pending: list[bytes] = []
         self._flushed_at = 0.0
 
+    @_within_boundary
     def start(
         self,
         *,
@@ -78,16 +100,20 @@ class RunLog:
             process_id=_digest(socket.gethostname(), os.getpid()),
         )
 
+    @_within_boundary
     def sampler(self, name: str, buckets: Buckets, plan: Plan) -> None:
         self.write("sampler", name=name, buckets=stored(buckets), plan=plan.to_dict())
 
+    @_within_boundary
     def footprint(self, footprint: Footprint) -> None:
         self.write("footprint", **stored(footprint))
 
+    @_within_boundary
     def step(self, record: object, *, seconds: float | None, is_new_shape: bool | None) -> None:
         """``record`` has the attributes in ``STEP_KEYS``."""
         self.write("step", **stored(record, STEP_KEYS), seconds=seconds, is_new_shape=is_new_shape)
 
+    @_within_boundary
     def oom(
         self,
         incident: Incident,
@@ -112,18 +138,22 @@ class RunLog:
             dump=dump and dump.name,
         )
 
+    @_within_boundary
     def plan(
         self, plan: Plan, *, count: int, step: int, reason: str, before: Sequence[int], after: Sequence[int]
     ) -> None:
         self.write("plan", count=count, step=step, reason=reason, before=before, after=after, plan=plan.to_dict())
 
+    @_within_boundary
     def skip(self, examples: Iterable[Example], *, step: int, stage: str, how: str) -> None:
         rows = [{"id": example.id, "frames": example.frames, "tokens": example.tokens} for example in examples]
         self.write("skip", step=step, stage=stage, how=how, examples=rows)
 
+    @_within_boundary
     def notice(self, kind: str, text: str, *, step: int) -> None:
         self.write("notice", step=step, kind=kind, text=text)
 
+    @_within_boundary
     def end(self, stats: object, *, failed: bool, pace: Sequence[str]) -> None:
         """``stats`` has the attributes in ``STATS_KEYS``."""
         self.write("end", **stored(stats, STATS_KEYS), failed=failed, pace=pace)
@@ -131,7 +161,7 @@ class RunLog:
     def write(self, event: str, **fields: Any) -> None:
         now = time.time()
         fields = {"event": event, "time": round(now, 3), "run_id": self._run_id, **fields}
-        line = json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+        line = json.dumps(fields, separators=(",", ":"), default=_as_json).encode() + b"\n"
         self._pending.append(line)
         if event == "sampler":
             self._header.pop("plan", None)
@@ -160,6 +190,11 @@ class RunLog:
         file.flush()
         if not has_start:
             self._start_offset = file.tell() - len(data) + data.index(start)
+
+
+def _as_json(value: Any) -> Any:
+    """NumPy's and torch's numbers as numbers, and anything else as text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _job_id() -> str:
