@@ -31,10 +31,12 @@ from memguard import (
     MemoryBatchSampler,
     MemoryBucketingSampler,
     Signature,
+    load_dump,
     register_layout,
     split_batch,
 )
 from memguard.batches import registry
+from memguard.formats.runlog import RunLog
 from tests.ranks import ddp, run_ranks
 from tests.sampling.data import FromCuts, make_cuts
 from tests.toy import (
@@ -176,7 +178,7 @@ def test_a_layout_whose_lengths_are_not_python_integers(tmp_path, convert):
     assert dumps(tmp_path)
 
 
-def broken(*_):
+def broken(*_, **__):
     raise KeyError("no-such-field")
 
 
@@ -436,6 +438,104 @@ def test_what_a_step_logs_can_be_read_within_it(tmp_path):
     unguarded(tmp_path, plain, loader(SIZES))
     fit(tmp_path, guarded, loader(SIZES))
     assert guarded.read == plain.read == [(index, index) for index in range(4) for _ in range(4)]
+
+
+class Logbook(Toy):
+    """It logs before it can fail, and reads the Trainer's metrics before and after."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.read = {}
+
+    def training_step(self, batch, batch_idx):
+        size, before = len(batch["ids"]), self.metrics()
+        self.log("index", float(batch_idx), on_step=True, on_epoch=True, prog_bar=True, batch_size=size)
+        self.log("synced", float(batch_idx), on_step=True, on_epoch=True, sync_dist=True, batch_size=size)
+        self.log("examples", float(size), reduce_fx="sum", on_step=False, on_epoch=True)
+        self.read.setdefault(batch_idx, set()).add((before, self.metrics()))
+        return self.loss(batch)
+
+    def metrics(self):
+        tables = self.trainer.callback_metrics, self.trainer.logged_metrics, self.trainer.progress_bar_metrics
+        return tuple((name, float(value)) for table in tables for name, value in table.items())
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("place", [None, "forward", "middle"])
+def test_every_attempt_reads_the_metrics_of_an_unguarded_step_and_counts_once(tmp_path, place, accumulate):
+    plain, guarded = Logbook(), Logbook(spike=place and too_many(4, place))
+    unguarded(tmp_path, plain, loader(SIZES), accumulate_grad_batches=accumulate)
+    fit(tmp_path, guarded, loader(SIZES), accumulate_grad_batches=accumulate)
+    if (place, accumulate) == ("middle", 2):  # A batch that is run again has logged before.
+        guarded.read, plain.read = (
+            {after for i in model.read for _, after in model.read[i]} for model in (guarded, plain)
+        )
+    assert guarded.read == plain.read
+    assert guarded.metrics() == plain.metrics()
+
+
+def logs_with_one_rank_failing(rank, folder):
+    model = Logbook(spike=too_many(4, "forward") if rank else None)
+    fit(folder, model, loader(SIZES), guard={"loss_reduction": "mean"}, **ddp())
+    return [dict(after)["synced"] for reads in model.read.values() for _, after in reads], dict(model.metrics())
+
+
+def test_synced_values_are_read_within_the_step_and_count_once_on_each_rank(tmp_path):
+    for read, metrics in (outcome.value for outcome in run_ranks(logs_with_one_rank_failing, tmp_path)):
+        assert read == [0, 1]
+        assert (metrics["index_epoch"], metrics["synced_epoch"], metrics["examples"]) == (0.5, 0.5, 16)
+
+
+def test_a_strategys_step_that_is_called_with_keywords(tmp_path):
+    class Asking(Validating):
+        def on_validation_batch_start(self, batch, batch_idx):
+            self.trainer.strategy.validation_step(batch, batch_idx=batch_idx)
+            self.trainer.strategy.validation_step(batch=batch, batch_idx=batch_idx)
+
+    model = Asking()
+    trainer(tmp_path, MemGuard(memory_limit=ROOMY)).validate(model, loader(SIZES), verbose=False)
+    assert sorted(map(int, model.validated)) == sorted(list(range(len(SIZES))) * 3)
+
+
+@pytest.mark.parametrize("event", ["start", "footprint", "sampler", "plan", "notice", "step", "end"])
+def test_an_event_that_cannot_be_logged(tmp_path, capsys, monkeypatch, event):
+    write = RunLog.write
+    monkeypatch.setattr(RunLog, "write", lambda log, kind, /, **f: (broken if kind == event else write)(log, kind, **f))
+    model = Toy(spike=too_many(4, "middle"))
+    fit(tmp_path, model, steered(), "8MiB")
+    assert times_trained(model) == {1}
+    assert times_said(capsys, "no-such-field") == 1
+
+
+def test_numpy_numbers_as_options_are_logged_as_numbers(tmp_path):
+    model, data = Toy(), steered(max_frames=np.int64(600), max_batch_size=np.int64(8), num_buckets=np.int64(2))
+    fit(tmp_path, model, data, guard={"memory_fraction": np.float32(0.5)})
+    assert times_trained(model) == {1}
+    assert events(tmp_path, "start")[0]["memory_fraction"] == 0.5
+    assert events(tmp_path, "sampler")
+
+
+@pytest.mark.parametrize("on_oom", ["split", "raise"])
+def test_only_a_run_that_goes_on_is_told_that_its_sampler_adapts(tmp_path, capsys, on_oom):
+    with suppress(torch.OutOfMemoryError):
+        fit(tmp_path, Toy(), steered([(100, 20)] * 32, max_frames=3200), "4MiB", {"on_oom": on_oom})
+    remedy = load_dump(dumps(tmp_path)[0]).diagnosis.remedy
+    assert ("Nothing needs changing" if on_oom == "split" else "lower ceiling") in remedy
+    assert times_said(capsys, remedy)
+
+
+@pytest.mark.parametrize("ending", ["healthy", "split", "error", "idle error", "validate"])
+def test_a_guard_keeps_neither_the_model_nor_the_trainer_alive(tmp_path, ending):
+    guard = MemGuard(memory_limit=None if ending == "idle error" else ROOMY)
+    model = Validating()
+    model.spike = {"split": too_many(4, "middle"), "error": broken, "idle error": broken}.get(ending)
+    fitter = trainer(tmp_path, guard)
+    with suppress(KeyError):
+        (fitter.validate if ending == "validate" else fitter.fit)(model, steered(max_frames=900))
+    references = weakref.ref(model), weakref.ref(fitter)
+    del model, fitter
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
 
 
 def test_the_error_with_which_the_guard_stops_a_run_is_the_one_raised(tmp_path):

@@ -94,7 +94,7 @@ class MemGuard(Callback):
         if sum(isinstance(callback, MemGuard) for callback in trainer.callbacks) > 1:
             raise MemGuardError("The Trainer has more than one MemGuard. Keep one.")
         self._loop.trainer = trainer
-        close_on_teardown(trainer, self._close)
+        close_on_teardown(trainer, self._end_run)
         self._guard.open(str(getattr(stage, "value", stage)))
         if run := self._guard.run:
             Saves(trainer, self._guard, run)
@@ -166,6 +166,11 @@ class MemGuard(Callback):
 
     def _last_fit(self, trainer: Any) -> Counters | None:
         return self._finished[1] if self._finished and self._finished[0]() is trainer else None
+
+    def _end_run(self) -> None:
+        for name in ("log", "log_dict"):  # Lightning gives each callback these methods of the module.
+            vars(self).pop(name, None)
+        self._close()
 
     def _close(self) -> None:
         error, trainer, self._error = self._error, self._loop.trainer, None

@@ -1,8 +1,8 @@
-"""Holding back what a step logs until its attempt is known to count, and then logging it once for the whole batch."""
+"""Taking back what an attempt logged unless it counts, and then logging it once for the whole batch."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from memguard.patches import Patches, Wrapped
 
 @dataclass(frozen=True)
 class LogCall:
-    """One ``self.log``, after Lightning has checked it but before it counts or is synced."""
+    """One ``self.log``, after Lightning has checked it."""
 
     hook: str
     name: str
@@ -30,26 +30,28 @@ class _Uncompiled(Wrapped):
 
 
 class HeldLogs:
-    """For one stage."""
+    """For one stage. Calls take effect at once, so that the step can read them, but only ``publish`` syncs them."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._held: list[LogCall] = []
+        self._attempt: list[LogCall] = []
+        self._undo: ExitStack | None = None
         self._hold: _Uncompiled | None = None
         self._last: list[LogCall] | None = None
         self._do_syncs_vary = False
 
     @contextmanager
     def holding(self, calls: list[LogCall]) -> Iterator[None]:
-        """Collect in ``calls`` what is logged. The Trainer's metrics show it meanwhile, with this rank's own values."""
+        """Collect in ``calls`` what is logged. A new list begins a new attempt, and the last one is taken back."""
         module, results = self._trainer.lightning_module, self._trainer._results
-        hook, self._held = module._current_fx_name, calls
+        if calls is not self._attempt:
+            self._take_back()
+        hook, self._attempt = module._current_fx_name, calls
         with Patches() as patches:
             if results is not None:
                 # One object for the whole run, or torch.compile would compile anew for each.
                 self._hold = self._hold or _Uncompiled(results.log, self._hold_call)
                 patches.set(results, "log", self._hold)
-                patches.wrap(results, "metrics", self._with_held)
             patches.callback(setattr, module, "_current_fx_name", hook)  # Lightning does not restore it on an error.
             yield
 
@@ -69,30 +71,38 @@ class HeldLogs:
                 f"No example of this rank's batch fits, and {why}, so memguard cannot know what the other ranks are "
                 "waiting to sync. Stopping rather than risk a hang. Cut the examples shorter, or change the seed."
             )
-        self._held = []
-        for call in calls:
-            self._trainer._results.log(call.hook, call.name, call.value, **call.options)
+        if calls is self._attempt and not any(map(self._is_synced, calls)):
+            self._undo = None
+        else:  # All of them, since the order in which names were first logged is that of the epoch's collectives.
+            self._take_back()
+            for call in calls:
+                self._trainer._results.log(call.hook, call.name, call.value, **call.options)
+        self._attempt = []
 
-    def _hold_call(self, _: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
-        self._held.append(call := LogCall(hook, name, value, options))
-        trainer = self._trainer
-        if not trainer._results:  # Lightning does not ask an empty collection for its metrics.
-            shown = self._preview([call], on_step=True)
-            trainer.callback_metrics.update(shown["callback"])
-            trainer.logged_metrics.update(shown["log"])
-            trainer.progress_bar_metrics.update(shown["pbar"])
+    def _hold_call(self, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
+        results, connector = self._trainer._results, self._trainer._logger_connector
+        if self._undo is None:  # Shallow copies are enough: Lightning replaces its tensors, and never edits them.
+            self._undo = ExitStack()
+            shown = connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics
+            for table in (results, *map(vars, results.values()), *shown):
+                self._undo.callback(table.update, dict(table))
+                self._undo.callback(table.clear)
+        self._attempt.append(call := LogCall(hook, name, value, options))
+        if not self._is_synced(call):
+            log(hook, name, value, **options)
+        elif options.get("on_step"):  # This rank's own value stands in.
+            scratch = type(results)(training=results.training)
+            scratch.dataloader_idx = results.dataloader_idx
+            scratch.log(hook, name, value, **{**options, "sync_dist": False, "batch_size": 1})
+            results.update(scratch)
 
-    def _with_held(self, metrics: Callable[[bool], Any], on_step: bool) -> Any:
-        shown = self._preview(self._held, on_step=on_step)
-        return {kind: {**values, **shown[kind]} for kind, values in metrics(on_step).items()}
+    def _is_synced(self, call: LogCall) -> bool:
+        return bool(call.options.get("sync_dist")) and self._trainer.world_size > 1
 
-    def _preview(self, calls: list[LogCall], *, on_step: bool) -> Any:
-        results = self._trainer._results
-        scratch = type(results)(training=results.training)
-        for call in calls:
-            if call.options.get("on_step"):
-                scratch.log(call.hook, call.name, call.value, **{**call.options, "sync_dist": False, "batch_size": 1})
-        return scratch.metrics(on_step)
+    def _take_back(self) -> None:
+        undo, self._undo = self._undo, None
+        if undo is not None:
+            undo.close()
 
 
 def merge_logs(results: Sequence[Result]) -> list[LogCall]:
