@@ -20,6 +20,8 @@ class Options:
     memory_fraction: float
     limit_bytes: int | None
     on_oom: str
+    offload: str
+    max_offload_bytes: int | None
     on_unfit: str
     max_skipped_fraction: float
     loss_reduction: str | Callable[[Any], float]
@@ -40,7 +42,9 @@ def checked_options(
     *,
     memory_fraction: object = 0.85,
     memory_limit: object = None,
-    on_oom: object = "split",
+    on_oom: object = "auto",
+    offload: object = "auto",
+    max_offload_bytes: object = None,
     on_unfit: object = "skip",
     max_skipped_fraction: object = 0.05,
     loss_reduction: object = "auto",
@@ -63,7 +67,9 @@ def checked_options(
     return Options(
         memory_fraction=share("memory_fraction", memory_fraction),
         limit_bytes=None if memory_limit is None else parse_limit(memory_limit),
-        on_oom=choice("on_oom", on_oom, ("split", "raise")),
+        on_oom=choice("on_oom", on_oom, ("auto", "split", "raise")),
+        offload=offloading(offload),
+        max_offload_bytes=None if max_offload_bytes is None else size("max_offload_bytes", max_offload_bytes),
         on_unfit=choice("on_unfit", on_unfit, ("skip", "raise")),
         max_skipped_fraction=share("max_skipped_fraction", max_skipped_fraction, may_be_zero=True),
         loss_reduction=reduction(loss_reduction),
@@ -133,6 +139,11 @@ def reduction(value: object) -> str | Callable[[Any], float]:
     if callable(value) or (isinstance(value, str) and ("." in value or ":" in value)):
         return function("loss_reduction", value) or "auto"
     return choice("loss_reduction", value, REDUCTIONS, ", or a function that gives a micro-batch's weight")
+
+
+def offloading(value: object) -> str:
+    word = {"true": "auto", "false": "never", "no": "never"}.get(str(value).strip().lower(), value)
+    return "never" if word == "never" else choice("offload", word, ("auto", "always"), ", or False")
 
 
 def adoption(value: object) -> str:

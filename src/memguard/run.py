@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from memguard.execution.updates import UpdateWatcher
 from memguard.formats.versions import GUARD_STATE_VERSION
 from memguard.loop import Loop
 from memguard.memory.meter import Meter
+from memguard.memory.offload import Offloader
 from memguard.options import Options
 from memguard.patches import Patches
 from memguard.steering.channel import Arrival
@@ -52,6 +54,12 @@ class Run:
         self._skips = SkipCounter(options, ledger, notices)
         self._recorder = Recorder(loop, ledger, notices, lambda: size_of(self._static_tensors()))
         self._reporter = OOMReporter(loop, options, meter, self._splitter, ledger, notices, self._recorder.trends)
+        self._offloader = None
+        if options.offload != "never" and options.on_oom != "raise":
+            self._offloader = Offloader(
+                meter, loop.device, options.max_offload_bytes, partial(notices.notice, once=True)
+            )
+            self.patches.callback(self._offloader.release)
         self._stages: dict[str, Stage] = {}
         self._stage: Stage | None = None
         self.training = self._get_stage("train")
@@ -142,7 +150,8 @@ class Run:
         """Tell the user what became of the batch. It raises if too many examples have been skipped."""
         self._stop_clock(step)
         job, step.job = step.job, None
-        step.handler.close(job)
+        step.has_offloaded = self.training.offload.has_moved
+        step.handler.close(job, has_offloaded=step.has_offloaded)
         shape = step.facts.signature or (step.facts.info and step.facts.info.shape)
         self._ledger.count(shape.batch_size if shape else 0)
 
@@ -185,11 +194,13 @@ class Run:
 
     @contextmanager
     def explaining(self, step: Step) -> Iterator[None]:
-        """Dump and explain a memory error that the step does not recover from."""
+        """Around a step. A memory error that it does not recover from is dumped and explained."""
+        stage = self._stages[step.facts.stage]
         try:
-            yield
+            with stage.arming(step):
+                yield
         except Exception as error:
-            step.handler.explain(error, _TORN if self.updates.is_updating else self._stages[step.facts.stage].outcome)
+            step.handler.explain(error, _TORN if self.updates.is_updating else stage.outcome)
             raise
 
     def explain(self, error: Exception, outcome: str, phase: str, facts: BatchFacts | None = None) -> None:
@@ -279,7 +290,7 @@ class Run:
 
     def _get_stage(self, name: str) -> Stage:
         if name not in self._stages:
-            parts = self.meter, self._splitter, self._reporter, self._skips, self._ledger, self.notices
+            parts = self.meter, self._offloader, self._splitter, self._reporter, self._skips, self._ledger, self.notices
             self._stages[name] = Stage(name, self.loop, self._options, *parts)
         return self._stages[name]
 

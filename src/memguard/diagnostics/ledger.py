@@ -24,6 +24,8 @@ class Stats:
     examples: int = 0
     allocator_retries: int = 0
     plan_changes: int = 0
+    #: Batches that moved saved tensors to the host.
+    offloads: int = 0
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class StepRecord:
     shape: Signature | None = None
     real_frames: int = 0
     real_tokens: int = 0
+    #: The most that it kept on the host at once.
+    offloaded_bytes: int = 0
 
     @property
     def peak_allocated_bytes(self) -> int:

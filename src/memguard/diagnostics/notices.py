@@ -21,16 +21,27 @@ class Notices:
         self.step = 0
         self.log = RunLog(folder, rank, self._on_log_error, partial(self.best_effort, "logging"))
         self._counts = Counter[str]()
+        self._told: set[tuple[str, object]] = set()
 
     @property
     def who(self) -> str:
         """The start of a sentence about this rank."""
         return f"rank {self.rank} " if self.world_size > 1 else ""
 
-    def notice(self, kind: str, headline: str, *details: str, once: bool = False, by_all_ranks: bool = False) -> None:
+    def notice(
+        self,
+        kind: str,
+        headline: str,
+        *details: str,
+        once: bool = False,
+        once_for: object = None,
+        by_all_ranks: bool = False,
+    ) -> None:
         """Show and record. ``by_all_ranks`` is for what every rank finds alike, which only the first then shows."""
-        if once and self._counts[kind]:
+        if (once and self._counts[kind]) or (kind, once_for) in self._told:
             return
+        if once_for is not None:
+            self._told.add((kind, once_for))
         self.log.notice(kind, " ".join(filter(None, (headline, *details))), step=self.step)
         if by_all_ranks and self.rank > 0:
             self._counts[kind] += 1

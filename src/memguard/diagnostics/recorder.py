@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from statistics import mean
 
 import torch
 
@@ -15,6 +16,7 @@ from memguard.memory.meter import Stopwatch
 from memguard.units import GIB
 
 _MANY_SHAPES = 5
+_MANY_OFFLOADS, _OFFLOAD_WINDOW = 10, 100
 
 
 class Recorder:
@@ -28,6 +30,8 @@ class Recorder:
         self._untimed: deque[tuple[StepRecord, Stopwatch]] = deque()
         self._accumulated_examples = 0
         self._highest_share = 0.0
+        #: Whether each of the latest steps was offloaded, and its time.
+        self._latest: deque[tuple[bool, float]] = deque(maxlen=_OFFLOAD_WINDOW)
 
     def add(self, record: StepRecord, stopwatch: Stopwatch, *, is_resizing: bool) -> None:
         notices = self._notices
@@ -51,7 +55,9 @@ class Recorder:
 
     def _write(self, record: StepRecord, seconds: float | None) -> None:
         is_new_shape = None
-        if seconds is not None and record.signature is not None and not record.pieces:
+        if seconds is not None and record.count:
+            self._price_offloading(record, seconds)
+        if seconds is not None and record.signature is not None and not (record.pieces or record.offloaded_bytes):
             is_new_shape = self._ledger.add_time(record.signature, seconds)
             if record.count:  # The first step also loads kernels and makes the optimizer's state.
                 step_bytes = record.batch_peak_bytes - record.resting_bytes
@@ -67,8 +73,24 @@ class Recorder:
                 )
         is_record = record.share > self._highest_share
         self._highest_share = max(record.share, self._highest_share + 0.001 * is_record)
-        if is_logged(record.count) or record.ooms or is_record:
+        if is_logged(record.count) or record.ooms or record.offloaded_bytes or is_record:
             self._notices.log.step(record, seconds=seconds, is_new_shape=is_new_shape)
+
+    def _price_offloading(self, record: StepRecord, seconds: float) -> None:
+        self._latest.append((record.offloaded_bytes > 0, seconds))
+        if not record.offloaded_bytes:
+            return
+        slow, usual = ([s for is_slow, s in self._latest if is_slow is wanted] for wanted in (True, False))
+        if len(slow) >= _MANY_OFFLOADS:
+            others = f", against {mean(usual):.3g} s for the others" if usual else ""
+            self._notices.notice(
+                "many_offloads",
+                f"{len(slow)} of the last {len(self._latest)} steps were offloaded, and took {mean(slow):.3g} s "
+                f"each{others}.",
+                'Smaller batches are faster, and a memguard sampler finds them. So is on_oom="split" where a batch '
+                "can be split, at the price of an approximate gradient.",
+                once=True,
+            )
 
     def _log_metrics(self, record: StepRecord) -> None:
         loop, stats, shape = self._loop, self._ledger.stats, record.signature or record.shape
@@ -85,6 +107,7 @@ class Recorder:
             "effective_batch_size": examples * self._notices.world_size,
             "ooms": stats.ooms,
             "splits": stats.splits,
+            "offloads": stats.offloads,
             "skipped_examples": stats.skipped_examples,
             "plan_changes": stats.plan_changes,
         }

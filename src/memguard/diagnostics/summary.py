@@ -37,6 +37,7 @@ def print_summary(ledger: Ledger, buckets: Buckets | None, fraction: float, pace
         )
     headline = (
         f"{who and f'on {who}alone: '}{counted(stats.steps, 'step')}, {counted(stats.ooms, 'OOM')}, "
-        f"{counted(stats.splits, 'batch', 'batches')} split, {counted(stats.skipped_examples, 'example')} skipped."
+        f"{counted(stats.splits, 'batch', 'batches')} split, {f'{stats.offloads} offloaded, ' * bool(stats.offloads)}"
+        f"{counted(stats.skipped_examples, 'example')} skipped."
     )
     say(headline, *pace, level=logging.INFO, table=table)

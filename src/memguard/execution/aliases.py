@@ -1,7 +1,8 @@
-"""Training through stand-ins for the parameters, which DDP's reducer does not see."""
+"""Running backward through stand-ins for the parameters, which DDP's reducer does not see."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,17 +12,23 @@ from memguard.errors import MemGuardError
 
 
 @contextmanager
-def aliased(module: nn.Module, wanted: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+def aliased(
+    module: nn.Module, wanted: Sequence[nn.Parameter], on_gradient: Callable[[Tensor, Tensor], None] | None = None
+) -> Iterator[list[nn.Parameter]]:
     """Swap each trained parameter for one with the same storage but its own place in autograd.
 
-    Yields the stand-ins of ``wanted``, whose gradients go to the real parameters at the end. Others' are thrown away.
+    Yields the stand-ins of ``wanted``, whose gradients go to the real parameters at the end. The others'
+    are shown to ``on_gradient``, after their real parameter, and thrown away.
     """
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     aliases = {id(parameter): _alias(parameter) for parameter in trained}
     for parameter in wanted:
         aliases[id(parameter)].grad = parameter.grad
-    for key in aliases.keys() - set(map(id, wanted)):
-        aliases[key].register_post_accumulate_grad_hook(_drop_gradient)
+    kept = set(map(id, wanted))
+    for parameter in trained:
+        if id(parameter) not in kept:
+            show = on_gradient and partial(on_gradient, parameter)
+            aliases[id(parameter)].register_post_accumulate_grad_hook(partial(_drop_gradient, show))
     with ExitStack() as undo:
         for parameter in trained:
             undo.callback(parameter.register_hook(_refuse).remove)
@@ -56,7 +63,9 @@ def _swap(holder: Any, aliases: dict[int, nn.Parameter], on_exit: Callable[..., 
         on_exit(holder.__setitem__, key, value)
 
 
-def _drop_gradient(parameter: Tensor) -> None:
+def _drop_gradient(show: Callable[[Tensor], None] | None, parameter: Tensor) -> None:
+    if show is not None and parameter.grad is not None:
+        show(parameter.grad)
     parameter.grad = None
 
 

@@ -47,13 +47,11 @@ def without_trace(module: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def trial_run(module: nn.Module, *, as_evaluation: bool) -> Iterator[None]:
-    """Forward passes with no dropout, no graph, no compiling and no trace."""
+    """Forward passes with no dropout, no graph, no compiling and no trace in lists or counters."""
     modes = [(child, child.training) for child in module.modules() if as_evaluation or child is not module]
-    devices = list({parameter.device for parameter in module.parameters() if parameter.is_cuda})
     with (
         without_trace(module),
         torch.no_grad(),
-        torch.random.fork_rng(devices),
         torch.compiler.set_stance("force_eager"),
     ):
         for child, _ in modes:
@@ -63,6 +61,7 @@ def trial_run(module: nn.Module, *, as_evaluation: bool) -> Iterator[None]:
         finally:
             for child, training in modes:
                 child.training = training
+            torch.clear_autocast_cache()  # It may hold copies of the weights that have no graph.
 
 
 def graph_mark() -> int:

@@ -1,6 +1,7 @@
-"""Running one batch: whole if it fits, and otherwise by the first fallback that applies."""
+"""Running one batch as micro-batches, of which the whole batch is the case of one."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,10 +12,14 @@ from memguard.batches.signature import Signature
 from memguard.batches.tensors import copy_batch, tensors_in
 from memguard.diagnostics.notices import Notices, is_from_signal_handler
 from memguard.diagnostics.oom import ErrorKind, is_allocation_failure
-from memguard.errors import MemGuardError, UnknownLayoutError
+from memguard.errors import MemGuardError
 from memguard.execution.adapter import Result
+from memguard.execution.arming import OffloadPolicy
 from memguard.execution.attributes import graph_mark
+from memguard.execution.check import GradientCheck
+from memguard.execution.collectives import UNSEEN
 from memguard.execution.failures import Failure, examine, release
+from memguard.execution.fallbacks import HOLDS_COLLECTIVE, Fallbacks
 from memguard.execution.handler import OOMHandler
 from memguard.execution.job import Job
 from memguard.execution.microbatches import Microbatch, Splitter
@@ -25,13 +30,15 @@ from memguard.execution.probe import Probe
 from memguard.execution.reduction import Reduction
 from memguard.execution.rollback import Rollback
 from memguard.execution.sizer import MicrobatchSizer
-from memguard.execution.sync import COMMUNICATES, NoSync
-
-#: Changes how a job's micro-batch is run, and returns whether it applied. With no failure, one is predicted.
-Fallback = Callable[[Job, int, Failure | None, OOMHandler], bool]
+from memguard.execution.sync import NoSync
 
 _IN_A_GRAPH = "the batch comes out of trained layers, which its micro-batches could not train. Run those in the step."
 _NOT_COPIED = "memguard could not copy the batch or the model's buffers before the step."
+_EDITS_GRADIENTS = "the step clears or changes gradients itself, which would lose those of its other micro-batches."
+
+
+class _EditsGradientsError(Exception):
+    pass
 
 
 class StepExecutor:
@@ -46,17 +53,26 @@ class StepExecutor:
         splitter: Splitter,
         reduction: Reduction,
         sync: NoSync,
+        offload: OffloadPolicy,
         notices: Notices,
         *,
         trains: bool,
+        splits_first: bool,
     ) -> None:
-        self.rollback = Rollback(module, tracker.budget.gpu.capacity_bytes, with_lists=not trains)
+        self.rollback = rollback = Rollback(module, tracker.budget.gpu.capacity_bytes, trains=trains)
         self._module, self._tracker, self._splitter, self._reduction = module, tracker, splitter, reduction
-        self._sync, self._notices, self._trains = sync, notices, trains
+        self._sync, self._offload, self._notices, self._trains = sync, offload, notices, trains
+        self._collectives = collectives = sync.collectives
         self._sizer = MicrobatchSizer(tracker)
-        self._probe = Probe(module, splitter, sync, self.rollback, reduction)
-        self._fallbacks: list[Fallback] = [self._retry, self._split, self._skip]
-        self._has_met_graph = False
+        self._probe = Probe(module, splitter, collectives, rollback, reduction)
+        check = GradientCheck(
+            module, splitter, reduction, rollback, collectives, tracker.meter, sync.parameters, offload.room_for_trial
+        )
+        self._fallbacks = Fallbacks(
+            module, tracker, splitter, self._sizer, reduction, check if trains else None, offload, collectives,
+            splits_first=splits_first,
+        )  # fmt: skip
+        self._has_met_graph = self._edits_gradients = False
         self._graph_mark = 0
         #: The earlier batches whose gradients are being accumulated, and a copy of the gradients from before those.
         self._accumulated: list[Job] = []
@@ -65,20 +81,20 @@ class StepExecutor:
     def run(self, job: Job, handler: OOMHandler) -> None:
         """Leaves in ``job.results`` what each micro-batch gave."""
         with self._sync.step(has_backward=job.step.has_backward):
-            is_too_large = self._prepare(job)
-            failure = None
-            if not (is_too_large and self._fall_back(job, 0, None, handler)):
-                outcome = self._attempt(partial(self._run_whole, job), job.signature, is_whole=True)
+            if self._prepare(job):
+                self._fall_back(job, 0, None, handler)
+            # While the batch is whole and has added nothing to the gradients, it runs just as it would unguarded.
+            is_spoiled = False
+            while not job.is_split and not is_spoiled:
+                outcome = self._attempt_whole(job, handler)
                 if isinstance(outcome, Result):
                     job.results = [outcome]
-                    self._note_success(job, handler)
                     return
-                failure = outcome
-                self._tracker.note_copy()
-                self._fall_back(job, 0, failure, handler)
+                self._fall_back(job, 0, outcome, handler)
+                is_spoiled = outcome.phase == "backward"
             job.step.zero_grad()
             with self._sync.splitting(has_backward=job.step.has_backward), self.rollback.splitting():
-                self._run_microbatches(job, handler, is_spoiled=failure is not None and failure.phase == "backward")
+                self._run_microbatches(job, handler, is_spoiled=is_spoiled)
             job.is_mixed = bool(job.skipped) and self._sync.has_sent_gradients
 
     def start_accumulation(self, base_gradients: dict[Tensor, Tensor] | None) -> None:
@@ -95,37 +111,65 @@ class StepExecutor:
 
     def _prepare(self, job: Job) -> bool:
         """Take what running the batch again would need. Returns whether it is expected not to fit."""
+        if self._edits_gradients or self._collectives.were_seen_in_backward:
+            job.no_split = _EDITS_GRADIENTS if self._edits_gradients else HOLDS_COLLECTIVE
         with self._notices.best_effort("copying the model's buffers"):
             self._has_met_graph |= job.step.has_backward and any(tensor.grad_fn for tensor in tensors_in(job.batch))
             job.snapshot = self.rollback.take()
         with self._notices.best_effort("measuring"):
-            return job.signature is not None and self._sizer.expects_failure(job.signature)
+            signature = job.signature
+            is_worth_asking = signature is not None and (signature.batch_size > 1 or self._offload.is_on)
+            return signature is not None and is_worth_asking and self._sizer.expects_failure(signature)
         return False
 
     def _obstacle(self, job: Job | None) -> str | None:
-        if self._sync.has_collectives:
-            return COMMUNICATES
+        """Why the batch cannot be run again at all."""
+        if self._collectives.were_unseen:
+            return UNSEEN
         if self._has_met_graph:
             return _IN_A_GRAPH
         return job and (_NOT_COPIED if job.snapshot is None else job.obstacle)
 
-    def _note_success(self, job: Job, handler: OOMHandler) -> None:
-        if job.signature is not None:
+    # One attempt.
+
+    def _attempt_whole(self, job: Job, handler: OOMHandler) -> Result | Failure:
+        if not job.is_rerun:
+            # A second attempt cannot take back an edit of a parameter, or a collective of backward.
+            is_final = self.rollback.edited_parameter is not None or self._collectives.were_seen_in_backward
+            arming = self._offload.ahead(job.signature, can_retry=not (is_final or self._obstacle(job)))
+        else:
+            assert job.snapshot is not None
+            job.snapshot.restore()
+            job.step.zero_grad()
+            arming = self._arming(job.microbatches[0])
+        outcome = self._attempt(partial(self._run_whole, job), job.signature, arming, is_first=not job.is_rerun)
+        if isinstance(outcome, Failure):
+            self._tracker.note_copy()
+            return outcome
+        if job.is_rerun:
+            handler.on_success()
+        if job.signature is not None and not self._offload.has_moved:
             self._sizer.learn_from_success(job.signature)
         if obstacle := self._obstacle(None):
             handler.on_obstacle(None, obstacle)
-
-    # One attempt.
+        return outcome
 
     def _attempt(
-        self, run: Callable[[], Result], signature: Signature | None, *, is_whole: bool = False
+        self,
+        run: Callable[[], Result],
+        signature: Signature | None,
+        arming: AbstractContextManager[None],
+        *,
+        is_first: bool = False,
     ) -> Result | Failure:
         """A failure is returned, not handled here: inside ``except`` the failed graph is still alive."""
         with self._notices.best_effort("measuring"):
-            self._tracker.open_attempt(signature, is_whole=is_whole)
+            self._tracker.open_attempt(signature, is_whole=is_first)
         self._graph_mark = graph_mark()
+        # Comparing values waits for the device, but sees edits through .data too.
+        by_value = not is_first or self._tracker.steps.bit_count() == 1
         try:
-            with self.rollback.resetting_switches():
+            with self.rollback.resetting_switches(), self.rollback.watching_parameters(by_value=by_value), arming:
                 return run()
         except MemGuardError:
             raise
@@ -135,101 +179,186 @@ class StepExecutor:
                 raise
             return failure
 
+    def _arming(self, microbatch: Microbatch) -> AbstractContextManager[None]:
+        return self._offload.rescue() if microbatch.is_offloaded else nullcontext()
+
     def _run_whole(self, job: Job) -> Result:
-        batch, losses = job.batch, []
-        try:
-            job.batch = copy_batch(batch)  # The step may edit its batch.
-        except Exception as error:
-            if is_from_signal_handler(error) or examine(error, self._tracker):
-                raise
-            job.snapshot = None
+        losses: list[Tensor | None] = []
 
         def backward(loss: Tensor | None) -> None:
             if losses:
                 job.obstacle = "the step runs backward more than once."
-            with self._sync.expecting_collectives():
-                job.step.zero_grad()
-                self._tracker.phase = "backward"
+            job.step.zero_grad()
+            self._tracker.phase = "backward"
+            with self._collectives.expecting():
                 losses.append(self._sync.before_whole_backward(loss))
-            self._backward(job, losses[-1])
+            self._backward(job, losses[-1], may_send=True)
 
         try:
-            return self._run_step(job, batch, backward)
+            return self._run_step(job, job.whole.build() if job.whole else self._set_aside_copy(job), backward, True)
         except Exception:
             self._sync.note_failure(losses[-1] if losses else None)
             raise
         finally:
             losses.clear()
 
-    def _run_microbatch(self, job: Job, microbatch: Microbatch, weight: float) -> Result:
+    def _set_aside_copy(self, job: Job) -> Any:
+        """Returns the batch as it came. The job keeps a copy, since the step may edit its batch."""
+        batch = job.batch
+        try:
+            job.batch = copy_batch(batch)
+        except Exception as error:
+            if is_from_signal_handler(error) or examine(error, self._tracker):
+                raise
+            job.snapshot = None
+        return batch
+
+    def _run_microbatch(self, job: Job, microbatch: Microbatch, weight: float, *, is_earlier: bool) -> Result:
         batch = microbatch.build()
         signature = self._splitter.signature(batch) if microbatch.rows else None
         size_bytes = size_of(tensors_in(batch))
+        gradients = self._gradient_marks() if len(job.microbatches) > 1 and self._trains else None
 
         def backward(loss: Tensor | None) -> None:
+            if gradients is not None and gradients != self._gradient_marks():
+                raise _EditsGradientsError
             if loss is not None and weight:  # With no tokens its mean is NaN, and weighs nothing.
                 self._tracker.phase = "backward"
-                self._backward(job, loss * weight)
+                self._backward(job, loss * weight, may_send=not self._sync.is_reducing)
 
-        result = replace(self._run_step(job, batch, backward).detached(), rows=microbatch.rows)
-        if signature is not None:
+        may_send = not is_earlier and (len(job.microbatches) == 1 or not self._trains)
+        result = replace(self._run_step(job, batch, backward, may_send).detached(), rows=microbatch.rows)
+        if signature is not None and not microbatch.is_offloaded:
             with self._notices.best_effort("measuring"):
                 self._tracker.close_microbatch(signature, size_bytes)
                 self._sizer.learn_from_success(signature)
         return park(result, self._tracker.meter, self._tracker.budget.gpu.capacity_bytes) if job.is_split else result
 
-    def _run_step(self, job: Job, batch: Any, backward: Callable[[Tensor | None], None]) -> Result:
-        with self._sync.watching_collectives():
-            return job.step.run(batch, backward) if job.step.has_backward else job.step.forward(batch)
+    def _run_step(self, job: Job, batch: Any, backward: Callable[[Tensor | None], None], may_send: bool) -> Result:
+        with self._collectives.watching(job.sent, may_send=may_send):
+            result = job.step.run(batch, backward) if job.step.has_backward else job.step.forward(batch)
+        if self._collectives.was_refused:  # The step caught the error.
+            raise RuntimeError(HOLDS_COLLECTIVE)
+        return result
 
-    def _backward(self, job: Job, loss: Tensor | None) -> None:
+    def _backward(self, job: Job, loss: Tensor | None, *, may_send: bool) -> None:
         if loss is not None:
             scaled = job.step.before_backward(loss)
-            with self._sync.expecting_collectives():
+            with self._collectives.in_backward(may_send=may_send), self._sync.reducing():
                 job.step.backward(scaled)
 
-    # The micro-batches of a batch that did not fit.
+    def _gradient_marks(self) -> list[tuple[int, int] | None]:
+        gradients = (parameter.grad for parameter in self._sync.parameters())
+        return [None if gradient is None else (id(gradient), gradient._version) for gradient in gradients]
+
+    # A batch that did not fit.
+
+    def _fall_back(self, job: Job, index: int, failure: Failure | None, handler: OOMHandler) -> None:
+        """After a failure, a fallback applies or this raises. A batch only predicted to fail may have to be tried."""
+        if failure is not None:
+            self._learn_from(failure, job, job.microbatches[index] if job.is_rerun else None, handler)
+        if not (obstacle := self._obstacle(job)):
+            self._read(job)
+            self._keep_edited_parameters(job)
+            if self._fallbacks.apply(job, index, failure, handler):
+                return
+            obstacle = job.microbatches[index].unreadable or job.no_split
+        if failure is None:
+            job.whole, job.microbatches = None, []
+        handler.on_obstacle(failure, obstacle, is_host_full=self._offload.is_host_full)
+
+    def _learn_from(self, failure: Failure, job: Job, failed: Microbatch | None, handler: OOMHandler) -> None:
+        signature, was_offloaded = (failed.signature, failed.is_offloaded) if failed else (job.signature, False)
+        is_single = signature is not None and signature.batch_size == 1 and not (failed and failed.is_retry)
+        kept = (self._module, self._graph_mark) if self._trains else None
+        release(failure, self._tracker, kept, thoroughly=is_single and not was_offloaded)
+        if failed is not None and was_offloaded:
+            job.failed_offloaded.add(failed.rows)
+        if signature is not None:
+            with self._notices.best_effort("measuring"):
+                self._sizer.learn_from_failure(
+                    failure, signature, is_whole=not job.is_split, was_offloaded=was_offloaded
+                )
+        if failure.phase == "backward" and job.sent and self._collectives.has_comm_hook:
+            job.obstacle = "the step holds collectives, and those of its backward cannot be told from DDP's hook's."
+        handler.on_failure(failure, job.batch)
+
+    def _keep_edited_parameters(self, job: Job) -> None:
+        """Those that the batch's snapshot lacks are taken as they are now, so that no further attempt adds an edit."""
+        assert job.snapshot is not None
+        if (name := self.rollback.edited_parameter) is not None and name not in job.snapshot.parameters:
+            job.snapshot.parameters, job.edited_parameter = self.rollback.take(is_recovering=True).parameters, name
+
+    def _read(self, job: Job) -> None:
+        if job.whole is None:
+            with self._tracker.meter.unwatched():
+                job.whole = self._splitter.whole(job.batch)
+            job.microbatches = [job.whole]
 
     def _run_microbatches(self, job: Job, handler: OOMHandler, *, is_spoiled: bool) -> None:
         if self._trains:
-            self._find_reduction(job, handler)
+            self._find_reductions(job, handler)
         while not ((not is_spoiled or self._start_over(job, handler)) and self._run_in_turn(job, handler)):
-            is_spoiled = True
+            is_spoiled = job.step.has_backward
         # Evaluation needs the weights only now, and a step that gives no number is spared the extra runs.
         if not self._trains and any(self._probe.values_of(job, result) for result in job.results):
-            snapshot = self.rollback.take()
-            self._find_reduction(job, handler)
-            snapshot.restore()
+            self._find_reductions(job, handler)
             self._weigh_results(job)
 
-    def _run_in_turn(self, job: Job, handler: OOMHandler) -> bool:
-        """Returns False if the gradients are spoiled."""
+    def _run_in_turn(self, job: Job, handler: OOMHandler, *, is_earlier: bool = False) -> bool:
+        """Returns False if all has to start again."""
         assert job.snapshot is not None
         job.snapshot.restore()
-        job.results = []
+        job.results, job.must_restart = [], False
         weights = self._weights(job)
         while (index := len(job.results)) < len(job.microbatches):
-            microbatch, snapshot = job.microbatches[index], self.rollback.take()
-            run = partial(self._run_microbatch, job, microbatch, weights[index])
-            outcome = self._attempt(run, microbatch.signature)
-            self._sync.check_no_collectives()
-            if isinstance(outcome, Result) and (outcome.loss is not None or not self._trains or not microbatch.rows):
+            self._keep_edited_parameters(job)
+            job.snapshot.rewind()
+            microbatch, snapshot = job.microbatches[index], self.rollback.take(is_recovering=True)
+            run = partial(self._run_microbatch, job, microbatch, weights[index], is_earlier=is_earlier)
+            try:
+                outcome = self._attempt(run, microbatch.signature, self._arming(microbatch))
+            except Exception as error:
+                self._give_up_splitting(job, error, handler)
+                snapshot.restore()
+                return False
+            self._collectives.check_all_were_seen()
+            if isinstance(outcome, Result) and (outcome.loss is not None or not self._trains or not job.is_split):
                 job.results.append(outcome)
                 handler.on_success()
                 continue
             count = len(job.microbatches)
+            snapshot.restore()
             if isinstance(outcome, Failure):
                 self._fall_back(job, index, outcome, handler)
             else:
                 job.declined.append(job.microbatches.pop(index))
-            snapshot.restore()
             in_backward = isinstance(outcome, Failure) and outcome.phase == "backward"
             were_weights_wrong = index > 0 and len(job.microbatches) < count
-            if job.step.has_backward and (in_backward or were_weights_wrong):
+            if job.must_restart or (job.step.has_backward and (in_backward or were_weights_wrong)):
                 return False
             weights = self._weights(job)
         self._weigh_results(job)
         return True
+
+    def _give_up_splitting(self, job: Job, error: Exception, handler: OOMHandler) -> None:
+        """Call while ``error`` is being handled. The batch is then run whole and offloaded, or this raises."""
+        is_ours = isinstance(error, _EditsGradientsError) or self._collectives.was_refused
+        if isinstance(error, MemGuardError) or is_from_signal_handler(error) or not self._trains:
+            raise error
+        if len(job.microbatches) == 1 and is_ours:
+            raise MemGuardError(
+                "memguard cannot finish this batch: its backward holds collectives, whose order among DDP's own a "
+                'second attempt cannot keep. Pass offload="always", or lower memory_fraction.'
+            ) from error
+        if len(job.microbatches) == 1 or (not is_ours and examine(error, self._tracker) is not None):
+            raise error
+        self._edits_gradients |= isinstance(error, _EditsGradientsError)
+        raised = f"the step raised {error!r} on a micro-batch."
+        job.no_split = _EDITS_GRADIENTS if self._edits_gradients else HOLDS_COLLECTIVE if is_ours else raised
+        self._fallbacks.unsplit(job)
+        if not self._fallbacks.apply(job, 0, None, handler):
+            handler.stop_unsplit(job.no_split, None if is_ours else error, has_offloaded=bool(job.failed_offloaded))
 
     def _start_over(self, job: Job, handler: OOMHandler) -> bool:
         """Clear the gradients, and run the accumulation's earlier batches again as they ran before."""
@@ -250,19 +379,14 @@ class StepExecutor:
             assert earlier.snapshot is not None
             self._read(earlier)
             with earlier.snapshot.revisited():
-                if not self._run_in_turn(earlier, handler):
+                if not self._run_in_turn(earlier, handler, is_earlier=True):
                     return False
             earlier.results = []
         return True
 
-    def _read(self, job: Job) -> None:
-        if job.whole is None:
-            with self._tracker.meter.unwatched():
-                job.whole = self._splitter.whole(job.batch)
-            job.microbatches = [job.whole]
-
-    def _find_reduction(self, job: Job, handler: OOMHandler) -> None:
-        if job.is_split and (finding := self._probe.run(job)):
+    def _find_reductions(self, job: Job, handler: OOMHandler) -> None:
+        """Of the step's other values, and of its loss where the gradient check has not told."""
+        if len(job.microbatches) > 1 and not job.sent and (finding := self._probe.run(job)):
             handler.on_reduction(finding)
 
     def _weights(self, job: Job) -> list[float]:
@@ -279,73 +403,6 @@ class StepExecutor:
                 replace(result, weight=weights[i], value_weights={name: each[i] for name, each in others.items()})
                 for i, result in enumerate(job.results)
             ]
-
-    # The fallbacks, in their order.
-
-    def _fall_back(self, job: Job, index: int, failure: Failure | None, handler: OOMHandler) -> bool:
-        """After a failure this returns True or raises. A batch that was only predicted to fail may have to be tried."""
-        if failure is not None:
-            failed = job.microbatches[index] if job.is_rerun else None
-            signature = failed.signature if failed else job.signature
-            is_single = signature is not None and signature.batch_size == 1 and not (failed and failed.is_retry)
-            release(
-                failure, self._tracker, (self._module, self._graph_mark) if self._trains else None, thoroughly=is_single
-            )
-            if signature is not None:
-                with self._notices.best_effort("measuring"):
-                    self._sizer.learn_from_failure(failure, signature, is_whole=not job.is_split)
-            handler.on_failure(failure, job.batch)
-        if not (obstacle := self._obstacle(job)):
-            self._read(job)
-            if any(fallback(job, index, failure, handler) for fallback in self._fallbacks):
-                return True
-            obstacle = job.microbatches[index].unreadable
-        if failure is None:
-            job.whole, job.microbatches = None, []
-        handler.on_obstacle(failure, obstacle)
-        return False
-
-    def _retry(self, job: Job, index: int, failure: Failure | None, handler: OOMHandler) -> bool:
-        """Once, with the cache emptied: a library that failed to allocate on a GPU with room, or a single example."""
-        microbatch = job.microbatches[index]
-        if failure is None or microbatch.is_retry:
-            return False
-        if failure.kind is ErrorKind.PERHAPS_OOM or (failure.kind is ErrorKind.OOM and len(microbatch.rows) == 1):
-            job.microbatches[index] = replace(microbatch, is_retry=True)
-            return True
-        return False
-
-    def _split(self, job: Job, index: int, failure: Failure | None, handler: OOMHandler) -> bool:
-        """Divide the micro-batch, and with it the later ones that cost as much and so would fail too."""
-        first, *later = job.microbatches[index:]
-        if len(first.rows) < 2 or (failure is not None and failure.kind is ErrorKind.PERHAPS_OOM):
-            return False
-        cost, _ = self._sizer.limit(first.shape, has_failed=True)
-        try:
-            with self._tracker.meter.unwatched():
-                parts = self._divide(first, has_failed=failure is not None)
-                for part in later:
-                    is_doomed = len(part.rows) > 1 and cost(part.shape) >= 0.9 * cost(first.shape)
-                    parts += self._divide(part, has_failed=True) if is_doomed else [part]
-        except UnknownLayoutError as error:
-            job.microbatches[index] = replace(first, unreadable=str(error))
-            return False
-        job.microbatches[index:] = parts
-        return True
-
-    def _skip(self, job: Job, index: int, failure: Failure | None, handler: OOMHandler) -> bool:
-        if failure is None or failure.kind is ErrorKind.PERHAPS_OOM or len(job.microbatches[index].rows) != 1:
-            return False
-        job.skipped.append(job.microbatches.pop(index))
-        handler.on_unfit(failure, job.skipped[-1], job.batch)
-        return True
-
-    def _divide(self, microbatch: Microbatch, *, has_failed: bool) -> list[Microbatch]:
-        parts = self._splitter.divide(microbatch, *self._sizer.limit(microbatch.shape, has_failed=has_failed))
-        if not self._trains and len({len(part.rows) for part in parts}) == 1 and len(parts[-1].rows) > 1:
-            # Only micro-batches of different sizes show which of their outputs have a row for each example.
-            parts[-1:] = self._splitter.divide(parts[-1], lambda size: size.batch_size, len(parts[-1].rows) - 1)
-        return parts
 
 
 def _is_recoverable(failure: Failure) -> bool:

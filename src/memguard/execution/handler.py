@@ -1,5 +1,6 @@
 """Deciding, for one batch that does not fit, whether the run goes on, and what the user is told."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,20 +13,19 @@ from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind
 from memguard.diagnostics.outliers import is_ordinary, name_of
 from memguard.errors import MemGuardError
+from memguard.execution.check import Verdict
 from memguard.execution.failures import Failure, examine
 from memguard.execution.job import Job
 from memguard.execution.microbatches import Microbatch
 from memguard.execution.peaks import PeakTracker
+from memguard.execution.reduction import Reduction
 from memguard.execution.reporter import BatchFacts, OOMReporter, SavedDump
 from memguard.execution.skips import DoesNotFitError, SkipCounter
 from memguard.formats.causes import Diagnosis
 from memguard.formats.incident import Incident, PastStep
 from memguard.units import counted
 
-_NOT_EXACT = (
-    "in micro-batches, BatchNorm, dropout and losses that compare examples differ from the whole batch's.",
-    "Results also differ if the model does not mask padding, and the step's own counters and lists see every attempt.",
-)
+_HOST_FULL = "\nOffloading reached max_offload_bytes."
 _FATAL_OUTCOMES = {
     ErrorKind.DEVICE_FAULT: "Not tried again: a smaller batch would not help.",
     ErrorKind.PERHAPS_OOM: "Not tried again: the GPU was not full.",
@@ -92,15 +92,41 @@ class OOMHandler:
         if not skips.is_allowed:
             self._stop(failure, f'Stopped: {name} fails even alone, and on_unfit="raise".')
 
-    def on_obstacle(self, failure: Failure | None, reason: str | None) -> None:
+    def on_obstacle(self, failure: Failure | None, reason: str | None, *, is_host_full: bool = False) -> None:
         """No fallback applies. After a failure, this raises."""
-        if failure is not None:
-            self._give_up(f"Cannot split it: {reason}" if reason else "It failed again, on a GPU that was not full.")
-            raise failure.exception
-        stage = self._facts.stage
-        self._notices.notice(
-            f"{stage}_obstacle", *f"recovery is off in {stage} steps: {reason}".splitlines(), once=True
-        )
+        if failure is None:
+            if reason is not None:
+                stage = self._facts.stage
+                text = f"{stage} batches cannot be split: {reason}"
+                self._notices.notice(f"{stage}_obstacle", *text.splitlines(), once=True)
+            return
+        if failure.kind is ErrorKind.PERHAPS_OOM:
+            self._give_up("It failed again, on a GPU that was not full.")
+        else:
+            reason = reason or "a micro-batch may not be without tokens, or of one row under BatchNorm."
+            self._give_up(f"Cannot split it: {reason}{_HOST_FULL * is_host_full}")
+        raise failure.exception
+
+    def stop_unsplit(self, reason: str, cause: Exception | None, *, has_offloaded: bool) -> NoReturn:
+        """A split went wrong, and the batch cannot run whole either."""
+        offloading = "Offloading could not hold it" if has_offloaded else "Offloading is off"
+        outcome = f"Stopped: the batch does not fit whole, and cannot be split: {reason} {offloading}."
+        self._give_up(outcome)
+        raise DoesNotFitError(f"Out of memory. {outcome} Use smaller batches.") from cause
+
+    def on_verdict(self, verdict: Verdict, reduction: Reduction, *, may_offload: bool) -> None:
+        notices = self._notices
+        if verdict.has_passed and verdict.error is not None:
+            rounding = f"In 16 bits that cannot be checked closely: {verdict.measurement}." * verdict.is_rounded
+            if text := reduction.finding() or (rounding and "the gradient check passed."):
+                notices.notice(f"checked_{verdict.kind}", text, rounding, once=True)
+        elif not verdict.has_passed and may_offload and not verdict.has_collectives:
+            headline = f"a split would change this model's gradient: {_why(verdict)}."
+            notices.notice("check_failed", headline, "So a batch that does not fit is offloaded instead.", once=True)
+        if verdict.doubted_batches:
+            headline = "warning: the gradient check finds that the loss has changed."
+            detail = f"Batches that were split among the last {verdict.doubted_batches} may have approximate gradients."
+            notices.notice("check_changed", headline, detail)
 
     def on_reduction(self, finding: str) -> None:
         self._notices.notice(finding, finding, once=True)
@@ -118,14 +144,17 @@ class OOMHandler:
         if self.diagnosis.cause == "static":
             self._stop(failure, "Stopped.")
 
-    def close(self, job: Job | None) -> None:
+    def close(self, job: Job | None, *, has_offloaded: bool = False) -> None:
         """The batch has run."""
         facts, skipped = self._facts, self._skipped()
         if job is not None and job.is_rerun:
             self._ledger.stats.splits += job.is_split
-            self._tell_outcome(job)
+            self._tell_outcome(job, has_offloaded=has_offloaded)
         else:
             self._skips.streak = 0
+            if has_offloaded:
+                self._tell_ahead("offloaded", "Trained it whole, with saved tensors on the host.")
+        self._ledger.stats.offloads += has_offloaded
         self._skips.count_batch(facts.stage, facts.signature.batch_size if facts.signature else 0, skipped)
 
     def explain(self, error: Exception, outcome: str, phase: str | None = None) -> None:
@@ -148,18 +177,20 @@ class OOMHandler:
             self.on_failure(replace(failure, phase=phase or failure.phase), self._facts.batch, is_counted=is_counted)
         self._give_up(_FATAL_OUTCOMES.get(failure.kind, outcome))
 
-    def _tell_outcome(self, job: Job) -> None:
+    def _tell_outcome(self, job: Job, *, has_offloaded: bool) -> None:
         notices, is_training = self._notices, self._facts.stage == "train"
         verb, size = "Trained" if is_training else "Ran", sum(len(part.rows) for part in job.microbatches)
         which = "the other" if job.skipped or job.declined else "all"
         parts = counted(len(job.microbatches), "micro-batch", "micro-batches")
         outcome = f"{verb} {which} {size} in {parts}." * (size > 0) if job.is_split else f"{verb} it on a second try."
+        if has_offloaded:
+            outcome = f"{outcome if job.is_split else 'Trained it whole.'} Saved tensors were offloaded to the host."
         if declined := sum(len(part.rows) for part in job.declined):
             headline = f"{notices.who}the step returned None for micro-batches of a batch ({job.signature})."
             notices.notice("declined", headline, f"{counted(declined, 'example')} went untrained.")
         if self.incident is None:
-            headline = f"{notices.who}split a batch that would not have fitted ({job.signature})."
-            notices.notice("presplit", headline, f"{outcome} Later ones are only logged.", once=True)
+            if job.is_split or has_offloaded:
+                self._tell_ahead("split" if job.is_split else "offloaded", outcome)
         else:
             if rows := self.incident.failed_alone:
                 names = ", ".join(name_of(row, self.incident.examples[row]) for row in rows[:5])
@@ -167,8 +198,28 @@ class OOMHandler:
             if job.is_mixed:
                 outcome += " The gradients that had already gone to other ranks include what was skipped."
             self._tell(outcome.strip())
-        if is_training and job.is_split:
-            notices.notice("not_exact", *_NOT_EXACT, once=True)
+        self._tell_inexactness(job)
+
+    def _tell_ahead(self, verb: str, outcome: str) -> None:
+        headline = f"{self._notices.who}{verb} a batch that would not have fitted ({self._facts.signature})."
+        kind = "presplit" if verb == "split" else "offloaded"
+        self._notices.notice(kind, headline, f"{outcome} Later ones are only logged.", once=True)
+
+    def _tell_inexactness(self, job: Job) -> None:
+        notices, verdict, is_divided = self._notices, job.verdict, len(job.microbatches) > 1
+        if is_divided and verdict is not None and not verdict.has_passed:
+            # Again if the error is in another module, or of another order.
+            size = verdict.error and math.isfinite(verdict.error) and round(math.log(verdict.error, 4))
+            headline = f"warning: a split batch's gradient is approximate: {_why(verdict)}."
+            notices.notice("not_exact", headline, "Later ones are only counted.", once_for=(verdict.module, size))
+        if is_divided and job.sent:
+            headline = f"warning: a {self._facts.stage} step that holds collectives was split."
+            detail = "They were sent once, so what the step syncs between ranks lacks some of that batch's examples."
+            notices.notice("split_collectives", headline, detail, once=True)
+        if self.failures and job.edited_parameter is not None:
+            headline = f"warning: the step edits a parameter ({job.edited_parameter}), as did the attempt that failed."
+            detail = "That edit stays. From now on, steps that may not fit are offloaded ahead where that is on."
+            notices.notice("edited_parameter", headline, detail)
 
     def _skipped(self) -> list[Example]:
         return [self.incident.examples[row] for row in self.incident.failed_alone] if self.incident else []
@@ -212,3 +263,7 @@ class OOMHandler:
         wanted = microbatch.examples[0].frames, microbatch.examples[0].tokens
         rows = [row for row in (microbatch.rows[0], *range(len(lengths))) if row not in self.incident.failed_alone]
         return next((row for row in rows if row < len(lengths) and lengths[row] == wanted), None)
+
+
+def _why(verdict: Verdict) -> str:
+    return f"{verdict.reason}, and {verdict.measurement}" if verdict.reason else verdict.measurement

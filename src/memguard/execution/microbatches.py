@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from statistics import median_low
 from typing import Any
 
 from memguard.batches.layout import Reader
@@ -29,6 +30,7 @@ class Microbatch:
     unreadable: str | None = None
     #: It has failed once, and is tried again as it was.
     is_retry: bool = False
+    is_offloaded: bool = False
 
     @property
     def shape(self) -> Signature:
@@ -93,11 +95,29 @@ class Splitter:
             raise UnknownLayoutError("signature_fn counts other examples than memguard does. Give split_fn= too.")
         return tuple(Example(signature.frames, signature.tokens) for signature in map(self.signature, singles))
 
-    def divide(self, part: Microbatch, cost: Cost, limit: float) -> list[Microbatch]:
-        """Two or more micro-batches of like examples that each cost at most ``limit``, the costliest first."""
+    @property
+    def can_select(self) -> bool:
+        """Whether any rows can be taken together. A ``split_fn`` chooses them itself."""
+        return self.split_fn is None
+
+    def divide(
+        self, part: Microbatch, cost: Cost, limit: float, *, needs_tokens: bool = False, needs_pairs: bool = False
+    ) -> list[Microbatch]:
+        """Two or more micro-batches of like examples that each cost at most ``limit``, the costliest first.
+
+        If each needs some of the batch's tokens, or two rows, they may cost more, and there may be only one.
+        """
+        has_tokens = needs_tokens and any(example.tokens for example in part.examples)
+
+        def is_valid(examples: Sequence[Example]) -> bool:
+            return len(examples) > needs_pairs and (not has_tokens or any(example.tokens for example in examples))
+
         if self.split_fn is not None:
-            count = math.ceil(cost(part.shape) / max(limit, 1e-9))
-            parts = self._by_split_fn(part, min(max(count, 2), len(part.rows)))
+            count = min(max(math.ceil(cost(part.shape) / max(limit, 1e-9)), 2), len(part.rows))
+            while (
+                not all(is_valid(child.examples) for child in (parts := self._by_split_fn(part, count))) and count > 1
+            ):
+                count -= 1
             return sorted(parts, key=lambda child: -cost(replace(child.shape, batch_size=1)))
         costs = [cost(Signature(1, example.frames, example.tokens)) for example in part.examples]
         groups: list[list[int]] = []
@@ -114,7 +134,43 @@ class Splitter:
             groups[-1].append(index)
         if len(groups[-1]) == 1 and len(groups[-2]) > 2:  # BatchNorm refuses a single row, and squeeze() misreads it.
             groups[-1].append(groups[-2].pop())
+        _make_valid(groups, lambda group: is_valid([part.examples[index] for index in group]))
         return [self._select(part, group) for group in groups]
+
+    def sample(self, part: Microbatch, size: int) -> tuple[Microbatch, list[Microbatch]] | None:
+        """Up to ``size`` examples that differ as much as usual ones do, and the same in two parts."""
+        if self.split_fn is not None:
+            children = self._by_split_fn(part, -(-len(part.rows) // size))
+            together = max(children, key=lambda child: (1 < len(child.rows) <= size, len(set(child.examples))))
+            return (together, self._by_split_fn(together, 2)) if len(together.rows) > 1 else None
+        examples = part.examples
+        rows = [row for row, example in enumerate(examples) if example.tokens] or list(range(len(examples)))
+        frames, tokens = (median_low(getattr(examples[row], name) for row in rows) for name in ("frames", "tokens"))
+        usual = [row for row in rows if examples[row].frames <= 3 * frames and examples[row].tokens <= 3 * tokens]
+        rows = sorted(usual if len(usual) > 1 else rows, key=lambda row: (examples[row].tokens, examples[row].frames))
+        by_frames = sorted(rows, key=lambda row: examples[row].frames)
+        most_segments = max(rows, key=lambda row: examples[row].segments)
+        chosen = list(dict.fromkeys([rows[0], rows[-1], most_segments, by_frames[0], by_frames[-1], *rows]))[:size]
+        chosen.sort(key=rows.index)
+        if len(chosen) < 2:
+            return None
+        half = -(-len(chosen) // 2)
+        return self._select(part, chosen), [self._select(part, chosen[:half]), self._select(part, chosen[half:])]
+
+    def outlier(self, part: Microbatch, cost: Cost) -> Microbatch | None:
+        """The example that costs more than twice any other, if there is one."""
+        costs = [cost(Signature(1, example.frames, example.tokens)) for example in part.examples]
+        *_, second, first = sorted(costs)
+        return self._select(part, [costs.index(first)]) if self.can_select and first > 2 * second else None
+
+    def without(self, whole: Microbatch, left_out: Sequence[Microbatch]) -> list[Microbatch]:
+        """The rest of the batch as one micro-batch, if any is left."""
+        if not left_out:
+            return [whole]
+        if not self.can_select:
+            raise MemGuardError("memguard cannot run this batch without the examples that do not fit: split_fn cannot.")
+        rows = sorted(set(whole.rows).difference(*(part.rows for part in left_out)))
+        return [self._select(whole, rows)] if rows else []
 
     def singles(self, part: Microbatch) -> list[Microbatch]:
         if len(part.rows) == 1:
@@ -166,3 +222,19 @@ class Splitter:
                 "It must return two or more that together hold every example once."
             )
         return [child for child, child_size in zip(batches, sizes, strict=True) if child_size]
+
+
+def _make_valid(groups: list[list[int]], is_valid: Callable[[list[int]], bool]) -> None:
+    """A group that is not valid borrows a row from one that can spare it, or else joins its neighbour."""
+    while len(groups) > 1 and (group := next((group for group in groups if not is_valid(group)), None)) is not None:
+        offers = ((other, row) for other in reversed(groups) if other is not group for row in reversed(other))
+        loan = next(
+            ((o, row) for o, row in offers if is_valid([*group, row]) and is_valid([r for r in o if r != row])), None
+        )
+        if loan is not None:
+            loan[0].remove(loan[1])
+            group.append(loan[1])
+        else:
+            index = groups.index(group)
+            groups[index - 1 if index else 1] += group
+            del groups[index]

@@ -26,6 +26,8 @@ class PeakTracker:
         #: The highest peaks of the step's phases that succeeded, and whether the step is a usual one to learn from.
         self.batch_peak_bytes = self.optimizer_peak_bytes = self.peak_reserved_bytes = 0
         self.resting_bytes = self.retries = 0
+        #: The most that the step kept on the host at once.
+        self.offloaded_bytes = 0
         self.is_usual = False
         #: The whole batch, and any copy of it, which stay on the device while its micro-batches run.
         self.held_bytes = 0
@@ -44,7 +46,7 @@ class PeakTracker:
             self._mend_cache()
         self._opening = self._attempt_start = reading = self.meter.read()
         self.meter.reset_peak()
-        self._batch_bytes, self.phase = batch_bytes, "forward"
+        self._batch_bytes, self.offloaded_bytes, self.phase = batch_bytes, 0, "forward"
         self.batch_peak_bytes = self.optimizer_peak_bytes = self.peak_reserved_bytes = 0
         self.held_bytes = batch_bytes
         self.resting_bytes = self._resting(reading)
@@ -102,7 +104,9 @@ class PeakTracker:
         if not self.is_usual:  # The optimizer's state may be new, and the plan must not wait a step to hear of it.
             copy_bytes = self.held_bytes - self._batch_bytes
             self.budget.update(self.meter.gpu(reading.reserved_bytes), max(self._resting(reading) - copy_bytes, 0))
-        if is_whole:
+        if is_whole and self.offloaded_bytes and signature is not None:
+            self.model.observe(signature, self.batch_peak_bytes + self.offloaded_bytes, rough=True)
+        elif is_whole:
             self.budget.note_step(retried=self.retries > 0)
             self._is_mend_due = self.retries > 0 and self.steps >= self._may_mend_at
             if signature is not None:

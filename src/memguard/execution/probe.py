@@ -9,21 +9,21 @@ from torch import Tensor, nn
 from memguard.diagnostics.notices import is_from_signal_handler
 from memguard.execution.adapter import Result
 from memguard.execution.attributes import trial_run
+from memguard.execution.collectives import Collectives
 from memguard.execution.job import Job
 from memguard.execution.microbatches import Microbatch, Splitter
 from memguard.execution.outputs import scalars_in
 from memguard.execution.reduction import LOSS, Reduction, Sample, infer
 from memguard.execution.rollback import Rollback
-from memguard.execution.sync import NoSync
 
 _PAIRS, _MOST_TRIED = 3, 6
 
 
 class Probe:
     def __init__(
-        self, module: nn.Module, splitter: Splitter, sync: NoSync, rollback: Rollback, reduction: Reduction
+        self, module: nn.Module, splitter: Splitter, collectives: Collectives, rollback: Rollback, reduction: Reduction
     ) -> None:
-        self._module, self._splitter, self._sync = module, splitter, sync
+        self._module, self._splitter, self._collectives = module, splitter, collectives
         self._rollback, self._reduction = rollback, reduction
 
     def run(self, job: Job) -> str | None:
@@ -63,13 +63,15 @@ class Probe:
         return samples
 
     def _measure(self, job: Job, microbatch: Microbatch) -> dict[str, float]:
+        snapshot = self._rollback.take(is_recovering=True)
         try:
-            with self._sync.watching_collectives(), self._rollback.resetting_switches():
+            with self._collectives.watching([], may_send=False), self._rollback.resetting_switches():
                 result = job.step.forward(microbatch.build())
             values = {name: float(value) for name, value in self.values_of(job, result).items()}
         except Exception as error:  # It may not fit, or need a graph. A real fault shows again in the micro-batches.
             if is_from_signal_handler(error):
                 raise
             values = {}
-        self._sync.check_no_collectives()
+        snapshot.restore()
+        self._collectives.check_all_were_seen()
         return {name: value for name, value in values.items() if math.isfinite(value)}

@@ -60,9 +60,30 @@ class Reduction:
         self._probes_left = (
             _MOST_PROBES if self._is_auto or ((may_differ or reads_outputs) and setting != "mean") else 0
         )
-        self._is_sure = False
+        self._is_sure = self._is_checked = False
+        self.may_run_trials = setting != "mean"
         self._samples: dict[str, list[Sample]] = defaultdict(list)
         self._value_kinds: dict[str, str] = {}
+
+    @property
+    def may_count_tokens(self) -> bool:
+        """Whether a micro-batch without tokens may get no weight."""
+        return self._weigh_fn is not None or "token" in self._kind or (self._is_auto and not self._is_checked)
+
+    def candidates(self, whole: Microbatch, parts: Sequence[Microbatch]) -> dict[str, list[float]]:
+        """The parts' weights under each reduction that the setting leaves open, the likeliest first."""
+        if self._is_auto:
+            return {kind: _weights(kind, whole, parts) for kind in (*_MEANS, "sum")}
+        return {"your function" if self._weigh_fn else self._kind: self.weights(whole, parts, ())}
+
+    def adopt(self, kind: str) -> None:
+        """The gradient check has found it, and overrules what loss values suggest."""
+        if self._is_auto:
+            self._kind, self._is_checked = kind, True
+
+    def finding(self) -> str | None:
+        """For a notice, where the user did not say."""
+        return f'loss_reduction="auto" found that the loss is {_described(self._kind)}.' if self._is_auto else None
 
     def wants_probe(self, whole: Microbatch) -> bool:
         if not self._is_sure or not self._probes_left:
@@ -85,11 +106,13 @@ class Reduction:
         self._is_sure, self._probes_left = found.is_sure, self._probes_left - 1
         is_known = found.is_sure and (found.is_exact or self._weigh_fn is None)
         is_some_mean = self._kind == "sum" and found.miss < _NEAR  # Examples of one length cannot tell which.
+        if self._is_checked:
+            return None
         if self._is_auto or (self._may_differ and (is_known or is_some_mean)):
             self._kind, self._weigh_fn = found.kind, None
         if not self._is_auto:
             return None
-        what = f'{"a sum" if found.kind == "sum" else _MEANS[found.kind][1]} ("{found.kind}")'
+        what = _described(found.kind)
         if not found.is_sure:
             return (
                 'loss_reduction="auto" could not tell how the loss is reduced, and assumes "mean". '
@@ -122,6 +145,10 @@ class Reduction:
         if not 0 <= weight < math.inf:
             raise MemGuardError(f"loss_reduction returned {weight}. It must return a weight, such as a token count.")
         return weight
+
+
+def _described(kind: str) -> str:
+    return f'{"a sum" if kind == "sum" else _MEANS[kind][1]} ("{kind}")'
 
 
 def _weights(kind: str, whole: Microbatch, parts: Sequence[Microbatch]) -> list[float]:

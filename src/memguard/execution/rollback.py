@@ -1,9 +1,9 @@
-"""Taking back what a failed attempt did to buffers, metrics and settings."""
+"""Taking back what a failed attempt did to buffers, metrics, settings, parameters and random generators."""
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from memguard.execution.attributes import ListSizes, settings_of, without_trace
+from memguard.execution.generators import RandomSource, random_sources
 from memguard.execution.optimizer import size_of
 from memguard.patches import Patches
 from memguard.units import MIB
@@ -20,15 +21,18 @@ from memguard.units import MIB
 _SMALL_BYTES, _SMALL_SHARE = MIB, 0.005
 # What Metric.forward changes besides its states. A failure can strike between its setting and its resetting of these.
 _METRIC_FIELDS = ("_update_count", "_computed", "_forward_cache", "_to_sync", "_should_unsync", "_enable_grad")
+_METRIC_FIELDS += ("_is_synced", "_cache")  # type: ignore[assignment]
 
 Binding = tuple[nn.Module, str, Tensor]
 
 
 class Rollback:
-    """``with_lists`` also takes back what an attempt adds to the module's lists, as evaluation needs."""
+    """In evaluation it also takes back what an attempt adds to the module's lists."""
 
-    def __init__(self, module: nn.Module, capacity_bytes: int, *, with_lists: bool) -> None:
-        self._module, self._capacity_bytes, self._with_lists = module, capacity_bytes, with_lists
+    def __init__(self, module: nn.Module, capacity_bytes: int, *, trains: bool) -> None:
+        self._module, self._capacity_bytes, self._trains = module, capacity_bytes, trains
+        #: By name, the parameters that a step has been seen to edit, as an EMA teacher's update does.
+        self._edited: dict[str, Tensor] = {}
         self._changing: set[tuple[int, str]] = set()
         self._versions: dict[tuple[int, str], int] = {}
         #: Copies of the metrics' list states. They only grow, so that a step copies no more than what is new.
@@ -42,8 +46,32 @@ class Rollback:
         self._owners = [module for module in modules if module._buffers]
         self._metrics, self._collections = _torchmetrics(modules, "Metric"), _torchmetrics(modules, "MetricCollection")
         self._copies_all = size_of(buffer for _, _, buffer in self._bindings()) <= _SMALL_SHARE * self._capacity_bytes
+        parameters = dict(self._module.named_parameters())
+        self._parameters = parameters if self._trains else {}
+        self._sources = random_sources(modules, next((p.device for p in parameters.values()), torch.device("cpu")))
         switches = [(vars(m), name) for m in modules for name, value in vars(m).items() if _is_switch(name, value)]
         self._switch_tables, self._switch_names = [table for table, _ in switches], [name for _, name in switches]
+
+    @property
+    def edited_parameter(self) -> str | None:
+        return next(iter(self._edited), None)
+
+    @contextmanager
+    def watching_parameters(self, *, by_value: bool) -> Iterator[None]:
+        """Notice what the step edits, so that later snapshots hold it."""
+        parameters = (
+            {name: p for name, p in self._parameters.items() if not nn.parameter.is_lazy(p)}
+            if by_value
+            else self._parameters
+        )
+        mark = _norms if by_value else _versions
+        before = mark(parameters.values())
+        try:
+            yield
+        finally:
+            if before is not None and (after := mark(parameters.values())) is not None and after != before:
+                changes = zip(parameters.items(), before, after, strict=True)
+                self._edited.update(item for item, old, new in changes if old != new)
 
     def release(self) -> None:
         """Call when this stage ends, since the metrics may then drop their states."""
@@ -77,16 +105,22 @@ class Rollback:
     # Outside inference mode, or what is restored in a validation could not be updated in training.
     @torch.inference_mode(False)
     @torch.no_grad()
-    def take(self) -> "Snapshot":
+    def take(self, *, is_recovering: bool = False) -> "Snapshot":
+        """Edited parameters are copied at every step while they are small, and otherwise only in a recovery."""
         bindings = self._bindings()
         copied = [
             buffer
             for owner, name, buffer in bindings
             if self._copies_all or buffer.nbytes <= _SMALL_BYTES or self._changes((id(owner), name), buffer)
         ]
-        lists = ListSizes(self._module) if self._with_lists else None
+        lists = ListSizes(self._module) if not self._trains else None
         metrics = [(metric, self._metric_state(metric)) for metric in self._metrics]
-        return Snapshot(self._module, bindings, copied, metrics, lists)
+        is_small = size_of(self._edited.values()) <= max(_SMALL_BYTES, _SMALL_SHARE * self._capacity_bytes)
+        edited = self._edited if is_small or is_recovering else {}
+        parameters = {
+            name: (p, p.detach().to(p.device if is_small else "cpu", copy=True)) for name, p in edited.items()
+        }
+        return Snapshot(self._module, bindings, copied, metrics, lists, parameters, self._sources)
 
     @contextmanager
     def splitting(self) -> Iterator[None]:
@@ -138,7 +172,12 @@ class Snapshot:
         copied: list[Tensor],
         metrics: list[tuple[Any, dict[str, Any]]],
         lists: ListSizes | None,
+        parameters: dict[str, tuple[Tensor, Tensor]],
+        sources: list[RandomSource],
     ) -> None:
+        #: By name, edited parameters and their copies.
+        self.parameters = parameters
+        self._random_states = [(source, source.get_state()) for source in sources]
         groups = defaultdict(list)
         for buffer in copied:
             groups[buffer.dtype, buffer.device].append(buffer)
@@ -159,7 +198,20 @@ class Snapshot:
             yield
 
     @torch.no_grad()
+    def rewind(self) -> None:
+        """Before each micro-batch. They all make the choices that the whole batch would, and leave generators that
+        ranks share a seed for where one step would."""
+        for source, state in self._random_states:
+            if not source.is_noise:
+                source.set_state(state)
+        for parameter, value in self.parameters.values():
+            parameter.data.copy_(value)
+
+    @torch.no_grad()
     def restore(self) -> None:
+        self.rewind()
+        for source, state in self._random_states:
+            source.set_state(state)
         if self._lists is not None:
             self._lists.restore()
         for owner, name, buffer in self._bindings:
@@ -189,6 +241,24 @@ def _fresh(saved: Any) -> Any:
     if isinstance(saved, _Prefix):
         return saved.items[: saved.count]
     return saved.clone() if isinstance(saved, Tensor) else saved
+
+
+def _versions(parameters: Iterable[Tensor]) -> list[Any] | None:
+    """The counts of in-place edits, which have no public reader. None while a lazy layer has no parameters yet."""
+    with suppress(ValueError, RuntimeError):
+        return [parameter._version for parameter in parameters]
+    return None
+
+
+@torch.no_grad()
+def _norms(parameters: Iterable[Tensor]) -> list[Any] | None:
+    """None if they cannot be taken, as on a full GPU."""
+    with suppress(RuntimeError):
+        tensors = [p.detach() if p.is_floating_point() else p.new_zeros(1, dtype=torch.float) for p in parameters]
+        norms = [norm.float().to(tensors[0].device) for norm in torch._foreach_norm(tensors)]
+        values: list[Any] = torch.stack(norms).nan_to_num().tolist()
+        return values
+    return None
 
 
 def _torchmetrics(modules: list[nn.Module], class_name: str) -> list[Any]:

@@ -23,6 +23,7 @@ class _Failed:
     room_bytes: int
     #: A batch as large had fitted before, so once may be an accident, such as a neighbour's burst.
     is_doubtful: bool
+    was_offloaded: bool
 
 
 class MicrobatchSizer:
@@ -35,10 +36,8 @@ class MicrobatchSizer:
         self._index_limit = IndexLimit()
 
     def expects_failure(self, signature: Signature) -> bool:
-        """Whether trying this batch whole would only waste a step. One example is always tried."""
+        """Whether trying this batch whole would only waste a step."""
         tracker = self._tracker
-        if signature.batch_size == 1:
-            return False
         room_bytes = tracker.budget.hard_room_bytes
         if self._index_limit.has_failed(signature) or self._failures_within(signature, room_bytes):
             return True
@@ -46,11 +45,18 @@ class MicrobatchSizer:
         is_too_large = not is_guess and (tracker.predict(signature) or 0) - tracker.resting_bytes > room_bytes
         return is_too_large and not tracker.model.has_held(signature, room_bytes)
 
+    def has_failed_offloaded(self, signature: Signature) -> bool:
+        room_bytes = self._tracker.budget.hard_room_bytes
+        failures = self._failures_within(signature, room_bytes)
+        return self._index_limit.has_failed(signature) or any(failed.was_offloaded for failed in failures)
+
     def limit(self, signature: Signature, *, has_failed: bool) -> tuple[Cost, float]:
         """What micro-batches of ``signature`` cost, and the most that one may. They aim at the budget."""
         cost, limit = self._memory_limit(signature)
         failed = self._failures_within(signature, self._tracker.budget.hard_room_bytes - self._overhead_bytes)
-        limit = min([limit, *(cost(_half(shape)) for shape in [*failed, *[signature] * has_failed])])
+        limit = min(
+            [limit, *(cost(_half(shape)) for shape in [*(f.signature for f in failed), *[signature] * has_failed])]
+        )
         if (most_frames := self._index_limit.most_frames) is None:
             return cost, limit
         return lambda size: max(cost(size), limit * size.batch_size * size.frames / most_frames), limit
@@ -60,7 +66,9 @@ class MicrobatchSizer:
         for failed in [failed for failed in self._failed if signature.covers(failed.signature)]:
             self._failed.remove(failed)
 
-    def learn_from_failure(self, failure: Failure, signature: Signature, *, is_whole: bool) -> None:
+    def learn_from_failure(
+        self, failure: Failure, signature: Signature, *, is_whole: bool, was_offloaded: bool
+    ) -> None:
         """An OOM is a lower bound. A bound far past the GPU is cut back, or one wild request would bend the fit."""
         tracker = self._tracker
         if failure.kind is ErrorKind.INDEX_LIMIT:
@@ -68,20 +76,21 @@ class MicrobatchSizer:
         elif failure.kind is ErrorKind.OOM:
             overhead_bytes = 0 if is_whole else self._overhead_bytes
             needed_bytes = min(failure.memory.needed_bytes, int(1.5 * max(failure.memory.usable_bytes, 0)))
-            tracker.model.observe(signature, max(needed_bytes - overhead_bytes, 0), oom=True)
+            if not was_offloaded:
+                tracker.model.observe(signature, max(needed_bytes - overhead_bytes, 0), oom=True)
             earlier = [failed.signature for failed in self._failed if failed.step < tracker.steps]
             is_first = not any(signature.covers(shape) or shape.covers(signature) for shape in earlier)
             room_bytes = tracker.budget.hard_room_bytes - overhead_bytes
             is_doubtful = is_first and tracker.model.has_held(signature)
-            self._failed.append(_Failed(tracker.steps, signature, room_bytes, is_doubtful))
+            self._failed.append(_Failed(tracker.steps, signature, room_bytes, is_doubtful, was_offloaded))
 
     @property
     def _overhead_bytes(self) -> int:
         """A micro-batch runs beside the batch that it came from, and on top of the gradients of those before it."""
         return self._tracker.held_bytes + self._tracker.model.fixed_bytes
 
-    def _failures_within(self, signature: Signature, room_bytes: int) -> list[Signature]:
-        """The shapes, no larger than this one, that have failed with as much room."""
+    def _failures_within(self, signature: Signature, room_bytes: int) -> list[_Failed]:
+        """The failures of shapes no larger than this one, with as much room."""
         tracker = self._tracker
         if tracker.model.falls > self._falls:  # Steps need less than they did, so what failed may fit now.
             self._falls = tracker.model.falls
@@ -89,7 +98,7 @@ class MicrobatchSizer:
         while self._failed and tracker.steps - self._failed[0].step >= _FAILURE_STEPS:
             self._failed.popleft()
         return [
-            failed.signature
+            failed
             for failed in self._failed
             if signature.covers(failed.signature) and room_bytes < 1.02 * failed.room_bytes and not failed.is_doubtful
         ]

@@ -1,7 +1,7 @@
 """Guarding the steps of one stage: training, validation, testing or prediction."""
 
 from collections import deque
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind
 from memguard.errors import MemGuardError, UnknownLayoutError
 from memguard.execution.adapter import Result, StepAdapter
+from memguard.execution.arming import OffloadPolicy
 from memguard.execution.executor import StepExecutor
 from memguard.execution.handler import OOMHandler
 from memguard.execution.job import Job
@@ -27,10 +28,12 @@ from memguard.execution.sync import DDPSync, NoSync, reduced_by, sync_obstacle
 from memguard.formats.incident import PastStep
 from memguard.loop import Loop
 from memguard.memory.meter import Meter, Stopwatch
+from memguard.memory.offload import Offloader
 from memguard.options import Options
 
 # The budget answers these causes, or nothing should: they say nothing against the batch's bucket.
 _NOT_THE_BUCKET = ("outlier", "other_process", "outside_allocator", "leak", "fragmentation")
+_WITHOUT_LAYOUT = {False: "an OOM on such a batch ends the run", True: "such a batch can only be offloaded, not split"}
 
 
 @dataclass
@@ -49,7 +52,9 @@ class Step:
     #: How it went. A batch that ran whole has no micro-batches.
     microbatches: int = 0
     is_rerun: bool = False
+    is_split: bool = False
     has_skipped: bool = False
+    has_offloaded: bool = False
 
 
 class Stage:
@@ -61,6 +66,7 @@ class Stage:
         loop: Loop,
         options: Options,
         meter: Meter,
+        offloader: Offloader | None,
         splitter: Splitter,
         reporter: OOMReporter,
         skips: SkipCounter,
@@ -68,6 +74,9 @@ class Stage:
         notices: Notices,
     ) -> None:
         self.tracker = PeakTracker(meter, options.memory_fraction, loop.module if name == "train" else None)
+        self.offload = OffloadPolicy(
+            offloader if name == "train" else None, self.tracker, loop.model, is_always=options.offload == "always"
+        )
         #: None until ``prepare``, and where a step cannot be run again.
         self.executor: StepExecutor | None = None
         #: What the user is told when an OOM in this stage is not recovered.
@@ -83,6 +92,11 @@ class Stage:
         self._device_type = loop.device.type
         self._is_prepared = False
 
+    def obstacle(self) -> str | None:
+        """Why a step of this stage cannot be run again, if it cannot."""
+        loop = self._loop
+        return loop.obstacle(self._name) or sync_obstacle(loop.model, loop.ddp, trains=self._name == "train")
+
     def prepare(self, undo: ExitStack) -> None:
         """Call once the model is wrapped."""
         if self._is_prepared:
@@ -92,10 +106,18 @@ class Stage:
         if options.on_oom == "raise":
             self.outcome = 'Raising it, as on_oom="raise".'
             return
-        if obstacle := loop.obstacle(self._name) or sync_obstacle(loop.model, loop.ddp):
+        if obstacle := self.obstacle():
             self.outcome = f"Not recovered: {obstacle}."
+            if self.offload.is_on:
+                headline = f"steps that may not fit are offloaded ahead, since {obstacle}."
+                detail = 'An OOM that nothing foretells ends the run, unless offload="always".'
+                if options.offload != "always":
+                    self._notices.notice("offload_ahead", headline, detail, once=True, by_all_ranks=True)
+                return
             detail = "memguard still measures, plans and dumps, but an OOM ends the run."
-            self._notices.notice("recovery_off", f"recovery is off: {obstacle}.", detail, once=True, by_all_ranks=True)
+            where = "" if trains else f" in {self._name} steps"
+            headline = f"recovery is off{where}: {obstacle}."
+            self._notices.notice("recovery_off", headline, detail, once=True, by_all_ranks=True)
             return
         optimizers = loop.optimizers if trains else ()
         sync = NoSync(loop.module, optimizers)
@@ -105,7 +127,14 @@ class Stage:
         reduction = Reduction(options.loss_reduction, may_differ=not trains, reads_outputs=loop.reads_outputs)
         if self._name == "predict":  # Its outputs may lie along its inputs, as a generated text follows its prompt.
             splitter, reduction = replace(splitter, trims_start=False), Reduction("mean")
-        self.executor = StepExecutor(loop.module, self.tracker, splitter, reduction, sync, self._notices, trains=trains)
+        self.executor = StepExecutor(
+            loop.module, self.tracker, splitter, reduction, sync, self.offload, self._notices,
+            trains=trains, splits_first=options.on_oom == "split",
+        )  # fmt: skip
+
+    def arming(self, step: Step) -> AbstractContextManager[None]:
+        """Around all of a step. If it cannot be run again, offloading has to be armed before it."""
+        return nullcontext() if self.executor else self.offload.ahead(step.facts.signature, can_retry=False)
 
     def begin(self, facts: BatchFacts, host_batch: Any = None) -> Step:
         """Find the batch's signature and predict its peak. ``host_batch`` is the batch before it was moved."""
@@ -121,6 +150,7 @@ class Stage:
                 facts.signature = self.signature_of(host_batch if is_same else facts.batch)
         with self._notices.best_effort("measuring"):
             self.tracker.open_step(batch_bytes)
+            self.offload.begin_step()
             if self._name == "train":
                 step.predicted_bytes = self.tracker.predict(facts.signature)
                 step.stopwatch = self.tracker.meter.stopwatch()
@@ -131,7 +161,7 @@ class Stage:
             with self.tracker.meter.unwatched():
                 signature = self._splitter.signature(batch)
         except UnknownLayoutError as error:
-            detail = "Until then it measures and dumps, but an OOM on such a batch ends the run."
+            detail = f"Until then it measures and dumps, but {_WITHOUT_LAYOUT[self.offload.is_on]}."
             self._notices.notice("layout", *str(error).splitlines(), detail, once=True, by_all_ranks=True)
             return None
         return signature if signature.batch_size > 0 else None
@@ -144,7 +174,7 @@ class Stage:
             return result
         step.job = job = Job(step.facts.batch, step.facts.signature, adapter)
         self.executor.run(job, step.handler)
-        step.is_rerun, step.has_skipped = job.is_rerun, bool(job.skipped)
+        step.is_rerun, step.is_split, step.has_skipped = job.is_rerun, job.is_split, bool(job.skipped)
         step.microbatches = len(job.microbatches) * job.is_split
         adapter.publish_logs(job.results, is_split=job.is_split)
         results, job.results = job.results, []
@@ -155,16 +185,17 @@ class Stage:
         if step.handler.incident is not None and diagnosis is not None and diagnosis.cause == "fragmentation":
             memory = step.handler.incident.memory
             tracker.budget.note_fragmentation(memory.expected_bytes - memory.resting_bytes)
-        tracker.close_step(signature, is_whole=not step.is_rerun)
+        tracker.close_step(signature, is_whole=not step.is_rerun or (step.has_offloaded and not step.is_split))
+        self.offload.note_step(step.predicted_bytes)
         self._ledger.note_peaks(tracker.batch_peak_bytes, tracker.peak_reserved_bytes)
-        if signature is not None and not step.is_rerun:
+        if signature is not None and not (step.is_rerun or step.has_offloaded):
             self._history.append(PastStep(step.number, signature, tracker.resting_bytes, tracker.batch_peak_bytes))
 
     def bytes_needed(self, step: Step) -> int | None:
         """What the batch needs whole, above resting memory. None if this step says nothing about its bucket."""
         tracker, handler, signature = self.tracker, step.handler, step.facts.signature
-        if not step.is_rerun:
-            return tracker.batch_peak_bytes - tracker.resting_bytes
+        if not step.is_split and not handler.failures:
+            return tracker.batch_peak_bytes + tracker.offloaded_bytes - tracker.resting_bytes
         is_odd = handler.diagnosis is not None and handler.diagnosis.cause in _NOT_THE_BUCKET
         if signature is None or step.has_skipped or is_odd or set(handler.failures) - {ErrorKind.OOM}:
             return None
@@ -190,6 +221,7 @@ class Stage:
             retries=tracker.retries,
             ooms=len(step.handler.failures),
             pieces=step.microbatches,
+            offloaded_bytes=tracker.offloaded_bytes,
             bucket=info.bucket if info else None,
             shape=info.shape if info else None,
             real_frames=sum(info.frames) if info else 0,

@@ -6,11 +6,10 @@ attempts run between them. torch offers no public way to do so.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
@@ -18,44 +17,35 @@ from torch.optim import Optimizer
 
 from memguard.errors import MemGuardError
 from memguard.execution.aliases import Touch, aliased
+from memguard.execution.collectives import Collectives
 from memguard.patches import Patches
-from memguard.ranks import collective_count
-
-COMMUNICATES = "the step talks to other ranks in forward, so one rank cannot run it again."
 
 
 class NoSync:
     """A model that DDP does not wrap."""
 
-    def __init__(self, module: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
-        #: The step sends collectives of its own.
-        self.has_collectives = False
+    def __init__(self, module: nn.Module, optimizers: Sequence[Optimizer] = (), *, has_comm_hook: bool = False) -> None:
+        self.collectives = Collectives(has_comm_hook=has_comm_hook)
         self._module = module
         self._optimizers = optimizers
-        self._has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        self._collectives: list[int] = []
 
     @contextmanager
     def step(self, *, has_backward: bool) -> Iterator[None]:
         """Around all attempts at one batch."""
         yield
 
-    @contextmanager
-    def watching_collectives(self) -> Iterator[None]:
-        self._collectives = self._count_collectives()
-        try:
-            yield
-        finally:
-            self.has_collectives |= self._count_collectives() != self._collectives
+    def reducing(self) -> AbstractContextManager[None]:
+        """Around a backward, in which the strategy may send collectives of its own."""
+        return nullcontext()
 
-    @contextmanager
-    def expecting_collectives(self) -> Iterator[None]:
-        """Inside ``watching_collectives``, around what may send the strategy's own."""
-        yield
+    @property
+    def is_reducing(self) -> bool:
+        """Whether this batch's gradients go to the other ranks."""
+        return False
 
-    def check_no_collectives(self) -> None:
-        if self.has_collectives:
-            raise MemGuardError(f"memguard cannot run this batch in micro-batches: {COMMUNICATES}")
+    def parameters(self) -> list[Tensor]:
+        """All whose gradients a step may touch."""
+        return [*self._module.parameters(), *self._optimized()]
 
     def before_whole_backward(self, loss: Tensor | None) -> Tensor | None:
         return loss
@@ -73,7 +63,7 @@ class NoSync:
 
     def reset_gradients(self, base: dict[Tensor, Tensor]) -> None:
         """To the copies in ``base``, and the others to nothing."""
-        for parameter in (*self._module.parameters(), *self._optimized()):
+        for parameter in self.parameters():
             parameter.grad = None
             if parameter in base:
                 parameter.grad = base[parameter].clone()
@@ -85,9 +75,6 @@ class NoSync:
         """Parameters that an optimizer trains, but the module has not registered."""
         known = set(map(id, self._module.parameters()))
         return [parameter for parameter in self._optimized() if id(parameter) not in known]
-
-    def _count_collectives(self) -> list[int]:
-        return collective_count() if self._has_peers else []
 
 
 class DDPSync(NoSync):
@@ -102,7 +89,7 @@ class DDPSync(NoSync):
         *,
         trains: bool,
     ) -> None:
-        super().__init__(ddp.module, optimizers)
+        super().__init__(ddp.module, optimizers, has_comm_hook=bool(ddp._comm_hooks))
         self._ddp = ddp
         self._parameters = reduced
         #: The parameters that have had their gradient in this step's whole backward.
@@ -135,19 +122,18 @@ class DDPSync(NoSync):
             self._close_forward(None)
         self._last_ready = list(self._ready) or self._last_ready
 
-    @contextmanager
-    def expecting_collectives(self) -> Iterator[None]:
-        self.has_collectives |= self._count_collectives() != self._collectives
-        try:
-            yield
-        finally:
-            self._collectives = self._count_collectives()
+    def reducing(self) -> AbstractContextManager[None]:
+        return self.collectives.expecting()
+
+    @property
+    def is_reducing(self) -> bool:
+        return bool(self._ddp.require_backward_grad_sync)
 
     def _pre_forward(self, original: Callable[..., Any], *inputs: Any, **kwargs: Any) -> Any:
         ddp = self._ddp
         if not self._is_open:  # An evaluation that does not call DDP, as on one rank alone, must send nothing.
             self._is_open = True
-            with self.expecting_collectives():
+            with self.collectives.expecting():
                 original(None)
         if not ddp.device_ids or not (inputs or kwargs):
             return inputs, kwargs
@@ -232,7 +218,7 @@ def is_sharded(module: nn.Module) -> bool:
     return is_fsdp or any(hasattr(p, "to_local") or hasattr(p, "ds_id") for p in module.parameters())
 
 
-def sync_obstacle(module: nn.Module, ddp: DistributedDataParallel | None) -> str | None:
+def sync_obstacle(module: nn.Module, ddp: DistributedDataParallel | None, *, trains: bool = True) -> str | None:
     """Why one rank cannot run a step of this model again, if it cannot."""
     if is_sharded(module):
         return "the model is sharded, and one rank cannot repeat a step"
@@ -244,8 +230,12 @@ def sync_obstacle(module: nn.Module, ddp: DistributedDataParallel | None) -> str
         return "DDP's static_graph counts on the same backward in every step"
     if ddp.mixed_precision is not None or ddp._delay_all_reduce_params or ddp._use_python_reducer:
         return "DDP is set up to reduce gradients in a way that memguard has not been tested with"
-    if ddp.process_group.size() > 1 and any(isinstance(module, nn.SyncBatchNorm) for module in ddp.modules()):
-        return "SyncBatchNorm talks to other ranks in forward"
+    if (
+        trains
+        and ddp.process_group.size() > 1
+        and any(isinstance(module, nn.SyncBatchNorm) for module in ddp.modules())
+    ):
+        return "SyncBatchNorm talks to other ranks in forward and backward"
     if any(isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse for module in ddp.modules()):
         return "DDP reduces sparse gradients apart, in a way that memguard does not follow"
     return None

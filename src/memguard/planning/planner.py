@@ -30,7 +30,11 @@ class PlanUpdate:
 
 
 class Planner:
-    """Sizes each bucket to the budget. The model sets the sizes, and a bucket's own measurements overrule it."""
+    """Sizes each bucket to the budget. The model sets the sizes, and a bucket's own measurements overrule it.
+
+    With ``starts_small``, sizes grow to the user's ceiling rather than start from it. ``offload_bytes`` is what the
+    host can hold of an example that is too large for the GPU.
+    """
 
     def __init__(
         self,
@@ -40,6 +44,8 @@ class Planner:
         *,
         sets_aside: bool = True,
         can_split: Callable[[], bool] = lambda: False,
+        starts_small: bool = False,
+        offload_bytes: int = 0,
     ) -> None:
         self.buckets = buckets
         self.plan = plan
@@ -47,6 +53,7 @@ class Planner:
         #: Something happened that the plan should answer at once.
         self.is_urgent = False
         self.budget, self._sets_aside, self._can_split = budget, sets_aside, can_split
+        self._is_growing, self._offload_bytes = starts_small or not plan.ceiling.sets_batches, offload_bytes
         self._steps = 0
         self._index_limit = IndexLimit()
         self._recent = [deque[Observation](maxlen=12) for _ in range(len(buckets))]
@@ -95,7 +102,7 @@ class Planner:
         cost_bytes = np.maximum(self._usual_terms @ fit.slopes, 1 / COST_SCALE)
         largest_bytes = max(observation.step_bytes for observation in observations)
         room_bytes = self.budget.room_bytes
-        is_growing = not self.plan.ceiling.sets_batches
+        is_growing = self._is_growing
         if is_growing:
             room_bytes = min(room_bytes, 2 * largest_bytes)
         limit_bytes = np.array([self._limit_bytes(bucket, fit, room_bytes) for bucket in range(len(self.buckets))])
@@ -113,7 +120,9 @@ class Planner:
             reach_frames=reach_frames,
             slopes=np.array(fit.slopes) if leads else np.full(6, np.inf),
             reach_size=reach_size,
-            unfit_bytes=-(_UNFIT_FACTOR + fit.margin) * alone_bytes if is_trusted and alone_bytes > 0 else -np.inf,
+            unfit_bytes=-(_UNFIT_FACTOR + fit.margin) * (alone_bytes + self._offload_bytes)
+            if is_trusted and alone_bytes > 0
+            else -np.inf,
             margin=-fit.margin,
             measured_frames=-max(observation.signature.frames for observation in observations),
             measured_tokens=-max(observation.signature.tokens for observation in observations),
@@ -178,7 +187,7 @@ class Planner:
         own = list(self._recent[bucket])
         if bucket in self._failures and self._steps - self._failures[bucket][0] < _FAILURE_STEPS:
             own.append(self._failures[bucket][1])
-        if not own and self._steps < _YOUNG_STEPS and self.plan.ceiling.sets_batches:
+        if not own and self._steps < _YOUNG_STEPS and not self._is_growing:
             return np.inf  # Too early to take the user's batches away on a guess.
         limit_bytes = room_bytes / (1 + fit.margin) - fit.constant_bytes
         if usual := [observation for observation in own if not observation.rough]:

@@ -41,7 +41,7 @@ class Feed(Generic[T]):
         #: Draws that have not reached the guard yet, and examples that it has not heard were set apart.
         self.draws: deque[BatchInfo] = deque()
         self.set_aside: list[Example] = []
-        self.is_steered = False
+        self.is_steered = self.starts_small = False
         #: The last batch pads the epoch's last step with an example that another rank has too.
         self.is_repeat = False
         #: Set by the guard: where each new pass goes on from, and what spares reading up to there.
@@ -104,8 +104,9 @@ class Feed(Generic[T]):
             raise ValueError(f"{self.config.name} has rank={rank}, which must be below world_size={world_size}.")
         return world_size, rank
 
-    def steer(self) -> None:
-        """Come under a guard, from the opening plan."""
+    def steer(self, *, starts_small: bool = False) -> None:
+        """Come under a guard, from the opening plan. ``starts_small`` is for steps that could not be run again."""
+        self.starts_small = starts_small
         self.is_steered, self._stream, self.anchor = True, None, None
         if self._resume_at is None:
             self._plan = None
@@ -244,7 +245,7 @@ class Feed(Generic[T]):
         if config.frozen is not None:
             return replace(config.frozen, ceiling=config.frozen.ceiling.within(config.ceiling))
         plan = Plan.opening(self.buckets.edges, config.ceiling)
-        if config.ceiling.sets_batches:
+        if config.ceiling.sets_batches and not (self.is_steered and self.starts_small):
             return plan
         if self.is_steered:  # About one of the longest examples, or the like in short ones.
             reach_frames = (self.buckets.usual[-1][0],) * len(self.buckets)

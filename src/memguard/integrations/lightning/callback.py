@@ -26,7 +26,11 @@ class MemGuard(Callback):
         memory_fraction: The share of the GPU that everything on it should stay under. A target, not a hard cap.
         memory_limit: A hard cap that stands in for the GPU's capacity: a size such as ``"24GiB"``, or a GPU such as
             ``"v100-32gb"``. On a CPU it turns on the CPU meter.
-        on_oom: ``"split"`` dumps the batch and trains it in micro-batches. ``"raise"`` dumps it and raises.
+        on_oom: ``"auto"`` splits a batch if the gradient check passes, and otherwise offloads it. ``"split"`` splits
+            first, checked or not. ``"raise"`` dumps the batch and raises.
+        offload: When saved tensors may move to the host: ``"auto"`` in a retry, and ahead of risky steps that cannot
+            be retried; ``"always"`` in every step; ``False`` never.
+        max_offload_bytes: The most that they may hold there. By default, this rank's share of the free RAM.
         on_unfit: For an example that fails even alone: ``"skip"`` it and record its id, or ``"raise"``.
         max_skipped_fraction: The run stops when more than this share of its examples was skipped.
         loss_reduction: How the loss is reduced over a batch: ``"mean"``, ``"token_mean"``, ``"sum"``, or a function
@@ -50,7 +54,9 @@ class MemGuard(Callback):
         *,
         memory_fraction: float | str = 0.85,
         memory_limit: int | float | str | None = None,
-        on_oom: str = "split",
+        on_oom: str = "auto",
+        offload: str | bool = "auto",
+        max_offload_bytes: int | float | str | None = None,
         on_unfit: str = "skip",
         max_skipped_fraction: float | str = 0.05,
         loss_reduction: str | Callable[[Any], float] = "auto",

@@ -1,0 +1,47 @@
+"""The state of the random generators that a step may draw on."""
+
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+
+@dataclass(frozen=True)
+class RandomSource:
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], Any]
+    #: It makes the model's own noise, such as dropout's, of which each micro-batch needs other numbers.
+    is_noise: bool
+
+
+def random_sources(modules: Iterable[nn.Module], device: torch.device) -> list[RandomSource]:
+    """The global generators, and those that modules keep as attributes."""
+    sources = [
+        RandomSource(random.getstate, random.setstate, False),
+        RandomSource(np.random.get_state, np.random.set_state, False),
+        RandomSource(torch.get_rng_state, torch.set_rng_state, device.type == "cpu"),
+    ]
+    if device.type != "cpu":
+        backend = torch.get_device_module(device)
+        get_state, set_state = partial(backend.get_rng_state, device), partial(backend.set_rng_state, device=device)
+        sources.append(RandomSource(get_state, set_state, True))
+    owned = {id(value): value for module in modules for value in vars(module).values()}
+    return sources + [source for value in owned.values() if (source := _as_source(value))]
+
+
+def _as_source(value: object) -> RandomSource | None:
+    if isinstance(value, torch.Generator):
+        return RandomSource(value.get_state, value.set_state, True)
+    if isinstance(value, np.random.RandomState):
+        return RandomSource(value.get_state, value.set_state, False)
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return RandomSource(lambda: bits.state, partial(setattr, bits, "state"), False)
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return RandomSource(value.getstate, value.setstate, False)
+    return None
