@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from memguard import is_oom
 from memguard.memory.cpu import CpuMeter
@@ -56,3 +57,24 @@ def test_a_batch_counts_only_while_it_is_watched_and_the_hosts_work_not_at_all()
 )
 def test_finding_this_process_in_nvmls_list(processes, expected):
     assert own_share(processes, pid=7, reserved_bytes=500) == expected
+
+
+def test_it_follows_a_storage_that_is_resized_as_fsdp_does():
+    meter = CpuMeter(100 * KIB)
+    with meter.watching(()):
+        storage = floats(64).untyped_storage()
+        storage.resize_(0)
+        assert meter.read().allocated_bytes == 0
+        with pytest.raises(torch.OutOfMemoryError):
+            storage.resize_(101 * KIB)
+        assert storage.nbytes() == 0
+        storage.resize_(32 * KIB)
+    assert meter.read().allocated_bytes == 32 * KIB
+
+
+def test_it_counts_the_tensors_inside_a_subclass_such_as_dtensor():
+    meter, pair = CpuMeter(100 * KIB), TwoTensor(floats(8), floats(8))
+    meter.adopt([pair])
+    with meter.watching(()):
+        _doubled = pair * 2
+    assert meter.read().allocated_bytes == 32 * KIB

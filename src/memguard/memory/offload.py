@@ -8,7 +8,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hook
 from memguard.memory.host import HostBuffers, HostCopy
 from memguard.memory.meter import Meter
 from memguard.memory.operators import CAN_RETRY_BESIDE_COMPILE, RetryOperators, around_resize, retrying
+from memguard.patches import Patches
 from memguard.units import MIB
 
 # A storage under both of these is not worth a copy.
@@ -34,6 +35,8 @@ _COMPILED = (
     "Offloading cannot make room inside a region that torch.compile has compiled, only between regions. Compile each "
     "layer by itself rather than the whole model."
 )
+
+_OWN_PACK_HOOKS: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 #: CUDA's id of a stream, its device's index and its device's type. Empty on the CPU.
 _StreamId = tuple[int, ...]
@@ -155,6 +158,9 @@ class Offloader:
         except RuntimeError:
             self._notify("offload_hooks", _OTHER_HOOKS)
             return False
+        _OWN_PACK_HOOKS.add(pack)
+        if torch.__version__ >= "2.8":
+            stack.enter_context(Patches()).set(torch.autograd.graph, "disable_saved_tensors_hooks", _disable_hooks)
         return True
 
     def _disarm(self) -> None:
@@ -280,7 +286,7 @@ class Offloader:
     def _bring_back(self, storage: _Storage) -> None:
         assert storage.on_host is not None
         self._keep_under(storage.size_bytes)
-        with torch.cuda.stream(_stream(storage.stream)) if self._is_cuda else ExitStack():
+        with torch.cuda.stream(_stream(storage.stream)) if self._is_cuda else nullcontext():
             data = torch.empty(storage.size_bytes, dtype=torch.uint8, device=self._device)
         with _DisableTorchDispatch():
             with self._copying_on(storage.stream) as stream:
@@ -309,6 +315,22 @@ class Offloader:
         self._last_stream = stream
         with torch.cuda.stream(stream):
             yield stream
+
+
+def _disable_hooks(message: str) -> AbstractContextManager[None]:
+    """``torch.func.grad`` and its like refuse to run under any hooks, so ours come off while they do."""
+    return disable_saved_tensors_hooks(message) if torch.compiler.is_compiling() else _without_own_hooks(message)
+
+
+@contextmanager
+def _without_own_hooks(message: str) -> Iterator[None]:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    with ExitStack() as stack:
+        if hooks is not None and hooks[0] in _OWN_PACK_HOOKS:
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+        with disable_saved_tensors_hooks(message):
+            yield
 
 
 def _stream(stream_id: _StreamId) -> torch.cuda.Stream:
