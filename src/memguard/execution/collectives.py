@@ -1,4 +1,4 @@
-"""Letting one rank run a step again although it holds collectives: the second time, they return what they did the first."""
+"""Letting one rank run a step again although it holds collectives: they return what they did the first time."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -114,10 +114,10 @@ class Splitter:
 
         if self.split_fn is not None:
             count = min(max(math.ceil(cost(part.shape) / max(limit, 1e-9)), 2), len(part.rows))
-            while (
-                not all(is_valid(child.examples) for child in (parts := self._by_split_fn(part, count))) and count > 1
-            ):
+            parts = self._by_split_fn(part, count)
+            while count > 1 and not all(is_valid(child.examples) for child in parts):
                 count -= 1
+                parts = self._by_split_fn(part, count)
             return sorted(parts, key=lambda child: -cost(replace(child.shape, batch_size=1)))
         costs = [cost(Signature(1, example.frames, example.tokens)) for example in part.examples]
         groups: list[list[int]] = []

@@ -45,6 +45,8 @@ class SamplerChannel:
         skips: SkipCounter,
         patches: Patches,
         plan_file: Callable[[], PlanFile],
+        *,
+        starts_small: bool,
     ) -> None:
         self.site = site
         self.feed: Feed[Any] = site.sampler.feed
@@ -55,7 +57,7 @@ class SamplerChannel:
         self.is_fetching = False
 
         loader = site.loader
-        self.feed.steer()
+        self.feed.steer(starts_small=starts_small)
         patches.callback(self.feed.release)
         self.feed.is_training_pass = lambda: self.is_fetching
         collate_fn = CollateWithInfo(loader.collate_fn, site.sampler) if site.is_in_dataset else loader.collate_fn

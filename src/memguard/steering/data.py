@@ -139,7 +139,7 @@ class TrainingData:
         if ErrorKind.INDEX_LIMIT in failures:
             planner.observe_index_limit(info.shape)
         if (step_bytes := stage.bytes_needed(step)) is not None:
-            is_rough = step.is_rerun or not stage.tracker.is_usual
+            is_rough = step.is_rerun or step.has_offloaded or not stage.tracker.is_usual
             planner.observe(info.shape, step_bytes, rough=is_rough, oom=bool(failures))
 
     def replan(self, step: Step) -> None:
@@ -188,7 +188,10 @@ class TrainingData:
             # torchdata's StatefulDataLoader would skip to its own saved place as well.
             site.loader.next_iter_state = None
             patches.set(site.loader, "load_state_dict", Wrapped(site.loader.load_state_dict, lambda *_: None))
-        channel = SamplerChannel(site, loop, notices, self._skips, patches, self._get_plan_file)
+        starts_small = self._stage.obstacle() is not None
+        channel = SamplerChannel(
+            site, loop, notices, self._skips, patches, self._get_plan_file, starts_small=starts_small
+        )
         is_own, feed = saved_by == "loader", channel.feed
         resumes_data = options.resume_data and (not is_own or site.is_in_dataset or loop.sets_epoch)
         takes_plan = channel.begin(state and state["link"], resumes_data=resumes_data, is_own=is_own)
@@ -200,8 +203,9 @@ class TrainingData:
             feed.schedule(replace(feed.plan, unfit_bytes=UNLIMITED))
         budget = self._stage.tracker.budget
         planner = Planner(
-            feed.buckets, feed.plan, budget, sets_aside=options.set_aside, can_split=lambda: self._can_split
-        )
+            feed.buckets, feed.plan, budget, sets_aside=options.set_aside, can_split=lambda: self._can_split,
+            starts_small=starts_small, offload_bytes=self._stage.offload.capacity_bytes,
+        )  # fmt: skip
         if notices.world_size > 1 and self._group is None:
             self._group = RankGroup(loop.device)
             self._run_patches.callback(self._group.close)
