@@ -5,6 +5,7 @@ import logging
 import os
 import random
 from importlib import import_module
+from unittest import mock
 
 import torch
 from torch import nn
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from memguard import MemGuard
+from memguard.execution.sizer import MicrobatchSizer
 
 pl = import_module(os.environ.get("MEMGUARD_TEST_LIGHTNING", "pytorch_lightning"))
 for package in ("pytorch_lightning", "lightning.pytorch"):
@@ -160,6 +162,11 @@ def fit(folder, model, data, limit=ROOMY, guard=None, **options):
 def too_many(most, place, size=2**31):
     """A spike that only batches of more than ``most`` examples meet."""
     return lambda batch: (place, size) if len(batch["ids"]) > most else None
+
+
+def trying_every_batch():
+    """The guard does not try a shape that has failed. With this it does, so that a test can make each batch fail."""
+    return mock.patch.object(MicrobatchSizer, "expects_failure", lambda *_: False)
 
 
 def gradient_error(model, reference):

@@ -60,7 +60,7 @@ class Run:
                 meter, loop.device, options.max_offload_bytes, partial(notices.notice, once=True)
             )
             self.patches.callback(self._offloader.release)
-        self._stages: dict[str, Stage] = {}
+        self._stages: dict[tuple[str, int], Stage] = {}
         self._stage: Stage | None = None
         self.training = self._get_stage("train")
         self.data = TrainingData(loop, options, self.training, self._skips, ledger, notices, before_save)
@@ -181,7 +181,7 @@ class Run:
     # An evaluation step.
 
     def evaluate(self, facts: BatchFacts, adapter: StepAdapter, host_batch: Any = None) -> Result | None:
-        stage = self.stage(facts.stage)
+        stage = self.stage(facts.stage, facts.dataloader_idx or 0)
         step = stage.begin(facts, host_batch)
         with self.explaining(step):
             result = stage.execute(step, adapter)
@@ -195,7 +195,7 @@ class Run:
     @contextmanager
     def explaining(self, step: Step) -> Iterator[None]:
         """Around a step. A memory error that it does not recover from is dumped and explained."""
-        stage = self._stages[step.facts.stage]
+        stage = self._stages[step.facts.stage, step.facts.dataloader_idx or 0]
         try:
             with stage.arming(step):
                 yield
@@ -288,14 +288,15 @@ class Run:
             if step.stopwatch is not None:
                 step.stopwatch.stop()
 
-    def _get_stage(self, name: str) -> Stage:
-        if name not in self._stages:
+    def _get_stage(self, name: str, dataloader_idx: int = 0) -> Stage:
+        if (key := (name, dataloader_idx)) not in self._stages:
             parts = self.meter, self._offloader, self._splitter, self._reporter, self._skips, self._ledger, self.notices
-            self._stages[name] = Stage(name, self.loop, self._options, *parts)
-        return self._stages[name]
+            self._stages[key] = Stage(name, self.loop, self._options, *parts)
+        return self._stages[key]
 
-    def stage(self, name: str) -> Stage:
-        stage, previous = self._get_stage(name), self._stage
+    def stage(self, name: str, dataloader_idx: int = 0) -> Stage:
+        """Each DataLoader has its own, since the step may do other work for each."""
+        stage, previous = self._get_stage(name, dataloader_idx), self._stage
         if stage is not previous:
             self._stage = stage
             if previous is not None and previous.executor is not None:

@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from memguard import MemGuard, load_dump
 from tests.ranks import ddp, run_ranks
-from tests.toy import ROOMY, Spike, Toy, Utterances, collate, dumps, events, lengths, trainer
+from tests.toy import ROOMY, Spike, Toy, Utterances, collate, dumps, events, lengths, trainer, trying_every_batch
 
 BATCHES, SIZE = 6, 6
 
@@ -86,9 +87,10 @@ def train(rank, folder, case, *, guarded):
     if case.accelerator == "cuda":
         options = ddp(bucket_cap_mb=0.001, parallel_devices=[torch.device("cuda", 0)] * 2, **case.ddp)
         options |= {"accelerator": "cuda", "devices": "auto"}
-    trainer(
-        folder, *[guard] * guarded, **options, accumulate_grad_batches=case.accumulate, use_distributed_sampler=False
-    ).fit(model, DataLoader(Utterances(sizes), batch_sampler=batches, collate_fn=collate))
+    options |= {"accumulate_grad_batches": case.accumulate, "use_distributed_sampler": False}
+    data = DataLoader(Utterances(sizes), batch_sampler=batches, collate_fn=collate)
+    with trying_every_batch() if case.failures else nullcontext():
+        trainer(folder, *[guard] * guarded, **options).fit(model, data)
     return {"weights": weights_of(model), "logged": model.logged, "stats": guard.stats}
 
 
@@ -318,11 +320,11 @@ class HooksItself(Synced):
         (Case({(1, 2): "middle"}, model_class=Closed), "such as a closure"),
         (Case(model_class=NeedsInputGradient), "after the last gradient"),
         (Case(model_class=HooksItself), "inside DDP's all-reduce"),
-        (Case({(1, 2): "forward"}, model_class=Gathers), "talks to other ranks in forward"),
-        (Case({(1, 2): "forward"}, model_class=GathersInAHook), "talks to other ranks"),
-        (Case({(1, 0): "forward"}, model_class=GathersInAHook), "talks to other ranks"),
-        (Case({(1, 2): "forward"}, model_class=GathersInAGroup), "talks to other ranks"),
-        (Case({(1, 0): "forward"}, model_class=Gathers), "talks to other ranks in forward"),
+        (Case({(1, 2): "forward"}, model_class=Gathers), "holds a collective"),
+        (Case({(1, 0): "forward"}, model_class=Gathers), "holds a collective"),
+        (Case({(1, 2): "forward"}, model_class=GathersInAHook), "holds a collective"),
+        (Case({(1, 0): "forward"}, model_class=GathersInAHook), "holds a collective"),
+        (Case({(1, 2): "forward"}, model_class=GathersInAGroup), "holds a collective"),
         (Case({(1, 2): "middle"}, ddp={"static_graph": True}, model={"checkpointing": "reentrant"}), "static_graph"),
     ],
 )

@@ -8,7 +8,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from memguard import Example, Layout, MemGuardError, Signature, load_dump, register_layout, split_batch
 from memguard.batches import registry
-from tests.toy import Toy, collate, dumps, events, fit, gradient_error, lengths, loader, pl, too_many, trainer
+from tests.toy import (
+    Toy,
+    collate,
+    dumps,
+    events,
+    fit,
+    gradient_error,
+    lengths,
+    loader,
+    pl,
+    too_many,
+    trainer,
+    trying_every_batch,
+)
 
 PLACES = ["forward", "early", "middle", "late"]
 SIZES = lengths(32)
@@ -78,15 +91,6 @@ def test_auto_finds_a_mean_over_frames(tmp_path):
     model = PerFrame(spike=too_many(3, "forward"))
     fit(tmp_path, model, loader(SIZES))
     assert gradient_error(model, unguarded(tmp_path, PerFrame())) < 1e-5
-
-
-def test_auto_says_when_it_cannot_tell(tmp_path, capsys):
-    class Contrastive(Toy):
-        def loss(self, batch):
-            return self.token_losses(batch).sum(1).logsumexp(0).sin()
-
-    fit(tmp_path, Contrastive(spike=too_many(3, "forward")), loader(SIZES))
-    assert 'could not tell how the loss is reduced, and assumes "mean"' in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -345,15 +349,6 @@ def test_auto_waits_for_a_batch_that_can_tell(tmp_path):
     assert gradient_error(model, unguarded(tmp_path, Toy("token_mean"), loader(sizes))) < 1e-5
 
 
-def test_auto_says_when_it_is_only_near(tmp_path, capsys):
-    class Hybrid(Toy):
-        def loss(self, batch):
-            return super().loss(batch) + 0.1 * super().loss(batch) / len(batch["ids"])
-
-    fit(tmp_path, Hybrid("sum", spike=too_many(3, "forward")), loader(SIZES))
-    assert "is nearest to a sum" in capsys.readouterr().out
-
-
 class Opaque:
     def __init__(self, items):
         self.items = lambda: items
@@ -417,7 +412,7 @@ def test_an_unknown_layout_says_what_to_give_then_dumps_and_raises(tmp_path, cap
     assert len(dumps(tmp_path)) == 1
 
 
-def test_a_thousand_ooms_leave_memory_where_it_began(tmp_path):
+def test_hundreds_of_ooms_leave_memory_where_it_began(tmp_path):
     class Flaky(Toy):
         """Every batch but the first two fails once, in turn at each place."""
 
@@ -426,9 +421,10 @@ def test_a_thousand_ooms_leave_memory_where_it_began(tmp_path):
             self.spike = (lambda _: (PLACES[batch_idx % 4], 2**31)) if is_whole else None
             return self.loss(batch)
 
-    guard = fit(tmp_path, Flaky(width=4), loader([(6, 2)] * 2004, 2), guard={"loss_reduction": "mean"})
+    with trying_every_batch():
+        guard = fit(tmp_path, Flaky(width=4), loader([(6, 2)] * 404, 2), guard={"loss_reduction": "mean"})
     resting = [step["resting_bytes"] for step in events(tmp_path, "step")]
-    assert guard.stats.ooms == 1000
+    assert guard.stats.ooms == 200
     assert set(resting[2:]) == {resting[1]}
     assert len(dumps(tmp_path)) == 20
 

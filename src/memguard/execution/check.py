@@ -100,43 +100,51 @@ class GradientCheck:
 
     def verdict(self, job: Job, parts: Sequence[Microbatch], count: int) -> Verdict:
         """On running ``job`` as ``parts``. ``count`` is the number of batches so far."""
-        verdict, earlier_kind = self._last, self._last and self._last.kind
+        verdict = self._last
         if not self._reduction.may_run_trials:
             verdict = Verdict(True)
-        elif verdict is None or count >= self._due_at or self._is_open(verdict, job, parts):
-            self._last = verdict = self._measure(job)
-            self._due_at, self._gap = count + self._gap, min(2 * self._gap, _LONGEST_GAP)
-            if verdict.error is None:  # That may be this batch's fault.
-                self._last = None
-            elif verdict.kind is not None:
-                self._reduction.adopt(verdict.kind)
-            trusted_at, self._trusted_at = self._trusted_at, None
-            has_changed = verdict.error is not None and (not verdict.has_passed or earlier_kind not in verdict.rivals)
-            if trusted_at is not None and has_changed:
-                verdict = replace(verdict, doubted_batches=count - trusted_at)
+        elif verdict is None or count >= self._due_at or self._rival(verdict, job, parts):
+            verdict = self._renew(job, parts, count)
         elif verdict.has_passed and self._trusted_at is None:
             self._trusted_at = count
+        if rival := self._rival(verdict, job, parts):
+            return replace(verdict, has_passed=False, reason=f'no sample tells "{verdict.kind}" from "{rival}"')
         if (name := batch_norm_in(self._module)) is not None:
             return replace(verdict, has_passed=False, reason=f"BatchNorm ({name}) takes each micro-batch for a batch")
         if (name := self._rollback.edited_parameter) is not None:
             return replace(verdict, has_passed=False, reason=f"the step edits a parameter ({name})")
         return verdict
 
-    def _is_open(self, verdict: Verdict, job: Job, parts: Sequence[Microbatch]) -> bool:
-        """Whether weightings that the last sample could not tell apart differ on this batch."""
-        assert job.whole is not None
-        if not verdict.has_passed or verdict.error is None:
-            return False
-        weightings = self._reduction.candidates(job.whole, parts)
-        best = weightings[verdict.kind or ""]
-        return any(_differ(best, weightings[rival], max(verdict.error, 1e-5)) for rival in verdict.rivals)
+    def _renew(self, job: Job, parts: Sequence[Microbatch], count: int) -> Verdict:
+        earlier = self._last
+        verdict = _narrowed(self._measure(job, has_outliers=False), earlier)
+        if self._rival(verdict, job, parts) and (wider := self._measure(job, has_outliers=True)).error is not None:
+            verdict = _narrowed(wider, verdict)
+        self._due_at, self._gap = count + self._gap, min(2 * self._gap, _LONGEST_GAP)
+        self._last = None if verdict.error is None else verdict  # That may be this batch's fault.
+        if verdict.kind is not None:
+            self._reduction.adopt(verdict.kind)
+        trusted_at, self._trusted_at = self._trusted_at, None
+        if trusted_at is None or earlier is None or verdict.error is None:
+            return verdict
+        has_changed = not verdict.has_passed or earlier.kind not in verdict.rivals
+        return replace(verdict, doubted_batches=(count - trusted_at) * has_changed)
 
-    def _measure(self, job: Job) -> Verdict:
+    def _rival(self, verdict: Verdict, job: Job, parts: Sequence[Microbatch]) -> str | None:
+        """A weighting that the samples could not tell from the best, and that differs from it on this batch."""
+        assert job.whole is not None
+        if not verdict.has_passed or verdict.kind is None or len(verdict.rivals) < 2:
+            return None
+        weightings = self._reduction.candidates(job.whole, parts)
+        tolerance = _ROUNDED_TOLERANCE if verdict.is_rounded else TOLERANCE / 10
+        return next((k for k in verdict.rivals if _differ(weightings[verdict.kind], weightings[k], tolerance)), None)
+
+    def _measure(self, job: Job, *, has_outliers: bool) -> Verdict:
         assert job.whole is not None
         problem, tried = "the batch has too few examples", set()
         for size in _SAMPLE_SIZES:
             with self._meter.unwatched():
-                sample = self._splitter.sample(job.whole, size)
+                sample = self._splitter.sample(job.whole, size, has_outliers=has_outliers)
             if sample is None or sample[0].rows in tried:
                 continue
             tried.add(sample[0].rows)
@@ -247,6 +255,15 @@ class GradientCheck:
                     zeros = partial(torch.zeros, size if size <= _WHOLE_ELEMENTS else _PROJECTIONS)
                     by_module[name.rpartition(".")[0]].append(projected[name].cpu() if name in projected else zeros())
             return {name: torch.cat(values).double() for name, values in by_module.items()}
+
+
+def _narrowed(verdict: Verdict, earlier: Verdict | None) -> Verdict:
+    """A sample that cannot tell two weightings apart leaves standing what an earlier one showed."""
+    if earlier is None or not (earlier.has_passed and verdict.has_passed):
+        return verdict
+    if not (rivals := tuple(kind for kind in verdict.rivals if kind in earlier.rivals)):
+        return verdict
+    return replace(verdict, kind=verdict.kind if verdict.kind in rivals else rivals[0], rivals=rivals)
 
 
 def _is_batch_norm(module: nn.Module) -> bool:

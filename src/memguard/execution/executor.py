@@ -386,7 +386,7 @@ class StepExecutor:
 
     def _find_reductions(self, job: Job, handler: OOMHandler) -> None:
         """Of the step's other values, and of its loss where the gradient check has not told."""
-        if len(job.microbatches) > 1 and not job.sent and (finding := self._probe.run(job)):
+        if len(job.microbatches) > 1 and (finding := self._probe.run(job)):
             handler.on_reduction(finding)
 
     def _weights(self, job: Job) -> list[float]:

@@ -137,7 +137,7 @@ class Splitter:
         _make_valid(groups, lambda group: is_valid([part.examples[index] for index in group]))
         return [self._select(part, group) for group in groups]
 
-    def sample(self, part: Microbatch, size: int) -> tuple[Microbatch, list[Microbatch]] | None:
+    def sample(self, part: Microbatch, size: int, *, has_outliers: bool) -> tuple[Microbatch, list[Microbatch]] | None:
         """Up to ``size`` examples that differ as much as usual ones do, and the same in two parts."""
         if self.split_fn is not None:
             children = self._by_split_fn(part, -(-len(part.rows) // size))
@@ -147,7 +147,8 @@ class Splitter:
         rows = [row for row, example in enumerate(examples) if example.tokens] or list(range(len(examples)))
         frames, tokens = (median_low(getattr(examples[row], name) for row in rows) for name in ("frames", "tokens"))
         usual = [row for row in rows if examples[row].frames <= 3 * frames and examples[row].tokens <= 3 * tokens]
-        rows = sorted(usual if len(usual) > 1 else rows, key=lambda row: (examples[row].tokens, examples[row].frames))
+        rows = usual if len(usual) > 1 and not has_outliers else rows
+        rows.sort(key=lambda row: (examples[row].tokens, examples[row].frames))
         by_frames = sorted(rows, key=lambda row: examples[row].frames)
         most_segments = max(rows, key=lambda row: examples[row].segments)
         chosen = list(dict.fromkeys([rows[0], rows[-1], most_segments, by_frames[0], by_frames[-1], *rows]))[:size]

@@ -65,7 +65,7 @@ class Probe:
     def _measure(self, job: Job, microbatch: Microbatch) -> dict[str, float]:
         snapshot = self._rollback.take(is_recovering=True)
         try:
-            with self._collectives.watching([], may_send=False), self._rollback.resetting_switches():
+            with self._collectives.watching(job.sent, may_send=False), self._rollback.resetting_switches():
                 result = job.step.forward(microbatch.build())
             values = {name: float(value) for name, value in self.values_of(job, result).items()}
         except Exception as error:  # It may not fit, or need a graph. A real fault shows again in the micro-batches.

@@ -12,6 +12,8 @@ from memguard.memory.budget import IndexLimit
 from memguard.memory.model import Fit
 
 _FAILURE_STEPS = 1000  # How long a signature that failed is split without being tried.
+# The same, for its first few failures, if a batch as large has fitted before. They may be accidents.
+_DOUBTED_STEPS = (0, 16, 64, 256)
 _GUESS = Fit(slopes=(0.0, 1.0, 0.0, 0.0, 0.02, 0.0))
 
 
@@ -21,8 +23,7 @@ class _Failed:
     signature: Signature
     #: The room that the attempt had. A micro-batch has less than a whole batch.
     room_bytes: int
-    #: A batch as large had fitted before, so once may be an accident, such as a neighbour's burst.
-    is_doubtful: bool
+    until_step: int
     was_offloaded: bool
 
 
@@ -79,10 +80,11 @@ class MicrobatchSizer:
             if not was_offloaded:
                 tracker.model.observe(signature, max(needed_bytes - overhead_bytes, 0), oom=True)
             earlier = [failed.signature for failed in self._failed if failed.step < tracker.steps]
-            is_first = not any(signature.covers(shape) or shape.covers(signature) for shape in earlier)
+            repeats = sum(signature.covers(shape) or shape.covers(signature) for shape in earlier)
+            is_doubted = repeats < len(_DOUBTED_STEPS) and tracker.model.has_held(signature)
+            until_step = tracker.steps + (_DOUBTED_STEPS[repeats] if is_doubted else _FAILURE_STEPS)
             room_bytes = tracker.budget.hard_room_bytes - overhead_bytes
-            is_doubtful = is_first and tracker.model.has_held(signature)
-            self._failed.append(_Failed(tracker.steps, signature, room_bytes, is_doubtful, was_offloaded))
+            self._failed.append(_Failed(tracker.steps, signature, room_bytes, until_step, was_offloaded))
 
     @property
     def _overhead_bytes(self) -> int:
@@ -100,7 +102,9 @@ class MicrobatchSizer:
         return [
             failed
             for failed in self._failed
-            if signature.covers(failed.signature) and room_bytes < 1.02 * failed.room_bytes and not failed.is_doubtful
+            if signature.covers(failed.signature)
+            and room_bytes < 1.02 * failed.room_bytes
+            and tracker.steps < failed.until_step
         ]
 
     def _memory_limit(self, signature: Signature) -> tuple[Cost, float]:

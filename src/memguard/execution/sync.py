@@ -220,6 +220,8 @@ def is_sharded(module: nn.Module) -> bool:
 
 def sync_obstacle(module: nn.Module, ddp: DistributedDataParallel | None, *, trains: bool = True) -> str | None:
     """Why one rank cannot run a step of this model again, if it cannot."""
+    if any(type(child).__name__ == "DeepSpeedEngine" for child in module.modules()):
+        return "DeepSpeed keeps the gradients itself, and one rank cannot repeat a step"
     if is_sharded(module):
         return "the model is sharded, and one rank cannot repeat a step"
     if any(isinstance(child, DistributedDataParallel) and child is not ddp for child in module.modules()):
