@@ -19,6 +19,7 @@ from memguard.diagnostics.oom import is_oom
 from memguard.execution.aliases import aliased
 from memguard.execution.attributes import without_trace
 from memguard.execution.collectives import Collectives
+from memguard.execution.failures import drop_traceback
 from memguard.execution.job import Job
 from memguard.execution.microbatches import Microbatch, Splitter
 from memguard.execution.reduction import Reduction
@@ -155,6 +156,7 @@ class GradientCheck:
                     if is_from_signal_handler(error):
                         raise
                     problem, is_too_large = f"a trial run raised {type(error).__name__}", is_oom(error)
+                    drop_traceback(error)
                 self._collectives.check_all_were_seen()
                 if self._collectives.was_refused:
                     return Verdict(False, "the step holds a collective", has_collectives=True)

@@ -63,6 +63,15 @@ def examine(exception: Exception, tracker: PeakTracker, signature: Signature | N
     return Failure(exception, kind, tracker.phase, record, memory, reading.peak_reserved_bytes)
 
 
+def drop_traceback(exception: BaseException) -> None:
+    """Its frames hold the attempt's tensors, in cycles that only the garbage collector would free."""
+    links = [exception]
+    for link in links:
+        link.__traceback__ = None
+        causes = (link.__cause__, link.__context__, getattr(link, "inner_exception", None))
+        links += [cause for cause in causes if isinstance(cause, BaseException) and cause not in links]
+
+
 def release(
     failure: Failure, tracker: PeakTracker, kept: tuple[nn.Module, int] | None = None, *, thoroughly: bool = False
 ) -> None:
@@ -70,11 +79,7 @@ def release(
 
     ``kept`` is a module that may have stored some of it, and the ``graph_mark`` from before the attempt.
     """
-    links: list[BaseException] = [failure.exception]
-    for link in links:
-        link.__traceback__ = None
-        causes = (link.__cause__, link.__context__, getattr(link, "inner_exception", None))
-        links += [cause for cause in causes if isinstance(cause, BaseException) and cause not in links]
+    drop_traceback(failure.exception)
     if failure.phase == "backward":
         with tracker.meter.unwatched(), torch.enable_grad():
             torch.zeros((), requires_grad=True).backward()  # type: ignore[no-untyped-call]

@@ -10,6 +10,7 @@ from memguard.diagnostics.notices import is_from_signal_handler
 from memguard.execution.adapter import Result
 from memguard.execution.attributes import trial_run
 from memguard.execution.collectives import Collectives
+from memguard.execution.failures import drop_traceback
 from memguard.execution.job import Job
 from memguard.execution.microbatches import Microbatch, Splitter
 from memguard.execution.outputs import scalars_in
@@ -71,6 +72,7 @@ class Probe:
         except Exception as error:  # It may not fit, or need a graph. A real fault shows again in the micro-batches.
             if is_from_signal_handler(error):
                 raise
+            drop_traceback(error)
             values = {}
         snapshot.restore()
         self._collectives.check_all_were_seen()
