@@ -434,11 +434,7 @@ def test_compiled_layers_are_compiled_once_and_offloaded_between(rig):
 
 
 def test_it_says_that_it_cannot_reach_into_a_model_compiled_whole(rig):
-    class Model(nn.Module):
-        def forward(self, x):
-            return waves(x, 30)
-
-    model = torch.compile(Model(), backend="aot_eager")
+    model = torch.compile(rig.model(), backend="aot_eager")
     with rig.metered(), pytest.raises(torch.OutOfMemoryError), rig.armed(model, units=8, retry=True):
         model(rig.input())
     assert rig.notices == ["offload_compiled"]
