@@ -160,6 +160,7 @@ def test_a_model_and_its_loss_function(tmp_path, accumulate):
         replay = "replay", dumps(tmp_path)[0], "--model", factory
         assert run_json(*replay, "--memory-limit", "1GiB")["peak_allocated_bytes"] == pytest.approx(peak_bytes, 0.01)
         result = run_json(*replay)
+        assert ("no optimizer" in str(result["notes"])) == (factory == "factories:plain")
         assert "29" in result["smallest_failing"]["ids"]
         assert result["largest_fitting"]["rows"] == [0, 1, 2, 3, 4, 6, 7]
 

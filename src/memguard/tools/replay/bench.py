@@ -69,10 +69,10 @@ class PlainBench(Bench):
                 f"--precision {precision} is not accepted for (model, compute_loss). Give 32-true, 16-mixed or "
                 "bf16-mixed, or cast the model in the factory."
             )
-        model, compute_loss, optimizer = (*parts, None)[:3]
+        model, compute_loss, *optimizer = parts
         super().__init__(model, incident)
         try:
-            self._optimizers = PlainLoop(model, optimizer).optimizers
+            self._optimizers = PlainLoop(model, next(iter(optimizer), None)).optimizers
         except TypeError as error:
             raise ReplayError(f"the factory's {error}") from None
         self._trains, self._dtype = incident.stage == "train", _AUTOCASTS.get(precision)

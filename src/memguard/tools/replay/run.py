@@ -54,9 +54,9 @@ def replay_dump(dump: Dump, bench: Bench, *, limit_bytes: int | None, accumulate
                 replay.notes.append("The model and its optimizer do not fit, whatever the batch.")
             elif not replay.whole.fits:
                 _search(dump, trials, replay)
-            elif incident.phase == "optimizer" and not bench.optimizers:
+            if incident.stage == "train" and not bench.optimizers:
                 replay.notes.append(
-                    "The run failed in the optimizer's step. Have the factory return the optimizer too."
+                    "The factory gave no optimizer, so none was stepped. Its state counts among what else the run held."
                 )
 
         try:
