@@ -26,7 +26,7 @@ from tests.batches.test_pieces import alternating, named
 from tests.execution.test_gradient import PLACES, SIZES, Counting
 from tests.execution.test_outputs import Returning
 from tests.ranks import run_ranks
-from tests.toy import Toy, dumps, events, fit, gradient_error, lengths, loader, too_many, trainer
+from tests.toy import Toy, dumps, events, fit, gradient_error, lengths, loader, too_many, trainer, trying_every_batch
 
 pytestmark = pytest.mark.cuda
 
@@ -196,7 +196,8 @@ def test_it_works_without_nvml(tmp_path, monkeypatch):
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_the_gradient_and_the_logs(tmp_path, place, accumulate):
     model = Counting(reduction="token_mean", spike=too_many(3, place), checkpointing="reentrant")
-    fit(tmp_path, model, loader(SIZES), LIMIT, **CUDA, accumulate_grad_batches=accumulate)
+    with trying_every_batch():
+        fit(tmp_path, model, loader(SIZES), LIMIT, **CUDA, accumulate_grad_batches=accumulate)
     expected = reference(tmp_path, Counting(reduction="token_mean"), accumulate_grad_batches=accumulate)
     assert gradient_error(model, expected) < 1e-5
     assert model.seen == 32
@@ -233,9 +234,10 @@ def test_inductor(tmp_path):
     assert gradient_error(model, reference(tmp_path, Toy("token_mean"))) < 1e-5
 
 
-def test_no_step_gains_a_synchronisation_and_the_weights_are_bit_identical(tmp_path):
+def test_only_steps_that_compare_parameters_gain_a_synchronisation_and_the_weights_are_bit_identical(tmp_path):
     class Watched(Toy):
         def on_train_batch_start(self, batch, batch_idx):
+            warnings.warn("next step", stacklevel=1)
             torch.cuda.set_sync_debug_mode("warn")
 
         def on_train_end(self):
@@ -249,14 +251,19 @@ def test_no_step_gains_a_synchronisation_and_the_weights_are_bit_identical(tmp_p
             trainer(tmp_path, *guard, **CUDA, deterministic=True).fit(
                 model, loader(lengths(400), batch_sampler=sampler)
             )
-        return model, sum("synchroniz" in str(warning.message) for warning in caught)
+        _, *steps = " ".join(str(warning.message) for warning in caught).split("next step")
+        return model, [step.count("synchronizing CUDA operation") for step in steps]
 
     run()
     try:
         (plain, plain_waits), (guarded, guarded_waits) = run(), run(MemGuard())
     finally:
         torch.use_deterministic_algorithms(False)
-    assert 0 < guarded_waits <= plain_waits
+    gained = [ours - theirs for ours, theirs in zip(guarded_waits, plain_waits, strict=True)]
+    assert sum(plain_waits) > 0
+    assert len(gained) > 32
+    # Steps 1, 2, 4, 8 and so on read the parameters' norms before and after, to find edits through .data.
+    assert all(count <= 2 * (step.bit_count() == 1) for step, count in enumerate(gained, 1)), gained
     assert all(map(torch.equal, plain.parameters(), guarded.parameters()))
 
 
@@ -285,12 +292,13 @@ def test_the_oom_that_torchaudio_hides(tmp_path):
     class Transducer(Toy):
         def loss(self, batch):
             size, frames, _ = batch["features"].shape
-            logits = self.join.bias.mean().expand(size, frames, batch["tokens"].shape[1] + 1, 8000).contiguous()
+            scores = self.join.bias.repeat(1000)[:8000]
+            logits = scores.expand(size, frames, batch["tokens"].shape[1] + 1, 8000).contiguous()
             return rnnt_loss(logits, batch["tokens"].int(), batch["feature_lens"].int(), batch["token_lens"].int(), 0)
 
     # The logits take 2.4 GiB, and the loss's own gradient as much again.
     guard = fit(tmp_path, Transducer(), loader([(200, 50)] * 8), "5GiB", **CUDA)
-    assert guard.stats.splits == 1
+    assert (guard.stats.splits, guard.stats.offloads) == (1, 0)
     assert load_dump(dumps(tmp_path)[0]).incident.error.kind == "oom"
 
 
@@ -300,7 +308,8 @@ def test_a_thousand_ooms_leave_memory_where_it_began(tmp_path):
             self.spike = too_many(1, PLACES[batch_idx % 4]) if batch_idx > 1 else None
             return self.loss(batch)
 
-    guard = fit(tmp_path, Flaky(), loader([(60, 20)] * 2004, 2), LIMIT, {"loss_reduction": "mean"}, **CUDA)
+    with trying_every_batch():
+        guard = fit(tmp_path, Flaky(), loader([(60, 20)] * 2004, 2), LIMIT, {"loss_reduction": "mean"}, **CUDA)
     assert guard.stats.ooms == 1000
     assert len({step["resting_bytes"] for step in events(tmp_path, "step")[3:]}) == 1
 
