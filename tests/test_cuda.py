@@ -22,7 +22,7 @@ from memguard.memory.allocator import _configure, expandable_segments, page_mib_
 from memguard.memory.cuda import CudaMeter
 from tests.batches.helpers import assert_same, utterances
 from tests.batches.lookalikes import PaddedBatch
-from tests.batches.test_pieces import alternating, named
+from tests.batches.test_microbatches import alternating, named
 from tests.execution.test_gradient import PLACES, SIZES, Counting
 from tests.execution.test_outputs import Returning
 from tests.ranks import run_ranks

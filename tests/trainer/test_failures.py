@@ -47,7 +47,7 @@ def test_the_dump_and_the_notice(tmp_path, capsys):
     assert f"memguard: ran out of memory in backward at step 1 ({dump.signature})." in output
     assert "Trained all 8 in" in output
     assert str(path) in output
-    assert "BatchNorm, dropout" in output
+    assert "warning" not in output  # Its splits are exact.
 
 
 def test_a_batch_predicted_not_to_fit_is_split_before_it_fails(tmp_path):
@@ -289,13 +289,16 @@ class OwnBackward(pl.strategies.SingleDeviceStrategy):
     ("model_class", "strategy", "words"),
     [(Manual, None, "manual optimization"), (Fetching, None, "dataloader_iter"), (Toy, OwnBackward, "OwnBackward")],
 )
-def test_other_set_ups_are_measured_and_dumped_but_not_recovered(tmp_path, capsys, model_class, strategy, words):
+@pytest.mark.parametrize(("offload", "notice"), [("auto", "are offloaded ahead"), (False, "recovery is off")])
+def test_a_step_that_cannot_be_run_again_is_measured_and_dumped(
+    tmp_path, capsys, model_class, strategy, words, offload, notice
+):
     model = model_class(spike=lambda batch: ("middle", 2**31) if "20" in batch["ids"] else None)
-    guard = MemGuard(memory_limit=ROOMY)
+    guard = MemGuard(memory_limit=ROOMY, offload=offload)
     with pytest.raises(torch.OutOfMemoryError, match="CPU meter"):
         trainer(tmp_path, guard, strategy=strategy() if strategy else "auto").fit(model, loader(SIZES))
     output = capsys.readouterr().out
-    assert output.count("recovery is off") == 1
+    assert output.count(notice) == 1
     assert words in output
     assert [row.signature.batch_size for row in guard.table()] == [8, 8]
     assert min(row.peak_allocated_bytes for row in guard.table()) > 2**20
