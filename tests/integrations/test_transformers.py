@@ -184,6 +184,30 @@ def test_an_accumulation_that_runs_out_gives_the_unguarded_weights_and_loss(case
     assert logged(trainer) == pytest.approx(logged(reference), rel=1e-3)
 
 
+def test_a_model_that_a_split_would_change_is_offloaded_and_gives_the_same_bits(tmp_path):
+    """wav2vec2's group norm takes in the padding. It also has dropout, and masks frames with NumPy's generator."""
+
+    def train(**options):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 4}
+        convolutions = {"conv_dim": [8], "conv_kernel": [4], "conv_stride": [4], "num_conv_pos_embeddings": 4}
+        config = transformers.Wav2Vec2Config(vocab_size=100, **sizes, **convolutions, layerdrop=0.0)
+        arguments = {"collate": as_audio, "data": rows(8), "max_grad_norm": 1, "remove_unused_columns": False}
+        trainer = make(tmp_path, transformers.Wav2Vec2ForCTC(config), **arguments)
+        guard = options and guard_trainer(trainer, **options)
+        trainer.train()
+        return weights(trainer), guard
+
+    def as_audio(items):
+        audio = [[np.sin(token * n) for token in item["input_ids"] for n in range(16)] for item in items]
+        mask = padded([[1] * len(row) for row in audio], 0)
+        return {"input_values": padded(audio, 0).float(), "attention_mask": mask, "labels": as_pairs(items)["labels"]}
+
+    (expected, _), (result, guard) = train(), train(memory_limit="3MiB")
+    assert (guard.stats.offloads > 0, guard.stats.splits) == (True, 0)
+    assert torch.equal(result, expected)
+
+
 @pytest.mark.parametrize("precision", ["bf16", "scaler"])
 def test_mixed_precision(precision, tmp_path):
     def train(model, is_guarded):
