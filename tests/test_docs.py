@@ -1,8 +1,10 @@
 """The manual's Python runs, its links lead somewhere, and its reference is complete."""
 
 import inspect
+import logging
 import re
 import shutil
+from ast import literal_eval
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,8 +17,12 @@ from torch.utils.data import DataLoader
 import memguard
 from memguard import MemGuard
 from memguard.batches import registry
+from memguard.diagnostics.ledger import SignatureRow, Stats
+from memguard.formats.events import OomEvent, StartEvent
+from memguard.formats.incident import Incident, MemoryState
+from memguard.formats.records import KEYS, STEP_KEYS
 from tests.sampling.data import FromCuts, make_cuts
-from tests.toy import Toy, Utterances, collate, lengths, loader, trainer
+from tests.toy import Toy, Utterances, collate, lengths, loader, pl, trainer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -73,9 +79,6 @@ def run_block(code, folder):
         "ConversationBatch": ConversationBatch,
         "cfg": SimpleNamespace(trainer={}, memguard={"memory_fraction": 0.8}),
         "resolve_trainer_cfg": dict,
-        "rows": [{"input_ids": [1] * frames} for frames, _ in SIZES],
-        "tokenizer": None,
-        "DataCollatorForLanguageModeling": lambda tokenizer, mlm: list,
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memguard, "MemGuard", guard, raising=False)
@@ -86,7 +89,8 @@ def run_block(code, folder):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_the_code_runs(name, tmp_path, monkeypatch):
+def test_the_code_runs(name, tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "memguard")  # It is put back afterwards, and a page changes it.
     monkeypatch.chdir(tmp_path)
     (tmp_path / "memguard").mkdir()
     (tmp_path / "bad.txt").write_text("3\n")
@@ -107,11 +111,42 @@ def test_the_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), anchor
 
 
+def missing_from(page, names):
+    code = " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / page).read_text()))
+    return [name for name in names if not re.search(rf"\b{name}\b", code)]
+
+
 def test_the_reference_names_everything():
-    text = (ROOT / "docs/reference.md").read_text()
-    classes = (MemGuard, memguard.MemoryBucketingSampler, memguard.MemoryBatchSampler)
+    classes = (MemGuard, memguard.Guard, memguard.MemoryBucketingSampler, memguard.MemoryBatchSampler)
+    classes += (memguard.StepResult, Stats, SignatureRow)
     names = [*memguard.__all__, *(name for cls in classes for name in inspect.signature(cls).parameters)]
-    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
+    assert missing_from("reference.md", names) == []
+
+
+def test_the_reference_has_each_options_default():
+    text = (ROOT / "docs/reference.md").read_text()
+    documented = dict(re.findall(r"^\| `(\w+)` \| `([^`]+)` \|", text, re.MULTILINE))
+    defaults = {name: option.default for name, option in inspect.signature(MemGuard).parameters.items()}
+    assert {name: literal_eval(documented[name]) for name in defaults} == defaults
+
+
+def test_the_reference_names_every_metric(tmp_path):
+    logger = pl.loggers.CSVLogger(tmp_path)
+    trainer(tmp_path, MemGuard(memory_limit="16MiB"), logger=logger, log_every_n_steps=1).fit(Toy(), loader(SIZES[:2]))
+    metrics = re.findall(r"memguard/\w+", Path(logger.log_dir, "metrics.csv").read_text())
+    assert metrics
+    assert missing_from("reference.md", metrics) == []
+
+
+def test_the_stored_keys_are_documented():
+    assert missing_from("report.md", [*STEP_KEYS, *KEYS[StartEvent], *KEYS[OomEvent]]) == []
+    assert missing_from("dumps.md", [*KEYS[Incident], *KEYS[MemoryState]]) == []
+
+
+def test_the_architecture_page_names_files_that_exist():
+    paths = re.findall(r"`([\w/]+(?:/|\.py|\.sh))`", (ROOT / "docs/architecture.md").read_text())
+    assert "guard.py" in paths
+    assert [path for path in paths if not any((base / path).exists() for base in (ROOT, ROOT / "src/memguard"))] == []
 
 
 def test_ci_runs_the_readmes_test_command():
