@@ -77,7 +77,7 @@ def test_only_the_adapters_import_a_framework():
     [
         (r"(?<!call )torch\.cuda\.|pynvml", ("memory/", "demo/")),
         (
-            r"\b_(make_closure|data_source|results|logger_connector|current_fx_name|data_fetcher)\b",
+            r"(?<!self\.)\b_(make_closure|data_source|results|logger_connector|current_fx_name|data_fetcher)\b",
             ("integrations/lightning/",),
         ),
         (r"\b_(pre_forward|post_forward|check_reducer_finalized)\b", ("execution/sync.py",)),

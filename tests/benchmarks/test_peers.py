@@ -86,11 +86,11 @@ def test_a_budget_that_fails_is_backed_off_and_another_commit_is_kept_apart(fold
 
 
 def test_a_crash_beside_another_process_changes_no_tuning_and_is_no_result(folder, monkeypatch, capsys):
-    store, card = Store(folder), CpuMeter.card
+    store, gpu = Store(folder), CpuMeter.gpu
     tuning = next(row for row in store.tunings() if row["arm"] == "max_duration")
     store.add_tuning({**tuning, "recipe": {"max_duration": 3 * tuning["recipe"]["max_duration"]}})
     before = store.tunings(), store.results()
-    monkeypatch.setattr(CpuMeter, "card", lambda *args: replace(card(*args), other_process_bytes=2**20))
+    monkeypatch.setattr(CpuMeter, "gpu", lambda *args: replace(gpu(*args), other_process_bytes=2**20))
     options = ["--case=rnnt-librispeech", "--tiny", "--arms=max_duration", "--commit=def"]
     assert main(["run", *options, f"--out={folder}"]) == 1
     assert "not measured. ValueError: Other processes hold 1.0 MiB" in capsys.readouterr().out

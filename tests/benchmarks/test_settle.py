@@ -73,9 +73,9 @@ def test_the_search_passes_over_what_cannot_fit_alone():
         search([(4000, 100)], 2 * MIB)
 
 
-def test_a_search_on_a_crowded_card_is_refused():
+def test_a_search_on_a_crowded_gpu_is_refused():
     class Crowded(CpuMeter):
-        def card(self, reserved_bytes):
+        def gpu(self, reserved_bytes):
             return replace(super().gpu(reserved_bytes), other_process_bytes=MIB // 2)
 
     with closing(Crowded(2 * MIB)) as meter, pytest.raises(ValueError, match=r"Other processes hold 512\.0 KiB"):
