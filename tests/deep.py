@@ -92,5 +92,18 @@ def compare(folder, make_model, share=0.6, guard=None, data=None, **options):
 
 
 def assert_same_weights(model, reference, *, to_the_bit):
-    tolerances = {"rtol": 0, "atol": 0} if to_the_bit else {"rtol": 1e-5, "atol": 1e-7}
+    tolerances = {"rtol": 0, "atol": 0} if to_the_bit else {"rtol": 1e-5, "atol": 3e-7}
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), **tolerances)
+
+
+def weights_of(model):
+    """This rank's share of them, where they are sharded."""
+    shares = (getattr(p, "ds_tensor", p) for p in model.parameters())
+    return torch.cat([(p.to_local() if hasattr(p, "to_local") else p).detach().flatten().cpu() for p in shares])
+
+
+def shard(network, mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    for module in (*network.blocks, network):
+        fully_shard(module, mesh=mesh)

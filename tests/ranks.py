@@ -17,6 +17,7 @@ import torch
 from tests.toy import pl
 
 TIMEOUT_SECONDS = 120
+TIMEOUT = timedelta(seconds=TIMEOUT_SECONDS)
 
 # The server imports torch and Lightning once, and each rank is a quick fork of it.
 _context = multiprocessing.get_context("forkserver")
@@ -31,7 +32,7 @@ class Outcome:
 
 
 def ddp(world_size=2, **options):
-    options = {"process_group_backend": "gloo", "timeout": timedelta(seconds=TIMEOUT_SECONDS), **options}
+    options = {"process_group_backend": "gloo", "timeout": TIMEOUT, **options}
     return {"strategy": pl.strategies.DDPStrategy(**options), "devices": world_size}
 
 

@@ -166,7 +166,7 @@ def too_many(most, place, size=2**31):
 
 def trying_every_batch():
     """The guard does not try a shape that has failed. With this it does, so that a test can make each batch fail."""
-    return mock.patch.object(MicrobatchSizer, "expects_failure", lambda *_: False)
+    return mock.patch.object(MicrobatchSizer, "expects_failure", return_value=False)
 
 
 def gradient_error(model, reference):

@@ -22,6 +22,9 @@ class Options:
     on_oom: str
     offload: str
     max_offload_bytes: int | None
+    keep_batches: bool
+    #: ``keep_batches`` cuts by memory alone, and not by measured times.
+    is_repeatable: bool
     on_unfit: str
     max_skipped_fraction: float
     loss_reduction: str | Callable[[Any], float]
@@ -45,6 +48,7 @@ def checked_options(
     on_oom: object = "auto",
     offload: object = "auto",
     max_offload_bytes: object = None,
+    keep_batches: object = False,
     on_unfit: object = "skip",
     max_skipped_fraction: object = 0.05,
     loss_reduction: object = "auto",
@@ -64,12 +68,16 @@ def checked_options(
     if unknown:
         accepted = ", ".join(checked_options.__kwdefaults__ or ())
         raise TypeError(f"{next(iter(unknown))}= is not an option of the guard. Its options are: {accepted}.")
+    keeping = {"1": "true", "0": "false"}.get(str(keep_batches), str(keep_batches))
+    keeping = choice("keep_batches", keeping, ("true", "false", "repeatable"))
     return Options(
         memory_fraction=share("memory_fraction", memory_fraction),
         limit_bytes=None if memory_limit is None else parse_limit(memory_limit),
         on_oom=choice("on_oom", on_oom, ("auto", "split", "raise")),
         offload=offloading(offload),
         max_offload_bytes=None if max_offload_bytes is None else size("max_offload_bytes", max_offload_bytes),
+        keep_batches=keeping != "false",
+        is_repeatable=keeping == "repeatable",
         on_unfit=choice("on_unfit", on_unfit, ("skip", "raise")),
         max_skipped_fraction=share("max_skipped_fraction", max_skipped_fraction, may_be_zero=True),
         loss_reduction=reduction(loss_reduction),

@@ -5,7 +5,6 @@ On a GPU the two ranks use NCCL and share it.
 
 import random
 import re
-from datetime import timedelta
 
 import pytest
 import torch
@@ -13,23 +12,27 @@ import torch.distributed as dist
 from torch.distributed.nn.functional import all_reduce
 
 from memguard import Guard, MemGuard
-from tests.deep import BATCH_SIZE, EXACT_LOSSES, INEXACT_LOSSES, LONG_AT, Block, Deep, Network, sizes_with_a_long_batch
-from tests.ranks import ddp_across_hosts, run_ranks
+from tests.deep import (
+    BATCH_SIZE,
+    EXACT_LOSSES,
+    INEXACT_LOSSES,
+    LONG_AT,
+    Block,
+    Deep,
+    Network,
+    shard,
+    sizes_with_a_long_batch,
+    weights_of,
+)
+from tests.ranks import TIMEOUT, ddp_across_hosts, run_ranks
 from tests.toy import collate, loader, pl, trainer
 
 #: By device: the model's width, how much longer its batches are, and the memory of a roomy and a capped rank.
 SCALES = {"cpu": (48, 1, 2**30, 3 * 2**20), "cuda": (512, 150, 24 * 2**30, 5 * 2**30)}
-TIMEOUT = timedelta(seconds=60)
 
 
 def data_of(rank, device):
     return loader(sizes_with_a_long_batch(seed=rank, scale=SCALES[device][1], is_long=rank == 1), BATCH_SIZE)
-
-
-def weights_of(model):
-    """This rank's share of them, where they are sharded."""
-    shares = (getattr(p, "ds_tensor", p) for p in model.parameters())
-    return torch.cat([(p.to_local() if hasattr(p, "to_local") else p).detach().flatten().cpu() for p in shares])
 
 
 class KeepsItsWeights(Deep):
@@ -47,13 +50,6 @@ def in_lightning(model_class=KeepsItsWeights, strategy=None, model=None, guard=N
         return module.weights, callback.stats
 
     return run
-
-
-def shard(network, mesh):
-    from torch.distributed.fsdp import fully_shard
-
-    for module in (*network.blocks, network):
-        fully_shard(module, mesh=mesh)
 
 
 def plain_fsdp2(rank, folder, device, limit):

@@ -12,7 +12,7 @@ def batch_terms(b: Size, t: Size, u: Size) -> tuple[Size, ...]:
     return b, b * t, b * u, b * t * t, b * t * u, b * u * u
 
 
-def example_cost(slopes: Sequence[float], frames: float, tokens: float) -> float:
+def example_cost(slopes: Sequence[float], frames: Size, tokens: Size) -> Any:
     """The bytes for one row of a batch, from the slopes of those terms."""
     b, bt, bu, btt, btu, buu = slopes
     return b + frames * (bt + btt * frames + btu * tokens) + tokens * (bu + buu * tokens)

@@ -26,6 +26,8 @@ class Stats:
     plan_changes: int = 0
     #: Batches that moved saved tensors to the host.
     offloads: int = 0
+    #: Those that the split training batches ran as.
+    microbatches: int = 0
 
 
 @dataclass(frozen=True)

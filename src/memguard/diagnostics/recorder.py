@@ -105,6 +105,7 @@ class Recorder:
             "batch_size": shape.batch_size if shape else 0,
             # The ranks' batches are alike, so this stands for a sum that would need a collective.
             "effective_batch_size": examples * self._notices.world_size,
+            "microbatches": max(record.pieces, 1),
             "ooms": stats.ooms,
             "splits": stats.splits,
             "offloads": stats.offloads,

@@ -36,11 +36,16 @@ class OffloadPolicy:
         """The most that a step can keep on the host."""
         return self._offloader.max_host_bytes if self._offloader else 0
 
-    def ahead(self, signature: Signature | None, *, can_retry: bool) -> AbstractContextManager[None]:
-        """Around a batch's first attempt. Nothing moves until the GPU is nearly full."""
+    def ahead(
+        self, signature: Signature | None, *, can_retry: bool, is_planned: bool = False
+    ) -> AbstractContextManager[None]:
+        """Around a batch's first attempt. Nothing moves until the GPU is nearly full.
+
+        A shape that ``is_planned`` was chosen to fit, so that being new does not make it risky.
+        """
         if not self.is_on or (can_retry and not self._is_always):
             return nullcontext()
-        if not self._is_always and not self._is_risky(signature):
+        if not self._is_always and not self._is_risky(signature, is_planned=is_planned):
             return nullcontext()
         tracker = self._tracker
         if (tracker.predict(signature) or 0) > tracker.budget.gpu.usable_bytes:
@@ -71,9 +76,13 @@ class OffloadPolicy:
         if miss_bytes > _SURPRISE * tracker.budget.gpu.capacity_bytes:
             self._wary_until = tracker.steps + _WARY_STEPS
 
-    def _is_risky(self, signature: Signature | None) -> bool:
+    def _is_risky(self, signature: Signature | None, *, is_planned: bool) -> bool:
         tracker = self._tracker
-        if signature is None or tracker.steps <= self._wary_until or not tracker.model.has_held(signature):
+        if (
+            signature is None
+            or tracker.steps <= self._wary_until
+            or not (is_planned or tracker.model.has_held(signature))
+        ):
             return True
         return (tracker.predict(signature) or 0) - tracker.resting_bytes > tracker.budget.room_bytes
 

@@ -43,16 +43,19 @@ class _Completed:
 
 
 class Collectives:
-    """However often this rank runs a batch, the others see each of its collectives once."""
+    """However often this rank runs a batch, the others see each of its collectives once.
 
-    def __init__(self, *, has_comm_hook: bool) -> None:
+    Without ``is_on`` they go unwatched, for steps that are never run again.
+    """
+
+    def __init__(self, *, is_on: bool) -> None:
         #: Some step has sent one, some has in backward, and some has sent one that could not be recorded.
         self.were_seen = self.were_seen_in_backward = self.were_unseen = False
         #: The latest attempt reached one that it was not allowed to send.
         self.was_refused = False
         #: DDP's hook sends its buckets by the same calls, so those of backward cannot be told from them.
-        self.has_comm_hook = has_comm_hook
-        self._has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        self.has_comm_hook = False
+        self._has_peers = is_on and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         self._sent: list[Sent] | None = None
         self._index = self._thread = 0
         self._may_send = self._is_in_backward = False

@@ -1,49 +1,46 @@
 """Running one batch as micro-batches, of which the whole batch is the case of one."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from memguard.batches.signature import Signature
-from memguard.batches.tensors import copy_batch, tensors_in
+from memguard.batches.registry import reader_of
+from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.notices import Notices, is_from_signal_handler
-from memguard.diagnostics.oom import ErrorKind, is_allocation_failure
 from memguard.errors import MemGuardError
 from memguard.execution.adapter import Result
 from memguard.execution.arming import OffloadPolicy
-from memguard.execution.attributes import graph_mark
+from memguard.execution.attempts import Attempts, Context, EditsGradientsError
 from memguard.execution.check import GradientCheck
 from memguard.execution.collectives import UNSEEN
 from memguard.execution.failures import Failure, examine, release
 from memguard.execution.fallbacks import HOLDS_COLLECTIVE, Fallbacks
 from memguard.execution.handler import OOMHandler
 from memguard.execution.job import Job
+from memguard.execution.keeper import BatchKeeper
 from memguard.execution.microbatches import Microbatch, Splitter
-from memguard.execution.optimizer import size_of
-from memguard.execution.outputs import park
 from memguard.execution.peaks import PeakTracker
 from memguard.execution.probe import Probe
 from memguard.execution.reduction import Reduction
 from memguard.execution.rollback import Rollback
 from memguard.execution.sizer import MicrobatchSizer
 from memguard.execution.sync import NoSync
+from memguard.execution.trials import Trials
+from memguard.options import Options
+from memguard.ranks import RankGroup
 
 _IN_A_GRAPH = "the batch comes out of trained layers, which its micro-batches could not train. Run those in the step."
 _NOT_COPIED = "memguard could not copy the batch or the model's buffers before the step."
 _EDITS_GRADIENTS = "the step clears or changes gradients itself, which would lose those of its other micro-batches."
 
 
-class _EditsGradientsError(Exception):
-    pass
-
-
 class StepExecutor:
     """A failure in backward leaves gradients half added up, with no way to tell how far. So they are cleared, and all
     that went into them is run again: the batch's earlier micro-batches, and the earlier batches of an accumulation.
+
+    ``obstacle`` is why no step can be run again, and ``group`` joins the ranks. Both are for ``keep_batches`` alone.
     """
 
     def __init__(
@@ -55,36 +52,53 @@ class StepExecutor:
         sync: NoSync,
         offload: OffloadPolicy,
         notices: Notices,
+        options: Options,
         *,
         trains: bool,
-        splits_first: bool,
+        obstacle: str | None = None,
+        group: RankGroup | None = None,
     ) -> None:
         self.rollback = rollback = Rollback(module, tracker.budget.gpu.capacity_bytes, trains=trains)
         self._module, self._tracker, self._splitter, self._reduction = module, tracker, splitter, reduction
         self._sync, self._offload, self._notices, self._trains = sync, offload, notices, trains
-        self._collectives = collectives = sync.collectives
-        self._sizer = MicrobatchSizer(tracker)
-        self._probe = Probe(module, splitter, collectives, rollback, reduction)
-        check = GradientCheck(
-            module, splitter, reduction, rollback, collectives, tracker.meter, sync.parameters, offload.room_for_trial
+        self._collectives, self._standing_obstacle = sync.collectives, obstacle and f"{obstacle}."
+        self._sizer = sizer = MicrobatchSizer(tracker)
+        self._attempts = Attempts(tracker, splitter, rollback, sync, notices)
+        self._probe = Probe(module, splitter, sync.collectives, rollback, reduction)
+        trials = Trials(
+            module, rollback, sync, tracker.meter, offload.room_for_trial, quiets_batch_norm=options.keep_batches
         )
-        self._fallbacks = Fallbacks(
-            module, tracker, splitter, self._sizer, reduction, check if trains else None, offload, collectives,
-            splits_first=splits_first,
+        self._check = check = GradientCheck(
+            module, splitter, reduction, rollback, sync.collectives, tracker.meter, trials,
+            keeps_batches=options.keep_batches,
         )  # fmt: skip
+        self._fallbacks = Fallbacks(
+            module, tracker, splitter, sizer, reduction, check if trains else None, offload, sync.collectives,
+            splits_first=options.on_oom == "split",
+        )  # fmt: skip
+        self._keeper = None
+        if trains and options.keep_batches:
+            self._keeper = BatchKeeper(
+                module, tracker, splitter, sizer, check, group, notices,
+                is_repeatable=options.is_repeatable, sees_collectives=obstacle is None,
+            )  # fmt: skip
         self._has_met_graph = self._edits_gradients = False
-        self._graph_mark = 0
         #: The earlier batches whose gradients are being accumulated, and a copy of the gradients from before those.
         self._accumulated: list[Job] = []
         self._base_gradients: dict[Tensor, Tensor] | None = {}
 
     def run(self, job: Job, handler: OOMHandler) -> None:
         """Leaves in ``job.results`` what each micro-batch gave."""
-        with self._sync.step(has_backward=job.step.has_backward):
-            if self._prepare(job):
+        with self._sync.step(has_backward=job.step.has_backward), job.running():
+            is_too_large, is_spoiled = self._prepare(job), False
+            fillers = self._plan(job)
+            if job.is_planned:
+                if self._run_planned(job, handler, fillers):
+                    return
+                is_spoiled = True
+            elif is_too_large:
                 self._fall_back(job, 0, None, handler)
             # While the batch is whole and has added nothing to the gradients, it runs just as it would unguarded.
-            is_spoiled = False
             while not job.is_split and not is_spoiled:
                 outcome = self._attempt_whole(job, handler)
                 if isinstance(outcome, Result):
@@ -103,7 +117,8 @@ class StepExecutor:
 
     def accumulate(self, job: Job) -> None:
         """Keep ``job``, whose gradients the next batch may add to."""
-        self._accumulated.append(job)
+        if self._standing_obstacle is None:
+            self._accumulated.append(job)
 
     def can_split(self, batch: Any) -> bool:
         with self._tracker.meter.unwatched():
@@ -124,25 +139,33 @@ class StepExecutor:
 
     def _obstacle(self, job: Job | None) -> str | None:
         """Why the batch cannot be run again at all."""
-        if self._collectives.were_unseen:
-            return UNSEEN
+        if self._standing_obstacle or self._collectives.were_unseen:
+            return self._standing_obstacle or UNSEEN
         if self._has_met_graph:
             return _IN_A_GRAPH
         return job and (_NOT_COPIED if job.snapshot is None else job.obstacle)
 
-    # One attempt.
+    def _can_retry(self, job: Job) -> bool:
+        """A second attempt cannot take back an edit of a parameter, or a collective of backward."""
+        is_final = self.rollback.edited_parameter is not None or self._collectives.were_seen_in_backward
+        return not (is_final or self._obstacle(job))
+
+    def _context(self, job: Job, microbatch: Microbatch | None) -> Context:
+        """For an attempt at ``microbatch``, or the first at the whole batch."""
+        if microbatch is not None and microbatch.is_offloaded:
+            return self._offload.rescue()
+        if microbatch is not None and not job.is_on_plan:
+            return nullcontext()
+        signature = microbatch.signature if microbatch else job.signature
+        arming = self._offload.ahead(signature, can_retry=self._can_retry(job), is_planned=self._keeper is not None)
+        return self._keeper.timing(signature, arming) if self._keeper else arming
 
     def _attempt_whole(self, job: Job, handler: OOMHandler) -> Result | Failure:
-        if not job.is_rerun:
-            # A second attempt cannot take back an edit of a parameter, or a collective of backward.
-            is_final = self.rollback.edited_parameter is not None or self._collectives.were_seen_in_backward
-            arming = self._offload.ahead(job.signature, can_retry=not (is_final or self._obstacle(job)))
-        else:
+        if job.is_rerun:
             assert job.snapshot is not None
             job.snapshot.restore()
             job.step.zero_grad()
-            arming = self._arming(job.microbatches[0])
-        outcome = self._attempt(partial(self._run_whole, job), job.signature, arming, is_first=not job.is_rerun)
+        outcome = self._attempts.whole(job, self._context(job, job.microbatches[0] if job.is_rerun else None))
         if isinstance(outcome, Failure):
             self._tracker.note_copy()
             return outcome
@@ -150,106 +173,37 @@ class StepExecutor:
             handler.on_success()
         if job.signature is not None and not self._offload.has_moved:
             self._sizer.learn_from_success(job.signature)
-        if obstacle := self._obstacle(None):
+        if self._standing_obstacle is None and (obstacle := self._obstacle(None)):
             handler.on_obstacle(None, obstacle)
         return outcome
 
-    def _attempt(
-        self,
-        run: Callable[[], Result],
-        signature: Signature | None,
-        arming: AbstractContextManager[None],
-        *,
-        is_first: bool = False,
-    ) -> Result | Failure:
-        """A failure is returned, not handled here: inside ``except`` the failed graph is still alive."""
-        with self._notices.best_effort("measuring"):
-            self._tracker.open_attempt(signature, is_whole=is_first)
-        self._graph_mark = graph_mark()
-        # Comparing values waits for the device, but sees edits through .data too.
-        by_value = not is_first or self._tracker.steps.bit_count() == 1
-        try:
-            with self.rollback.resetting_switches(), self.rollback.watching_parameters(by_value=by_value), arming:
-                return run()
-        except MemGuardError:
-            raise
-        except Exception as error:
-            failure = examine(error, self._tracker, signature)
-            if failure is None or not _is_recoverable(failure):
-                raise
-            return failure
+    # A batch whose micro-batches are chosen ahead.
 
-    def _arming(self, microbatch: Microbatch) -> AbstractContextManager[None]:
-        return self._offload.rescue() if microbatch.is_offloaded else nullcontext()
+    def _plan(self, job: Job) -> int:
+        """Returns how many fillers keep this rank in step with the others."""
+        if self._keeper is None:
+            return 0
+        self._read(job)
+        no_split, job.no_split = job.no_split, _IN_A_GRAPH if self._has_met_graph else None
+        fillers = self._keeper.plan(job, may_offload=self._offload.is_on)
+        if not job.is_planned:
+            job.whole, job.microbatches = None, []
+        job.no_split = HOLDS_COLLECTIVE if self._check.is_in_lockstep else no_split
+        return fillers
 
-    def _run_whole(self, job: Job) -> Result:
-        losses: list[Tensor | None] = []
-
-        def backward(loss: Tensor | None) -> None:
-            if losses:
-                job.obstacle = "the step runs backward more than once."
-            job.step.zero_grad()
-            self._tracker.phase = "backward"
-            with self._collectives.expecting():
-                losses.append(self._sync.before_whole_backward(loss))
-            self._backward(job, losses[-1], may_send=True)
-
-        try:
-            return self._run_step(job, job.whole.build() if job.whole else self._set_aside_copy(job), backward, True)
-        except Exception:
-            self._sync.note_failure(losses[-1] if losses else None)
-            raise
-        finally:
-            losses.clear()
-
-    def _set_aside_copy(self, job: Job) -> Any:
-        """Returns the batch as it came. The job keeps a copy, since the step may edit its batch."""
-        batch = job.batch
-        try:
-            job.batch = copy_batch(batch)
-        except Exception as error:
-            if is_from_signal_handler(error) or examine(error, self._tracker):
-                raise
-            job.snapshot = None
-        return batch
-
-    def _run_microbatch(self, job: Job, microbatch: Microbatch, weight: float, *, is_earlier: bool) -> Result:
-        batch = microbatch.build()
-        signature = self._splitter.signature(batch) if microbatch.rows else None
-        size_bytes = size_of(tensors_in(batch))
-        gradients = self._gradient_marks() if len(job.microbatches) > 1 and self._trains else None
-
-        def backward(loss: Tensor | None) -> None:
-            if gradients is not None and gradients != self._gradient_marks():
-                raise _EditsGradientsError
-            if loss is not None and weight:  # With no tokens its mean is NaN, and weighs nothing.
-                self._tracker.phase = "backward"
-                self._backward(job, loss * weight, may_send=not self._sync.is_reducing)
-
-        may_send = not is_earlier and (len(job.microbatches) == 1 or not self._trains)
-        result = replace(self._run_step(job, batch, backward, may_send).detached(), rows=microbatch.rows)
-        if signature is not None and not microbatch.is_offloaded:
-            with self._notices.best_effort("measuring"):
-                self._tracker.close_microbatch(signature, size_bytes)
-                self._sizer.learn_from_success(signature)
-        return park(result, self._tracker.meter, self._tracker.budget.gpu.capacity_bytes) if job.is_split else result
-
-    def _run_step(self, job: Job, batch: Any, backward: Callable[[Tensor | None], None], may_send: bool) -> Result:
-        with self._collectives.watching(job.sent, may_send=may_send):
-            result = job.step.run(batch, backward) if job.step.has_backward else job.step.forward(batch)
-        if self._collectives.was_refused:  # The step caught the error.
-            raise RuntimeError(HOLDS_COLLECTIVE)
-        return result
-
-    def _backward(self, job: Job, loss: Tensor | None, *, may_send: bool) -> None:
-        if loss is not None:
-            scaled = job.step.before_backward(loss)
-            with self._collectives.in_backward(may_send=may_send), self._sync.reducing():
-                job.step.backward(scaled)
-
-    def _gradient_marks(self) -> list[tuple[int, int] | None]:
-        gradients = (parameter.grad for parameter in self._sync.parameters())
-        return [None if gradient is None else (id(gradient), gradient._version) for gradient in gradients]
+    def _run_planned(self, job: Job, handler: OOMHandler, fillers: int) -> bool:
+        """Returns False if one failed, and all has to start again."""
+        job.step.zero_grad()
+        self._find_reductions(job, handler)
+        job.is_on_plan = True
+        with self.rollback.splitting():
+            for _ in range(fillers):
+                self._attempts.filler(job, min(job.microbatches, key=lambda microbatch: len(microbatch.rows)))
+            has_run = self._run_in_turn(job, handler)
+        job.is_on_plan = False
+        if has_run and job.step.has_backward:
+            self._sync.finish()
+        return has_run
 
     # A batch that did not fit.
 
@@ -257,6 +211,8 @@ class StepExecutor:
         """After a failure, a fallback applies or this raises. A batch only predicted to fail may have to be tried."""
         if failure is not None:
             self._learn_from(failure, job, job.microbatches[index] if job.is_rerun else None, handler)
+        if job.is_planned and self._collectives.were_seen:
+            job.no_split = HOLDS_COLLECTIVE
         if not (obstacle := self._obstacle(job)):
             self._read(job)
             self._keep_edited_parameters(job)
@@ -270,7 +226,7 @@ class StepExecutor:
     def _learn_from(self, failure: Failure, job: Job, failed: Microbatch | None, handler: OOMHandler) -> None:
         signature, was_offloaded = (failed.signature, failed.is_offloaded) if failed else (job.signature, False)
         is_single = signature is not None and signature.batch_size == 1 and not (failed and failed.is_retry)
-        kept = (self._module, self._graph_mark) if self._trains else None
+        kept = (self._module, self._attempts.graph_mark) if self._trains else None
         release(failure, self._tracker, kept, thoroughly=is_single and not was_offloaded)
         if failed is not None and was_offloaded:
             job.failed_offloaded.add(failed.rows)
@@ -279,7 +235,7 @@ class StepExecutor:
                 self._sizer.learn_from_failure(
                     failure, signature, is_whole=not job.is_split, was_offloaded=was_offloaded
                 )
-        if failure.phase == "backward" and job.sent and self._collectives.has_comm_hook:
+        if failure.phase == "backward" and (job.sent or (failed and failed.sent)) and self._collectives.has_comm_hook:
             job.obstacle = "the step holds collectives, and those of its backward cannot be told from DDP's hook's."
         handler.on_failure(failure, job.batch)
 
@@ -292,7 +248,7 @@ class StepExecutor:
     def _read(self, job: Job) -> None:
         if job.whole is None:
             with self._tracker.meter.unwatched():
-                job.whole = self._splitter.whole(job.batch)
+                job.whole = self._splitter.whole(job.batch, job.transfers.reader if job.transfers else reader_of)
             job.microbatches = [job.whole]
 
     def _run_microbatches(self, job: Job, handler: OOMHandler, *, is_spoiled: bool) -> None:
@@ -308,24 +264,29 @@ class StepExecutor:
     def _run_in_turn(self, job: Job, handler: OOMHandler, *, is_earlier: bool = False) -> bool:
         """Returns False if all has to start again."""
         assert job.snapshot is not None
-        job.snapshot.restore()
+        if not job.is_on_plan:
+            job.snapshot.restore()
         job.results, job.must_restart = [], False
         weights = self._weights(job)
         while (index := len(job.results)) < len(job.microbatches):
             self._keep_edited_parameters(job)
             job.snapshot.rewind()
             microbatch, snapshot = job.microbatches[index], self.rollback.take(is_recovering=True)
-            run = partial(self._run_microbatch, job, microbatch, weights[index], is_earlier=is_earlier)
+            may_send = not is_earlier and (len(job.microbatches) == 1 or not self._trains)
             try:
-                outcome = self._attempt(run, microbatch.signature, self._arming(microbatch))
+                context = self._context(job, microbatch)
+                outcome = self._attempts.microbatch(job, index, weights[index], context, may_send=may_send)
             except Exception as error:
                 self._give_up_splitting(job, error, handler)
                 snapshot.restore()
                 return False
-            self._collectives.check_all_were_seen()
+            if not job.is_on_plan:
+                self._collectives.check_all_were_seen()
             if isinstance(outcome, Result) and (outcome.loss is not None or not self._trains or not job.is_split):
                 job.results.append(outcome)
                 handler.on_success()
+                if microbatch.signature is not None and not microbatch.is_offloaded:
+                    self._sizer.learn_from_success(microbatch.signature)
                 continue
             count = len(job.microbatches)
             snapshot.restore()
@@ -335,7 +296,7 @@ class StepExecutor:
                 job.declined.append(job.microbatches.pop(index))
             in_backward = isinstance(outcome, Failure) and outcome.phase == "backward"
             were_weights_wrong = index > 0 and len(job.microbatches) < count
-            if job.must_restart or (job.step.has_backward and (in_backward or were_weights_wrong)):
+            if job.must_restart or job.is_on_plan or (job.step.has_backward and (in_backward or were_weights_wrong)):
                 return False
             weights = self._weights(job)
         self._weigh_results(job)
@@ -343,17 +304,20 @@ class StepExecutor:
 
     def _give_up_splitting(self, job: Job, error: Exception, handler: OOMHandler) -> None:
         """Call while ``error`` is being handled. The batch is then run whole and offloaded, or this raises."""
-        is_ours = isinstance(error, _EditsGradientsError) or self._collectives.was_refused
+        is_ours = isinstance(error, EditsGradientsError) or self._collectives.was_refused
         if isinstance(error, MemGuardError) or is_from_signal_handler(error) or not self._trains:
             raise error
+        if job.is_planned and is_ours:
+            reason = HOLDS_COLLECTIVE if self._collectives.was_refused else _EDITS_GRADIENTS
+            raise MemGuardError(f"keep_batches cannot finish this batch: {reason}") from error
         if len(job.microbatches) == 1 and is_ours:
             raise MemGuardError(
                 "memguard cannot finish this batch: its backward holds collectives, whose order among DDP's own a "
                 'second attempt cannot keep. Pass offload="always", or lower memory_fraction.'
             ) from error
-        if len(job.microbatches) == 1 or (not is_ours and examine(error, self._tracker) is not None):
+        if job.is_planned or len(job.microbatches) == 1 or (not is_ours and examine(error, self._tracker) is not None):
             raise error
-        self._edits_gradients |= isinstance(error, _EditsGradientsError)
+        self._edits_gradients |= isinstance(error, EditsGradientsError)
         raised = f"the step raised {error!r} on a micro-batch."
         job.no_split = _EDITS_GRADIENTS if self._edits_gradients else HOLDS_COLLECTIVE if is_ours else raised
         self._fallbacks.unsplit(job)
@@ -378,7 +342,7 @@ class StepExecutor:
                 raise MemGuardError(f"memguard cannot run an earlier batch of this accumulation again: {obstacle}")
             assert earlier.snapshot is not None
             self._read(earlier)
-            with earlier.snapshot.revisited():
+            with earlier.snapshot.revisited(), earlier.running():
                 if not self._run_in_turn(earlier, handler, is_earlier=True):
                     return False
             earlier.results = []
@@ -386,7 +350,8 @@ class StepExecutor:
 
     def _find_reductions(self, job: Job, handler: OOMHandler) -> None:
         """Of the step's other values, and of its loss where the gradient check has not told."""
-        if len(job.microbatches) > 1 and (finding := self._probe.run(job)):
+        is_allowed = len(job.microbatches) > 1 and self._standing_obstacle is None
+        if is_allowed and (finding := self._probe.run(job)) and not job.is_planned:
             handler.on_reduction(finding)
 
     def _weights(self, job: Job) -> list[float]:
@@ -403,9 +368,3 @@ class StepExecutor:
                 replace(result, weight=weights[i], value_weights={name: each[i] for name, each in others.items()})
                 for i, result in enumerate(job.results)
             ]
-
-
-def _is_recoverable(failure: Failure) -> bool:
-    if failure.kind is ErrorKind.PERHAPS_OOM:  # The GPU may have been full for a moment.
-        return is_allocation_failure(failure.exception)
-    return failure.kind in (ErrorKind.OOM, ErrorKind.INDEX_LIMIT)

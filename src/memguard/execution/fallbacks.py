@@ -8,7 +8,7 @@ from torch import nn
 from memguard.diagnostics.oom import ErrorKind
 from memguard.errors import UnknownLayoutError
 from memguard.execution.arming import OffloadPolicy
-from memguard.execution.check import GradientCheck, batch_norm_in
+from memguard.execution.check import GradientCheck
 from memguard.execution.collectives import Collectives
 from memguard.execution.failures import Failure
 from memguard.execution.handler import OOMHandler
@@ -17,6 +17,7 @@ from memguard.execution.microbatches import Microbatch, Splitter
 from memguard.execution.peaks import PeakTracker
 from memguard.execution.reduction import Reduction
 from memguard.execution.sizer import MicrobatchSizer
+from memguard.execution.trials import batch_norm_in
 
 #: Changes how a job's micro-batch is run, and returns whether it applied. With no failure, one is predicted.
 Fallback = Callable[[Job, int, Failure | None, OOMHandler], bool]
@@ -99,7 +100,8 @@ class Fallbacks:
     def _skip(self, job: Job, index: int, failure: Failure | None, handler: OOMHandler) -> bool:
         """One example: the only one, or one that dwarfs those from which it may not be parted."""
         microbatch = job.microbatches[index]
-        if failure is None or not microbatch.rows or job.sent or (self._collectives.were_seen and not job.is_split):
+        is_awaited = self._collectives.were_seen and (job.is_planned or not job.is_split)
+        if failure is None or not microbatch.rows or job.sent or is_awaited:
             return False
         with self._tracker.meter.unwatched():
             unfit = microbatch if len(microbatch.rows) == 1 else None

@@ -121,12 +121,10 @@ class OOMHandler:
             if text := reduction.finding() or (rounding and "the gradient check passed."):
                 notices.notice(f"checked_{verdict.kind}", text, rounding, once=True)
         elif not verdict.has_passed and may_offload and not verdict.has_collectives:
-            headline = f"a split would change this model's gradient: {_why(verdict)}."
+            headline = f"a split would change this model's gradient: {verdict.why}."
             notices.notice("check_failed", headline, "So a batch that does not fit is offloaded instead.", once=True)
         if verdict.doubted_batches:
-            headline = "warning: the gradient check finds that the loss has changed."
-            detail = f"Batches that were split among the last {verdict.doubted_batches} may have approximate gradients."
-            notices.notice("check_changed", headline, detail)
+            notices.notice("check_changed", *verdict.doubts)
 
     def on_reduction(self, finding: str) -> None:
         self._notices.notice(finding, finding, once=True)
@@ -149,6 +147,7 @@ class OOMHandler:
         facts, skipped = self._facts, self._skipped()
         if job is not None and job.is_rerun:
             self._ledger.stats.splits += job.is_split
+            self._ledger.stats.microbatches += len(job.microbatches) * job.is_split * (facts.stage == "train")
             self._tell_outcome(job, has_offloaded=has_offloaded)
         else:
             self._skips.streak = 0
@@ -189,8 +188,8 @@ class OOMHandler:
             headline = f"{notices.who}the step returned None for micro-batches of a batch ({job.signature})."
             notices.notice("declined", headline, f"{counted(declined, 'example')} went untrained.")
         if self.incident is None:
-            if job.is_split or has_offloaded:
-                self._tell_ahead("split" if job.is_split else "offloaded", outcome)
+            if (is_news := job.is_split and not job.is_planned) or has_offloaded:
+                self._tell_ahead("split" if is_news else "offloaded", outcome)
         else:
             if rows := self.incident.failed_alone:
                 names = ", ".join(name_of(row, self.incident.examples[row]) for row in rows[:5])
@@ -210,7 +209,7 @@ class OOMHandler:
         if is_divided and verdict is not None and not verdict.has_passed:
             # Again if the error is in another module, or of another order.
             size = verdict.error and math.isfinite(verdict.error) and round(math.log(verdict.error, 4))
-            headline = f"warning: a split batch's gradient is approximate: {_why(verdict)}."
+            headline = f"warning: a split batch's gradient is approximate: {verdict.why}."
             notices.notice("not_exact", headline, "Later ones are only counted.", once_for=(verdict.module, size))
         if is_divided and job.sent:
             headline = f"warning: a {self._facts.stage} step that holds collectives was split."
@@ -263,7 +262,3 @@ class OOMHandler:
         wanted = microbatch.examples[0].frames, microbatch.examples[0].tokens
         rows = [row for row in (microbatch.rows[0], *range(len(lengths))) if row not in self.incident.failed_alone]
         return next((row for row in rows if row < len(lengths) and lengths[row] == wanted), None)
-
-
-def _why(verdict: Verdict) -> str:
-    return f"{verdict.reason}, and {verdict.measurement}" if verdict.reason else verdict.measurement

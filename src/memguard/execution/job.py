@@ -1,9 +1,12 @@
 """A batch on its way through the executor."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from memguard.batches.signature import Signature
+from memguard.batches.transfers import Transfers
 from memguard.execution.adapter import Result, StepAdapter
 from memguard.execution.collectives import Sent
 from memguard.execution.microbatches import Microbatch
@@ -12,12 +15,18 @@ from memguard.execution.rollback import Snapshot
 if TYPE_CHECKING:
     from memguard.execution.check import Verdict
 
+_Batch = TypeVar("_Batch")
+# Not a context variable: activation checkpointing runs parts of the step again in autograd's own thread.
+_running: list["Job"] = []
+
 
 @dataclass
 class Job:
     batch: Any
     signature: Signature | None
     step: StepAdapter
+    #: How the batch came to the device, if that was watched.
+    transfers: Transfers | None = None
     #: Buffers, metrics and the module's own settings as the batch found them. None if they could not be copied.
     snapshot: Snapshot | None = None
     #: Why this batch cannot be run again, if it cannot.
@@ -30,6 +39,9 @@ class Job:
     #: The batch as one micro-batch, and those that it is to run as. Unset while its first attempt is all it needs.
     whole: Microbatch | None = None
     microbatches: list[Microbatch] = field(default_factory=list)
+    #: ``keep_batches`` chose them, and they are running for the first time, as those of the other ranks are.
+    is_planned: bool = False
+    is_on_plan: bool = False
     #: Examples that failed even alone, and micro-batches for which the step gave no loss.
     skipped: list[Microbatch] = field(default_factory=list)
     declined: list[Microbatch] = field(default_factory=list)
@@ -52,3 +64,23 @@ class Job:
     @property
     def is_split(self) -> bool:
         return self.whole is not None and [part.rows for part in self.microbatches] != [self.whole.rows]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        _running.append(self)
+        try:
+            yield
+        finally:
+            _running.pop()
+
+
+def whole_batch(batch: _Batch) -> _Batch:
+    """Inside a step: the batch that ``batch`` is a micro-batch of, or else ``batch`` itself. Do not edit it.
+
+    A loss of several terms survives any split if each is summed, and divided by a count of the whole batch::
+
+        whole = memguard.whole_batch(batch)
+        loss = ctc.sum() / len(whole["tokens"]) + attention.sum() / whole["token_lens"].sum()
+    """
+    whole: _Batch = _running[-1].batch if _running and _running[-1].is_rerun else batch
+    return whole

@@ -13,6 +13,7 @@ from memguard.batches.signature import Example, Signature
 from memguard.batches.tensors import copy_batch
 from memguard.diagnostics.notices import is_from_signal_handler
 from memguard.errors import MemGuardError, UnknownLayoutError
+from memguard.execution.collectives import Sent
 
 Cost = Callable[[Signature], float]
 
@@ -31,6 +32,8 @@ class Microbatch:
     #: It has failed once, and is tried again as it was.
     is_retry: bool = False
     is_offloaded: bool = False
+    #: The collectives that it has sent, if the other ranks have a micro-batch to match it.
+    sent: list[Sent] | None = None
 
     @property
     def shape(self) -> Signature:
@@ -67,8 +70,8 @@ class Splitter:
         except UnknownLayoutError:
             return False
 
-    def whole(self, batch: Any) -> Microbatch:
-        root, build = cache(partial(reader_of, batch)), partial(copy_batch, batch)
+    def whole(self, batch: Any, read: Callable[[Any], Reader] = reader_of) -> Microbatch:
+        root, build = cache(partial(read, batch)), partial(copy_batch, batch)
         try:
             examples = self._examples(batch, root)
         except Exception as error:
@@ -107,11 +110,7 @@ class Splitter:
 
         If each needs some of the batch's tokens, or two rows, they may cost more, and there may be only one.
         """
-        has_tokens = needs_tokens and any(example.tokens for example in part.examples)
-
-        def is_valid(examples: Sequence[Example]) -> bool:
-            return len(examples) > needs_pairs and (not has_tokens or any(example.tokens for example in examples))
-
+        is_valid = _validity(part, needs_tokens=needs_tokens, needs_pairs=needs_pairs)
         if self.split_fn is not None:
             count = min(max(math.ceil(cost(part.shape) / max(limit, 1e-9)), 2), len(part.rows))
             parts = self._by_split_fn(part, count)
@@ -134,8 +133,22 @@ class Splitter:
             groups[-1].append(index)
         if len(groups[-1]) == 1 and len(groups[-2]) > 2:  # BatchNorm refuses a single row, and squeeze() misreads it.
             groups[-1].append(groups[-2].pop())
+        return self.grouped(part, groups, needs_tokens=needs_tokens, needs_pairs=needs_pairs)
+
+    def grouped(
+        self, part: Microbatch, groups: list[list[int]], *, needs_tokens: bool, needs_pairs: bool
+    ) -> list[Microbatch]:
+        """``groups`` of its examples, changed as little as it takes to give each what it needs."""
+        is_valid = _validity(part, needs_tokens=needs_tokens, needs_pairs=needs_pairs)
         _make_valid(groups, lambda group: is_valid([part.examples[index] for index in group]))
-        return [self._select(part, group) for group in groups]
+        return [self._select(part, group) for group in groups] if len(groups) > 1 else [part]
+
+    def halve(self, part: Microbatch, *, needs_pairs: bool) -> list[Microbatch]:
+        """Itself, if the halves could not both have tokens or the two rows that they need."""
+        if self.split_fn is not None:
+            return self.divide(part, lambda _: 2.0, 1.0, needs_tokens=True, needs_pairs=needs_pairs)
+        indices, half = sorted(range(len(part.rows)), key=lambda i: part.examples[i].frames), len(part.rows) // 2
+        return self.grouped(part, [indices[:half], indices[half:]], needs_tokens=True, needs_pairs=needs_pairs)
 
     def sample(self, part: Microbatch, size: int, *, has_outliers: bool) -> tuple[Microbatch, list[Microbatch]] | None:
         """Up to ``size`` examples that differ as much as usual ones do, and the same in two parts."""
@@ -223,6 +236,11 @@ class Splitter:
                 "It must return two or more that together hold every example once."
             )
         return [child for child, child_size in zip(batches, sizes, strict=True) if child_size]
+
+
+def _validity(part: Microbatch, *, needs_tokens: bool, needs_pairs: bool) -> Callable[[Sequence[Example]], bool]:
+    has_tokens = needs_tokens and any(example.tokens for example in part.examples)
+    return lambda examples: len(examples) > needs_pairs and (not has_tokens or any(each.tokens for each in examples))
 
 
 def _make_valid(groups: list[list[int]], is_valid: Callable[[list[int]], bool]) -> None:

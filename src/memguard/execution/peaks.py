@@ -70,13 +70,19 @@ class PeakTracker:
             self._attempt_start = self.meter.read()
             self.meter.reset_peak()
 
-    def close_microbatch(self, signature: Signature, microbatch_bytes: int) -> None:
+    def close_microbatch(self, signature: Signature, microbatch_bytes: int, *, is_planned: bool) -> None:
         """Learn from it as if it had been a batch: with a copy of itself, and without the batch that it came from."""
         peak_bytes, fit = self._fold().peak_allocated_bytes - self.held_bytes + microbatch_bytes, self._fit_at_open
-        if self.model.has_usual_steps and (predicted_bytes := fit.batch_bytes(signature)) > self._largest_microbatch[0]:
+        if is_planned:  # The usual one runs on top of the gradients of those before it.
+            gradient_bytes = self._attempt_start.allocated_bytes - self.held_bytes - self.resting_bytes
+            peak_bytes += max(self.model.fixed_bytes - max(gradient_bytes, 0), 0)
+        elif (
+            self.model.has_usual_steps and (predicted_bytes := fit.batch_bytes(signature)) > self._largest_microbatch[0]
+        ):
             held_bytes = self.resting_bytes + fit.constant_bytes + self.model.fixed_bytes
             self._largest_microbatch = predicted_bytes, peak_bytes - held_bytes
-        self.model.observe(signature, max(peak_bytes, 0), rough=True)
+        is_usual = is_planned and self.steps > 1 and not self.offloaded_bytes
+        self.model.observe(signature, max(peak_bytes, 0), rough=not is_usual)
 
     def open_optimizer_phase(self) -> Reading:
         reading = self._fold()
@@ -98,7 +104,7 @@ class PeakTracker:
         self._fold()
         self.phase = OUTSIDE
 
-    def close_step(self, signature: Signature | None, *, is_whole: bool) -> None:
+    def close_step(self, signature: Signature | None, *, is_whole: bool, is_planned: bool = False) -> None:
         reading = self._fold()
         self.retries = reading.retries - self._opening.retries
         if not self.is_usual:  # The optimizer's state may be new, and the plan must not wait a step to hear of it.
@@ -106,10 +112,10 @@ class PeakTracker:
             self.budget.update(self.meter.gpu(reading.reserved_bytes), max(self._resting(reading) - copy_bytes, 0))
         if is_whole and self.offloaded_bytes and signature is not None:
             self.model.observe(signature, self.batch_peak_bytes + self.offloaded_bytes, rough=True)
-        elif is_whole:
+        elif is_whole or is_planned:
             self.budget.note_step(retried=self.retries > 0)
             self._is_mend_due = self.retries > 0 and self.steps >= self._may_mend_at
-            if signature is not None:
+            if is_whole and signature is not None:
                 optimizer_bytes = self.optimizer_peak_bytes if self.is_usual and self.optimizer_peak_bytes else None
                 self.model.observe(
                     signature, self.batch_peak_bytes, optimizer_peak_bytes=optimizer_bytes, rough=not self.is_usual

@@ -47,7 +47,8 @@ class Rollback:
         self._metrics, self._collections = _torchmetrics(modules, "Metric"), _torchmetrics(modules, "MetricCollection")
         self._copies_all = size_of(buffer for _, _, buffer in self._bindings()) <= _SMALL_SHARE * self._capacity_bytes
         parameters = dict(self._module.named_parameters())
-        self._parameters = parameters if self._trains else {}
+        # A shard's norm would take a collective.
+        self._parameters = {name: p for name, p in parameters.items() if self._trains and not hasattr(p, "to_local")}
         self._sources = random_sources(modules, next((p.device for p in parameters.values()), torch.device("cpu")))
         switches = [(vars(m), name) for m in modules for name, value in vars(m).items() if _is_switch(name, value)]
         self._switch_tables, self._switch_names = [table for table, _ in switches], [name for _, name in switches]

@@ -14,7 +14,8 @@ from memguard.memory.model import Fit
 _FAILURE_STEPS = 1000  # How long a signature that failed is split without being tried.
 # The same, for its first few failures, if a batch as large has fitted before. They may be accidents.
 _DOUBTED_STEPS = (0, 16, 64, 256)
-_GUESS = Fit(slopes=(0.0, 1.0, 0.0, 0.0, 0.02, 0.0))
+#: Relative sizes, until something has been measured.
+GUESS = Fit(slopes=(0.0, 1.0, 0.0, 0.0, 0.02, 0.0))
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,15 @@ class MicrobatchSizer:
         """Whether trying this batch whole would only waste a step."""
         tracker = self._tracker
         room_bytes = tracker.budget.hard_room_bytes
-        if self._index_limit.has_failed(signature) or self._failures_within(signature, room_bytes):
+        if self.has_failed(signature):
             return True
         is_guess = signature.batch_size == 2 and tracker.model.knows_only_singles
         is_too_large = not is_guess and (tracker.predict(signature) or 0) - tracker.resting_bytes > room_bytes
         return is_too_large and not tracker.model.has_held(signature, room_bytes)
+
+    def has_failed(self, signature: Signature) -> bool:
+        room_bytes = self._tracker.budget.hard_room_bytes
+        return self._index_limit.has_failed(signature) or bool(self._failures_within(signature, room_bytes))
 
     def has_failed_offloaded(self, signature: Signature) -> bool:
         room_bytes = self._tracker.budget.hard_room_bytes
@@ -111,7 +116,7 @@ class MicrobatchSizer:
         model, budget = self._tracker.model, self._tracker.budget
         fit = model.fit
         if not model.has_measurements or not any(fit.slopes):
-            return _GUESS.batch_bytes, _GUESS.batch_bytes(_half(signature))
+            return GUESS.batch_bytes, GUESS.batch_bytes(_half(signature))
         fixed_bytes = self._tracker.held_bytes + fit.constant_bytes + model.fixed_bytes * model.has_usual_steps
         limit_bytes = budget.room_bytes / (1 + min(fit.margin, 0.1)) - fixed_bytes
         if limit_bytes <= 0:  # The model alone is past the budget.

@@ -8,12 +8,14 @@ from typing import Any
 
 from memguard.batches.signature import Signature
 from memguard.batches.tensors import shapes_in, tensors_in
+from memguard.batches.transfers import Transfers
 from memguard.diagnostics.ledger import Ledger, StepRecord
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind
 from memguard.errors import MemGuardError, UnknownLayoutError
 from memguard.execution.adapter import Result, StepAdapter
 from memguard.execution.arming import OffloadPolicy
+from memguard.execution.collectives import Collectives
 from memguard.execution.executor import StepExecutor
 from memguard.execution.handler import OOMHandler
 from memguard.execution.job import Job
@@ -24,12 +26,13 @@ from memguard.execution.peaks import PeakTracker
 from memguard.execution.reduction import Reduction
 from memguard.execution.reporter import BatchFacts, OOMReporter
 from memguard.execution.skips import SkipCounter
-from memguard.execution.sync import DDPSync, NoSync, reduced_by, sync_obstacle
+from memguard.execution.sync import DDPSync, NoSync, accumulation_obstacle, reduced_by, sync_obstacle
 from memguard.formats.incident import PastStep
 from memguard.loop import Loop
 from memguard.memory.meter import Meter, Stopwatch
 from memguard.memory.offload import Offloader
 from memguard.options import Options
+from memguard.ranks import RankGroup
 
 # The budget answers these causes, or nothing should: they say nothing against the batch's bucket.
 _NOT_THE_BUCKET = ("outlier", "other_process", "outside_allocator", "leak", "fragmentation")
@@ -47,11 +50,13 @@ class Step:
     count: int
     predicted_bytes: int | None = None
     stopwatch: Stopwatch | None = None
+    transfers: Transfers | None = None
     #: Until the user has been told how it went.
     job: Job | None = None
     #: How it went. A batch that ran whole has no micro-batches.
     microbatches: int = 0
     is_rerun: bool = False
+    is_planned: bool = False
     is_split: bool = False
     has_skipped: bool = False
     has_offloaded: bool = False
@@ -103,34 +108,44 @@ class Stage:
             return
         loop, options, trains = self._loop, self._options, self._name == "train"
         self._is_prepared = True
-        if options.on_oom == "raise":
-            self.outcome = 'Raising it, as on_oom="raise".'
+        obstacle, group = 'on_oom="raise"' if options.on_oom == "raise" else self.obstacle(), None
+        if trains and options.keep_batches:
+            if refusal := loop.obstacle(self._name) or accumulation_obstacle(loop.model, loop.ddp):
+                raise MemGuardError(
+                    f"keep_batches cannot run this training in micro-batches: {refusal}. It works on one device, under "
+                    "DDP and under FSDP2, with one backward in a step."
+                )
+            if loop.world_size > 1:
+                undo.callback((group := RankGroup(loop.device)).close)
+        elif obstacle is not None:
+            self._go_without_retries(obstacle)
             return
-        if obstacle := self.obstacle():
-            self.outcome = f"Not recovered: {obstacle}."
-            if self.offload.is_on:
-                headline = f"steps that may not fit are offloaded ahead, since {obstacle}."
-                detail = 'An OOM that nothing foretells ends the run, unless offload="always".'
-                if options.offload != "always":
-                    self._notices.notice("offload_ahead", headline, detail, once=True, by_all_ranks=True)
-                return
-            detail = "memguard still measures, plans and dumps, but an OOM ends the run."
-            where = "" if trains else f" in {self._name} steps"
-            headline = f"recovery is off{where}: {obstacle}."
-            self._notices.notice("recovery_off", headline, detail, once=True, by_all_ranks=True)
-            return
-        optimizers = loop.optimizers if trains else ()
-        sync = NoSync(loop.module, optimizers)
+        optimizers, collectives = loop.optimizers if trains else (), Collectives(is_on=obstacle is None)
+        sync = NoSync(loop.module, optimizers, collectives)
         if (ddp := loop.ddp) is not None:
-            sync = DDPSync(ddp, loop.ddp_parameters or reduced_by(ddp), optimizers, undo, trains=trains)
+            sync = DDPSync(ddp, loop.ddp_parameters or reduced_by(ddp), optimizers, collectives, undo, trains=trains)
         splitter = self._splitter
         reduction = Reduction(options.loss_reduction, may_differ=not trains, reads_outputs=loop.reads_outputs)
         if self._name == "predict":  # Its outputs may lie along its inputs, as a generated text follows its prompt.
             splitter, reduction = replace(splitter, trims_start=False), Reduction("mean")
         self.executor = StepExecutor(
-            loop.module, self.tracker, splitter, reduction, sync, self.offload, self._notices,
-            trains=trains, splits_first=options.on_oom == "split",
+            loop.module, self.tracker, splitter, reduction, sync, self.offload, self._notices, options,
+            trains=trains, obstacle=obstacle, group=group,
         )  # fmt: skip
+
+    def _go_without_retries(self, obstacle: str) -> None:
+        notice = partial(self._notices.notice, once=True, by_all_ranks=True)
+        if self._options.on_oom == "raise":
+            self.outcome = 'Raising it, as on_oom="raise".'
+            return
+        self.outcome = f"Not recovered: {obstacle}."
+        if not self.offload.is_on:
+            where = "" if self._name == "train" else f" in {self._name} steps"
+            detail = "memguard still measures, plans and dumps, but an OOM ends the run."
+            notice("recovery_off", f"recovery is off{where}: {obstacle}.", detail)
+        elif self._options.offload != "always":
+            detail = 'An OOM that nothing foretells ends the run, unless offload="always".'
+            notice("offload_ahead", f"steps that may not fit are offloaded ahead, since {obstacle}.", detail)
 
     def arming(self, step: Step) -> AbstractContextManager[None]:
         """Around all of a step. If it cannot be run again, offloading has to be armed before it."""
@@ -172,9 +187,10 @@ class Stage:
             result = adapter.run_once(step.facts.batch, self._before_backward)
             adapter.publish_logs([result], is_split=False)
             return result
-        step.job = job = Job(step.facts.batch, step.facts.signature, adapter)
+        step.job = job = Job(step.facts.batch, step.facts.signature, adapter, step.transfers)
         self.executor.run(job, step.handler)
         step.is_rerun, step.is_split, step.has_skipped = job.is_rerun, job.is_split, bool(job.skipped)
+        step.is_planned, step.transfers, job.transfers = job.is_planned, None, None
         step.microbatches = len(job.microbatches) * job.is_split
         adapter.publish_logs(job.results, is_split=job.is_split)
         results, job.results = job.results, []
@@ -185,7 +201,8 @@ class Stage:
         if step.handler.incident is not None and diagnosis is not None and diagnosis.cause == "fragmentation":
             memory = step.handler.incident.memory
             tracker.budget.note_fragmentation(memory.expected_bytes - memory.resting_bytes)
-        tracker.close_step(signature, is_whole=not step.is_rerun or (step.has_offloaded and not step.is_split))
+        is_whole = not step.is_rerun or (step.has_offloaded and not step.is_split)
+        tracker.close_step(signature, is_whole=is_whole, is_planned=step.is_planned)
         self.offload.note_step(step.predicted_bytes)
         self._ledger.note_peaks(tracker.batch_peak_bytes, tracker.peak_reserved_bytes)
         if signature is not None and not (step.is_rerun or step.has_offloaded):

@@ -20,12 +20,14 @@ from memguard.execution.aliases import Touch, aliased
 from memguard.execution.collectives import Collectives
 from memguard.patches import Patches
 
+_SHARDED = "the model is sharded, and one rank cannot repeat a step"
+
 
 class NoSync:
     """A model that DDP does not wrap."""
 
-    def __init__(self, module: nn.Module, optimizers: Sequence[Optimizer] = (), *, has_comm_hook: bool = False) -> None:
-        self.collectives = Collectives(has_comm_hook=has_comm_hook)
+    def __init__(self, module: nn.Module, optimizers: Sequence[Optimizer], collectives: Collectives) -> None:
+        self.collectives = collectives
         self._module = module
         self._optimizers = optimizers
 
@@ -47,11 +49,14 @@ class NoSync:
         """All whose gradients a step may touch."""
         return [*self._module.parameters(), *self._optimized()]
 
-    def before_whole_backward(self, loss: Tensor | None) -> Tensor | None:
+    def before_last_backward(self, loss: Tensor | None) -> Tensor | None:
         return loss
 
     def note_failure(self, loss: Tensor | None) -> None:
-        """The whole batch failed, after ``before_whole_backward`` if ``loss`` is given."""
+        """An attempt failed, after ``before_last_backward`` if ``loss`` is given."""
+
+    def finish(self) -> None:
+        """After the last micro-batch: send the gradients, unless its backward has."""
 
     @property
     def has_sent_gradients(self) -> bool:
@@ -85,11 +90,13 @@ class DDPSync(NoSync):
         ddp: DistributedDataParallel,
         reduced: Sequence[nn.Parameter],
         optimizers: Sequence[Optimizer],
+        collectives: Collectives,
         undo: ExitStack,
         *,
         trains: bool,
     ) -> None:
-        super().__init__(ddp.module, optimizers, has_comm_hook=bool(ddp._comm_hooks))
+        super().__init__(ddp.module, optimizers, collectives)
+        collectives.has_comm_hook = bool(ddp._comm_hooks)
         self._ddp = ddp
         self._parameters = reduced
         #: The parameters that have had their gradient in this step's whole backward.
@@ -141,8 +148,9 @@ class DDPSync(NoSync):
         moved_inputs, moved_kwargs = _to_kwargs(inputs, kwargs, device, ddp.use_side_stream_for_tensor_copies)
         return moved_inputs[0], moved_kwargs[0]
 
-    def before_whole_backward(self, loss: Tensor | None) -> Tensor | None:
+    def before_last_backward(self, loss: Tensor | None) -> Tensor | None:
         self._is_closed = True
+        self._ready.clear()
         closed: Tensor | None = self._close_forward(loss)
         return closed
 
@@ -154,6 +162,10 @@ class DDPSync(NoSync):
         self._awaited = [parameter for parameter in self._parameters if id(parameter) in expected]
         self._sent_count = len(self._ready)
 
+    def finish(self) -> None:
+        if self._ddp.require_backward_grad_sync and not self._is_closed:
+            _backward(self.before_last_backward(_touching(self._used())))
+
     @property
     def has_sent_gradients(self) -> bool:
         return self._awaited is not None and self._sent_count > 0
@@ -164,8 +176,8 @@ class DDPSync(NoSync):
         ddp = self._ddp
         if self._awaited is None:
             yield
-            if ddp.require_backward_grad_sync and has_backward:
-                _backward(self.before_whole_backward(_touching(self._used())))
+            if has_backward:
+                self.finish()
         elif not self._awaited:
             raise self._stuck()
         else:
@@ -220,10 +232,26 @@ def is_sharded(module: nn.Module) -> bool:
 
 def sync_obstacle(module: nn.Module, ddp: DistributedDataParallel | None, *, trains: bool = True) -> str | None:
     """Why one rank cannot run a step of this model again, if it cannot."""
-    if any(type(child).__name__ == "DeepSpeedEngine" for child in module.modules()):
-        return "DeepSpeed keeps the gradients itself, and one rank cannot repeat a step"
+    if obstacle := accumulation_obstacle(module, ddp):
+        return obstacle
     if is_sharded(module):
-        return "the model is sharded, and one rank cannot repeat a step"
+        return _SHARDED
+    if ddp is None:
+        return None
+    has_peers = trains and ddp.process_group.size() > 1
+    if has_peers and any(isinstance(child, nn.SyncBatchNorm) for child in ddp.modules()):
+        return "SyncBatchNorm talks to other ranks in forward and backward"
+    if any(isinstance(child, nn.Embedding | nn.EmbeddingBag) and child.sparse for child in ddp.modules()):
+        return "DDP reduces sparse gradients apart, in a way that memguard does not follow"
+    return None
+
+
+def accumulation_obstacle(module: nn.Module, ddp: DistributedDataParallel | None) -> str | None:
+    """Why not even all ranks together can run a batch as micro-batches, if they cannot."""
+    if any(type(child).__name__ == "DeepSpeedEngine" for child in module.modules()):
+        return "DeepSpeed keeps the gradients itself"
+    if is_sharded(module) and not _is_only_fsdp2(module):
+        return _SHARDED
     if any(isinstance(child, DistributedDataParallel) and child is not ddp for child in module.modules()):
         return "parts of the model are wrapped in DDP by themselves"
     if ddp is None:
@@ -232,15 +260,21 @@ def sync_obstacle(module: nn.Module, ddp: DistributedDataParallel | None, *, tra
         return "DDP's static_graph counts on the same backward in every step"
     if ddp.mixed_precision is not None or ddp._delay_all_reduce_params or ddp._use_python_reducer:
         return "DDP is set up to reduce gradients in a way that memguard has not been tested with"
-    if (
-        trains
-        and ddp.process_group.size() > 1
-        and any(isinstance(module, nn.SyncBatchNorm) for module in ddp.modules())
-    ):
-        return "SyncBatchNorm talks to other ranks in forward and backward"
-    if any(isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse for module in ddp.modules()):
-        return "DDP reduces sparse gradients apart, in a way that memguard does not follow"
     return None
+
+
+def fsdp2_modules(module: nn.Module) -> dict[str, nn.Module]:
+    return {name: child for name, child in module.named_modules() if hasattr(child, "set_requires_gradient_sync")}
+
+
+def _is_only_fsdp2(module: nn.Module) -> bool:
+    """Under tensor parallelism too, ranks share a batch, and would have to cut it alike."""
+    shards: list[Any] = [parameter for parameter in module.parameters() if hasattr(parameter, "to_local")]
+    return bool(fsdp2_modules(module)) and all(
+        shard.device_mesh.size() == torch.distributed.get_world_size()
+        and sum(not placement.is_replicate() for placement in shard.placements) == 1
+        for shard in shards
+    )
 
 
 def _touching(parameters: Iterable[Tensor]) -> Tensor:

@@ -57,7 +57,7 @@ class Fit:
 
     def batch_bytes(self, signature: Signature) -> float:
         """The part of the peak that grows with the batch."""
-        return signature.batch_size * example_cost(self.slopes, signature.frames, signature.tokens)
+        return signature.batch_size * float(example_cost(self.slopes, signature.frames, signature.tokens))
 
     def step_bytes(self, signature: Signature) -> float:
         return max(self.constant_bytes + self.batch_bytes(signature), self.floor_bytes)

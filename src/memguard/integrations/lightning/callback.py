@@ -31,6 +31,8 @@ class MemGuard(Callback):
         offload: When saved tensors may move to the host: ``"auto"`` in a retry, and ahead of risky steps that cannot
             be retried; ``"always"`` in every step; ``False`` never.
         max_offload_bytes: The most that they may hold there. By default, this rank's share of the free RAM.
+        keep_batches: Train each batch as it comes, in the fastest micro-batches that fit the budget, and resize no
+            sampler. With ``"repeatable"`` the micro-batches do not depend on measured times.
         on_unfit: For an example that fails even alone: ``"skip"`` it and record its id, or ``"raise"``.
         max_skipped_fraction: The run stops when more than this share of its examples was skipped.
         loss_reduction: How the loss is reduced over a batch: ``"mean"``, ``"token_mean"``, ``"sum"``, or a function
@@ -57,6 +59,7 @@ class MemGuard(Callback):
         on_oom: str = "auto",
         offload: str | bool = "auto",
         max_offload_bytes: int | float | str | None = None,
+        keep_batches: bool | str = False,
         on_unfit: str = "skip",
         max_skipped_fraction: float | str = 0.05,
         loss_reduction: str | Callable[[Any], float] = "auto",

@@ -15,7 +15,7 @@ from memguard.loop import Loop
 
 #: Each stage's step.
 HOOKS = {"train": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
-_KNOWN_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy")
+_KNOWN_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
 
 
 class LightningLoop(Loop):

@@ -7,7 +7,7 @@ before its first batch is drawn, there is no way but through the loops.
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from memguard.batches.transfers import Transfers
 from memguard.errors import MemGuardError
 from memguard.execution.reporter import BatchFacts
 from memguard.execution.stage import Step
@@ -58,6 +59,7 @@ class LoopPatches:
         self._batch_scope: ExitStack | None = None
         self._arrival: Arrival | None = None
         self._host_batch: Any = None
+        self._transfers: Transfers | None = None
         self._has_stepped = False
         self._fetches_its_own = trainer.state.fn == "fit" and loop.takes_iterator("train")
 
@@ -149,7 +151,7 @@ class LoopPatches:
                 run.start_accumulation({})
                 # Later batches run backward on top of this one's gradients, and it is they that the plan must hold.
                 run.training.tracker.is_usual &= not accumulates
-            run.step.facts.batch = kwargs["batch"]
+            run.step.facts.batch, run.step.transfers, self._transfers = kwargs["batch"], self._transfers, None
             result = run.execute(run.step, adapter, may_accumulate=accumulates and adapter.has_backward)
             loss, outputs = (result.loss, result.outputs) if result else (None, {})
             if result is None and any(p.grad is not None for p in self._loop.module.parameters()):
@@ -242,8 +244,10 @@ class LoopPatches:
             return transfer(batch, *args, **kwargs)
         self._host_batch = batch
         self._batch_scope.enter_context(self._run.watching(batch))
+        self._transfers = Transfers() if self._guard.options.keep_batches and trainer.training else None
         try:
-            return transfer(batch, *args, **kwargs)
+            with self._transfers or nullcontext():
+                return transfer(batch, *args, **kwargs)
         except Exception as error:
             stage = "validate" if trainer.sanity_checking else trainer.state.stage.value
             facts = BatchFacts(stage, batch, None, self._arrival.info if self._arrival and trainer.training else None)

@@ -1,0 +1,174 @@
+"""``keep_batches``: choosing each batch's micro-batches ahead, checking that they are exact, and agreeing on them."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import NoReturn
+
+import numpy as np
+import torch
+from torch import nn
+
+from memguard.batches.cost import example_cost
+from memguard.batches.signature import Signature
+from memguard.diagnostics.notices import Notices
+from memguard.errors import MemGuardError
+from memguard.execution.check import GradientCheck, Verdict
+from memguard.execution.cuts import Cutter
+from memguard.execution.job import Job
+from memguard.execution.microbatches import Microbatch, Splitter
+from memguard.execution.peaks import PeakTracker
+from memguard.execution.sizer import GUESS, MicrobatchSizer
+from memguard.execution.timing import TimeFit, TimeModel
+from memguard.execution.trials import batch_norm_in
+from memguard.ranks import RankGroup
+
+_FIRST_ROWS = 4
+_GROWTH = 3  # A micro-batch is at most this many times the largest that has been measured.
+_MOST_FAILED_CHECKS = 3  # In a row, after one that passed. A single one may be its sample's fault.
+_REMEDY = (
+    "Mask the padding if the model sees it. If the loss has several terms, sum each over the micro-batch and divide it "
+    "by the whole batch's count, as in memguard.whole_batch(batch)['token_lens'].sum(). A loss that compares examples "
+    "with each other cannot be cut: leave keep_batches off."
+)
+
+
+class BatchKeeper:
+    """All ranks run the same number of micro-batches, since any step may turn out to hold a collective."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        tracker: PeakTracker,
+        splitter: Splitter,
+        sizer: MicrobatchSizer,
+        check: GradientCheck,
+        group: RankGroup | None,
+        notices: Notices,
+        *,
+        is_repeatable: bool,
+        sees_collectives: bool,
+    ) -> None:
+        self._module, self._tracker, self._splitter, self._sizer = module, tracker, splitter, sizer
+        self._check, self._group, self._notices, self._is_repeatable = check, group, notices, is_repeatable
+        self._times = TimeModel()
+        self._has_passed = False
+        self._failed_checks = 0
+        if group is not None and not sees_collectives:
+            check.enter_lockstep(self._is_true_on_any)
+
+    def plan(self, job: Job, *, may_offload: bool) -> int:
+        """Set the job's micro-batches. Returns how many more this rank has to run, to no effect, to keep in step."""
+        assert job.whole is not None
+        has_batch_norm = batch_norm_in(self._module) is not None
+        with self._tracker.meter.unwatched():
+            parts = [job.whole] if job.no_split else self._cut(job.whole, needs_pairs=has_batch_norm)
+            count = self._most(len(parts))
+            while len(parts) < count and not job.no_split and self._halve_one(parts, needs_pairs=has_batch_norm):
+                pass
+        if count == 1:
+            return 0
+        job.verdict = self._verdict(job, parts)
+        job.microbatches, job.is_planned = [self._prepared(part, may_offload=may_offload) for part in parts], True
+        if has_batch_norm:
+            headline = "BatchNorm sees micro-batches, not the whole batch, as under any gradient accumulation."
+            self._notices.notice("keep_batch_norm", headline, once=True, by_all_ranks=True)
+        return count - len(parts)
+
+    @contextmanager
+    def timing(self, signature: Signature | None, arming: AbstractContextManager[None]) -> Iterator[None]:
+        """Around one forward and backward."""
+        tracker = self._tracker
+        stopwatch = tracker.meter.stopwatch()
+        with arming:
+            yield
+        stopwatch.stop()
+        if signature is not None and not tracker.offloaded_bytes:
+            self._times.observe(signature, stopwatch)
+
+    def _cut(self, whole: Microbatch, *, needs_pairs: bool) -> list[Microbatch]:
+        if len(whole.rows) < 2:
+            return [whole]
+        cutter, splitter = self._cutter(whole), self._splitter
+        if splitter.can_select:
+            frames, tokens = np.array([(each.frames, each.tokens) for each in whole.examples], dtype=np.float64).T
+            parts = splitter.grouped(whole, cutter.cut(frames, tokens), needs_tokens=True, needs_pairs=needs_pairs)
+        elif (share := cutter.share_of_limit(whole.shape)) > 1:
+            parts = splitter.divide(whole, _size, len(whole.rows) / share, needs_tokens=True, needs_pairs=needs_pairs)
+        else:
+            parts = [whole]
+        return [smaller for part in parts for smaller in self._under_failures(part, needs_pairs=needs_pairs)]
+
+    def _cutter(self, whole: Microbatch) -> Cutter:
+        model, budget = self._tracker.model, self._tracker.budget
+        if model.has_measurements and any((fit := model.fit).slopes):
+            measured = [observation.signature for observation in model.observations]
+            room_bytes = budget.room_bytes / (1 + min(fit.margin, 0.1)) - fit.constant_bytes - self._tracker.held_bytes
+            limit_bytes = min(room_bytes, _GROWTH * max(map(fit.batch_bytes, measured)))
+            most_rows = max(_GROWTH * max(map(_size, measured)), _FIRST_ROWS)
+            is_timed = not (self._is_repeatable or torch.are_deterministic_algorithms_enabled())
+            times = (self._times.fit(fit) if is_timed else None) or TimeFit.by_memory(fit, budget.target_bytes)
+        else:  # The costliest example has to fit in any case.
+            fit = GUESS
+            limit_bytes = max(fit.batch_bytes(Signature(1, each.frames, each.tokens)) for each in whole.examples)
+            most_rows = max([_FIRST_ROWS, *(_GROWTH * seen.signature.batch_size for seen in model.observations)])
+            limit_bytes *= most_rows / _FIRST_ROWS
+            times = TimeFit(limit_bytes, fit.slopes)
+        return Cutter(times.seconds, lambda b, t, u: b * example_cost(fit.slopes, t, u), max(limit_bytes, 1), most_rows)
+
+    def _under_failures(self, part: Microbatch, *, needs_pairs: bool) -> list[Microbatch]:
+        if len(part.rows) < 2 or not self._sizer.has_failed(part.shape):
+            return [part]
+        cost, limit = self._sizer.limit(part.shape, has_failed=True)
+        return self._splitter.divide(part, cost, limit, needs_tokens=True, needs_pairs=needs_pairs)
+
+    def _halve_one(self, parts: list[Microbatch], *, needs_pairs: bool) -> bool:
+        for part in sorted((part for part in parts if len(part.rows) > 1), key=lambda part: -len(part.rows)):
+            halves = self._splitter.halve(part, needs_pairs=needs_pairs)
+            if len(halves) == 2:
+                index = next(index for index, each in enumerate(parts) if each is part)
+                parts[index : index + 1] = halves
+                return True
+        return False
+
+    def _prepared(self, part: Microbatch, *, may_offload: bool) -> Microbatch:
+        is_too_large = len(part.rows) == 1 and self._sizer.expects_failure(part.shape)
+        return replace(part, sent=[], is_offloaded=may_offload and is_too_large)
+
+    def _verdict(self, job: Job, parts: list[Microbatch]) -> Verdict:
+        check, notices, steps = self._check, self._notices, self._tracker.steps
+        verdict = check.verdict(job, parts, steps)
+        if not check.is_in_lockstep and self._is_true_on_any(verdict.has_collectives):
+            check.enter_lockstep(self._is_true_on_any)
+            verdict = check.verdict(job, parts, steps)
+        if verdict.doubted_batches:
+            notices.notice("check_changed", *verdict.doubts)
+        if len(parts) == 1:
+            return Verdict(True)
+        if verdict.has_passed:
+            self._has_passed, self._failed_checks = True, 0
+            if verdict.is_rounded:
+                detail = f"In 16 bits that cannot be checked closely: {verdict.measurement}."
+                notices.notice("checked_roughly", "the gradient check passed.", detail, once=True, by_all_ranks=True)
+            return verdict
+        self._failed_checks += 1
+        if not self._has_passed or self._failed_checks == _MOST_FAILED_CHECKS:
+            self._stop(verdict)
+        check.make_due()
+        return verdict
+
+    def _stop(self, verdict: Verdict) -> NoReturn:
+        when = " It passed earlier in the run, so the loss has changed." * self._has_passed
+        reason = f"micro-batches would change the gradient: {verdict.why}"
+        raise MemGuardError(f"keep_batches stopped the run, since {reason}.{when} {_REMEDY}")
+
+    def _is_true_on_any(self, condition: bool) -> bool:
+        return bool(self._most(condition))
+
+    def _most(self, number: int) -> int:
+        """Over all ranks."""
+        return number if self._group is None else -int(self._group.minimum(np.array([-float(number)]))[0])
+
+
+def _size(signature: Signature) -> int:
+    return signature.batch_size
