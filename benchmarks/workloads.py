@@ -83,11 +83,16 @@ class SpeechLm(nn.Module):
         self.lm = nn.TransformerEncoder(layer, size.lm_layers, nn.LayerNorm(dim), enable_nested_tensor=False)
 
     def forward(self, features: Tensor, feature_lens: Tensor, tokens: Tensor, token_lens: Tensor) -> Tensor:
-        encoded, _ = self.encoder(features, feature_lens)
+        encoded, frame_lens = self.encoder(features, feature_lens)
+        encoded = encoded.masked_fill(padding_mask(frame_lens, encoded.shape[1])[..., None], 0)
         pairs = pad(encoded, (0, 0, 0, encoded.shape[1] % 2)).unflatten(1, (-1, 2)).flatten(2)
-        sequence = torch.cat([self.adapt(pairs).float(), self.embed(_previous(tokens))], dim=1)
+        history = self.embed(_previous(tokens))
+        # Each row's text follows its own audio, so that the causal mask hides all of the padding.
+        places = (-(-frame_lens // 2))[:, None] + torch.arange(tokens.shape[1], device=tokens.device)
+        places = places[..., None].expand_as(history)
+        sequence = pad(self.adapt(pairs).float(), (0, 0, 0, tokens.shape[1])).scatter(1, places, history)
         hidden = self.lm(sequence, mask=_causal_mask(sequence), is_causal=True)
-        return _token_loss(linear(hidden[:, pairs.shape[1] :], self.embed.weight), tokens)
+        return _token_loss(linear(hidden.gather(1, places), self.embed.weight), tokens)
 
 
 def _previous(tokens: Tensor) -> Tensor:

@@ -66,11 +66,11 @@ class Setting:
                 layer.requires_grad_(False)
         return model
 
-    def open_meter(self, limit_bytes: int | None = None) -> Meter:
+    def open_meter(self, limit_bytes: int | None = None, *, tune_allocator: bool = False) -> Meter:
         """A meter that holds the process to ``limit_bytes``, or else to the case's cap."""
         if limit_bytes is None and self.memory_limit is not None:
             limit_bytes = parse_limit(self.memory_limit)
-        meter = open_meter(self.device, limit_bytes, tune_allocator=False)
+        meter = open_meter(self.device, limit_bytes, tune_allocator=tune_allocator)
         assert meter is not None
         return meter
 
