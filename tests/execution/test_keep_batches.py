@@ -13,7 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from memguard import Guard, MemGuard, MemGuardError, split_batch, whole_batch
 from tests.deep import EXACT_LOSSES, INEXACT_LOSSES, Deep, Network, assert_same_weights, shard, train, weights_of
 from tests.ranks import TIMEOUT, ddp, run_ranks
-from tests.toy import dumps, events, lengths, loader, pl, trainer
+from tests.toy import Spike, dumps, events, lengths, loader, pl, trainer
 
 KEEP, REPEATABLE = {"keep_batches": True}, {"keep_batches": "repeatable"}
 SIZE = 24
@@ -289,3 +289,16 @@ def test_ddp_sends_gradients_during_the_last_backward_and_survives_an_oom_in_it(
         is_sent = [each == "sent" for each in trained[4]]
         assert is_sent[-2:] == [True, False]
         assert sum(a != b for a, b in pairwise(is_sent)) == 2
+
+
+def test_a_peak_that_hides_the_growth_of_small_micro_batches_leads_to_no_oom(tmp_path):
+    class Plateau(Watched):
+        def training_step(self, batch, batch_idx):
+            features = Spike.apply(batch["features"].requires_grad_(), 0, 2**20)  # When all else has been freed.
+            return super().training_step({**batch, "features": features}, batch_idx)
+
+    sizes = [*lengths(12 * 4, frames=(10, 40)), *lengths(6 * 128, frames=(10, 40))]
+    batches = [*torch.arange(48).view(12, 4).tolist(), *torch.arange(48, len(sizes)).view(6, 128).tolist()]
+    model = small(cls=Plateau)
+    assert train(tmp_path, model, "2MiB", REPEATABLE, loader(sizes, batch_sampler=batches)).ooms == 0
+    assert max(model.trained[-1])[0] >= 16

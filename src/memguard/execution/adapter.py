@@ -71,6 +71,10 @@ class StepAdapter(ABC):
     def backward(self, loss: Tensor) -> None:
         loss.backward()  # type: ignore[no-untyped-call]
 
+    def trial_backward(self, loss: Tensor) -> None:
+        """For the gradient check, so without the loop's hooks."""
+        loss.backward()  # type: ignore[no-untyped-call]
+
     def logged_values(self, result: Result) -> dict[str, Any]:
         """What ``result.logs`` hold, by name."""
         return {}

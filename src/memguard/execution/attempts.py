@@ -156,14 +156,14 @@ class Attempts:
 
     def _reducing_backward(self, job: Job, loss: Tensor | None, losses: list[Tensor | None]) -> None:
         """The batch's last backward, during which DDP sends each gradient as it is ready."""
-        self._tracker.phase = "backward"
+        self._tracker.open_backward()
         with self._collectives.expecting():
             losses.append(self._sync.before_last_backward(loss))
         self._backward(job, losses[-1], may_send=True)
 
     def _backward(self, job: Job, loss: Tensor | None, *, may_send: bool) -> None:
         if loss is not None:
-            self._tracker.phase = "backward"
+            self._tracker.open_backward()
             scaled = job.step.before_backward(loss)
             with self._collectives.in_backward(may_send=may_send), self._sync.reducing():
                 job.step.backward(scaled)

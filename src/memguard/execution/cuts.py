@@ -7,8 +7,6 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from memguard.batches.signature import Signature
-
 Floats = NDArray[np.float64]
 Rows = NDArray[np.intp]
 #: Of micro-batches with these sizes, padded frames and padded tokens.
@@ -23,9 +21,8 @@ _PENALTY = 1e4  # For passing a limit, as a multiple of the time. It is finite, 
 @dataclass(frozen=True)
 class Cutter:
     seconds: Estimate
-    size_bytes: Estimate
-    limit_bytes: float
-    most_rows: int
+    #: Of the most that a micro-batch may be.
+    share: Estimate
 
     def cut(self, frames: Floats, tokens: Floats) -> list[list[int]]:
         """The best cuts of the examples in order of frames, of tokens or of time, and then of neighbours by tokens."""
@@ -46,9 +43,6 @@ class Cutter:
                 index += len(others) - 1
             index += 1
         return [group.tolist() for group in groups]
-
-    def share_of_limit(self, shape: Signature) -> float:
-        return float(self._share(*np.array([shape.batch_size, shape.frames, shape.tokens], dtype=np.float64)))
 
     def _cut_in_order(self, order: Rows, frames: Floats, tokens: Floats) -> tuple[float, list[Rows]]:
         """By dynamic programming over blocks of neighbours."""
@@ -76,16 +70,12 @@ class Cutter:
         return float(rest[0]), np.split(order, cuts)
 
     def _block_starts(self, frames: Floats, tokens: Floats) -> Rows:
-        each_bytes = self.size_bytes(np.ones_like(frames), frames, tokens)
-        block_bytes = min(_FINEST_SHARE * self.limit_bytes, _FINEST_SHARE_OF_BATCH * each_bytes.sum())
-        shares = np.maximum(each_bytes / max(block_bytes, 1e-9), 1 / (_FINEST_SHARE * self.most_rows))
+        shares = self.share(np.ones_like(frames), frames, tokens)
+        shares /= min(_FINEST_SHARE, _FINEST_SHARE_OF_BATCH * shares.sum())
         is_start = np.diff(np.cumsum(shares).astype(np.int64), prepend=-1) > 0
         is_start[1:] |= shares[:-1] >= 1
         return np.flatnonzero(is_start)
 
-    def _share(self, sizes: Floats, frames: Floats, tokens: Floats) -> Floats:
-        return np.maximum(self.size_bytes(sizes, frames, tokens) / self.limit_bytes, sizes / self.most_rows)
-
     def _cost(self, sizes: Floats, frames: Floats, tokens: Floats) -> Floats:
-        share = self._share(sizes, frames, tokens)
+        share = self.share(sizes, frames, tokens)
         return self.seconds(sizes, frames, tokens) * np.where((share > 1) & (sizes > 1), _PENALTY * share, 1)

@@ -158,7 +158,7 @@ class StepExecutor:
             return nullcontext()
         signature = microbatch.signature if microbatch else job.signature
         arming = self._offload.ahead(signature, can_retry=self._can_retry(job), is_planned=self._keeper is not None)
-        return self._keeper.timing(signature, arming) if self._keeper else arming
+        return self._keeper.measuring(signature, arming) if self._keeper else arming
 
     def _attempt_whole(self, job: Job, handler: OOMHandler) -> Result | Failure:
         if job.is_rerun:

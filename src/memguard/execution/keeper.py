@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from memguard.batches.cost import example_cost
 from memguard.batches.signature import Signature
 from memguard.diagnostics.notices import Notices
 from memguard.errors import MemGuardError
@@ -18,13 +17,13 @@ from memguard.execution.cuts import Cutter
 from memguard.execution.job import Job
 from memguard.execution.microbatches import Microbatch, Splitter
 from memguard.execution.peaks import PeakTracker
-from memguard.execution.sizer import GUESS, MicrobatchSizer
+from memguard.execution.reach import Reach
+from memguard.execution.sizer import MicrobatchSizer
 from memguard.execution.timing import TimeFit, TimeModel
 from memguard.execution.trials import batch_norm_in
+from memguard.memory.model import Fit
 from memguard.ranks import RankGroup
 
-_FIRST_ROWS = 4
-_GROWTH = 3  # A micro-batch is at most this many times the largest that has been measured.
 _MOST_FAILED_CHECKS = 3  # In a row, after one that passed. A single one may be its sample's fault.
 _REMEDY = (
     "Mask the padding if the model sees it. If the loss has several terms, sum each over the micro-batch and divide it "
@@ -51,7 +50,8 @@ class BatchKeeper:
     ) -> None:
         self._module, self._tracker, self._splitter, self._sizer = module, tracker, splitter, sizer
         self._check, self._group, self._notices, self._is_repeatable = check, group, notices, is_repeatable
-        self._times = TimeModel()
+        self._times, self._reach = TimeModel(), Reach(tracker)
+        tracker.reads_forward = True
         self._has_passed = False
         self._failed_checks = 0
         if group is not None and not sees_collectives:
@@ -76,7 +76,7 @@ class BatchKeeper:
         return count - len(parts)
 
     @contextmanager
-    def timing(self, signature: Signature | None, arming: AbstractContextManager[None]) -> Iterator[None]:
+    def measuring(self, signature: Signature | None, arming: AbstractContextManager[None]) -> Iterator[None]:
         """Around one forward and backward."""
         tracker = self._tracker
         stopwatch = tracker.meter.stopwatch()
@@ -84,37 +84,29 @@ class BatchKeeper:
             yield
         stopwatch.stop()
         if signature is not None and not tracker.offloaded_bytes:
-            self._times.observe(signature, stopwatch)
+            with self._notices.best_effort("measuring"):
+                self._times.observe(signature, stopwatch)
+                self._reach.observe(signature)
 
     def _cut(self, whole: Microbatch, *, needs_pairs: bool) -> list[Microbatch]:
         if len(whole.rows) < 2:
             return [whole]
-        cutter, splitter = self._cutter(whole), self._splitter
+        limits, splitter = self._reach.limits(whole.examples), self._splitter
+        frames, tokens = np.array([(each.frames, each.tokens) for each in whole.examples], dtype=np.float64).T
         if splitter.can_select:
-            frames, tokens = np.array([(each.frames, each.tokens) for each in whole.examples], dtype=np.float64).T
-            parts = splitter.grouped(whole, cutter.cut(frames, tokens), needs_tokens=True, needs_pairs=needs_pairs)
-        elif (share := cutter.share_of_limit(whole.shape)) > 1:
-            parts = splitter.divide(whole, _size, len(whole.rows) / share, needs_tokens=True, needs_pairs=needs_pairs)
+            groups = Cutter(self._time_fit(limits.work).seconds, limits.share).cut(frames, tokens)
+            parts = splitter.grouped(whole, groups, needs_tokens=True, needs_pairs=needs_pairs)
+        elif (rows := 1 / limits.share(np.ones(1), frames.max(), tokens.max())[0]) < len(whole.rows):
+            parts = splitter.divide(whole, _size, max(int(rows), 1), needs_tokens=True, needs_pairs=needs_pairs)
         else:
             parts = [whole]
         return [smaller for part in parts for smaller in self._under_failures(part, needs_pairs=needs_pairs)]
 
-    def _cutter(self, whole: Microbatch) -> Cutter:
-        model, budget = self._tracker.model, self._tracker.budget
-        if model.has_measurements and any((fit := model.fit).slopes):
-            measured = [observation.signature for observation in model.observations]
-            room_bytes = budget.room_bytes / (1 + min(fit.margin, 0.1)) - fit.constant_bytes - self._tracker.held_bytes
-            limit_bytes = min(room_bytes, _GROWTH * max(map(fit.batch_bytes, measured)))
-            most_rows = max(_GROWTH * max(map(_size, measured)), _FIRST_ROWS)
-            is_timed = not (self._is_repeatable or torch.are_deterministic_algorithms_enabled())
-            times = (self._times.fit(fit) if is_timed else None) or TimeFit.by_memory(fit, budget.target_bytes)
-        else:  # The costliest example has to fit in any case.
-            fit = GUESS
-            limit_bytes = max(fit.batch_bytes(Signature(1, each.frames, each.tokens)) for each in whole.examples)
-            most_rows = max([_FIRST_ROWS, *(_GROWTH * seen.signature.batch_size for seen in model.observations)])
-            limit_bytes *= most_rows / _FIRST_ROWS
-            times = TimeFit(limit_bytes, fit.slopes)
-        return Cutter(times.seconds, lambda b, t, u: b * example_cost(fit.slopes, t, u), max(limit_bytes, 1), most_rows)
+    def _time_fit(self, work: Fit) -> TimeFit:
+        is_timed = not (self._is_repeatable or torch.are_deterministic_algorithms_enabled())
+        return (self._times.fit(work) if is_timed else None) or TimeFit.by_memory(
+            work, self._tracker.budget.target_bytes
+        )
 
     def _under_failures(self, part: Microbatch, *, needs_pairs: bool) -> list[Microbatch]:
         if len(part.rows) < 2 or not self._sizer.has_failed(part.shape):

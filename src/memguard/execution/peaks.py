@@ -31,6 +31,9 @@ class PeakTracker:
         self.is_usual = False
         #: The whole batch, and any copy of it, which stay on the device while its micro-batches run.
         self.held_bytes = 0
+        #: Whether the peak of each attempt's forward is read too, which costs one more reading.
+        self.reads_forward = False
+        self._forward_peak_bytes = 0
         self._trained = trained
         self._batch_bytes = self._gradient_bytes = self._opening_gradient_bytes = self._counted_at_bytes = 0
         self._attempt_start = self._opening
@@ -69,6 +72,17 @@ class PeakTracker:
                 self.meter.fit_cache(round(self.model.fit.step_bytes(signature)))
             self._attempt_start = self.meter.read()
             self.meter.reset_peak()
+
+    def open_backward(self) -> None:
+        if self.reads_forward and self.phase == "forward":
+            self._forward_peak_bytes = self.meter.read().peak_allocated_bytes
+        self.phase = "backward"
+
+    def attempt_bytes(self) -> tuple[int, int]:
+        """How far above its start the latest attempt peaked: in forward, and in all."""
+        start_bytes, peak_bytes = self._attempt_start.allocated_bytes, self.meter.read().peak_allocated_bytes
+        forward_bytes = self._forward_peak_bytes if self.phase == "backward" else peak_bytes
+        return max(forward_bytes - start_bytes, 0), max(peak_bytes - start_bytes, 0)
 
     def close_microbatch(self, signature: Signature, microbatch_bytes: int, *, is_planned: bool) -> None:
         """Learn from it as if it had been a batch: with a copy of itself, and without the batch that it came from."""

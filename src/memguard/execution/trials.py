@@ -140,7 +140,7 @@ class Trials:
         with self._restoring(), showing(self._module, project), self._make_room():
             loss = self._forward(job, microbatch)
             with self._watching_collectives():
-                loss.backward()  # type: ignore[no-untyped-call]
+                job.step.trial_backward(loss)
         by_module = defaultdict(list)
         with self._meter.unwatched():
             for name, parameter in self._module.named_parameters():
