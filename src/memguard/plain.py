@@ -385,6 +385,9 @@ class LossStep(StepAdapter):
     def backward(self, loss: Tensor) -> None:
         (self._backward or Tensor.backward)(loss)
 
+    def trial_backward(self, loss: Tensor) -> None:
+        self.backward(loss)  # Fabric refuses any other.
+
 
 class EvaluationStep(StepAdapter):
     has_backward = False
