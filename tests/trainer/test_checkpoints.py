@@ -16,8 +16,6 @@ from memguard import MemGuard, MemGuardError, MemoryBatchSampler, MemoryBucketin
 from tests.sampling.data import FromCuts, make_cuts
 from tests.toy import ROOMY, Utterances, collate, loader, pl, trainer
 
-pytestmark = pytest.mark.skipif(pl.__version__.startswith("2.4."), reason="2.4 restarts an epoch too many")
-
 #: Ten batches of four.
 SIZES = [(5, 1)] * 40
 

@@ -84,7 +84,7 @@ class HeldLogs:
         if self._undo is None:  # Shallow copies are enough: Lightning replaces its tensors, and never edits them.
             self._undo = ExitStack()
             shown = connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics
-            for table in (results, *map(vars, results.values()), *shown):
+            for table in (results, *(metric.__dict__ for metric in results.values()), *shown):
                 self._undo.callback(table.update, dict(table))
                 self._undo.callback(table.clear)
         self._attempt.append(call := LogCall(hook, name, value, options))
