@@ -6,6 +6,8 @@ import torch
 from lhotse import CutSet, Fbank
 from lhotse.augmentation import AudioTransform
 from lhotse.dataset import AudioSamples, CutConcatenate, K2SpeechRecognitionDataset, OnTheFlyFeatures, SimpleCutSampler
+from lhotse.dataset.speech_translation import K2Speech2TextTranslationDataset
+from lhotse.dataset.surt import K2SurtDataset
 from lhotse.supervision import AlignmentItem
 from lhotse.testing.dummies import dummy_cut, dummy_supervision
 from lhotse.utils import fastcopy
@@ -164,3 +166,32 @@ def test_custom_fields_of_a_stored_cut():
     loaded = round_trip(cut)
     assert_same(loaded, cut)
     np.testing.assert_array_equal(loaded.load_custom_features(), cut.load_custom_features())
+
+
+def test_a_translation_counts_the_characters_of_its_target(cuts):
+    translated = [
+        fastcopy(cut, supervisions=[fastcopy(cut.supervisions[0], custom={"translated_text": "x" * count})])
+        for cut, count in zip(cuts, (3, 40, 9, 1), strict=True)
+    ]
+    batch = K2Speech2TextTranslationDataset(input_strategy=AudioSamples())[CutSet(translated).drop_alignments()]
+    assert signature_of(batch) == Signature(4, 16_000, 40)
+    assert [example.tokens for example in examples_of(batch)] == [3, 40, 9, 1]
+    assert signature_of(take(batch, [2, 3])) == Signature(2, 4800, 9)
+
+
+def test_a_multi_talker_batch_counts_the_characters_of_all_channels(cuts):
+    def collate(chosen):
+        return K2SurtDataset(return_cuts=True, input_strategy=AudioSamples())[CutSet(chosen)]
+
+    first = cuts[0].supervisions[0]
+    overlapped = [fastcopy(cuts[0], supervisions=[first, fastcopy(first, id="b", text="y" * 20)]), *cuts[1:]]
+    assert signature_of(collate(overlapped)) == Signature(4, 16_000, 27)
+    assert [(e.frames, e.tokens) for e in examples_of(collate(overlapped))][:2] == [(16_000, 27), (8000, 15)]
+    assert_same(take(collate(overlapped), [1, 3]), collate(overlapped[1::2]))
+
+
+def test_a_separation_batch_has_the_time_axis_of_its_mixture():
+    sources = torch.rand(3, 2, 150, 40)
+    batch = {"sources": sources, "mixture": sources.sum(1), "real_mask": sources, "binary_mask": sources.argmax(1)}
+    assert signature_of(batch) == Signature(3, 150, 0)
+    assert_same(take(batch, [2, 0]), {key: value[[2, 0]] for key, value in batch.items()})

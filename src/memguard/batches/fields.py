@@ -71,6 +71,8 @@ class Fields:
         node_kind = kind(node)
         if node_kind is Kind.TENSOR:
             self._add_tensor(path, node, node)
+        elif isinstance(node, Ragged):  # A layout has said where its rows lie.
+            self._add_ragged(path, node, node)
         elif node_kind is Kind.LEAF:
             self._add_leaf(path, node)
         elif node_kind is Kind.NAMEDTUPLE and isinstance(node, PackedSequence):

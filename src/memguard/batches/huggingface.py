@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from memguard.batches.containers import rebuild
+from memguard.batches.extents import Extent
 from memguard.batches.layout import Layout
 from memguard.batches.padded import PaddedLayout, PaddedReader
 from memguard.batches.ragged import take_items
@@ -50,14 +51,15 @@ class FlattenedLayout(Layout):
 
     def signature(self, batch: Any) -> Signature:
         lengths = _lengths(batch)
-        return Signature(len(lengths), max(lengths), max(lengths) if "labels" in batch else 0, unit="tokens")
+        longest = Signature(len(lengths), max(lengths), max(lengths) if "labels" in batch else 0, unit="tokens")
+        return longest.with_extents(map(_extent, lengths))
 
     def examples(self, batch: Any) -> list[Example]:
         lengths = _lengths(batch)
         if "labels" not in batch:
-            return [Example(length) for length in lengths]
+            return [Example(length, extents=(_extent(length),)) for length in lengths]
         counted = (batch["labels"][0] != IGNORED_LABEL).cpu().split(lengths)
-        return [Example(len(labels), int(labels[1:].sum())) for labels in counted]
+        return [Example(len(labels), int(labels[1:].sum()), extents=(_extent(len(labels)),)) for labels in counted]
 
     def take(self, batch: Any, rows: Sequence[int]) -> Any:
         every, shape = _lengths(batch), batch["input_ids"].shape
@@ -76,6 +78,10 @@ class FlattenedLayout(Layout):
         rest = {key: value for key, value in batch.items() if key not in microbatch}
         microbatch.update(PaddedReader(rest, size=len(every), has_input=False).take(rows))
         return rebuild(batch, {key: microbatch[key] for key in batch})
+
+
+def _extent(length: int) -> Extent:
+    return Extent((length,), length, packs_inputs=True, packs_tokens=True)
 
 
 def _lengths(batch: Any) -> list[int]:

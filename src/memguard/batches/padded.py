@@ -6,14 +6,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from memguard.batches.fields import Field, Fields
 from memguard.batches.layout import ReadingLayout, unknown_layout
 from memguard.batches.lengths import Axes, LengthHint, Span, bounds_of, find_axes, is_mask, length_hints_in
 from memguard.batches.names import Path, format_path, name_of
-from memguard.batches.ragged import BATCH_SIZE_ATTRIBUTE, is_cut_set, take_items, take_rows
+from memguard.batches.ragged import BATCH_SIZE_ATTRIBUTE, Flat, is_cut_set, take_items, take_rows
 from memguard.batches.roles import IGNORED_LABEL, USUAL_FEATURE_SIZES, is_causal, likely_time_axis, main_input, unit_of
 from memguard.batches.signature import Example, Signature
 from memguard.batches.spans import find_spans
@@ -44,12 +43,15 @@ class PaddedReader:
         self._targets = [field for field in sequences if field.is_integer and field is not self._input]
 
     def signature(self) -> Signature:
+        self._check_rows()
         if self._input is None:
             return Signature(self.size, 1, self.padded_tokens())
         return Signature(self.size, self._width(self._input), self.padded_tokens(), unit=unit_of(self._input))
 
     def padded_tokens(self) -> int:
-        return max(map(self._width, self._targets)) if self._targets else max(self._characters())
+        if self._targets:
+            return max(map(self._width, self._targets))
+        return max(map(max, self._texts.values()), default=0)
 
     def examples(self) -> list[Example]:
         return [Example(*row) for row in zip(self._frames(), self.tokens(), self.ids(), strict=True)]
@@ -75,8 +77,9 @@ class PaddedReader:
 
     def ids(self) -> list[str | None]:
         for items in self._fields.lists.values():
-            if is_cut_set(items) or all(isinstance(getattr(item, "id", None), str) for item in items):
-                return [item.id for item in items]
+            names = [getattr(item, "id", None) for item in items]
+            if is_cut_set(items) or all(isinstance(name, str) for name in names):
+                return names
         named = {path: list(map(str, items)) for path, items in self._fields.lists.items() if name_of(path).is_id}
         for path, ids in named.items():
             if name_of(path[-1:]).words & {"id", "uttid", "uid"}:
@@ -122,6 +125,13 @@ class PaddedReader:
     @cached_property
     def _spans(self) -> dict[Field, dict[int, Span]]:
         return find_spans(self._fields, self._axes, self._hints, self._known)
+
+    def _check_rows(self) -> None:
+        """A lone tensor with another number of rows may be a table that all share. Data with rows of its own is not."""
+        others = [field for field in self._fields.arrays if field.shape[0] != 1 and self.size not in field.shape[:2]]
+        is_data = any(field.name.is_input or field.name.is_target for field in others)
+        if is_data or len({field.shape[0] for field in others}) < len(others):
+            find_axes(self._fields, self._hints)
 
     def _width(self, field: Field) -> int:
         """The padded length of ``field``, from shapes where they are enough."""
@@ -174,10 +184,20 @@ class PaddedReader:
         return [self._width(field)] * self.size
 
     def _characters(self) -> list[int]:
+        """Of the translation, where there is one beside the transcript."""
+        path = max(self._texts, key=lambda path: name_of(path).is_target, default=None)
+        return [0] * self.size if path is None else self._texts[path]
+
+    @cached_property
+    def _texts(self) -> dict[Path, list[int]]:
+        """The characters in each row of each field of text. A row may have a text for each speaker."""
+        texts = {}
         for path, items in self._fields.lists.items():
-            if name_of(path).is_text and all(isinstance(item, str | None) for item in items):
-                return [len(item or "") for item in items]
-        return [0] * self.size
+            if name_of(path).is_text:
+                rows = [item if isinstance(item, list) else [item] for item in items]
+                if all(isinstance(text, str | None) for row in rows for text in row):
+                    texts[path] = [sum(map(len, filter(None, row))) for row in rows]
+        return texts
 
     def _take_padded(self, field: Field, rows: list[int], trims_start: bool) -> Tensor:
         tensor = field.data
@@ -186,8 +206,7 @@ class PaddedReader:
         return take_rows(tensor, rows, self._axes.batch_axis[field])
 
     def _take_flat(self, field: Field, rows: list[int]) -> Tensor:
-        parts = field.data.detach().split(self._lengths(field))
-        return torch.cat([parts[row] for row in rows]).requires_grad_(field.data.requires_grad)
+        return Flat(field.data, 0, self._lengths(field)).take(rows)
 
     def _recount(self, rows: list[int], trims_start: bool) -> dict[Path, Any]:
         """The numbers that describe the whole batch, for a micro-batch of it."""

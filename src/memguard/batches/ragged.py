@@ -63,6 +63,25 @@ class Listed(Ragged):
         return take_items(self._items, rows)
 
 
+class Flat(Ragged):
+    """A tensor whose rows lie end to end along ``axis``. An axis before that has size 1."""
+
+    def __init__(self, tensor: Tensor, axis: int, lengths: list[int]) -> None:
+        self._tensor, self._axis, self._lengths = tensor, axis, lengths
+        self.dtype = tensor.dtype
+        self.shape = (len(lengths), max(lengths), *tensor.shape[axis + 1 :])
+
+    def lengths(self) -> list[int]:
+        return self._lengths
+
+    def on_host(self) -> Sequence[Tensor]:
+        return self._tensor.cpu().split(self._lengths, self._axis)
+
+    def take(self, rows: Sequence[int]) -> Tensor:
+        parts = self._tensor.detach().split(self._lengths, self._axis)
+        return torch.cat([parts[row] for row in rows], self._axis).requires_grad_(self._tensor.requires_grad)
+
+
 def take_items(items: Any, rows: Sequence[int]) -> Any:
     """``rows`` of a list, a tuple, an array of strings or a Lhotse ``CutSet``."""
     if isinstance(items, np.ndarray):

@@ -7,16 +7,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from memguard.batches.combined import CombinedLayout
+from memguard.batches.conversations import ConversationLayout
 from memguard.batches.fairseq import FairseqLayout
 from memguard.batches.huggingface import EncodingLayout, FlattenedLayout
 from memguard.batches.k2 import K2Layout
 from memguard.batches.layout import Layout, Reader, ReadingLayout
+from memguard.batches.packed import PackedLayout
 from memguard.batches.padded import PaddedLayout
 from memguard.batches.signature import Example, Signature
 
 _L = TypeVar("_L", bound=Layout | type[Layout])
-
-_layouts: list[Layout] = [K2Layout(), FlattenedLayout(), EncodingLayout(), FairseqLayout(), PaddedLayout()]
 
 
 def register_layout(layout: _L) -> _L:
@@ -28,14 +29,18 @@ def register_layout(layout: _L) -> _L:
     return layout
 
 
-def layout_of(batch: Any) -> Layout:
-    """The first layout that matches. The last one matches any batch, and raises later if it cannot read it."""
-    return next(layout for layout in _layouts if layout.matches(batch))
+def layout_of(batch: Any, *, is_combined: bool = False) -> Layout:
+    """The first layout that matches. The last one matches any batch, and raises later if it cannot read it.
+
+    ``is_combined`` is for a loop that knows that each item of ``batch`` comes from a loader of its own.
+    """
+    layout = next(layout for layout in _layouts if layout.matches(batch))
+    return _COMBINED if is_combined and layout is _layouts[-1] else layout
 
 
-def reader_of(batch: Any) -> Reader:
+def reader_of(batch: Any, *, is_combined: bool = False) -> Reader:
     """For taking many micro-batches from ``batch``, which must not be edited meanwhile."""
-    layout = layout_of(batch)
+    layout = layout_of(batch, is_combined=is_combined)
     return layout.reader(batch) if isinstance(layout, ReadingLayout) else _LayoutReader(layout, batch)
 
 
@@ -81,6 +86,23 @@ def split_batch(batch: Any, pieces: int) -> list[Any]:
     reader = reader_of(batch)
     examples = reader.examples()
     shortest_first = sorted(range(len(examples)), key=lambda row: (examples[row].frames, examples[row].tokens, -row))
+    count = min(pieces, len(examples))
+    if len({len(example.sources) for example in examples}) > 1:  # Dealt out, so that each gets its share of audio.
+        fullest_first = sorted(shortest_first[::-1], key=lambda row: -len(examples[row].sources))
+        return [reader.take(sorted(fullest_first[start::count])) for start in range(count)]
     # The first groups get the spare examples, so those go where rows are cheapest.
-    groups = np.array_split(shortest_first, min(pieces, len(examples)))
-    return [reader.take(sorted(group.tolist())) for group in reversed(groups)]
+    return [reader.take(sorted(group.tolist())) for group in reversed(np.array_split(shortest_first, count))]
+
+
+_WHOLE_BATCHES = [K2Layout(), ConversationLayout()]
+_COMBINED = CombinedLayout(signature_of, reader_of, lambda _: True)
+
+_layouts: list[Layout] = [
+    *_WHOLE_BATCHES,
+    FlattenedLayout(),
+    PackedLayout(),
+    EncodingLayout(),
+    FairseqLayout(),
+    CombinedLayout(signature_of, reader_of, lambda part: any(layout.matches(part) for layout in _WHOLE_BATCHES)),
+    PaddedLayout(),
+]

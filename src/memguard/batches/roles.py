@@ -14,10 +14,14 @@ USUAL_FEATURE_SIZES = frozenset({1, 13, 23, 39, 40, 64, 80, 83, 128, 160, 161, 2
 
 
 def main_input(sequences: list[Field]) -> Field:
-    """Audio comes before text, and an input before a target. Among equals, the first."""
+    """Audio comes before text, an input before a target, and a mixture before its sources. Then, the first."""
     if len(sequences) == 1:
         return sequences[0]
-    return max(sequences, key=lambda field: (_is_audio(field), field.name.is_input, not field.name.is_target))
+
+    def rank(field: Field) -> tuple[bool, ...]:
+        return _is_audio(field), "mixture" in field.name.words, field.name.is_input, not field.name.is_target
+
+    return max(sequences, key=rank)
 
 
 def unit_of(field: Field) -> str:

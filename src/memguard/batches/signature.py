@@ -1,7 +1,19 @@
 """The sizes that decide how much memory a batch needs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import KW_ONLY, InitVar, dataclass, field, replace
+from operator import ge, mul
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+from memguard.batches.cost import batch_terms, example_cost
+from memguard.batches.extents import Extent, terms_of
+
+# An attribute that replace() keeps, but that is no field: it is not compared, printed, stored or in astuple().
+if TYPE_CHECKING:
+    _T = TypeVar("_T")
+    _Hidden = Annotated[_T, None]
+else:
+    _Hidden = InitVar
 
 
 @dataclass(frozen=True)
@@ -13,11 +25,20 @@ class Example:
     id: str | None = None
     #: How many utterances the row holds: more than one where cuts were concatenated.
     segments: int = 1
+    _: KW_ONLY
+    #: What the row takes up, where ``frames`` and ``tokens`` do not tell.
+    extents: _Hidden[tuple[Extent, ...]] = ()
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, extents: tuple[Extent, ...] = ()) -> None:
+        object.__setattr__(self, "extents", extents)
         _make_ints(self, "frames", "tokens", "segments")
         if self.id is not None and type(self.id) is not str:
             object.__setattr__(self, "id", str(self.id.item() if hasattr(self.id, "item") else self.id))
+
+    @property
+    def sources(self) -> set[Hashable]:
+        """Which of the batch's inputs it has a part in. A model may fail on a micro-batch that lacks one altogether."""
+        return {extent.source for extent in self.extents if extent.inputs}
 
 
 @dataclass(frozen=True, order=True)
@@ -28,17 +49,43 @@ class Signature:
     frames: int
     tokens: int = 0
     unit: str = field(default="frames", compare=False, repr=False, kw_only=True)
+    _: KW_ONLY
+    #: ``terms`` for each row, where they do not follow from the longest sizes, as in a batch without padding.
+    row_terms: _Hidden[tuple[float, ...] | None] = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, row_terms: tuple[float, ...] | None = None) -> None:
+        object.__setattr__(self, "row_terms", row_terms)
         _make_ints(self, "batch_size", "frames", "tokens")
 
     @classmethod
     def holding(cls, examples: Sequence[Example], unit: str = "frames") -> "Signature":
         """The signature of a batch of ``examples``, padded to the longest."""
-        return cls(len(examples), max(e.frames for e in examples), max(e.tokens for e in examples), unit=unit)
+        padded = cls(len(examples), max(e.frames for e in examples), max(e.tokens for e in examples), unit=unit)
+        return padded.with_extents(x for e in examples for x in e.extents) if examples[0].extents else padded
+
+    def with_extents(self, extents: Iterable[Extent]) -> "Signature":
+        return self.with_terms(terms_of(extents))
+
+    def with_terms(self, terms: Sequence[float]) -> "Signature":
+        return replace(self, row_terms=tuple(term / self.batch_size for term in terms))
+
+    @property
+    def terms(self) -> tuple[float, ...]:
+        """The sizes in which memory is linear."""
+        if self.row_terms is None:
+            return batch_terms(self.batch_size, self.frames, self.tokens)
+        return tuple(self.batch_size * term for term in self.row_terms)
+
+    def cost(self, slopes: Sequence[float]) -> float:
+        """The bytes that grow with the batch, from the slopes of its ``terms``."""
+        if self.row_terms is None:
+            return self.batch_size * float(example_cost(slopes, self.frames, self.tokens))
+        return self.batch_size * float(sum(map(mul, slopes, self.row_terms)))
 
     def covers(self, other: "Signature") -> bool:
         """Whether this is at least as large as ``other`` on every axis."""
+        if self.row_terms or other.row_terms:
+            return all(map(ge, self.terms, other.terms))
         return self.batch_size >= other.batch_size and self.frames >= other.frames and self.tokens >= other.tokens
 
     def __str__(self) -> str:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from statistics import median
 
-from memguard.batches.cost import example_cost
 from memguard.batches.signature import Signature
 from memguard.diagnostics.by_message import TENSOR_CAUSES, diagnose_error
 from memguard.diagnostics.leaks import FIND_THE_LEAK, leaked_in_history
@@ -111,8 +110,7 @@ def _fails_without(incident: Incident, rows: list[int]) -> bool:
     others = [example for row, example in enumerate(incident.examples) if row not in rows]
     if not others:
         return False
-    rest, memory = Signature.holding(others), incident.memory
-    rest_bytes = rest.batch_size * example_cost(incident.slopes, rest.frames, rest.tokens)
+    rest_bytes, memory = Signature.holding(others).cost(incident.slopes), incident.memory
     return memory.resting_bytes + rest_bytes > memory.usable_bytes
 
 

@@ -5,7 +5,6 @@ from statistics import median_low
 
 import numpy as np
 
-from memguard.batches.cost import example_cost
 from memguard.batches.signature import Example, Signature
 from memguard.formats.incident import Incident
 
@@ -19,7 +18,7 @@ def name_of(row: int, example: Example) -> str:
 
 def example_bytes(example: Example, slopes: Sequence[float]) -> int | None:
     """What the memory model says that ``example`` needs in a batch of its own. None if it had learned no slope."""
-    return round(example_cost(slopes, example.frames, example.tokens)) if any(slopes) else None
+    return round(Signature.holding([example]).cost(slopes)) if any(slopes) else None
 
 
 def costliest_first(examples: Sequence[Example], slopes: Sequence[float]) -> list[int]:
@@ -58,7 +57,8 @@ def find_outliers(incident: Incident) -> dict[int, str]:
     dense, long = {}, {}
     for row, example in enumerate(examples):
         rate = example.tokens / max(example.frames, 1)
-        if usual_rate and rate > _RATE_FACTOR * usual_rate and example.tokens > 2 * usual_tokens:
+        has_input = example.sources or not example.extents  # A conversation may be text alone.
+        if usual_rate and has_input and rate > _RATE_FACTOR * usual_rate and example.tokens > 2 * usual_tokens:
             dense[row] = f"has {_figure(rate * scale)} tokens {per}; the usual is {_figure(usual_rate * scale)}"
         elif example.frames > factor * long_frames:
             long[row] = f"has {example.frames} {unit}; {others} {long_frames:.0f}"

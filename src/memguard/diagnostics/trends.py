@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import truediv
 
-from memguard.batches.cost import batch_terms
 from memguard.batches.signature import Signature
 from memguard.diagnostics.leaks import FIND_THE_LEAK, JUMP_SHARE, RECENT_STEPS, LeakDetector, Rise
 from memguard.diagnostics.ledger import StepRecord
@@ -168,7 +167,7 @@ class _Peaks:
         before_bytes, step_bytes = self._step_bytes, record.batch_peak_bytes - record.resting_bytes
         self._step_bytes, rise_bytes = max(before_bytes, step_bytes), step_bytes - before_bytes
         shape, before_terms, peak_terms = record.signature, self._terms, self._peak_terms
-        terms = [max(term, 1) for term in batch_terms(shape.batch_size, shape.frames, shape.tokens)] if shape else []
+        terms = [max(term, 1) for term in shape.terms] if shape else []
         if terms:
             self._terms = list(map(max, before_terms, terms))
             self._peak_terms = terms if rise_bytes > 0 else peak_terms

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
-from memguard.batches.cost import batch_terms, example_cost
+from memguard.batches.cost import batch_terms
 from memguard.batches.signature import Signature
 
 Floats = NDArray[np.float64]
@@ -37,12 +37,14 @@ class Observation:
 
     def to_row(self) -> list[int]:
         signature = self.signature
-        return [signature.batch_size, signature.frames, signature.tokens, self.step_bytes, self.rough]
+        row = [signature.batch_size, signature.frames, signature.tokens, self.step_bytes, self.rough]
+        return row if signature.row_terms is None else [*row, *map(round, signature.terms)]
 
     @classmethod
     def from_row(cls, row: list[int]) -> "Observation":
-        batch_size, frames, tokens, step_bytes, rough = row
-        return cls(Signature(batch_size, frames, tokens), step_bytes, bool(rough))
+        batch_size, frames, tokens, step_bytes, rough, *own_terms = row
+        signature = Signature(batch_size, frames, tokens)
+        return cls(signature.with_terms(own_terms) if own_terms else signature, step_bytes, bool(rough))
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Fit:
 
     def batch_bytes(self, signature: Signature) -> float:
         """The part of the peak that grows with the batch."""
-        return signature.batch_size * float(example_cost(self.slopes, signature.frames, signature.tokens))
+        return signature.cost(self.slopes)
 
     def step_bytes(self, signature: Signature) -> float:
         return max(self.constant_bytes + self.batch_bytes(signature), self.floor_bytes)
@@ -259,9 +261,8 @@ def _floor(observations: list[Observation]) -> float:
 
 
 def _solve(observations: list[Observation], fixed_bytes: int) -> Fit:
-    rows = np.array([observation.to_row() for observation in observations], dtype=np.float64)
-    sizes = np.column_stack([np.ones(len(rows)), terms(*rows[:, :3].T)])
-    measured, weights = rows[:, 3], np.where(rows[:, 4], _ROUGH_WEIGHT, 1.0)
+    rows = np.array([(o.step_bytes, o.rough, 1, *o.signature.terms) for o in observations], dtype=np.float64)
+    measured, weights, sizes = rows[:, 0], np.where(rows[:, 1], _ROUGH_WEIGHT, 1.0), rows[:, 2:]
     leverage = _leverage(sizes[:, 1:] / measured[:, None])
     scale, unit = np.maximum((sizes / leverage[:, None]).max(axis=0), 1.0), measured.max()
     sizes, measured = sizes / scale, measured / unit
