@@ -105,6 +105,10 @@ class Loop(ABC):
         """The loop's own progress after the batch in hand, to be kept with the position in the data."""
         return None
 
+    def is_combined(self, batch: Any) -> bool:
+        """Whether each item of the batch in hand is a batch from a loader of its own."""
+        return False
+
     def step_name(self, stage: str) -> str:
         """What the user calls the function that runs a batch."""
         return "compute_loss" if stage == "train" else "the evaluated function"

@@ -50,7 +50,7 @@ class Run:
         self.loop, self.meter, self._options, self._ledger = loop, meter, options, ledger
         self.notices = notices = Notices(options.dump_dir or loop.root_dir / "memguard", loop.rank, loop.world_size)
         self.updates = UpdateWatcher(self._before_update, self._after_update)
-        self._splitter = Splitter(options.signature_fn, options.split_fn)
+        self._splitter = Splitter(options.signature_fn, options.split_fn, is_combined=loop.is_combined)
         self._skips = SkipCounter(options, ledger, notices)
         self._recorder = Recorder(loop, ledger, notices, lambda: size_of(self._static_tensors()))
         self._reporter = OOMReporter(loop, options, meter, self._splitter, ledger, notices, self._recorder.trends)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from memguard import MemGuard, MemGuardError, load_dump
-from tests.toy import ROOMY, Toy, dumps, lengths, loader, too_many, trainer
+from tests.toy import ROOMY, Toy, dumps, lengths, loader, pl, too_many, trainer
 
 SIZES = lengths(24)
 
@@ -85,3 +85,21 @@ def test_outputs_that_cannot_be_merged_stop_the_run(tmp_path):
 def test_a_prediction_is_never_skipped(tmp_path):
     with pytest.raises(MemGuardError, match="id 24"):
         trainer(tmp_path, MemGuard(memory_limit="6MiB")).predict(Evaluated(), loader([*SIZES, (60, 900)], 5))
+
+
+def test_a_combined_loader_whose_batches_differ_in_size(tmp_path):
+    class Combined(Evaluated):
+        def validation_step(self, batch, batch_idx):
+            for name, part in batch.items():
+                if part is not None:
+                    self.seen += [(name, row) for row in part["ids"]]
+                    self.log(name, self.loss(part), batch_size=len(part["ids"]))
+
+    def validate(model, *guards):
+        loaders = pl.utilities.CombinedLoader({"a": loader(SIZES, 16), "b": loader(SIZES[:11], 5)}, mode="max_size")
+        return trainer(tmp_path, *guards).validate(model, loaders, verbose=False)[0]
+
+    reference, model, guard = Combined(), Combined(spike=too_many(3, "forward")), MemGuard(memory_limit=ROOMY)
+    assert validate(model, guard) == pytest.approx(validate(reference), rel=1e-5)
+    assert sorted(model.seen) == sorted(reference.seen)
+    assert guard.stats.splits == 2

@@ -14,7 +14,7 @@ from memguard.batches.layout import Reader, ReadingLayout, unknown_layout
 from memguard.batches.lengths import Span
 from memguard.batches.names import name_of
 from memguard.batches.packed import PackedReader, is_offsets
-from memguard.batches.ragged import take_items
+from memguard.batches.ragged import is_cut_set, take_items
 from memguard.batches.signature import Example, Signature
 from memguard.batches.tensors import copy_batch
 
@@ -48,8 +48,8 @@ class _ConversationReader:
         self._size = len(batch["text_cu_seqlens"]) - 1 if self._is_packed else len(batch["input_ids"])
         if self._size < 1:
             raise unknown_layout(batch, "it is empty")
-        conversations = batch.get("conversations")
-        is_listed = conversations is not None and not getattr(conversations, "is_lazy", False)
+        conversations: Any = batch.get("conversations")
+        is_listed = isinstance(conversations, list | tuple) or is_cut_set(conversations)
         self._conversations = list(conversations) if is_listed and len(conversations) == self._size else []
         #: Each conversation's rows of the audio.
         self._audios = [range(*bounds) for bounds in pairwise([0, *accumulate(self._count_audios())])]
@@ -108,7 +108,7 @@ class _ConversationReader:
     @property
     def _counted(self) -> list[Any]:
         """NeMo refuses to count a conversation's length without ``token_equivalent_duration``."""
-        can_count = all(getattr(each, "token_equivalent_duration", True) for each in self._conversations)
+        can_count = None not in [getattr(each, "token_equivalent_duration", 1) for each in self._conversations]
         return self._conversations if can_count else []
 
     @cached_property
@@ -116,12 +116,12 @@ class _ConversationReader:
         """Padding is on the left, and the batch does not say which id it is."""
         if self._is_packed:
             return self._batch["text_cu_seqlens"].diff().tolist()  # type: ignore[no-any-return]
-        ids = self._batch["input_ids"].cpu().numpy()
+        ids, width = self._batch["input_ids"].cpu().numpy(), int(self._batch["input_ids"].shape[1])
         own = [np.asarray(getattr(conversation, "input_ids", ())) for conversation in self._conversations]
         ends_rows = (len(each) and np.array_equal(row[-len(each) :], each) for row, each in zip(ids, own, strict=True))
-        if own and all(ends_rows) and max(map(len, own)) == ids.shape[1]:
+        if own and all(ends_rows) and max(map(len, own)) == width:
             return list(map(len, own))
-        return [ids.shape[1]] * self._size
+        return [width] * self._size
 
     @cached_property
     def _text(self) -> PackedReader:

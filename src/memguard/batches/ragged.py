@@ -75,7 +75,7 @@ class Flat(Ragged):
         return self._lengths
 
     def on_host(self) -> Sequence[Tensor]:
-        return self._tensor.cpu().split(self._lengths, self._axis)
+        return torch.split(self._tensor.cpu(), self._lengths, self._axis)
 
     def take(self, rows: Sequence[int]) -> Tensor:
         parts = self._tensor.detach().split(self._lengths, self._axis)

@@ -88,7 +88,7 @@ def split_batch(batch: Any, pieces: int) -> list[Any]:
     shortest_first = sorted(range(len(examples)), key=lambda row: (examples[row].frames, examples[row].tokens, -row))
     count = min(pieces, len(examples))
     if len({len(example.sources) for example in examples}) > 1:  # Dealt out, so that each gets its share of audio.
-        fullest_first = sorted(shortest_first[::-1], key=lambda row: -len(examples[row].sources))
+        fullest_first = sorted(shortest_first, key=lambda row: len(examples[row].sources))[::-1]
         return [reader.take(sorted(fullest_first[start::count])) for start in range(count)]
     # The first groups get the spare examples, so those go where rows are cheapest.
     return [reader.take(sorted(group.tolist())) for group in reversed(np.array_split(shortest_first, count))]

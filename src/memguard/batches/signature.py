@@ -29,11 +29,16 @@ class Example:
     #: What the row takes up, where ``frames`` and ``tokens`` do not tell.
     extents: _Hidden[tuple[Extent, ...]] = ()
 
-    def __post_init__(self, extents: tuple[Extent, ...] = ()) -> None:
+    def __post_init__(self, extents: tuple[Extent, ...]) -> None:  # type: ignore[override]
         object.__setattr__(self, "extents", extents)
         _make_ints(self, "frames", "tokens", "segments")
         if self.id is not None and type(self.id) is not str:
             object.__setattr__(self, "id", str(self.id.item() if hasattr(self.id, "item") else self.id))
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The two lengths that its memory follows."""
+        return self.frames, max(extent.positions for extent in self.extents) if self.extents else self.tokens
 
     @property
     def sources(self) -> set[Hashable]:
@@ -53,7 +58,7 @@ class Signature:
     #: ``terms`` for each row, where they do not follow from the longest sizes, as in a batch without padding.
     row_terms: _Hidden[tuple[float, ...] | None] = None
 
-    def __post_init__(self, row_terms: tuple[float, ...] | None = None) -> None:
+    def __post_init__(self, row_terms: tuple[float, ...] | None) -> None:  # type: ignore[override]
         object.__setattr__(self, "row_terms", row_terms)
         _make_ints(self, "batch_size", "frames", "tokens")
 

@@ -1,6 +1,6 @@
 """Reading a batch's lengths from the host's copy of it, since reading them on the device would wait for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,15 +28,15 @@ class Transfers(TorchFunctionMode):
             self._copies[id(result)] = result, source, (result._version, source._version)
         return result
 
-    def reader(self, batch: Any) -> Reader:
+    def reader(self, batch: Any, read: Callable[[Any], Reader] = reader_of) -> Reader:
         """It reads the host's tensors if all of the batch's are unedited copies of them."""
         pairs = [self._copies.get(id(tensor)) for tensor in tensors_in(batch)]
         known = [pair for pair in pairs if pair and (pair[0]._version, pair[1]._version) == pair[2]]
         if not pairs or len(known) < len(pairs) or len({copy.device for copy, _, _ in known}) > 1:
-            return reader_of(batch)
+            return read(batch)
         gather = _GatherOnDevice([(source, copy) for copy, source, _ in known if source.is_floating_point()])
         on_host = map_tensors(batch, lambda tensor: self._copies[id(tensor)][1])
-        return _HostReader(reader_of(on_host), gather, known[0][0].device)
+        return _HostReader(read(on_host), gather, known[0][0].device)
 
 
 class _GatherOnDevice(TorchFunctionMode):

@@ -126,7 +126,7 @@ class _Peaks:
         self._step_bytes = self._allocated_bytes = self._reserved_bytes = self._idle_bytes = 0
         self._frames = self._tokens = 0
         #: The largest of each term of the memory model, and the terms of the step that needed most.
-        self._terms = self._peak_terms = [1] * 6
+        self._terms = self._peak_terms = [1.0] * 6
         #: The largest shapes so far, each with whether it ran whole.
         self._shapes: deque[tuple[Signature, bool]] = deque(maxlen=_REMEMBERED_SHAPES)
         self._steps_since_jump = 0

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from memguard.batches.registry import reader_of
 from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.notices import Notices, is_from_signal_handler
 from memguard.errors import MemGuardError
@@ -248,7 +247,7 @@ class StepExecutor:
     def _read(self, job: Job) -> None:
         if job.whole is None:
             with self._tracker.meter.unwatched():
-                job.whole = self._splitter.whole(job.batch, job.transfers.reader if job.transfers else reader_of)
+                job.whole = self._splitter.whole(job.batch, job.transfers)
             job.microbatches = [job.whole]
 
     def _run_microbatches(self, job: Job, handler: OOMHandler, *, is_spoiled: bool) -> None:

@@ -92,7 +92,7 @@ class BatchKeeper:
         if len(whole.rows) < 2:
             return [whole]
         limits, splitter = self._reach.limits(whole.examples), self._splitter
-        frames, tokens = np.array([(each.frames, each.tokens) for each in whole.examples], dtype=np.float64).T
+        frames, tokens = np.array([each.sizes for each in whole.examples], dtype=np.float64).T
         if splitter.can_select:
             groups = Cutter(self._time_fit(limits.work).seconds, limits.share).cut(frames, tokens)
             parts = splitter.grouped(whole, groups, needs_tokens=True, needs_pairs=needs_pairs)

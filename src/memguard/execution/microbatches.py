@@ -1,16 +1,17 @@
 """Dividing a batch into micro-batches, by its layout or by the user's functions."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from statistics import median_low
 from typing import Any
 
 from memguard.batches.layout import Reader
-from memguard.batches.registry import examples_of, reader_of, signature_of
+from memguard.batches.registry import layout_of, reader_of
 from memguard.batches.signature import Example, Signature
 from memguard.batches.tensors import copy_batch
+from memguard.batches.transfers import Transfers
 from memguard.diagnostics.notices import is_from_signal_handler
 from memguard.errors import MemGuardError, UnknownLayoutError
 from memguard.execution.collectives import Sent
@@ -49,11 +50,15 @@ class Splitter:
     signature_fn: Callable[[Any], Signature] | None = None
     split_fn: Callable[[Any, int], Sequence[Any]] | None = None
     trims_start: bool = True
+    is_combined: Callable[[Any], bool] = lambda _: False
+
+    def reader(self, batch: Any) -> Reader:
+        return reader_of(batch, is_combined=self.is_combined(batch))
 
     def signature(self, batch: Any) -> Signature:
         """Raises ``UnknownLayoutError`` if there is no telling."""
         if self.signature_fn is None:
-            return signature_of(batch)
+            return layout_of(batch, is_combined=self.is_combined(batch)).signature(batch)
         signature = self.signature_fn(batch)
         if not isinstance(signature, Signature):
             raise TypeError(f"signature_fn returned a {type(signature).__name__}. It must return a memguard.Signature.")
@@ -66,11 +71,12 @@ class Splitter:
         if self.signature_fn is not None:
             return self.split_fn is not None
         try:
-            return bool(examples_of(batch))
+            return bool(self.reader(batch).examples())
         except UnknownLayoutError:
             return False
 
-    def whole(self, batch: Any, read: Callable[[Any], Reader] = reader_of) -> Microbatch:
+    def whole(self, batch: Any, transfers: Transfers | None = None) -> Microbatch:
+        read = partial(transfers.reader, read=self.reader) if transfers else self.reader
         root, build = cache(partial(read, batch)), partial(copy_batch, batch)
         try:
             examples = self._examples(batch, root)
@@ -82,7 +88,7 @@ class Splitter:
         return Microbatch(tuple(range(len(examples))), examples, build, root)
 
     def examples(self, batch: Any) -> tuple[Example, ...]:
-        return self._examples(batch, cache(partial(reader_of, batch)))
+        return self._examples(batch, cache(partial(self.reader, batch)))
 
     def _examples(self, batch: Any, root: Callable[[], Reader]) -> tuple[Example, ...]:
         if self.signature_fn is None:
@@ -118,7 +124,7 @@ class Splitter:
                 count -= 1
                 parts = self._by_split_fn(part, count)
             return sorted(parts, key=lambda child: -cost(replace(child.shape, batch_size=1)))
-        costs = [cost(Signature(1, example.frames, example.tokens)) for example in part.examples]
+        costs = [cost(Signature.holding([example])) for example in part.examples]
         groups: list[list[int]] = []
         frames = tokens = 0
         for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
@@ -127,7 +133,10 @@ class Splitter:
             size = len(groups[-1]) + 1 if groups else len(costs)
             # An example twice as costly as the next would pad all that joined it, and may not fit at all.
             stands_out = len(groups) == 1 and size == 2 and max(costs) > 2 * costs[index]
-            if size == len(costs) or stands_out or cost(Signature(size, frames, tokens)) > limit:
+            shape = Signature(size, frames, tokens)
+            if example.extents and groups:
+                shape = Signature.holding([example, *(part.examples[other] for other in groups[-1])])
+            if size == len(costs) or stands_out or cost(shape) > limit:
                 groups.append([])
                 frames, tokens = example.frames, example.tokens
             groups[-1].append(index)
@@ -156,8 +165,8 @@ class Splitter:
             children = self._by_split_fn(part, -(-len(part.rows) // size))
             together = max(children, key=lambda child: (1 < len(child.rows) <= size, len(set(child.examples))))
             return (together, self._by_split_fn(together, 2)) if len(together.rows) > 1 else None
-        examples = part.examples
-        rows = [row for row, example in enumerate(examples) if example.tokens] or list(range(len(examples)))
+        examples, full = part.examples, _with_all_inputs(part)
+        rows = [row for row in full if examples[row].tokens] or full
         frames, tokens = (median_low(getattr(examples[row], name) for row in rows) for name in ("frames", "tokens"))
         usual = [row for row in rows if examples[row].frames <= 3 * frames and examples[row].tokens <= 3 * tokens]
         rows = usual if len(usual) > 1 and not has_outliers else rows
@@ -173,7 +182,7 @@ class Splitter:
 
     def outlier(self, part: Microbatch, cost: Cost) -> Microbatch | None:
         """The example that costs more than twice any other, if there is one."""
-        costs = [cost(Signature(1, example.frames, example.tokens)) for example in part.examples]
+        costs = [cost(Signature.holding([example])) for example in part.examples]
         *_, second, first = sorted(costs)
         return self._select(part, [costs.index(first)]) if self.can_select and first > 2 * second else None
 
@@ -197,7 +206,7 @@ class Splitter:
             return [child for child in self._by_split_fn(part, len(part.rows) // 2) if len(child.rows) > 1]
         examples = part.examples
         usual_tokens = sorted(example.tokens for example in examples)[len(examples) // 2]
-        indices = [index for index in range(len(examples)) if examples[index].tokens <= 3 * usual_tokens]
+        indices = [index for index in _with_all_inputs(part) if examples[index].tokens <= 3 * usual_tokens]
         indices = sorted(indices, key=lambda index: examples[index].frames)[: max(len(indices) * 3 // 4, 2)]
         indices.sort(key=lambda index: (examples[index].tokens, examples[index].frames))
         return [self._select(part, [indices[i], indices[-1 - i]]) for i in range(len(indices) // 2)]
@@ -239,8 +248,26 @@ class Splitter:
 
 
 def _validity(part: Microbatch, *, needs_tokens: bool, needs_pairs: bool) -> Callable[[Sequence[Example]], bool]:
+    """One that needs tokens needs each of the batch's inputs too, such as audio among conversations of text alone."""
     has_tokens = needs_tokens and any(example.tokens for example in part.examples)
-    return lambda examples: len(examples) > needs_pairs and (not has_tokens or any(each.tokens for each in examples))
+    sources = _sources(part.examples) if needs_tokens else set()
+
+    def is_valid(examples: Sequence[Example]) -> bool:
+        has_enough = len(examples) > needs_pairs and (not has_tokens or any(each.tokens for each in examples))
+        return has_enough and (not sources or sources <= _sources(examples))
+
+    return is_valid
+
+
+def _sources(examples: Sequence[Example]) -> set[Hashable]:
+    return set().union(*(example.sources for example in examples))
+
+
+def _with_all_inputs(part: Microbatch) -> list[int]:
+    """The examples that are sure to run alone, if there are two. Otherwise all."""
+    sources = _sources(part.examples)
+    full = [index for index, example in enumerate(part.examples) if example.sources == sources]
+    return full if len(full) > 1 else list(range(len(part.examples)))
 
 
 def _make_valid(groups: list[list[int]], is_valid: Callable[[list[int]], bool]) -> None:

@@ -139,7 +139,9 @@ def average(values: Sequence[Any], results: Sequence[Result], name: str, sizes: 
     """By the value's own reduction where that is known, or as the loss. Anything else is a mean over examples."""
     pairs = list(zip(values, results, strict=True))
     if all(name in result.value_weights for result in results):
-        return sum(value * weight for value, result in pairs if (weight := result.value_weights[name]))
+        weights = [result.value_weights[name] for result in results]
+        share = min(sum(weights), 1) or 1  # Of a mean that only some micro-batches give.
+        return sum(value * (weight / share) for value, weight in zip(values, weights, strict=True) if weight)
     weighed = [(value, result) for value, result in pairs if result.weight]
     if all(result.loss is not None and value / result.accumulation == result.loss for value, result in weighed):
         return sum(value * result.weight for value, result in weighed)

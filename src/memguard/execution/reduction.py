@@ -128,7 +128,10 @@ class Reduction:
 
     def value_weights(self, whole: Microbatch, parts: Sequence[Microbatch]) -> dict[str, list[float]]:
         """The factor for each micro-batch's value, for the values whose reduction is known."""
-        return {name: _weights(kind, whole, parts) for name, kind in self._value_kinds.items()}
+        # Of combined batches that differ in size, a mean may be over any one. Its logged batch_size has to tell.
+        is_uneven = len({frozenset(example.sources) for example in whole.examples if example.sources}) > 1
+        kinds = self._value_kinds.items()
+        return {name: _weights(kind, whole, parts) for name, kind in kinds if kind == "sum" or not is_uneven}
 
     def weights(self, whole: Microbatch, parts: Sequence[Microbatch], skipped: Sequence[Microbatch]) -> list[float]:
         """The factor for each micro-batch's loss. The result is the loss of the batch without the skipped examples."""

@@ -1,7 +1,7 @@
 """What a Trainer tells the guard about its loop."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -110,6 +110,14 @@ class LightningLoop(Loop):
         is_last_batch = self.is_in_batch and self.is_last_batch
         counters = Counters(self.epoch, progress.current.ready, progress.total.ready, logging_step, is_last_batch)
         return counters.at_next_epoch() if is_epoch_over else counters
+
+    def is_combined(self, batch: Any) -> bool:
+        loader = getattr(self.trainer._active_loop, "_combined_loader", None)
+        if loader is None or loader._mode == "sequential" or len(loader.flattened) < 2:
+            return False
+        loaders = loader.iterables  # A hook may have made another batch of theirs.
+        is_alike = type(batch) is type(loaders) and len(batch) == len(loaders)
+        return is_alike and (not isinstance(batch, Mapping) or batch.keys() == loaders.keys())
 
     def step_name(self, stage: str) -> str:
         return HOOKS[stage]
