@@ -11,7 +11,7 @@ from lhotse import CutSet, MonoCut, SupervisionSegment
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from memguard.sampling.cuts import FRAMES_PER_SECOND, count_characters, frames_in
+from memguard.sampling.measuring import FRAMES_PER_SECOND, count_characters, frames_in
 
 FEATURES = 80
 #: A row for each utterance: its frames of 10 ms, and its tokens.

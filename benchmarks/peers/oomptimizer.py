@@ -15,7 +15,7 @@ from benchmarks.lengths import Lengths
 from benchmarks.peers.cases import Corpus
 from benchmarks.peers.search import largest
 from benchmarks.trial import Trial
-from memguard.sampling.cuts import FRAMES_PER_SECOND, count_characters, frames_in
+from memguard.sampling.measuring import FRAMES_PER_SECOND, count_characters, frames_in
 
 #: The most frames and the most tokens in a bucket.
 Corner = tuple[int, int]

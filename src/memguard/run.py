@@ -107,7 +107,7 @@ class Run:
             self.training.tracker.budget.set_accumulation(accumulation)
         if (controller := self.data.controller) is not None:
             self._reporter.has_sampler = controller.channel.feed.config.frozen is None
-            self._reporter.frames_per_second = controller.channel.feed.config.frames_per_second
+            self._reporter.frames_per_second = controller.channel.feed.buckets.frames_per_second
         self.data.advance(arrival)
         self.step = self.training.begin(BatchFacts("train", batch, None, arrival.info, batch_idx), arrival.batch)
         return self.step

@@ -9,7 +9,7 @@ if [ ! -e "$venv/ready" ]; then
     packages='import sysconfig; print(sysconfig.get_path("purelib"))'
     python -m venv --without-pip "$venv"
     python -c "$packages" > "$("$venv/bin/python" -c "$packages")/active-environment.pth"
-    "$venv/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts "nemo_toolkit[asr]==3.0.0"
+    "$venv/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts "nemo_toolkit[asr]==3.0.0" "peft<=0.18.0"
     touch "$venv/ready"
 fi
 

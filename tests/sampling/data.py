@@ -1,5 +1,7 @@
 """Real Lhotse cuts with made-up lengths, and a dataset for the toy model."""
 
+import copy
+
 import torch
 from lhotse import CutSet, MonoCut, SupervisionSegment
 
@@ -21,6 +23,15 @@ def lazy_cuts(sizes, folder):
 
 def row_of(cut):
     return int(cut.id.split("_")[0])
+
+
+def is_allowed(constraint, batch):
+    """By the constraint's own judgement. One with buckets asserts that the batch is from one of them."""
+    constraint = copy.deepcopy(constraint)
+    constraint.reset()
+    for example in batch:
+        constraint.add(example)
+    return len(batch) == 1 or not constraint.exceeded()
 
 
 class FromCuts(torch.utils.data.Dataset):

@@ -23,8 +23,8 @@ def plan_for(costs, **ceiling):
 
 def padded_cost(plan, edges):
     order = packer.line_up(FRAMES, TOKENS, edges, np.random.default_rng(0), packer.NOISE_IN_PART)
-    batches, shapes = packer.pack(order.tolist(), FRAMES.tolist(), TOKENS.tolist(), plan)
-    return sum(len(batch) * plan.cost(*shape) for batch, shape in zip(batches, shapes, strict=True))
+    batches = packer.Packer(FRAMES[order], TOKENS[order], plan).pack(0, len(order))
+    return sum((end - start) * plan.cost(*shape) for start, end, *shape in batches)
 
 
 @pytest.mark.parametrize("costs", [CTC, TRANSDUCER])
@@ -68,3 +68,26 @@ def test_sizes_that_memory_sets_are_few_and_close_under_what_fits():
 
 def test_a_size_that_the_user_set_is_not_rounded_while_it_fits():
     assert [size_at(fitting, size=67) for fitting in (66, 67, 200)] == [64, 67, 67]
+
+
+@pytest.mark.parametrize("costs", [CTC, TRANSDUCER, TEXT_ONLY])
+@pytest.mark.parametrize("noise", [0, packer.NOISE_IN_WHOLE])
+def test_each_batch_obeys_the_plan_and_could_not_take_the_next_example(costs, noise):
+    plan = plan_for(costs)
+    order = packer.line_up(FRAMES, TOKENS, EDGES, np.random.default_rng(0), noise)
+    frames, tokens = FRAMES[order], TOKENS[order]
+    batches = packer.Packer(frames, tokens, plan).pack(0, len(order))
+
+    def shape(start, end):
+        return int(frames[start:end].max()), int(tokens[start:end].max())
+
+    assert [batch[0] for batch in batches] + [len(order)] == [0] + [batch[1] for batch in batches]
+    assert all(tuple(most) == shape(start, end) for start, end, *most in batches)
+    assert all(end - start <= plan.batch_size(*most) for start, end, *most in batches)
+    assert all(end - start >= plan.batch_size(*shape(start, end + 1)) for start, end, *_ in batches[:-1])
+
+
+def test_the_line_goes_up_one_bucket_by_tokens_and_down_the_next():
+    buckets = np.searchsorted(EDGES, FRAMES)
+    order = packer.line_up(FRAMES, TOKENS, EDGES, np.random.default_rng(0), 0)
+    assert order.tolist() == np.lexsort((np.where(buckets % 2, -TOKENS, TOKENS), buckets)).tolist()

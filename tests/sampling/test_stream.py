@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from memguard.planning.plan import COST_SCALE, Ceiling, Plan
 from memguard.sampling.cursor import Cursor
-from memguard.sampling.stream import Settings, Stream, StreamChangedError
+from memguard.sampling.reader import Reader, StreamChangedError
+from memguard.sampling.stream import Settings, Stream
 from tests.toy import lengths
 
 EDGES = (40, 70, 100)
@@ -28,14 +29,8 @@ def random_plan(rng):
 def open_stream(sizes, plan, *, world_size=1, rank=0, epoch=0, buffer_size=50, shuffle=True, **settings):
     settings = Settings(**{"drop_last": False, "sync_buckets": True} | settings, shuffle=shuffle)
     settings = replace(settings, buffer_size=buffer_size, world_size=world_size, rank=rank)
-    return Stream(
-        range(len(sizes)),
-        SimpleNamespace(measure=sizes.__getitem__, name=str, fingerprint=str),
-        settings,
-        plan,
-        epoch,
-        7,
-    )
+    measurer = SimpleNamespace(measure=sizes.__getitem__, name=str, fingerprint=str)
+    return Stream(Reader(range(len(sizes)), measurer), settings, plan, epoch, 7)
 
 
 def draws(stream, plans, limit=None):
@@ -65,6 +60,8 @@ scenarios = st.fixed_dictionaries(
         "buffer_size": st.integers(1, 400),
         "shuffle": st.booleans(),
         "sync_buckets": st.booleans(),
+        "sorts": st.booleans(),
+        "first_buffer_size": st.none() | st.integers(1, 50),
     }
 )
 
@@ -126,15 +123,16 @@ def test_many_ranks(world_size):
     sizes = lengths(12_000)
     plans = {0: Plan.opening(EDGES, Ceiling(frames=400)), 1: Plan.opening(EDGES, Ceiling(frames=250))}
     stream, steps = open_stream(sizes, plans[0], world_size=world_size, buffer_size=2000), []
-    take = stream._take
-    stream._take = lambda: steps.append(take()) or steps[-1]  # One rank's sums hold every rank's batch.
+    remove = stream._remove
+    # One rank's sums hold every rank's batch.
+    stream._remove = lambda step: steps.append([remove([batch]).tolist() for batch in step]) or remove(step)
     mine = draws(stream, plans)
     assert {len(step) for step in steps} == {world_size}
-    counts = Counter(entry[1] for step in steps for batch in step for entry in batch)
+    counts = Counter(row for step in steps for batch in step for row in batch)
     assert sorted(counts) == list(range(len(sizes)))
     assert counts.total() - len(sizes) < world_size
     last = draws(open_stream(sizes, plans[0], world_size=world_size, rank=world_size - 1, buffer_size=2000), plans)
-    assert [rows for rows, _ in last] == [[entry[1] for entry in step[-1]] for step in steps]
+    assert [rows for rows, _ in last] == [step[-1] for step in steps]
     assert len(last) == len(mine)
 
 
@@ -187,7 +185,7 @@ def test_a_cursor_holds_when_the_pool_is_now_cut_another_way(scenario):
     sizes, plans, options, rng = set_up(scenario | {"world_size": 1})
     before = draws(open_stream(sizes, plans[0], **options), plans, rng.randint(1, 20))
     stream = open_stream(sizes, plans[0], **options)
-    stream._line_up = lambda frames, *_: np.argsort(frames)
+    stream._sort_pool = lambda _: np.argsort(stream._pool.frames)
     stream.seek(before[-1][1].cursor)
     assert sorted(rows_in(before + draws(stream, {}))) == list(range(len(sizes)))
 

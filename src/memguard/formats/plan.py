@@ -20,6 +20,7 @@ from memguard.units import MIB
 
 FORMAT = "memguard-plan"
 BINS, SIZES, TOKENS = _FIXED = "bucket_duration_bins", "bucket_batch_size", "bucket_max_tokens"
+_NOTES = "run_id", "checksums", "counts_token_ids", "nemo"
 
 _HOW_TO_EDIT = (
     'memguard\'s samplers read only "plan". To limit their batches, set plan.ceiling.size, or '
@@ -44,24 +45,24 @@ def exported_document(
     return plan_document(plan, frames_per_second) | fixed | (origin if run_id else {})
 
 
-def read_plan(path: str | os.PathLike[str], frames_per_second: int | None) -> Plan:
-    """Read a plan file for a sampler that counts in the given unit."""
+def read_plan(path: str | os.PathLike[str], frames_per_second: int | None) -> tuple[Plan, bool]:
+    """The plan, for a sampler that counts in the given unit, and whether its tokens are the examples' token ids."""
     path = Path(path).expanduser()
     document = _read_document(path)
     check_version(document.get("version"), PLAN_VERSION, path)
     if document.get("frames_per_second") != frames_per_second:
-        other = "MemoryBatchSampler" if frames_per_second else "MemoryBucketingSampler"
+        other = "MemoryBatchSampler, or a constraint in tokens," if frames_per_second else "sampler in seconds"
         raise FileFormatError(
             f"{path} has frames_per_second {document.get('frames_per_second')!r}, not {frames_per_second}. "
             f"A plan that a {other} learned measures length in another unit."
         )
     try:
         plan = Plan.from_dict(document.get("plan"))
-        _check_keys(document, plan_document(plan, None) | dict.fromkeys((*_FIXED, "run_id", "checksums")))
+        _check_keys(document, plan_document(plan, None) | dict.fromkeys((*_FIXED, *_NOTES)))
         _check_fixed_sizes(document, plan)
     except FileFormatError as error:
         raise FileFormatError(f"{path}: {error}.") from None
-    return plan
+    return plan, document.get("counts_token_ids") is True
 
 
 def is_plan_file(path: Path) -> bool:

@@ -38,7 +38,7 @@ STEP_KEYS = _keys(
 )
 
 KEYS: dict[type, Keys] = {
-    Buckets: _keys("edges", "usual", "largest", "mean_frames", "frames_per_second"),
+    Buckets: _keys("edges", "usual", "largest", "mean_frames", "frames_per_second", "counts_token_ids", "allowed"),
     Diagnosis: _keys("cause", "evidence", "remedy", "candidates", "culprits"),
     ErrorRecord: _keys("type", "kind", "message", "traceback"),
     Example: _keys("frames", "tokens", "id", "segments"),

@@ -21,6 +21,10 @@ class Buckets:
     mean_frames: int
     #: None where a frame has no known duration.
     frames_per_second: int | None = None
+    #: Tokens are the ids that the examples carry, as the stack's own buckets count them.
+    counts_token_ids: bool = False
+    #: Under a constraint, the batch size that it gives each bucket's usual example. 0 where the sample had none.
+    allowed: tuple[int, ...] = ()
 
     @classmethod
     def estimate(
@@ -53,13 +57,18 @@ class Buckets:
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Buckets":
         usual, largest = (tuple((frames, tokens) for frames, tokens in data[key]) for key in ("usual", "largest"))
-        return cls(tuple(data["edges"]), usual, largest, data["mean_frames"], data["frames_per_second"])
+        units = data["frames_per_second"], data.get("counts_token_ids", False)
+        return cls(tuple(data["edges"]), usual, largest, data["mean_frames"], *units, tuple(data.get("allowed", ())))
 
     def __len__(self) -> int:
         return len(self.usual)
 
     def index(self, frames: int) -> int:
         return bisect_left(self.edges, frames)
+
+    def within_constraint(self, size: int, frames: int) -> int:
+        """``size``, or about what the user's constraint allows at that length if that is less."""
+        return min(size, self.allowed[self.index(frames)] or size) if self.allowed else size
 
     def label(self, bucket: int) -> str:
         scale, unit = (self.frames_per_second, " s") if self.frames_per_second else (1, "")

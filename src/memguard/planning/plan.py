@@ -28,16 +28,23 @@ class Ceiling:
     size: int = UNLIMITED
     #: A batch size for each bucket, where the user had fixed them.
     bucket_sizes: tuple[int, ...] = ()
+    #: The sampler also asks a constraint of the user's about each batch.
+    has_constraint: bool = False
 
     @property
     def sets_batches(self) -> bool:
         """Whether the user chose the batches, so that the plan starts from them instead of growing."""
-        return self.frames < UNLIMITED or bool(self.bucket_sizes)
+        return self.frames < UNLIMITED or bool(self.bucket_sizes) or self.has_constraint
 
     def within(self, other: "Ceiling") -> "Ceiling":
         """The tighter of each limit."""
-        quadratic_frames = min(self.quadratic_frames, other.quadratic_frames)
-        return Ceiling(min(self.frames, other.frames), quadratic_frames, min(self.size, other.size), self.bucket_sizes)
+        return Ceiling(
+            min(self.frames, other.frames),
+            min(self.quadratic_frames, other.quadratic_frames),
+            min(self.size, other.size),
+            self.bucket_sizes,
+            other.has_constraint,
+        )
 
     def batch_size(self, bucket: int, frames: int) -> int:
         size = min(self.size, self.bucket_sizes[bucket]) if self.bucket_sizes else self.size
@@ -119,6 +126,7 @@ class Plan:
                 "quadratic_frames": self.ceiling.quadratic_frames,
                 "size": self.ceiling.size,
                 "bucket_sizes": list(self.ceiling.bucket_sizes),
+                **({"has_constraint": True} if self.ceiling.has_constraint else {}),
             },
         }
 
@@ -138,6 +146,7 @@ class Plan:
                 quadratic_frames=_integer(data, "ceiling.quadratic_frames", least=1),
                 size=_integer(data, "ceiling.size", least=1),
                 bucket_sizes=_integers(data, "ceiling.bucket_sizes"),
+                has_constraint=bool(data["ceiling"].get("has_constraint")),
             ),
         )
         count = len(plan.edges) + 1

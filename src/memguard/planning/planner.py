@@ -159,7 +159,7 @@ class Planner:
         return PlanUpdate(self.plan, Reason(int(proposal.reason)), self.batch_sizes(old), self.batch_sizes(self.plan))
 
     def batch_sizes(self, plan: Plan) -> tuple[int, ...]:
-        return tuple(plan.batch_size(*shape) for shape in self.buckets.usual)
+        return tuple(self.buckets.within_constraint(plan.batch_size(*shape), shape[0]) for shape in self.buckets.usual)
 
     def state_dict(self) -> dict[str, Any]:
         recent = [row.to_row() for rows in self._recent for row in rows]

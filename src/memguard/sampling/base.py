@@ -1,7 +1,7 @@
 """What both samplers show to a DataLoader, and to the libraries that wrap one."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from memguard.errors import MemGuardError
 from memguard.sampling.feed import Feed
+from memguard.sampling.reader import Ints
 
 T = TypeVar("T")
 
@@ -93,8 +94,8 @@ class SamplerIterator(Generic[T]):
             self._feed.load_state_dict({**self._feed.state_dict(), "cursor": None})
 
 
-def shuffled_indices(count: int, seed: int, epoch: int) -> Iterator[int]:
-    return map(int, np.random.default_rng([seed, epoch, 0, 1]).permutation(count))
+def shuffled_indices(count: int, seed: int, epoch: int) -> Ints:
+    return np.random.default_rng([seed, epoch, 0, 1]).permutation(count)
 
 
 def _calling_wrappers() -> set[str]:

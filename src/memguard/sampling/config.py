@@ -1,22 +1,39 @@
 """A sampler's data and arguments, in the form that both samplers share."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
+from memguard.planning.buckets import Buckets
 from memguard.planning.plan import Ceiling, Plan
-from memguard.sampling.stream import Measurer, Settings
+from memguard.sampling.cursor import Bookmark
+from memguard.sampling.reader import Reader
+from memguard.sampling.stream import Settings
 
 T = TypeVar("T")
 
 
-class Source(Measurer[T], Protocol[T]):
+class Source(Protocol[T]):
     """The data behind a sampler."""
 
-    def items(self, epoch: int, seed: int) -> Iterable[T]: ...
+    @property
+    def size(self) -> int | None:
+        """How many examples there are before any are filtered out, if that is known without reading them."""
 
-    def sample(self) -> Iterable[T]:
-        """The items from which buckets are estimated."""
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether a pass costs no reading."""
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the order is meant to be another at every start."""
+
+    def open(self, epoch: int, seed: int, bookmark: Bookmark | None = None) -> Reader: ...
+
+    def estimate_buckets(self, config: "SamplerConfig") -> Buckets:
+        """From a sample of the data."""
+
+    def measure_as(self, saved: Buckets) -> None:
+        """Go on in the units of a saved state."""
 
     def discard(self, items: list[T]) -> None:
         """Take note of items that will not be trained."""
@@ -47,3 +64,9 @@ class SamplerConfig:
     is_shuffled_whole: bool = False
     #: How many examples there are, where the sampler was given their lengths.
     count: int | None = None
+    #: What an export has to know of the user's constraint, by the names of its fields.
+    constraint_fields: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def bucket_edges(self) -> tuple[int, ...] | None:
+        return self.frozen.edges if self.frozen else self.edges

@@ -1,7 +1,6 @@
 """A sampler's position in an epoch, as plain data."""
 
 import zlib
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memguard.planning.plan import Plan
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """What lets a source go on from ``position`` without reading up to there."""
+
+    position: int
+    state: str
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,10 @@ class Cursor:
     taken: int = 0
     #: No step of the epoch is left.
     done: bool = False
+    #: Checksums of the stream's 1st, 2nd, 4th, 8th, ... example.
+    landmarks: tuple[int, ...] = ()
+    #: Before the oldest example in the pool.
+    bookmark: Bookmark | None = None
 
     @property
     def step(self) -> int:
@@ -46,13 +57,18 @@ class Cursor:
         """The same on all ranks that have taken the same examples of the same data."""
         return zlib.crc32(repr((self.checksum, self.seed, self.epoch, self.taken, self.left)).encode())
 
-    def positions(self, packed: str) -> set[int]:
-        """The positions in ``waiting`` or ``left``."""
-        return set((self.read - 1 - np.flatnonzero(_unpack(packed))).tolist())
+    @property
+    def consumed(self) -> int:
+        """How many examples have left the pool in this epoch."""
+        return self.read - int(self.left or "0", 16).bit_count()
 
-    def after_step(self, positions: Iterable[int], *, done: bool) -> "Cursor":
+    def positions(self, packed: str) -> NDArray[np.int64]:
+        """The positions in ``waiting`` or ``left``, in ascending order."""
+        return self.read - 1 - np.flatnonzero(_unpack(packed))[::-1]
+
+    def after_step(self, positions: NDArray[np.int64], *, done: bool) -> "Cursor":
         bits = _unpack(self.left)
-        bits[self.read - 1 - np.fromiter(positions, dtype=np.int64)] = 0
+        bits[self.read - 1 - positions] = 0
         return replace(self, taken=self.taken + 1, left=_pack(bits), done=done)
 
     def to_dict(self) -> dict[str, Any]:
@@ -70,6 +86,8 @@ class Cursor:
             "left": self.left,
             "taken": self.taken,
             "done": self.done,
+            "landmarks": list(self.landmarks),
+            "bookmark": self.bookmark and [self.bookmark.position, self.bookmark.state],
         }
 
     @classmethod
@@ -87,12 +105,14 @@ class Cursor:
             left=data["left"],
             taken=data["taken"],
             done=data["done"],
+            landmarks=tuple(data.get("landmarks", ())),
+            bookmark=Bookmark(*data["bookmark"]) if data.get("bookmark") else None,
         )
 
 
-def pack_positions(positions: Sequence[int], read: int) -> str:
-    bits = np.zeros(read - min(positions, default=read), dtype=np.uint8)
-    bits[read - 1 - np.array(positions, dtype=np.int64)] = 1
+def pack_positions(positions: NDArray[np.int64], read: int) -> str:
+    bits = np.zeros(read - positions.min(initial=read), dtype=np.uint8)
+    bits[read - 1 - positions] = 1
     return _pack(bits)
 
 

@@ -5,9 +5,9 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import torch.distributed as dist
@@ -21,14 +21,16 @@ from memguard.log import say
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import Ceiling, Plan
 from memguard.sampling.config import SamplerConfig, Source
-from memguard.sampling.cursor import Cursor
+from memguard.sampling.cursor import Bookmark, Cursor
 from memguard.sampling.lookback import Drawn, Lookback
 from memguard.sampling.plan_file import PlanFile
-from memguard.sampling.stream import BatchInfo, Stream, StreamChangedError
+from memguard.sampling.reader import StreamChangedError
+from memguard.sampling.stream import BatchInfo, Stream
 
 T = TypeVar("T")
 
 _OPENING_SIZE = 16
+_INDICES_A_RANK = 1000
 _LEAST_BUFFER, _MOST_BUFFER, _BUFFER_SECONDS = 20_000, 64_000, 70 * 3600
 
 
@@ -60,18 +62,17 @@ class Feed(Generic[T]):
 
     @cached_property
     def buckets(self) -> Buckets:
-        config = self.config
-        lengths = list(map(self._source.measure, islice(self._source.sample(), config.sample_size)))
-        edges = config.frozen.edges if config.frozen else config.edges
-        return Buckets.estimate(lengths, config.num_buckets, edges, config.frames_per_second)
+        return self._source.estimate_buckets(self.config)
 
     @property
     def buffer_size(self) -> int:
         """Short cuts make few, large batches, so it takes more of them to have several token groups a bucket."""
         config = self.config
-        if config.buffer_size or not config.frames_per_second:
+        if not config.buffer_size and config.count is not None:  # What is left over of a pool is packed again.
+            return max(_MOST_BUFFER, _INDICES_A_RANK * self.placement()[0])
+        if config.buffer_size or not self.buckets.frames_per_second:
             return config.buffer_size or _MOST_BUFFER
-        fitting = _BUFFER_SECONDS * config.frames_per_second // self.buckets.mean_frames
+        fitting = _BUFFER_SECONDS * self.buckets.frames_per_second // self.buckets.mean_frames
         return min(max(fitting, _LEAST_BUFFER), _MOST_BUFFER)
 
     @property
@@ -133,9 +134,13 @@ class Feed(Generic[T]):
             self._resume_at = None
         self.epoch = epoch
 
+    @property
+    def is_beside_training(self) -> bool:
+        return self.is_training_pass is not None and not self.is_training_pass()
+
     def side_pass(self) -> Iterator[list[T]] | None:
         """The epoch on a stream of its own, if a pass that began now would disturb the training loop's."""
-        if self.is_training_pass is None or self.is_training_pass():
+        if not self.is_beside_training:
             return None
         side = copy.copy(self)
         side.draws, side._scheduled, side._resume_at = deque(), deque(), None
@@ -207,9 +212,11 @@ class Feed(Generic[T]):
             return False
         check_version(state.get("version"), SAMPLER_STATE_VERSION, f"This {self.config.name} state")
         config, saved, plan = self.config, Buckets.from_dict(state["buckets"]), Plan.from_dict(state["plan"])
-        takes_plan = config.frozen is None and (saved.edges == self.buckets.edges or self._keeps_edges(saved))
+        if config.frozen is None:
+            self._source.measure_as(saved)
+        takes_plan = config.frozen is None and self._keeps_edges(saved)
         if takes_plan:
-            self.buckets = saved
+            self.buckets = replace(saved, allowed=self.buckets.allowed)
             is_same_kind = plan.ceiling.sets_batches == config.ceiling.sets_batches
             self.schedule(replace(plan, ceiling=config.ceiling) if is_same_kind else self._opening_plan())
         self.epoch, self._resume_at, self._stream = state["epoch"], None, None
@@ -237,8 +244,9 @@ class Feed(Generic[T]):
 
     def _keeps_edges(self, saved: Buckets) -> bool:
         """Estimates from a shuffled stream differ a little at each start, and what was learned holds all the same."""
-        is_same_unit = saved.frames_per_second == self.config.frames_per_second
-        return is_same_unit and self.config.edges is None and len(saved) == len(self.buckets)
+        now = self.buckets
+        is_alike = saved.edges == now.edges or (self.config.edges is None and len(saved) == len(now))
+        return is_alike and saved.frames_per_second == now.frames_per_second
 
     def _opening_plan(self) -> Plan:
         config = self.config
@@ -263,8 +271,8 @@ class Feed(Generic[T]):
         """Whether other processes run copies of this feed that must not see the same order."""
         return get_worker_info() is not None or (self.placement()[0] == 1 and _has_peers())
 
-    def _open(self, cursor: Cursor | None) -> Stream[T]:
-        world_size, rank = self.placement()
+    def _open(self, cursor: Cursor | None, bookmark: Bookmark | None = None) -> Stream[T]:
+        (world_size, rank), _ = self.placement(), self.buckets  # The sample settles the units.
         settings = replace(self.config.settings, world_size=world_size, rank=rank, buffer_size=self.buffer_size)
         if world_size > 1 and not self.config.has_fixed_seed:
             raise MemGuardError(
@@ -275,23 +283,34 @@ class Feed(Generic[T]):
         if settings.sync_buckets and self.reads_its_own:
             settings = replace(settings, shared_seed=worker.id if worker else 0)
         epoch, seed = (cursor.epoch, cursor.seed) if cursor else (self.epoch, self._source.resolve_seed())
-        return Stream(self._source.items(epoch, seed), self._source, settings, self.plan, epoch, seed)
+        return Stream(self._source.open(epoch, seed, bookmark), settings, self.plan, epoch, seed)
 
     def _seek(self) -> None:
         assert self._stream is not None
         cursor, self._resume_at, self._is_fresh = self._resume_at, None, False
         if cursor is None:
             return
+        if cursor.bookmark is not None:
+            with suppress(Exception):  # Another release of Lhotse may not know the state. Reading always works.
+                (stream := self._open(cursor, cursor.bookmark)).seek(cursor)
+                self._stream = stream
+                return
         try:
             self._stream.seek(cursor)
         except StreamChangedError:
+            self._stream = self._open(None)
+            if self._source.is_random:
+                say(
+                    f"the data are read with a random seed, so epoch {cursor.epoch} starts again in a new order.",
+                    "That loses nothing of an endless stream. To resume a finite one exactly, use an integer seed.",
+                )
+                return
             warnings.warn(
                 f"{self.config.name} cannot find its place in epoch {cursor.epoch}: the data, or their order, are not "
                 "those of the checkpoint. The epoch starts again, so its first examples are trained twice. To resume "
                 "exactly, read the data in an order that depends only on the seed and the epoch.",
                 stacklevel=2,
             )
-            self._stream = self._open(None)
 
     def _account_for_losses(self, stream: Stream[T]) -> list[Example]:
         """Returns what the guard is to hear was set aside."""

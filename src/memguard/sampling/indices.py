@@ -1,7 +1,7 @@
 """The sampler for any map-style Dataset."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,13 @@ from numpy.typing import ArrayLike
 from torch.utils.data import Sampler
 
 from memguard.formats.plan import read_plan
+from memguard.planning.buckets import Buckets
 from memguard.planning.plan import UNLIMITED, Ceiling
 from memguard.sampling.base import ResumableSampler, SamplerIterator, shuffled_indices
 from memguard.sampling.config import SamplerConfig
+from memguard.sampling.cursor import Bookmark
 from memguard.sampling.feed import Feed
-from memguard.sampling.packer import Ints
+from memguard.sampling.reader import IndexReader, Ints
 from memguard.sampling.stream import Settings
 from memguard.units import optional_whole_number, whole_number
 
@@ -63,13 +65,15 @@ class MemoryBatchSampler(ResumableSampler, Sampler[list[int]]):
                 size=optional_whole_number("max_batch_size", max_batch_size, least=1) or UNLIMITED,
             ),
             num_buckets=whole_number("num_buckets", num_buckets, least=1),
-            frozen=None if plan is None else read_plan(plan, None),
+            frozen=None if plan is None else read_plan(plan, None)[0],
             world_size=optional_whole_number("world_size", world_size, least=1),
             rank=optional_whole_number("rank", rank, least=0),
             is_shuffled_whole=shuffle,
             count=len(frames),
         )
-        source = _IndexSource(frames, tokens, shuffle, whole_number("seed", seed, least=0))
+        source = _IndexSource(
+            _compact(np.maximum(frames, 1)), _compact(tokens), shuffle, whole_number("seed", seed, least=0)
+        )
         self.feed: Feed[int] = Feed(source, config)
         if world_size is not None and rank is not None:
             self.feed.placement()
@@ -99,15 +103,25 @@ class _IndexSource:
     tokens: Ints
     shuffle: bool
     seed: int
+    is_in_memory, is_random = True, False
 
-    def items(self, epoch: int, seed: int) -> Iterable[int]:
-        return shuffled_indices(len(self.frames), seed, epoch) if self.shuffle else range(len(self.frames))
+    @property
+    def size(self) -> int:
+        return len(self.frames)
 
-    def sample(self) -> Iterable[int]:
-        return shuffled_indices(len(self.frames), 0, 0)
+    def open(self, epoch: int, seed: int, bookmark: Bookmark | None = None) -> IndexReader:
+        order = shuffled_indices(self.size, seed, epoch) if self.shuffle else np.arange(self.size)
+        return IndexReader(order, self.frames, self.tokens, self)
+
+    def estimate_buckets(self, config: SamplerConfig) -> Buckets:
+        sample = shuffled_indices(self.size, 0, 0)[: config.sample_size].tolist()
+        return Buckets.estimate(list(map(self.measure, sample)), config.num_buckets, config.bucket_edges)
+
+    def measure_as(self, saved: Buckets) -> None:
+        pass
 
     def measure(self, item: int) -> tuple[int, int]:
-        return int(self.frames[item]) or 1, int(self.tokens[item])
+        return int(self.frames[item]), int(self.tokens[item])
 
     def name(self, item: int) -> str:
         return str(item)
@@ -119,6 +133,11 @@ class _IndexSource:
 
     def resolve_seed(self) -> int:
         return self.seed
+
+
+def _compact(lengths: Ints) -> Ints:
+    """A shuffled epoch reads them at random, which is faster the more of them the processor's cache holds."""
+    return lengths.astype(np.min_scalar_type(lengths.max()))
 
 
 def _lengths(name: str, values: Any) -> Ints:

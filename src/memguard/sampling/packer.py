@@ -1,22 +1,20 @@
 """Packing a pool of examples into batches that obey a plan."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 from memguard.planning.plan import Plan
-
-Ints = NDArray[np.int64]
-#: Indices into the pool.
-Batch = list[int]
+from memguard.sampling.reader import Ints
 
 #: Noise on the order, or an example would have the same neighbours in every epoch. A pool that is only a part of the
 #: epoch has other examples each time, and needs less.
 NOISE_IN_WHOLE, NOISE_IN_PART = 0.06, 0.02
 #: A group holds this many batches or more, so that the members of a batch are still random.
 _MIN_BATCHES = 2
+_RUN_BATCHES = 64
 _MAX_HALVINGS, _TRIED_EDGES = 3, 16
 
 
@@ -26,62 +24,145 @@ def line_up(frames: Ints, tokens: Ints, edges: Sequence[int], rng: np.random.Gen
     It goes up one bucket by tokens and down the next. So a run of neighbours pads little on either axis, and what is
     left over of one bucket fills a batch with similar ones of the next.
     """
-    buckets = np.searchsorted(edges, frames)
+    if frames.max(initial=0) < len(frames):  # A table is several times faster than a search for each.
+        buckets = np.searchsorted(edges, np.arange(frames.max() + 1))[frames]
+    else:
+        buckets = np.searchsorted(edges, frames)
     has_tokens = tokens.any()
     keys = (tokens if has_tokens else frames).astype(np.float64)
     if noise:
         keys = (keys + rng.random(len(keys))) * rng.uniform(1 - noise, 1 + noise, len(keys))
+    # Bucket, key and index in one integer: sorting values is many times faster than np.lexsort.
+    index_bits = len(keys).bit_length()
+    key_bits = min(63 - index_bits - len(edges).bit_length(), 52)
+    packed = (keys * (2**key_bits / (keys.max(initial=0) + 1))).astype(np.int64)
     if has_tokens:
-        keys[buckets % 2 == 1] *= -1
-    return np.lexsort((keys, buckets))
+        packed ^= (buckets & 1) * (2**key_bits - 1)
+    packed |= buckets << key_bits
+    packed <<= index_bits
+    packed |= np.arange(len(keys))
+    packed.sort()
+    return packed & (2**index_bits - 1)
 
 
-def pack(
-    order: Sequence[int], frames: Sequence[int], tokens: Sequence[int], plan: Plan
-) -> tuple[list[Batch], list[tuple[int, int]]]:
-    """Consecutive slices of ``order``, each as long as the plan allows, and the padded frames and tokens of each.
+#: A slice of the sorted pool, and the lengths that it is padded to: start, end, frames, tokens. A plain tuple, as the
+#: garbage collector soon stops tracking those.
+Batch = tuple[int, int, int, int]
 
-    An example that would overflow a batch starts the next.
+
+class Packer:
+    """Cuts a sorted pool into batches. The work is by the batch, not by the example, as every rank packs for all.
+
+    ``takes(start, end)`` says how many of those examples the user's constraint allows in a batch.
     """
-    batches: list[Batch] = []
-    shapes: list[tuple[int, int]] = []
-    batch: Batch = []
-    max_frames = max_tokens = size = 0
-    for index in order:
-        is_larger = frames[index] > max_frames or tokens[index] > max_tokens
-        if is_larger or len(batch) >= size:
-            max_frames, max_tokens = max(max_frames, frames[index]), max(max_tokens, tokens[index])
-            size = plan.batch_size(max_frames, max_tokens)
-            if not batch or len(batch) >= size:
-                max_frames, max_tokens = frames[index], tokens[index]
-                size = plan.batch_size(max_frames, max_tokens)
-                batches.append(batch := [])
-                shapes.append((0, 0))
-            shapes[-1] = max_frames, max_tokens
-        batch.append(index)
-    return batches, shapes
+
+    def __init__(self, frames: Ints, tokens: Ints, plan: Plan, takes: Callable[[int, int], int] | None = None) -> None:
+        self._plan, self._takes, self._batch_size = plan, takes, cache(plan.batch_size)
+        self._frames, self._tokens = _RangeMax(frames), _RangeMax(tokens)
+        #: The shapes at which the plan refused one more example.
+        self._refused: set[tuple[int, int]] = set()
+
+    @property
+    def was_limited_by_memory(self) -> bool:
+        return any(self._batch_size(*shape) < self._plan.allowed_size(shape[0]) for shape in self._refused)
+
+    def pack(self, start: int, end: int) -> list[Batch]:
+        """Consecutive batches, each as long as is allowed. An example that would overflow one starts the next."""
+        batches: list[Batch] = []
+        size = 1
+        while start < end:
+            stop = end
+            if self._takes is not None:
+                most = self._batch_size(self._frames.values[start], self._tokens.values[start])
+                stop = start + self._takes(start, min(start + most + 1, end))
+            batches.append(batch := self._longest(start, min(start + size, stop), stop))
+            is_repeated, size = batch[1] - start == size, batch[1] - start
+            if is_repeated and self._takes is None:
+                batches += self._run_of(size, start + size, end)
+            start = batches[-1][1]
+        return batches
+
+    def split_among_ranks(self, batches: list[Batch], ranks: int) -> list[list[Batch]]:
+        """Make an epoch's last batches a whole number of steps. Examples repeat only if there are too few for that.
+
+        A part may fall into a bucket with a tighter limit than its batch had, and then it takes a step more.
+        """
+        count = -(-len(batches) // ranks) * ranks
+        while not all(map(self._obeys, parts := self._divide(batches, count))):
+            count += ranks
+        *steps, last = (parts[start : start + ranks] for start in range(0, len(parts), ranks))
+        return [*steps, [last[rank % len(last)] for rank in range(ranks)]]
+
+    def _longest(self, start: int, guess: int, stop: int) -> Batch:
+        """Neighbouring batches are much the same size, so the search starts from a ``guess`` at the end."""
+        batch_size, end = self._batch_size, guess
+        frames, tokens = self._frames.of(start, end), self._tokens.of(start, end)
+        while end - start > (size := batch_size(frames, tokens)):
+            end = start + size
+            frames, tokens = self._frames.of(start, end), self._tokens.of(start, end)
+        while end < stop:
+            shape = max(frames, self._frames.values[end]), max(tokens, self._tokens.values[end])
+            if end - start >= batch_size(*shape):
+                self._refused.add(shape)
+                break
+            (frames, tokens), end = shape, end + 1
+        return start, end, frames, tokens
+
+    def _run_of(self, size: int, start: int, end: int) -> list[Batch]:
+        """The next batches, for as long as ``_longest`` would give them ``size`` examples. It is only faster."""
+        starts = np.arange(start, min(start + _RUN_BATCHES * size, end - size), size)
+        frames, tokens = self._frames.of_each(starts, size), self._tokens.of_each(starts, size)
+        larger = list(zip(self._frames.of_each(starts, size + 1), self._tokens.of_each(starts, size + 1), strict=True))
+        count, batch_size = 0, self._batch_size
+        while count < len(larger) and batch_size(frames[count], tokens[count]) >= size >= batch_size(*larger[count]):
+            count += 1
+        self._refused.update(larger[:count])
+        bounds = range(start, start + (count + 1) * size, size)
+        return list(zip(bounds, bounds[1:], frames, tokens, strict=False))
+
+    def _obeys(self, batch: Batch) -> bool:
+        start, end, frames, tokens = batch
+        is_allowed = self._takes is None or self._takes(start, end) == end - start
+        return is_allowed and end - start <= self._batch_size(frames, tokens)
+
+    def _divide(self, batches: list[Batch], count: int) -> list[Batch]:
+        sizes = np.array([end - start for start, end, _, _ in batches])
+        shares = np.ones(len(batches), dtype=np.int64)
+        for _ in range(min(count, sizes.sum()) - len(batches)):
+            shares[np.argmax(sizes / shares)] += 1
+        parts = []
+        for (start, end, _, _), share in zip(batches, shares.tolist(), strict=True):
+            size, larger = divmod(end - start, share)
+            bounds = (start + part * size + min(part, larger) for part in range(share + 1))
+            parts += [(*span, self._frames.of(*span), self._tokens.of(*span)) for span in pairwise(bounds)]
+        return parts
 
 
-def split_among_ranks(batches: list[Batch], ranks: int, obeys: Callable[[Batch], bool]) -> list[list[Batch]]:
-    """Make the last few batches of an epoch one for each rank. Examples repeat only if there are fewer than ranks.
+class _RangeMax:
+    """The maximum of any slice in constant time, from tables of the maxima of all slices of 1, 2, 4, ... values."""
 
-    A part may fall into a bucket with a tighter limit than its batch had, and then it takes a step more.
-    """
-    count = ranks
-    while not all(map(obeys, parts := _divide(batches, count))):
-        count += ranks
-    *steps, last = (parts[start : start + ranks] for start in range(0, len(parts), ranks))
-    return [*steps, [last[rank % len(last)] for rank in range(ranks)]]
+    def __init__(self, values: Ints) -> None:
+        self._arrays = [values.astype(np.min_scalar_type(values.max(initial=0)))]
+        #: Indexing a memoryview gives a Python int, and is several times faster than indexing an array.
+        self.values = self._arrays[0].data
+        self._views = [self.values]
 
+    def of(self, start: int, end: int) -> int:
+        level = self._level(end - start)
+        return max(self._views[level][start], self._views[level][end - (1 << level)])
 
-def _divide(batches: list[Batch], count: int) -> list[Batch]:
-    sizes = np.array([len(batch) for batch in batches])
-    shares = np.ones(len(batches), dtype=np.int64)
-    for _ in range(min(count, sizes.sum()) - len(batches)):
-        shares[np.argmax(sizes / shares)] += 1
-    return [
-        part.tolist() for batch, share in zip(batches, shares, strict=True) for part in np.array_split(batch, share)
-    ]
+    def of_each(self, starts: Ints, length: int) -> list[int]:
+        if not len(starts):
+            return []
+        table = self._arrays[level := self._level(length)]
+        return list(np.maximum(table[starts], table[starts + (length - (1 << level))]).tolist())
+
+    def _level(self, length: int) -> int:
+        while length >> len(self._arrays):
+            last, width = self._arrays[-1], 1 << len(self._arrays) - 1
+            self._arrays.append(np.maximum(last[:-width], last[width:]))
+            self._views.append(self._arrays[-1].data)
+        return length.bit_length() - 1
 
 
 def group_edges(frames: Ints, tokens: Ints, plan: Plan) -> list[int]:

@@ -5,15 +5,18 @@ generators that differ between processes, so two ranks, or a run and its resumpt
 Each pass therefore reads a fresh copy of the layers, with every generator that they can reach seeded for that pass.
 """
 
+import copy
 import inspect
 import pickle
 import random
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from lhotse.lazy import LazyShuffler
@@ -23,6 +26,7 @@ from memguard.sampling.generators import GLOBAL_GENERATORS, find_generators, rea
 
 #: A longer list is data. It is copied, but what it holds is not, unless that is a layer.
 _MAX_NESTED_ITEMS = 1000
+_MAX_COUNTED_BYTES = 2**28
 _CONTAINERS = (list, tuple, deque, set, dict)
 
 
@@ -46,6 +50,25 @@ class Pipeline:
             if isinstance(iterable, list)
             else _Copier(_is_fixed_layer, separates_shuffles=False).copy(iterable)
         )
+        #: Seeds such as "trng" give way to ones that follow from the pass's.
+        self.pins_random_seeds = False
+
+    @property
+    def is_random(self) -> bool:
+        return not self.pins_random_seeds and any(value == "trng" for _, _, value in _seed_options(self._layers()))
+
+    def size(self) -> int | None:
+        """How many examples a pass has, where that takes an index or a count of the lines in small local files."""
+        if isinstance(self.root, list):
+            return len(self.root)
+        copier = _Copier(_is_layer)
+        root = copier.copy(self.root)
+        paths = [Path(path) for layer in copier.layers if isinstance(path := attributes(layer).get("path"), str | Path)]
+        with suppress(TypeError, NotImplementedError, OSError):  # As of a filter, an endless repeat, or a URL.
+            is_small = paths and sum(path.stat().st_size for path in paths) < _MAX_COUNTED_BYTES
+            if getattr(root, "is_indexed", False) or (is_small and all(path.is_file() for path in paths)):
+                return len(root)
+        return None
 
     def read(self, seed: PassSeed, then: Callable[[Any], Iterable[Any]], functions: Sequence[Any]) -> Iterator[Any]:
         """One pass over ``then(copy)``. ``functions`` are those of the user's that ``then`` calls."""
@@ -61,6 +84,9 @@ class Pipeline:
             shuffler.rng = rngs[id(given)]
         for index, layer in enumerate(layers):
             self._set_epoch(layer, index, seed)
+        for index, (layer, name, value) in enumerate(list(_seed_options(layers)) if self.pins_random_seeds else ()):
+            if isinstance(value, str):
+                object.__setattr__(layer, name, seed.derive("pinned", index) >> 1)
         if not code and not any(_seed_options(layers)):
             yield from then(root)
             return
@@ -74,7 +100,7 @@ class Pipeline:
     def unshareable_option(self, *, in_worker: bool) -> str | None:
         """An option that is meant to give each process other data."""
         layers = self._layers()
-        for layer, name, value in _seed_options(layers):
+        for layer, name, value in () if self.pins_random_seeds else _seed_options(layers):
             options = attributes(layer)
             is_used = options.get("shuffle_iters", options.get("shuffle_shards", True)) or options.get("slice_length")
             if is_used and (value == "trng" or (value == "randomized" and in_worker)):
@@ -145,7 +171,9 @@ class _Copier:
             return self._done[id(value)]
         if type(value) in _CONTAINERS:
             return self._copy_container(value)
-        return self._copy_layer(value) if self._is_copied(type(value)) else value
+        if self._is_copied(type(value)):
+            return self._copy_layer(value)
+        return copy.copy(value) if _is_position(type(value)) else value
 
     def _copy_container(self, container: Any) -> Any:
         cls, items = type(container), container.values() if isinstance(container, dict) else container
@@ -181,6 +209,11 @@ def _is_layer(cls: type) -> bool:
     if not issubclass(cls, Iterable) or issubclass(cls, Callable) or hasattr(cls, "__del__"):  # type: ignore[arg-type]
         return False
     return cls.__new__ is object.__new__ and inspect.isfunction(cls.__iter__)
+
+
+def _is_position(cls: type) -> bool:
+    """Lhotse 2's indexed readers keep their place in such an object, which two passes must not share."""
+    return cls.__module__.startswith("lhotse.") and hasattr(cls, "load_state_dict") and not issubclass(cls, Iterable)
 
 
 def _is_fixed_layer(cls: type) -> bool:

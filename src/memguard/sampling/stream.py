@@ -3,10 +3,10 @@
 import zlib
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
-from typing import Generic, Protocol, TypeVar
+from itertools import pairwise
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -14,26 +14,17 @@ from memguard.batches.signature import Example, Signature
 from memguard.planning.plan import Plan
 from memguard.sampling import packer
 from memguard.sampling.cursor import Cursor, pack_positions
-from memguard.sampling.packer import group_edges
+from memguard.sampling.packer import Batch, Packer, group_edges
+from memguard.sampling.reader import NO_ROWS, Ints, Reader, Rows, StreamChangedError
 
 T = TypeVar("T")
-T_contra = TypeVar("T_contra", contravariant=True)
+#: A batch for each rank.
+_Step = list[Batch]
 
-
-#: An item's position in the stream, the item, its frames and its tokens. A record would cost as much as the packing.
-_Entry = tuple[int, T, int, int]
 _CHECKSUM_ITEMS = 256
 _FEW_STEPS = 32
-
-
-class Measurer(Protocol[T_contra]):
-    def measure(self, item: T_contra) -> tuple[int, int]:
-        """Frames and tokens."""
-
-    def name(self, item: T_contra) -> str: ...
-
-    def fingerprint(self, item: T_contra) -> str:
-        """What tells items of one length apart, and is the same at every reading."""
+#: A rare group's batch goes out partly filled once its examples have waited this many pools.
+_MAX_WAIT_POOLS = 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +37,10 @@ class Settings:
     rank: int = 0
     #: Set where ranks read different data, to make them go through short and long batches together all the same.
     shared_seed: int | None = None
+    #: The pool starts at this size and grows by what it gives out, so that the first step does not wait for all of it.
+    first_buffer_size: int | None = None
+    #: False for batches of examples as they come, whatever their lengths.
+    sorts: bool = True
 
 
 @dataclass(frozen=True)
@@ -69,10 +64,6 @@ class BatchInfo:
         return tuple(map(Example, self.frames, self.tokens, self.ids))
 
 
-class StreamChangedError(Exception):
-    """The data are not what a cursor was taken from."""
-
-
 class Stream(Generic[T]):
     """Keeps a pool of examples, packs it into steps of one batch per rank, and gives them out in random order.
 
@@ -80,21 +71,19 @@ class Stream(Generic[T]):
     step, so none is lost or repeated. Every rank computes the same steps, and takes its own batch of each step.
     """
 
-    def __init__(
-        self, items: Iterable[T], measurer: Measurer[T], settings: Settings, plan: Plan, epoch: int, seed: int
-    ) -> None:
+    def __init__(self, reader: Reader, settings: Settings, plan: Plan, epoch: int, seed: int) -> None:
         #: Examples that the plan says can never fit, and examples that ``drop_last`` dropped. The owner empties both.
         self.set_aside: list[tuple[T, Example]] = []
         self.dropped: list[T] = []
-        self._source = enumerate(items)
-        self._measurer = measurer
-        self._settings = settings
-        self._plan = plan
-        self._pool: dict[int, _Entry[T]] = {}
-        self._ahead: deque[_Entry[T]] = deque()
-        self._steps: deque[list[list[_Entry[T]]]] = deque()
+        self._reader, self._settings, self._plan = reader, settings, plan
+        #: The pool as it was last packed: in the stream's order, and the indices that sort it.
+        self._pool, self._order = NO_ROWS, NO_ROWS.positions
+        self._is_waiting = np.ones(0, dtype=bool)
+        self._ahead: list[Rows] = []
+        self._ahead_count = 0
+        self._packer: Packer | None = None
+        self._steps: deque[_Step] = deque()
         self._is_last_packing = self._is_all_read = self._is_pool_small = False
-        self._is_limited_by_memory = False
         self.cursor = Cursor(epoch, seed, settings.world_size, plan, -1, 0, 0, "", 0, "")
 
     @property
@@ -103,19 +92,17 @@ class Stream(Generic[T]):
         return self.cursor.step
 
     def seek(self, cursor: Cursor) -> None:
-        """Go to ``cursor`` on a new stream, reading but not measuring what was trained before it."""
+        """Go to ``cursor`` on a new stream."""
         positions, plan = cursor.positions(cursor.waiting), self._plan
-        for position, item in islice(self._source, cursor.read):
-            if position in positions:
-                self._pool[position] = (position, item, *self._measurer.measure(item))
+        self._set_pool(self._reader.seek(cursor, positions))
         if len(self._pool) != len(positions) or self._checksum() != cursor.checksum:
             raise StreamChangedError
         self._plan, self.cursor = cursor.plan, cursor
         self._pack_pool()
-        taken = (self._steps.popleft() for _ in range(min(cursor.taken, len(self._steps))))
-        left = cursor.positions(cursor.left)
-        is_same_packing = positions - left == {entry[0] for step in taken for batch in step for entry in batch}
-        self._pool = {position: entry for position, entry in self._pool.items() if position in left}
+        for _ in range(min(cursor.taken, len(self._steps))):
+            self._remove(self._steps.popleft())
+        is_left = np.isin(positions, cursor.positions(cursor.left))
+        is_same_packing, self._is_waiting = np.array_equal(is_left, self._is_waiting), is_left
         if not is_same_packing or cursor.world_size != self._settings.world_size:
             self._discard_steps()
         self.use(plan)
@@ -126,64 +113,93 @@ class Stream(Generic[T]):
             return
         old, self._plan = self._plan, plan
         # A run whose batches all fit stays the same run, in the same order, whatever the guard learns.
-        is_same_packing = not self._is_limited_by_memory and old.ceiling == plan.ceiling
+        is_same_packing = old.ceiling == plan.ceiling and not (self._packer and self._packer.was_limited_by_memory)
         if not (is_same_packing and all(self._obeys(batch) for step in self._steps for batch in step)):
             self._discard_steps()
 
     def draw(self) -> tuple[list[T], BatchInfo] | None:
         """This rank's next batch, or None at the end of the epoch."""
+        if not self._make_steps():
+            self.dropped += self._pool.items[self._is_waiting].tolist()
+            self._is_waiting[:] = False
+            return None
+        step, settings = self._steps.popleft(), self._settings
+        positions = self._remove(step)
+        self.cursor = self.cursor.after_step(positions, done=self._is_last_packing and not self._steps)
+        # Reading as much as is given out spreads the cost evenly, and keeps the number of examples held level.
+        is_growing = (settings.first_buffer_size or settings.buffer_size) + self._pool_start < settings.buffer_size
+        self._read_ahead(min(self._ahead_count + len(positions) * (1 + is_growing), settings.buffer_size))
+        start, end, frames, tokens = batch = step[settings.rank]
+        rows = self._pool[self._order[start:end]]
+        items = rows.items.tolist()
+        return items, BatchInfo(
+            ids=tuple(map(self._reader.measurer.name, items)),
+            frames=tuple(rows.frames.tolist()),
+            tokens=tuple(rows.tokens.tolist()),
+            shape=Signature(end - start, frames, tokens),
+            bucket=bisect_left(self._plan.edges, frames),
+            cursor=self.cursor,
+            is_repeat=self.cursor.done and batch in step[: settings.rank],
+            is_ending=self._is_all_read or self._is_pool_small,
+        )
+
+    def count_steps(self) -> int:
+        """The steps of the whole epoch under the present plan. It uses the stream up."""
+        while self._make_steps():
+            self.cursor = replace(self.cursor, taken=self.cursor.taken + len(self._steps))
+            while self._steps:
+                self._remove(self._steps.popleft())
+        return self.step
+
+    @property
+    def _pool_start(self) -> int:
+        """How many examples had left the pool when it was last filled."""
+        return self.cursor.read - len(self._pool)
+
+    def _make_steps(self) -> bool:
         size = self._settings.buffer_size
+        if not self._steps and self._settings.first_buffer_size:
+            size = min(size, self._settings.first_buffer_size + self.cursor.read - int(self._is_waiting.sum()))
         while not self._steps and not self._is_last_packing:
             self._refill_pool(size)
             self._pack_pool()
             size = 2 * max(size, len(self._pool)) if self._pool else size  # A step of many ranks can outgrow it.
-        if not self._steps:
-            self.dropped += [item for _, item, _, _ in self._pool.values()]
-            self._pool.clear()
-            return None
-        step = self._take()
-        # Reading as much as is given out spreads the cost evenly, and keeps the number of examples held level.
-        self._read_ahead(min(len(self._ahead) + sum(map(len, step)), self._settings.buffer_size))
-        batch = step[self._settings.rank]
-        _, items, frames, tokens = zip(*batch, strict=True)
-        is_repeat = self.cursor.done and any(batch[0] is other[0] for other in step[: self._settings.rank])
-        shape = Signature(len(batch), max(frames), max(tokens))
-        ids, bucket = tuple(map(self._measurer.name, items)), bisect_left(self._plan.edges, shape.frames)
-        is_ending = self._is_all_read or self._is_pool_small
-        return list(items), BatchInfo(ids, frames, tokens, shape, bucket, self.cursor, is_repeat, is_ending)
+        return bool(self._steps)
 
-    def _take(self) -> list[list[_Entry[T]]]:
-        step = self._steps.popleft()
-        positions = [entry[0] for entry in chain.from_iterable(step)]
-        for position in positions:
-            self._pool.pop(position, None)
-        self.cursor = self.cursor.after_step(positions, done=self._is_last_packing and not self._steps)
-        return step
+    def _remove(self, step: _Step) -> Ints:
+        """Returns the positions of its examples."""
+        starts, ends = [batch[0] for batch in step], [batch[1] for batch in step]
+        spans = [(starts[0], ends[-1])] if starts[1:] == ends[:-1] else zip(starts, ends, strict=True)
+        indices = np.concatenate([self._order[start:end] for start, end in spans])
+        self._is_waiting[indices] = False
+        return self._pool.positions.take(indices)
 
     def _discard_steps(self) -> None:
         self._steps.clear()
         self._is_last_packing = self.cursor.done
 
     def _read_ahead(self, count: int) -> None:
-        items, measure = islice(self._source, max(count - len(self._ahead), 0)), self._measurer.measure
-        self._ahead.extend([(position, item, *measure(item)) for position, item in items])
-        self._is_all_read |= len(self._ahead) < count
+        if count > self._ahead_count:
+            self._ahead.append(rows := self._reader.read(count - self._ahead_count))
+            self._ahead_count += len(rows)
+            self._is_all_read |= self._ahead_count < count
+
+    def _set_pool(self, pool: Rows) -> None:
+        self._pool, self._is_waiting = pool, np.ones(len(pool), dtype=bool)
 
     def _refill_pool(self, size: int) -> None:
-        cursor = self.cursor
-        wanted = max(size - len(self._pool), 0)
+        cursor, left = self.cursor, self._pool[self._is_waiting]
+        wanted = max(size - len(left), 0)
         self._read_ahead(wanted + 1)
-        if cursor.read == 0 and self._settings.shuffle and len(self._ahead) > wanted:
+        if cursor.read == 0 and self._settings.shuffle and self._ahead_count > wanted:
             # Pools then begin at other positions of the stream in every epoch.
             wanted -= int(np.random.default_rng([cursor.seed, cursor.epoch]).integers(wanted // 2 + 1))
-        entries = [self._ahead.popleft() for _ in range(min(wanted, len(self._ahead)))]
-        self._pool.update({entry[0]: entry for entry in entries})
-        for position, item, frames, tokens in list(self._pool.values()) if self._plan.sets_aside else ():
-            if self._plan.is_unfit(frames, tokens):
-                self.set_aside.append((item, Example(frames, tokens, self._measurer.name(item))))
-                del self._pool[position]
-        read = cursor.read + len(entries)
-        waiting = pack_positions(list(self._pool), read)
+        rows, wanted = Rows.join([left, *self._ahead]), min(wanted, self._ahead_count)
+        # A copy, since a slice would keep the whole pool's examples alive.
+        self._ahead, self._ahead_count = [rows[np.arange(len(left) + wanted, len(rows))]], self._ahead_count - wanted
+        self._set_pool(self._without_unfit(rows[: len(left) + wanted]))
+        read = cursor.read + wanted
+        waiting = pack_positions(self._pool.positions, read)
         self.cursor = replace(
             cursor,
             world_size=self._settings.world_size,
@@ -195,47 +211,87 @@ class Stream(Generic[T]):
             checksum=self._checksum(),
             taken=0,
             left=waiting,
+            landmarks=tuple(self._reader.landmarks[: read.bit_length()]),
+            bookmark=self._reader.bookmark_before(int(self._pool.positions.min(initial=read))),
         )
+
+    def _without_unfit(self, rows: Rows) -> Rows:
+        if not self._plan.sets_aside:
+            return rows
+        most_frames, most_tokens = self._plan.measured
+        is_kept = (rows.frames <= most_frames) & (rows.tokens <= most_tokens)
+        for index in np.flatnonzero(~is_kept).tolist():
+            item, frames, tokens = rows.items.item(index), rows.frames.item(index), rows.tokens.item(index)
+            if self._plan.is_unfit(frames, tokens):
+                self.set_aside.append((item, Example(frames, tokens, self._reader.measurer.name(item))))
+            else:
+                is_kept[index] = True
+        return rows if is_kept.all() else rows[is_kept]
 
     def _pack_pool(self) -> None:
         """Pack the pool into steps. This depends on nothing but the pool and the cursor."""
         cursor, settings, ranks = self.cursor, self._settings, self.cursor.world_size
         self._read_ahead(1)
-        self._is_last_packing = not self._ahead
-        entries = list(self._pool.values())
-        frames, tokens = _lengths(entries)
+        self._is_last_packing = not self._ahead_count
         rng = np.random.default_rng([cursor.seed, cursor.epoch, cursor.cuts + 1])
-        order = self._sort_pool(np.array(frames), np.array(tokens), rng)
         # One end of the sorted pool is left for the next packing, so it must not always be the same end.
-        is_reversed = (cursor.cuts + cursor.epoch * settings.shuffle) % 2 == 1
-        batches, shapes = packer.pack((order[::-1] if is_reversed else order).tolist(), frames, tokens, cursor.plan)
-        self._is_limited_by_memory = any(
-            cursor.plan.batch_size(*s) < cursor.plan.allowed_size(s[0]) for s in set(shapes)
-        )
+        is_reversed = settings.sorts and (cursor.cuts + cursor.epoch * settings.shuffle) % 2 == 1
+        self._order = self._sort_pool(rng)[:: -1 if is_reversed else 1]
+        batches, partial = self._pack_groups()
 
-        is_tail_full = bool(batches) and len(batches[-1]) >= cursor.plan.batch_size(*shapes[-1])
-        whole = (len(batches) - (not is_tail_full)) // ranks * ranks if batches else 0
-        batches, tail = batches[:whole], batches[whole:]
-        if not settings.sync_buckets:
+        whole = len(batches) // ranks * ranks
+        batches, tail = batches[:whole], batches[whole:] + partial
+        if not settings.sync_buckets and settings.sorts:
             batches = [batches[i] for i in rng.permutation(whole)]
         steps = [batches[start : start + ranks] for start in range(0, whole, ranks)]
         steps = self._order_steps(steps[::-1] if is_reversed else steps, rng)
         is_only_step = not steps and not cursor.first_step  # Dropping it would leave every epoch empty.
         if tail and self._is_last_packing and (is_only_step or not settings.drop_last):
-            steps += packer.split_among_ranks(
-                tail, ranks, lambda batch: _fits([entries[i] for i in batch], cursor.plan)
-            )
-        self._steps = deque([[entries[i] for i in batch] for batch in step] for step in steps)
+            assert self._packer is not None
+            steps += self._packer.split_among_ranks(tail, ranks)
+        self._steps = deque(steps)
         self._is_pool_small = len(steps) < _FEW_STEPS
 
-    def _sort_pool(self, frames: packer.Ints, tokens: packer.Ints, rng: np.random.Generator) -> packer.Ints:
-        is_whole = self._is_last_packing and self.cursor.read <= self._settings.buffer_size
-        noise = self._settings.shuffle * (packer.NOISE_IN_WHOLE if is_whole else packer.NOISE_IN_PART)
-        return packer.line_up(frames, tokens, group_edges(frames, tokens, self.cursor.plan), rng, noise)
+    def _pack_groups(self) -> tuple[list[Batch], list[Batch]]:
+        """The batches that are ready, and those that wait for more examples: at most one of each group."""
+        pool, order, plan, limiter = self._pool, self._order, self.cursor.plan, self._reader.limiter
+        bounds, takes = [0, len(pool)], None
+        if limiter is not None:
+            items = pool.items[order]
+            bounds[1:1] = (np.flatnonzero(np.diff(pool.groups[order])) + 1).tolist()
 
-    def _order_steps(self, steps: list[list[packer.Batch]], rng: np.random.Generator) -> list[list[packer.Batch]]:
+            def takes(start: int, end: int) -> int:
+                return limiter.takes(items[start:end])
+
+        self._packer = Packer(pool.frames[order], pool.tokens[order], plan, takes)
+        overdue = self.cursor.read - _MAX_WAIT_POOLS * max(self._settings.buffer_size, len(pool))
+        ready, partial = [], []
+        for start, end in pairwise(bounds if len(pool) else ()):
+            ready += self._packer.pack(start, end)
+            first, _, frames, tokens = ready[-1]
+            is_ready = end - first >= plan.batch_size(frames, tokens)
+            if limiter is not None and not is_ready:
+                is_overdue = pool.positions[order[first:end]].min() < overdue
+                is_ready = is_overdue or limiter.takes([*items[first:end], items[end - 1]]) <= end - first
+            if not is_ready:
+                partial.append(ready.pop())
+        return ready, partial
+
+    def _sort_pool(self, rng: np.random.Generator) -> Ints:
+        pool, settings = self._pool, self._settings
+        if settings.sorts:
+            is_whole = self._is_last_packing and self.cursor.read <= settings.buffer_size
+            noise = settings.shuffle * (packer.NOISE_IN_WHOLE if is_whole else packer.NOISE_IN_PART)
+            edges = group_edges(pool.frames, pool.tokens, self.cursor.plan)
+            order = packer.line_up(pool.frames, pool.tokens, edges, rng, noise)
+        else:
+            order = rng.permutation(len(pool)) if settings.shuffle else np.arange(len(pool))
+        return order[np.argsort(pool.groups[order], kind="stable")] if pool.groups.any() else order
+
+    def _order_steps(self, steps: list[_Step], rng: np.random.Generator) -> list[_Step]:
         if not self._settings.shuffle:
-            return sorted(steps, key=lambda step: min(map(min, step)))
+            order = self._order.tolist()
+            return sorted(steps, key=lambda step: min(min(order[start:end]) for start, end, _, _ in step))
         if self._settings.shared_seed is None:
             places = rng.random(len(steps))
         else:  # One long sequence, entered at this step, so that ranks agree even if they pack at different times.
@@ -243,20 +299,15 @@ class Stream(Generic[T]):
             places = np.random.Generator(sequence).random(len(steps))
         return [steps.pop(int(place * len(steps))) for place in places]
 
-    def _obeys(self, batch: list[_Entry[T]]) -> bool:
-        return _fits(batch, self._plan) and not self._plan.is_unfit(*map(max, _lengths(batch)))
+    def _obeys(self, batch: Batch) -> bool:
+        start, end, frames, tokens = batch
+        return end - start <= self._plan.batch_size(frames, tokens) and not self._plan.is_unfit(frames, tokens)
 
     def _checksum(self) -> int:
-        entries = list(self._pool.values())
-        fingerprints = [
-            self._measurer.fingerprint(item) for _, item, _, _ in entries[:: len(entries) // _CHECKSUM_ITEMS + 1]
-        ]
-        return zlib.crc32(np.array(_lengths(entries), dtype="<i8").tobytes(), zlib.crc32(ascii(fingerprints).encode()))
-
-
-def _fits(batch: list[_Entry[T]], plan: Plan) -> bool:
-    return len(batch) <= plan.batch_size(*map(max, _lengths(batch)))
-
-
-def _lengths(entries: list[_Entry[T]]) -> tuple[list[int], list[int]]:
-    return [entry[2] for entry in entries], [entry[3] for entry in entries]
+        pool = self._pool
+        items = pool.items[:: len(pool) // _CHECKSUM_ITEMS + 1].tolist()
+        fingerprints = ascii(list(map(self._reader.measurer.fingerprint, items)))
+        checksum = zlib.crc32(fingerprints.encode())
+        for lengths in (pool.frames, pool.tokens):
+            checksum = zlib.crc32(np.ascontiguousarray(lengths, dtype="<i8").data, checksum)
+        return checksum

@@ -91,5 +91,5 @@ def check_loader(site: SamplerSite, ranks: int) -> None:
 
 
 def _is_lhotse_bucketing(sampler: object) -> bool:
-    module = sys.modules.get("lhotse.dataset.sampling.dynamic_bucketing")
-    return module is not None and isinstance(sampler, module.DynamicBucketingSampler)
+    module = sys.modules.get("lhotse.dataset.sampling")
+    return module is not None and isinstance(sampler, module.DynamicBucketingSampler | module.DynamicCutSampler)

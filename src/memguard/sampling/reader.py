@@ -1,0 +1,153 @@
+"""Reading a stream of examples into arrays of their lengths, and finding a saved place in it."""
+
+import time
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memguard.log import say
+from memguard.sampling.cursor import Bookmark, Cursor
+
+T_contra = TypeVar("T_contra", contravariant=True)
+Ints = NDArray[np.int64]
+
+_REPORT_SECONDS = 10.0
+
+
+class StreamChangedError(Exception):
+    """The data are not what a cursor was taken from."""
+
+
+class Measurer(Protocol[T_contra]):
+    def measure(self, item: T_contra) -> tuple[int, int]:
+        """Frames and tokens."""
+
+    def name(self, item: T_contra) -> str: ...
+
+    def fingerprint(self, item: T_contra) -> str:
+        """What tells items of one length apart, and is the same at every reading."""
+
+
+class Limiter(Protocol[T_contra]):
+    """A limit of the user's that a ``Ceiling`` cannot express, and that is therefore asked about each batch."""
+
+    def group(self, item: T_contra) -> int:
+        """Items of different groups never share a batch."""
+
+    def takes(self, items: Iterable[T_contra]) -> int:
+        """How many of the first ``items`` may make a batch. At least one."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Examples, as columns."""
+
+    #: In the stream.
+    positions: Ints
+    items: NDArray[Any]
+    frames: Ints
+    tokens: Ints
+    groups: Ints
+
+    @classmethod
+    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+        parts = [part for part in parts if len(part)] or [NO_ROWS]
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, index: slice | NDArray[Any]) -> "Rows":
+        return Rows(
+            self.positions[index], self.items[index], self.frames[index], self.tokens[index], self.groups[index]
+        )
+
+
+NO_ROWS = Rows(*[np.zeros(0, dtype=np.int64)] * 5)
+
+
+class Reader:
+    """Reads any iterable. It may have ``Bookmark``s among its items, and begins with one if it begins part-way."""
+
+    def __init__(self, items: Iterable[Any], measurer: Measurer[Any], limiter: Limiter[Any] | None = None) -> None:
+        self.measurer, self.limiter = measurer, limiter
+        #: A checksum of the 1st, 2nd, 4th, 8th, ... item. They soon show a stream that is in another order.
+        self.landmarks: list[int] = []
+        self._bookmarks: deque[Bookmark] = deque()
+        self._position = 0
+        self._numbered = self._number(items)
+
+    def read(self, count: int) -> Rows:
+        return self._rows(list(islice(self._numbered, count)))
+
+    def seek(self, cursor: Cursor, positions: Ints) -> Rows:
+        """Read up to ``cursor``, and measure only the examples at ``positions``."""
+        self.landmarks, wanted, found = list(cursor.landmarks), set(positions.tolist()), []
+        report_at = time.monotonic() + _REPORT_SECONDS
+        while self._position < cursor.read and (entry := next(self._numbered, None)):
+            if entry[0] in wanted:
+                found.append(entry)
+            if time.monotonic() > report_at:
+                report_at = time.monotonic() + _REPORT_SECONDS
+                say(f"finding the checkpoint's place in the data: read {self._position:,} of {cursor.read:,} examples.")
+        return self._rows(found)
+
+    def bookmark_before(self, position: int) -> Bookmark | None:
+        """The latest from which ``position`` can be reached. Earlier ones are forgotten."""
+        bookmarks = self._bookmarks
+        while len(bookmarks) > 1 and bookmarks[1].position <= position:
+            bookmarks.popleft()
+        return bookmarks[0] if bookmarks and bookmarks[0].position <= position else None
+
+    def _number(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+        for item in items:
+            if type(item) is Bookmark:
+                self._position = item.position
+                self._bookmarks.append(item)
+                continue
+            self._position += 1
+            if self._position.bit_count() == 1:
+                self._pass_landmark(self._position.bit_length() - 1, item)
+            yield self._position - 1, item
+
+    def _pass_landmark(self, index: int, item: Any) -> None:
+        checksum = zlib.crc32(ascii(self.measurer.fingerprint(item)).encode())
+        if index == len(self.landmarks):
+            self.landmarks.append(checksum)
+        elif index < len(self.landmarks) and self.landmarks[index] != checksum:
+            raise StreamChangedError
+
+    def _rows(self, entries: list[tuple[int, Any]]) -> Rows:
+        if not entries:
+            return NO_ROWS
+        positions, items = zip(*entries, strict=True)
+        frames, tokens = np.array(list(map(self.measurer.measure, items)), dtype=np.int64).T
+        groups = np.array(list(map(self.limiter.group, items))) if self.limiter else np.zeros_like(frames)
+        return Rows(np.array(positions), np.fromiter(items, dtype=object, count=len(items)), frames, tokens, groups)
+
+
+class IndexReader(Reader):
+    """Reads indices whose lengths are in arrays, with no work in Python for each."""
+
+    def __init__(self, order: Ints, frames: Ints, tokens: Ints, measurer: Measurer[int]) -> None:
+        super().__init__((), measurer)
+        self._order, self._frames, self._tokens = order, frames, tokens
+
+    def read(self, count: int) -> Rows:
+        start, self._position = self._position, min(self._position + count, len(self._order))
+        return self._at(np.arange(start, self._position))
+
+    def seek(self, cursor: Cursor, positions: Ints) -> Rows:
+        self._position = min(cursor.read, len(self._order))
+        return self._at(positions[positions < self._position])
+
+    def _at(self, positions: Ints) -> Rows:
+        items = self._order[positions]
+        frames, tokens = (lengths.take(items).astype(np.int64) for lengths in (self._frames, self._tokens))
+        return Rows(positions, items, frames, tokens, np.zeros_like(positions))
