@@ -22,7 +22,7 @@ def export(
     run: Annotated[int | None, typer.Option(min=1, help="This one of the folder's runs, counted from 1.")] = None,
 ) -> None:
     """Write the batch sizes that a run learned: for a sampler's plan=, and as bucket sizes for NeMo and Lhotse."""
-    from memguard.formats.plan import BINS, SIZES, is_plan_file
+    from memguard.formats.plan import BINS, SIZES, TOKENS, is_plan_file
     from memguard.formats.runlog import log_paths
     from memguard.tools.export import learned_plan
 
@@ -35,6 +35,12 @@ def export(
         print_json(document)
         return
     console = Console(soft_wrap=True)
-    console.print(plain(f"# Wrote {output}. Pass it to the sampler as plan=, or give NeMo or Lhotse these:", "dim"))
-    for key in (BINS, SIZES):
-        console.print(plain(f"{key}: {document[key]}"))
+    settings = document.get("nemo") or {key: document[key] for key in (BINS, SIZES)}
+    use = "put these in NeMo's train_ds" if document.get("nemo") else "use these fixed sizes"
+    console.print(plain(f"# Wrote {output}. Pass it to the sampler as plan=, or {use}:", "dim"))
+    for key, value in settings.items():
+        console.print(plain(f"{key}: {json.dumps(value)}"))
+    console.print(plain("# NeMo leaves out an example that is past the last bin.", "dim"))
+    if any(document[TOKENS]) and not isinstance(settings[BINS][0], list):
+        unit = "tokens" if document.get("counts_token_ids") else "characters, or what tokens_fn counts"
+        console.print(plain(f"# The sizes hold up to these numbers of {unit}: {document[TOKENS]}", "dim"))

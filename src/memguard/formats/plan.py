@@ -8,13 +8,14 @@ import os
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from memguard.errors import FileFormatError
 from memguard.formats.files import parse_json
 from memguard.formats.versions import PLAN_VERSION, check_version
+from memguard.planning.buckets import Buckets
 from memguard.planning.plan import UNLIMITED, Plan
 from memguard.units import MIB
 
@@ -28,21 +29,38 @@ _HOW_TO_EDIT = (
 )
 
 
+@dataclass(frozen=True)
+class FixedSize:
+    """A batch size that holds up to these lengths."""
+
+    frames: int
+    tokens: int
+    batch_size: int
+
+    def length(self, frames_per_second: int | None) -> float:
+        return self.frames / frames_per_second if frames_per_second else self.frames
+
+
 def plan_document(plan: Plan, frames_per_second: int | None) -> dict[str, Any]:
     return {"format": FORMAT, "version": PLAN_VERSION, "frames_per_second": frames_per_second, "plan": plan.to_dict()}
 
 
 def exported_document(
-    plan: Plan, frames_per_second: int | None, shapes: Sequence[tuple[int, int]], run_id: str | None
+    plan: Plan, buckets: Buckets, sizes: Sequence[FixedSize], run_id: str | None, nemo: dict[str, Any] | None
 ) -> dict[str, Any]:
-    """With a fixed size for each (frames, tokens) in ``shapes``. A log of release 0.1 exports as it did then."""
+    """A log of release 0.1, which has no ``run_id``, exports as it did then."""
     fixed: dict[str, Sequence[float]] = {
-        BINS: [frames / frames_per_second if frames_per_second else frames for frames, _ in shapes],
-        SIZES: [plan.batch_size(*shape) for shape in shapes],
-        TOKENS: [tokens for _, tokens in shapes],
+        BINS: [size.length(buckets.frames_per_second) for size in sizes],
+        SIZES: [size.batch_size for size in sizes],
+        TOKENS: [size.tokens for size in sizes],
     }
-    origin = {"run_id": run_id, "checksums": {key: _checksum(values) for key, values in fixed.items()}}
-    return plan_document(plan, frames_per_second) | fixed | (origin if run_id else {})
+    notes = {
+        "run_id": run_id,
+        "checksums": {key: _checksum(values) for key, values in fixed.items()},
+        "counts_token_ids": buckets.counts_token_ids,
+        "nemo": nemo,
+    }
+    return plan_document(plan, buckets.frames_per_second) | fixed | (notes if run_id else {})
 
 
 def read_plan(path: str | os.PathLike[str], frames_per_second: int | None) -> tuple[Plan, bool]:

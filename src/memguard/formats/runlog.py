@@ -101,8 +101,8 @@ class RunLog:
         )
 
     @_within_boundary
-    def sampler(self, name: str, buckets: Buckets, plan: Plan) -> None:
-        self.write("sampler", name=name, buckets=stored(buckets), plan=plan.to_dict())
+    def sampler(self, name: str, buckets: Buckets, plan: Plan, **details: Any) -> None:
+        self.write("sampler", name=name, buckets=stored(buckets), plan=plan.to_dict(), **details)
 
     @_within_boundary
     def footprint(self, footprint: Footprint) -> None:

@@ -39,7 +39,7 @@ class BatchSizeController:
             checksum = zlib.crc32(repr((feed.plan, feed.config.settings)).encode())
             agreed_minimum(self._group, np.zeros(0), checksum, feed.config.name)
         channel.send(feed.plan)
-        notices.log.sampler(feed.config.name, feed.buckets, feed.plan)
+        notices.log.sampler(feed.config.name, feed.buckets, feed.plan, constraint=feed.config.constraint_fields)
 
     @property
     def is_moving(self) -> bool:

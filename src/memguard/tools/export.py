@@ -11,17 +11,16 @@ from memguard.formats.records import read_record
 from memguard.formats.runlog import events_by_run, log_paths
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import Plan
+from memguard.tools.fixed_sizes import Lengths, nemo_settings, sizes_by_length
 from memguard.tools.history import read_runs, select_runs
-
-_LONG_TAIL = 1.5
 
 
 @dataclass(frozen=True)
 class _SamplerState:
-    buckets: Buckets
+    lengths: Lengths
     plan: Any
-    #: Of the batches trained so far.
-    longest_frames: int = 0
+    #: How many samplers the DataLoader drew from.
+    samplers: int
 
 
 def learned_plan(path: Path, number: int | None, warn: Callable[[str], None]) -> dict[str, Any]:
@@ -32,7 +31,7 @@ def learned_plan(path: Path, number: int | None, warn: Callable[[str], None]) ->
     planned = [
         (run, states[first.index]) for run in runs if (first := run.ranks[0]).path == log and first.index in states
     ]
-    trained = [(run, state) for run, state in planned if state.longest_frames]
+    trained = [(run, state) for run, state in planned if state.lengths.longest_frames]
     if not planned:
         raise FileFormatError(f"{log} has no plan, because the run used no memguard sampler.")
     if not trained:
@@ -43,9 +42,17 @@ def learned_plan(path: Path, number: int | None, warn: Callable[[str], None]) ->
             f"this is the plan of run {run.number}. Run {', '.join(others)} used the folder at the same time: "
             "choose with --run, by the numbers in `memguard report`."
         )
-    plan = Plan.from_dict(state.plan)
-    shapes = _largest_shapes(plan, state.buckets, state.longest_frames)
-    return exported_document(plan, state.buckets.frames_per_second, shapes, run.start.run_id)
+    if state.samplers > 1:
+        raise FileFormatError(
+            f"{log} is of a run that drew from {state.samplers} samplers, and holds only the first one's plan. Export "
+            "each from a run of its own."
+        )
+    plan, run_id = Plan.from_dict(state.plan), run.start.run_id
+    lengths = state.lengths if run_id else replace(state.lengths, most_tokens={})
+    sizes = sizes_by_length(plan, lengths)
+    is_for_nemo = lengths.buckets.frames_per_second or "measure_total_length" in lengths.constraint
+    nemo = nemo_settings(plan, lengths, sizes) if is_for_nemo else None
+    return exported_document(plan, lengths.buckets, sizes, run_id, nemo)
 
 
 def _sampler_states(log: Path) -> dict[int | None, _SamplerState]:
@@ -56,15 +63,16 @@ def _sampler_states(log: Path) -> dict[int | None, _SamplerState]:
         for index, event in events_by_run(log):
             kind, state = event["event"], current.get(index)
             if kind == "sampler":
-                state = _SamplerState(read_record(Buckets, event["buckets"]), event["plan"])
+                lengths = Lengths(read_record(Buckets, event["buckets"]), 0, {}, dict(event.get("constraint", {})))
+                state = _SamplerState(lengths, event["plan"], int(event.get("samplers", 1)))
             elif state is None:
                 continue
             elif kind == "plan":
                 state = replace(state, plan=event["plan"])
-            elif kind == "step" and event["shape"] and event["shape"]["frames"] > state.longest_frames:
-                state = replace(state, longest_frames=int(event["shape"]["frames"]))
+            elif kind == "step" and event["shape"]:
+                state = _after_step(state, int(event["shape"]["frames"]), int(event["shape"]["tokens"]))
             current[index] = state
-            if state.longest_frames or index not in chosen:
+            if state.lengths.longest_frames or index not in chosen:
                 chosen[index] = state
     except FileFormatError:
         raise
@@ -73,13 +81,10 @@ def _sampler_states(log: Path) -> dict[int | None, _SamplerState]:
     return chosen
 
 
-def _largest_shapes(plan: Plan, buckets: Buckets, longest_frames: int) -> list[tuple[int, int]]:
-    """The (frames, tokens) that each fixed size must hold. They are larger than the bucket's usual batch."""
-    sampled, usual_top = buckets.largest[-1][0], buckets.usual[-1][0]
-    tops = [*buckets.edges, max(usual_top if plan.is_unfit(sampled, 0) else sampled, longest_frames)]
-    # One corrupt transcript in the sample must not set the size for its whole bucket.
-    tokens = [min(most, 2 * usual + 8) for (_, most), (_, usual) in zip(buckets.largest, buckets.usual, strict=True)]
-    if tops[-1] > _LONG_TAIL * usual_top:  # A few long examples must not set the size for all in the last bucket.
-        tops.insert(-1, usual_top)
-        tokens.append(buckets.largest[-1][1])
-    return list(zip(tops, tokens, strict=True))
+def _after_step(state: _SamplerState, frames: int, tokens: int) -> _SamplerState:
+    lengths, bucket = state.lengths, state.lengths.buckets.index(frames)
+    if frames <= lengths.longest_frames and tokens <= lengths.most_tokens.get(bucket, 0):
+        return state
+    most_tokens = {**lengths.most_tokens, bucket: max(tokens, lengths.most_tokens.get(bucket, 0))}
+    longest_frames = max(frames, lengths.longest_frames)
+    return replace(state, lengths=replace(lengths, longest_frames=longest_frames, most_tokens=most_tokens))
