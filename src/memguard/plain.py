@@ -121,6 +121,7 @@ class PlainLoop(Loop):
 
     def can_steer(self, run: Run, loader: object, adopt: str) -> bool:
         if not has_sampler(loader, adopt):
+            run.data.name_unsteered(loader)
             return False
         if self._loader is None or self._loader is loader:
             if not has_sampler(loader, "no"):

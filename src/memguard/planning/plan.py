@@ -36,6 +36,10 @@ class Ceiling:
         """Whether the user chose the batches, so that the plan starts from them instead of growing."""
         return self.frames < UNLIMITED or bool(self.bucket_sizes) or self.has_constraint
 
+    @property
+    def limits_batches(self) -> bool:
+        return self.sets_batches or self.size < UNLIMITED
+
     def within(self, other: "Ceiling") -> "Ceiling":
         """The tighter of each limit."""
         return Ceiling(

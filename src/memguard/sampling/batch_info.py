@@ -2,19 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory  # What the DataLoader would have applied to a bare batch.
 
 from memguard.batches.containers import Kind, children, kind, rebuild
 from memguard.batches.signature import Example
-from memguard.sampling.feed import Feed
+from memguard.sampling.fusion import is_fused, join_draws, members_of
 from memguard.sampling.stream import BatchInfo
-
-
-class HasFeed(Protocol):
-    feed: Feed[Any]
 
 
 @dataclass(frozen=True)
@@ -51,11 +47,13 @@ class CollateWithInfo:
     """A ``collate_fn``. It travels to a worker together with the dataset, so ``sampler`` is that worker's copy."""
 
     collate_fn: Callable[[Any], Any]
-    sampler: HasFeed
+    sampler: Any
 
     def __call__(self, batch: Any) -> BatchWithInfo:
-        feed, worker = self.sampler.feed, get_worker_info()
-        draw = feed.draws.pop()
-        feed.draws.clear()
-        set_aside, feed.set_aside = feed.set_aside, []
+        feeds, worker = [member.feed for member in members_of(self.sampler)], get_worker_info()
+        if is_fused(self.sampler):
+            join_draws(feeds)
+        draw = feeds[0].draws.pop()
+        feeds[0].draws.clear()
+        set_aside = [example for feed in feeds for example in feed.take_set_aside()]
         return BatchWithInfo(self.collate_fn(batch), draw, set_aside, worker.id if worker else 0)

@@ -19,7 +19,7 @@ from memguard.formats.records import stored
 from memguard.formats.versions import SAMPLER_STATE_VERSION, check_version
 from memguard.log import say
 from memguard.planning.buckets import Buckets
-from memguard.planning.plan import Ceiling, Plan
+from memguard.planning.plan import Plan
 from memguard.sampling.config import SamplerConfig, Source
 from memguard.sampling.cursor import Bookmark, Cursor
 from memguard.sampling.lookback import Drawn, Lookback
@@ -92,6 +92,19 @@ class Feed(Generic[T]):
         """The place just after the last draw."""
         cursor = self._resume_at if self._stream is None or self._is_fresh else self._stream.cursor
         return cursor if cursor and cursor.epoch == self.epoch else None
+
+    @property
+    def knows_sizes(self) -> bool:
+        config = self.config
+        return self.is_steered or self._plan is not None or config.frozen is not None or config.ceiling.limits_batches
+
+    def allowed_size(self, frames: int) -> int:
+        """About the batch size at that length if memory were no concern."""
+        return self.buckets.within_constraint(self.plan.allowed_size(frames), frames)
+
+    def take_set_aside(self) -> list[Example]:
+        examples, self.set_aside = self.set_aside, []
+        return examples
 
     def placement(self) -> tuple[int, int]:
         """World size and rank. They are read late, since a script builds its sampler before Lightning starts ranks."""
@@ -258,7 +271,7 @@ class Feed(Generic[T]):
         if self.is_steered:  # About one of the longest examples, or the like in short ones.
             reach_frames = (self.buckets.usual[-1][0],) * len(self.buckets)
             return replace(plan, reach_frames=reach_frames, reach_size=_OPENING_SIZE)
-        if config.ceiling != Ceiling(quadratic_frames=config.ceiling.quadratic_frames):
+        if config.ceiling.limits_batches:
             return plan
         raise MemGuardError(
             f"{config.name} does not know how large a batch may be. Give it {config.ceiling_name}= or plan=, or make "

@@ -51,13 +51,20 @@ class BatchInfo:
     frames: Sequence[int]
     tokens: Sequence[int]
     shape: Signature
-    bucket: int
+    bucket: int | None
     #: The position just after this step.
     cursor: Cursor
     #: It pads the epoch's last step with an example that an earlier rank has.
     is_repeat: bool = False
     #: The end may be within a few steps.
     is_ending: bool = False
+    #: Where samplers are combined: which of them drew this, and in a record of the whole batch, what each drew.
+    sampler: int = 0
+    parts: tuple["BatchInfo", ...] = ()
+
+    @property
+    def draws(self) -> tuple["BatchInfo", ...]:
+        return self.parts or (self,)
 
     @property
     def examples(self) -> tuple[Example, ...]:

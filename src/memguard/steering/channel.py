@@ -11,9 +11,9 @@ from memguard.execution.skips import SkipCounter
 from memguard.loop import Loop
 from memguard.patches import Patches
 from memguard.planning.plan import Plan
-from memguard.sampling.batch_info import BatchWithInfo, CollateWithInfo, point_at_sampler, unpack
+from memguard.sampling.batch_info import CollateWithInfo, point_at_sampler, unpack
 from memguard.sampling.cursor import Cursor
-from memguard.sampling.feed import Feed
+from memguard.sampling.fusion import is_fused, join_each_batch
 from memguard.sampling.lookback import Lookback
 from memguard.sampling.plan_file import PlanFile
 from memguard.sampling.stream import BatchInfo
@@ -44,12 +44,14 @@ class SamplerChannel:
         notices: Notices,
         skips: SkipCounter,
         patches: Patches,
-        plan_file: Callable[[], PlanFile],
+        plan_file: Callable[[int], PlanFile],
         *,
         starts_small: bool,
     ) -> None:
         self.site = site
-        self.feed: Feed[Any] = site.sampler.feed
+        self.feeds = site.feeds
+        #: It speaks for all on the epoch and the ranks.
+        self.feed = self.feeds[0]
         self._loop, self._notices, self._skips = loop, notices, skips
         #: Where each copy of a sampler inside a dataset goes on from, whenever a new iterator is made.
         self._anchors: dict[int, Cursor] = {}
@@ -57,9 +59,13 @@ class SamplerChannel:
         self.is_fetching = False
 
         loader = site.loader
-        self.feed.steer(starts_small=starts_small)
-        patches.callback(self.feed.release)
-        self.feed.is_training_pass = lambda: self.is_fetching
+        for index, feed in enumerate(self.feeds):
+            feed.steer(starts_small=starts_small)
+            patches.callback(feed.release)
+            feed.is_training_pass = lambda: self.is_fetching
+            feed.plan_file = plan_file(index) if site.workers else None
+        if is_fused(site.sampler) and not site.is_in_dataset:
+            join_each_batch(site.sampler, patches)
         collate_fn = CollateWithInfo(loader.collate_fn, site.sampler) if site.is_in_dataset else loader.collate_fn
         self._loader_settings = {
             True: {"collate_fn": collate_fn, "persistent_workers": loader.persistent_workers},
@@ -67,11 +73,10 @@ class SamplerChannel:
         }
         outlives_epochs = site.is_in_dataset and self._enter_dataset(patches)
         if site.workers:
-            self.feed.plan_file = plan_file()
             self._replace_workers()  # Those of an earlier pass hold a sampler that no guard steers.
         for name, value in self._loader_settings[False].items():
             patches.set(loader, name, value)
-        self.progress = DataProgress(loop, notices, self.feed, site.workers, outlives_epochs=outlives_epochs)
+        self.progress = DataProgress(loop, notices, self.feeds, site.workers, outlives_epochs=outlives_epochs)
 
     @property
     def is_shared(self) -> bool:
@@ -88,36 +93,38 @@ class SamplerChannel:
         self.set_fetching(False)
         batch, wrapped = unpack(batch)
         if wrapped is not None:
-            self._check_follows(wrapped)
-            self._check_workers_differ(wrapped)
+            for draw in wrapped.draw.draws:
+                self._check_follows(wrapped.worker, draw)
+                self._check_workers_differ(wrapped.worker, draw)
             self._report(wrapped.set_aside, wrapped.draw.cursor)
             return Arrival(batch, wrapped.draw, wrapped.worker)
         info = self.feed.draws.popleft() if self.feed.draws and not self.site.is_in_dataset else None
         self._report_set_aside()
         return Arrival(batch, info)
 
-    def send(self, plan: Plan, step: int = 0) -> None:
-        self.feed.schedule(plan, step)
+    def send(self, sampler: int, plan: Plan, step: int = 0) -> None:
+        self.feeds[sampler].schedule(plan, step)
         self._post()
 
-    def begin(self, state: dict[str, Any] | None, *, resumes_data: bool, is_own: bool) -> bool:
-        """Go on from ``state``, if there is one. Returns whether its plan holds for this sampler."""
+    def begin(self, state: dict[str, Any] | None, *, resumes_data: bool, is_own: bool) -> list[bool]:
+        """Go on from ``state``, if there is one. Returns for each sampler whether the saved plan holds for it."""
         feed, progress, users_epoch = self.feed, self.progress, self.feed.epoch
-        takes_plan = state is not None and feed.load_state_dict(state["feed"])
+        saved = [state["feed"], *state.get("other_feeds", ())] if state else [None] * len(self.feeds)
+        takes_plans = [bool(own and each.load_state_dict(own)) for each, own in zip(self.feeds, saved, strict=True)]
         if state is not None and resumes_data:
             progress.load_state_dict(state, is_own=is_own)
-        elif state is None and feed.cursor is not None:  # The user gave the sampler its own state.
-            progress.amend(cursors={} if self.site.workers else {0: feed.cursor})
+        elif state is None and not self.site.workers:  # The user may have given the sampler its own state.
+            progress.amend(cursors={index: each.cursor for index, each in enumerate(self.feeds) if each.cursor})
         if state is not None and not self._loop.sets_epoch and (self.site.is_in_dataset or self.site.wrapper is None):
             self._obey_epoch(users_epoch)
         cursors = progress.seen.cursors
         if self.site.is_in_dataset:
             self._anchor(cursors)
             if not cursors and self._loop.sets_epoch:
-                feed.set_epoch(max(feed.epoch, self._loop.epoch))
-        if cursors and not self.site.workers:
-            feed.resume(cursors[0])
-        return takes_plan
+                self._set_epoch(max(feed.epoch, self._loop.epoch))
+        for index, cursor in () if self.site.workers else cursors.items():
+            self.feeds[index].resume(cursor)
+        return takes_plans
 
     def end_pass(self) -> None:
         progress = self.progress
@@ -127,8 +134,9 @@ class SamplerChannel:
             progress.amend(cursors={})
         if self.site.is_in_dataset:  # No loop tells such a sampler of the next epoch.
             self._anchor(progress.seen.cursors if progress.outlives_epochs else {})
-            self.feed.set_epoch(max(progress.seen.next_epoch or 0, self.feed.epoch))
-            self.feed.schedule(self.feed.plan, self.feed.next_step)
+            self._set_epoch(max(progress.seen.next_epoch or 0, self.feed.epoch))
+            for feed in self.feeds:
+                feed.schedule(feed.plan, feed.next_step)
 
     def before_iterating(self) -> None:
         """Workers must start from the latest anchors. If those cannot be written, new workers inherit them."""
@@ -144,12 +152,17 @@ class SamplerChannel:
                 self._notices.notice("resume", headline, "The rest of that epoch is not trained.", by_all_ranks=True)
             self.progress.amend(cursors={})
         if not self.progress.seen.cursors:
-            self.feed.set_epoch(max(epoch, self.feed.epoch) if self.site.is_in_dataset else epoch)
+            self._set_epoch(max(epoch, self.feed.epoch) if self.site.is_in_dataset else epoch)
+
+    def _set_epoch(self, epoch: int) -> None:
+        for feed in self.feeds:
+            feed.set_epoch(epoch)
 
     def _post(self) -> bool:
         with self._notices.best_effort("sending a plan to the DataLoader's workers"):
-            if self.feed.plan_file is not None:
-                self.feed.plan_file.post(self.feed.plan, self.feed.epoch, self._anchors)
+            for index, feed in enumerate(self.feeds):
+                if feed.plan_file is not None:
+                    feed.plan_file.post(feed.plan, feed.epoch, self.progress.of_sampler(self._anchors, index))
             return True
         return False
 
@@ -163,16 +176,18 @@ class SamplerChannel:
             return False
         # The wrapper would go on after what was prefetched. The sampler goes on after what was trained.
         patches.set(loader.dataset, "reset_on_iter", True)
-        self.feed.lookback = Lookback(workers * (loader.prefetch_factor or 0) + 4)
+        for feed in self.feeds:
+            feed.lookback = Lookback(workers * (loader.prefetch_factor or 0) + 4)
         return loader.persistent_workers or not workers
 
     def _anchor(self, cursors: dict[int, Cursor]) -> None:
         self._anchors = dict(cursors)
-        self.feed.anchor = None if self.site.workers else cursors.get(0)
+        for index, feed in enumerate(self.feeds):
+            feed.anchor = None if self.site.workers else cursors.get(index)
 
-    def _check_follows(self, wrapped: BatchWithInfo) -> None:
-        cursor, last = wrapped.draw.cursor, self._last_received.get(wrapped.worker)
-        self._last_received[wrapped.worker] = cursor
+    def _check_follows(self, worker: int, draw: BatchInfo) -> None:
+        cursor, slot = draw.cursor, self.progress.slot(worker, draw.sampler)
+        last, self._last_received[slot] = self._last_received.get(slot), cursor
         # A dataset other than Lhotse's wrapper may pass over batches on purpose.
         if last and cursor.step != last.step + 1 and hasattr(self.site.loader.dataset, "reset_on_iter"):
             raise MemGuardError(
@@ -181,9 +196,9 @@ class SamplerChannel:
                 "dataset holds one stream. Give it a DataLoader of its own."
             )
 
-    def _check_workers_differ(self, wrapped: BatchWithInfo) -> None:
-        cursor = wrapped.draw.cursor
-        others = (other for worker, other in self._last_received.items() if worker != wrapped.worker)
+    def _check_workers_differ(self, worker: int, draw: BatchInfo) -> None:
+        cursor, copies = draw.cursor, self.progress.of_sampler(self._last_received, draw.sampler)
+        others = (other for owner, other in copies.items() if owner != worker)
         if any((other.checksum, other.seed) == (cursor.checksum, cursor.seed) for other in others):
             self._notices.notice(
                 "twin_workers",
@@ -193,8 +208,8 @@ class SamplerChannel:
             )
 
     def _report_set_aside(self) -> None:
-        examples, self.feed.set_aside = self.feed.set_aside, []
-        self._report(examples, self.feed.cursor)
+        for feed in self.feeds:
+            self._report(feed.take_set_aside(), feed.cursor)
 
     def _report(self, examples: list[Example], cursor: Cursor | None) -> None:
         # Ranks that share a stream all set the same examples aside.

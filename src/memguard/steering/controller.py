@@ -2,11 +2,13 @@
 
 import logging
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 
 from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
+from memguard.planning.plan import UNLIMITED
 from memguard.planning.planner import Planner, PlanUpdate
 from memguard.planning.proposal import Proposal, Reason
 from memguard.ranks import RankGroup
@@ -25,21 +27,29 @@ class BatchSizeController:
     """Ranks that share a stream all-reduce their proposed batch sizes, and take the minimum."""
 
     def __init__(
-        self, channel: SamplerChannel, planner: Planner, group: RankGroup | None, ledger: Ledger, notices: Notices
+        self,
+        channel: SamplerChannel,
+        planners: Sequence[Planner],
+        group: RankGroup | None,
+        ledger: Ledger,
+        notices: Notices,
     ) -> None:
-        self.channel, self.planner = channel, planner
+        #: One for each sampler. The run's log and tables follow the first.
+        self.channel, self.planners, self.planner = channel, planners, planners[0]
         self._ledger, self._notices = ledger, notices
         self._steps = self._next_at = self._moved_at = 0
         self._cursor: Cursor | None = None
-        feed = channel.feed
+        feed, feeds = channel.feed, channel.feeds
         self._group = group if channel.is_shared else None
         self._end_check = EndOfDataCheck(group, feed.config.name) if group and not channel.is_shared else None
         if self._group is not None:
             # First, since ranks with different buckets would send messages of different sizes.
-            checksum = zlib.crc32(repr((feed.plan, feed.config.settings)).encode())
+            checksum = zlib.crc32(repr([(each.plan, each.config.settings) for each in feeds]).encode())
             agreed_minimum(self._group, np.zeros(0), checksum, feed.config.name)
-        channel.send(feed.plan)
-        notices.log.sampler(feed.config.name, feed.buckets, feed.plan, constraint=feed.config.constraint_fields)
+        for index, each in enumerate(feeds):
+            channel.send(index, each.plan)
+        details = {"constraint": feed.config.constraint_fields, "samplers": len(feeds)}
+        notices.log.sampler(feed.config.name, feed.buckets, feed.plan, **details)
 
     @property
     def is_moving(self) -> bool:
@@ -54,18 +64,35 @@ class BatchSizeController:
         with self._notices.best_effort("planning"):
             self._warn_of_wide_margin()
         # With peers, the step of each agreement was fixed at the last. Until then, batches are split as they come.
-        if self._steps >= self._next_at or (self.planner.is_urgent and self._group is None):
+        if self._steps >= self._next_at or (self._group is None and any(each.is_urgent for each in self.planners)):
             self.replan()
 
     def note_end_of_data(self) -> None:
         if self._end_check is not None:
             self._end_check.check_was_agreed()
 
+    def observe(self, info: BatchInfo, step_bytes: int, *, rough: bool, oom: bool) -> None:
+        """Samplers whose batches are zipped share a step's memory as their ceilings share its examples, or equally.
+
+        Each learns what the step would have needed if all had gone as far past their share as it did.
+        """
+        draws = info.draws
+        shares = np.array([self.channel.feeds[draw.sampler].allowed_size(draw.shape.frames) for draw in draws], float)
+        shares = np.ones(len(draws)) if shares.max() >= UNLIMITED // max(info.frames) else shares
+        for draw, share in zip(draws, shares / shares.sum(), strict=True):
+            scale = draw.shape.batch_size / info.shape.batch_size / share
+            self.planners[draw.sampler].observe(draw.shape, round(step_bytes * scale), rough=rough, oom=oom)
+
     def replan(self) -> None:
-        feed, buckets = self.channel.feed, len(self.planner.buckets)
+        for index, planner in enumerate(self.planners):
+            self._replan(index, planner)
+        self._next_at = self._steps + (_BUSY_STEPS if self._steps - self._moved_at < _BUSY_FOR else _CALM_STEPS)
+
+    def _replan(self, index: int, planner: Planner) -> None:
+        feed, buckets = self.channel.feeds[index], len(planner.buckets)
         proposal, step = None, feed.next_step
         with self._notices.best_effort("planning"):
-            proposal = None if feed.config.frozen else self.planner.propose(leads=self._leads)
+            proposal = None if feed.config.frozen else planner.propose(leads=self._leads)
         if self._group is not None:
             own = np.full(Proposal.length(buckets), np.inf) if proposal is None else proposal.to_array()
             checksum = self._cursor.fingerprint if self._cursor else 0
@@ -73,18 +100,17 @@ class BatchSizeController:
             # The plan starts at the first step that no rank has drawn yet.
             proposal, step = Proposal.from_array(agreed[:-1], buckets), int(-agreed[-1])
         with self._notices.best_effort("planning"):  # All ranks adopt the same proposal, so all fail or none.
-            if proposal is not None and np.isfinite(proposal.slopes).all() and (update := self.planner.adopt(proposal)):
-                self.channel.send(update.plan, step)
+            if proposal is not None and np.isfinite(proposal.slopes).all() and (update := planner.adopt(proposal)):
+                self.channel.send(index, update.plan, step)
                 self._moved_at = self._steps if update.after != update.before else self._moved_at
-                self._announce(update)
-        self._next_at = self._steps + (_BUSY_STEPS if self._steps - self._moved_at < _BUSY_FOR else _CALM_STEPS)
+                self._announce(index, update)
 
     @property
     def _leads(self) -> bool:
         return self._group is None or self._notices.rank == 0
 
     def _warn_of_wide_margin(self) -> None:
-        if self._steps == _SETTLED_STEPS and (margin := self.planner.model.margin) > _WIDE_MARGIN:
+        if self._steps == _SETTLED_STEPS and (margin := max(p.model.margin for p in self.planners)) > _WIDE_MARGIN:
             self._notices.notice(
                 "wide_margin",
                 f"the sampler's lengths predict memory loosely, so batches are packed {margin:.0%} under the budget.",
@@ -92,26 +118,28 @@ class BatchSizeController:
                 by_all_ranks=True,
             )
 
-    def _announce(self, update: PlanUpdate) -> None:
-        notices, buckets = self._notices, self.planner.buckets
+    def _announce(self, index: int, update: PlanUpdate) -> None:
+        notices, buckets = self._notices, self.planners[index].buckets
         moved = [bucket for bucket in range(len(buckets)) if update.before[bucket] != update.after[bucket]]
-        notices.log.plan(
-            update.plan,
-            count=self._ledger.stats.steps,
-            step=notices.step,
-            reason=update.reason.text,
-            before=update.before,
-            after=update.after,
-        )
+        if index == 0:
+            notices.log.plan(
+                update.plan,
+                count=self._ledger.stats.steps,
+                step=notices.step,
+                reason=update.reason.text,
+                before=update.before,
+                after=update.after,
+            )
         self._ledger.stats.plan_changes += bool(moved)
         if not moved or update.reason >= Reason.GROWING or not self._leads:
             return
         moved.sort(key=lambda bucket: -abs(np.log(update.after[bucket] / update.before[bucket])))
         sizes = ", ".join(f"{update.before[b]} -> {update.after[b]} ({buckets.label(b)})" for b in moved[:3])
+        whose = f" of sampler {index + 1}" if self.planners[1:] else ""
         budget = format_bytes(self.planner.budget.target_bytes)
         notices.show(
             "plan",
-            f"resized {len(moved)} of {len(buckets)} buckets at step {notices.step}: {update.reason.text}.",
+            f"resized {len(moved)} of {len(buckets)} buckets{whose} at step {notices.step}: {update.reason.text}.",
             f"Batch size {sizes}{', ...' * (len(moved) > 3)}; the budget is {budget}.",
             level=logging.INFO,
         )

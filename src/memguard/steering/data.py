@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -23,8 +24,9 @@ from memguard.sampling.feed import Feed
 from memguard.sampling.plan_file import PlanFile
 from memguard.steering.channel import Arrival, SamplerChannel
 from memguard.steering.controller import BatchSizeController
-from memguard.steering.loaders import SamplerSite, check_loader, find_sampler
+from memguard.steering.loaders import SamplerSite, check_loader, find_sampler, why_unsteered
 from memguard.steering.progress import DataProgress
+from memguard.units import counted
 
 
 class TrainingData:
@@ -48,7 +50,7 @@ class TrainingData:
         self._run_patches, self._loader_patches = Patches(), Patches()
         self._loader: Any = None
         self._group: RankGroup | None = None
-        self._plan_file: PlanFile | None = None
+        self._plan_files: dict[int, PlanFile] = {}
         #: The state that the next sampler starts from, and whose it is: a "checkpoint", an earlier "run" or a "loader".
         self._saved: dict[str, Any] | None = None
         self._saved_by: str | None = None
@@ -76,12 +78,19 @@ class TrainingData:
             return True
         self.detach()
         site = find_sampler(loader, self._options.adopt_sampler, self._loader_patches)
+        if site is None:
+            self.name_unsteered(loader)
         if site is None or not accepts(site):
             return False
         check_loader(site, self._notices.world_size)
         self._loader, self.controller = loader, self._steer(site)
         self.controller.channel.set_fetching(self._is_fetching)
         return True
+
+    def name_unsteered(self, loader: Any) -> None:
+        if headline := why_unsteered(loader, self._options.adopt_sampler):
+            detail = "It keeps its own batch sizes, and the guard's state has no place in its data."
+            self._notices.notice("unsteered", f"warning: {headline}", detail, once=True, by_all_ranks=True)
 
     def detach(self) -> None:
         if self.controller is not None and self._saved_by != "checkpoint":
@@ -110,7 +119,7 @@ class TrainingData:
     def advance(self, arrival: Arrival) -> None:
         """A step begins on this batch."""
         if self.progress is not None and arrival.info is not None:
-            self.progress.advance(arrival.worker, arrival.info.cursor)
+            self.progress.advance(arrival.worker, arrival.info)
 
     def commit(self) -> None:
         if self.progress is not None:
@@ -131,16 +140,17 @@ class TrainingData:
         info, stage = step.facts.info, self._stage
         if self.controller is None or info is None:
             return
-        planner, failures = self.controller.planner, step.handler.failures
+        planners, failures = self.controller.planners, step.handler.failures
         stage.tracker.budget.leak_rate = leak_rate
-        planner.model.fixed_bytes = stage.tracker.model.fixed_bytes
-        if planner.model.knows_only_singles or info.shape.batch_size == 1:
+        for planner in planners:
+            planner.model.fixed_bytes = stage.tracker.model.fixed_bytes
+        if any(planner.model.knows_only_singles for planner in planners) or info.shape.batch_size == 1:
             self._can_split = stage.executor is not None and stage.executor.can_split(step.facts.batch)
-        if ErrorKind.INDEX_LIMIT in failures:
-            planner.observe_index_limit(info.shape)
+        for draw in info.draws if ErrorKind.INDEX_LIMIT in failures else ():
+            planners[draw.sampler].observe_index_limit(draw.shape)
         if (step_bytes := stage.bytes_needed(step)) is not None:
             is_rough = step.is_rerun or step.has_offloaded or not stage.tracker.is_usual
-            planner.observe(info.shape, step_bytes, rough=is_rough, oom=bool(failures))
+            self.controller.observe(info, step_bytes, rough=is_rough, oom=bool(failures))
 
     def replan(self, step: Step) -> None:
         """All ranks do this together."""
@@ -174,15 +184,22 @@ class TrainingData:
         """A loop may save its sampler's state afterwards, as when it handles an exception outside the guard."""
         controller, self._loader, self.controller = self.controller, None, None
         self._loader_patches.close()
-        if controller is not None:
-            feed, trained = controller.channel.feed, self._trained_state(controller.channel)
+        if controller is None:
+            return
+        for index, feed in enumerate(controller.channel.feeds):
+            trained = self._trained_state(controller.channel, index)
             feed.trained_state = partial(_unless_moved, feed.state_at(feed.cursor), trained)
 
     def _steer(self, site: SamplerSite) -> BatchSizeController:
         loop, options, notices, patches = self._loop, self._options, self._notices, self._loader_patches
         state, saved_by, self._saved_by = self._saved, self._saved_by, None
+        if state is not None and (count := 1 + len(state.get("other_planners", ()))) != len(site.feeds):
+            if saved_by == "checkpoint":
+                headline = f"the checkpoint has {counted(count, 'sampler')}, and this run has {len(site.feeds)}."
+                notices.notice("resume", headline, "The epoch starts again, with new plans.", by_all_ranks=True)
+            state = None
         if state is not None and saved_by == "run":
-            at_start = _at_epoch_start(state, site.sampler.feed, loop.epoch)
+            at_start = _at_epoch_start(state, site.feeds[0], loop.epoch)
             state, saved_by = (state, "loader") if at_start and self.continues_epoch else (at_start, "run")
         if state is not None and saved_by == "checkpoint" and hasattr(site.loader, "next_iter_state"):
             # torchdata's StatefulDataLoader would skip to its own saved place as well.
@@ -192,38 +209,49 @@ class TrainingData:
         channel = SamplerChannel(
             site, loop, notices, self._skips, patches, self._get_plan_file, starts_small=starts_small
         )
-        is_own, feed = saved_by == "loader", channel.feed
+        is_own = saved_by == "loader"
         resumes_data = options.resume_data and (not is_own or site.is_in_dataset or loop.sets_epoch)
-        takes_plan = channel.begin(state and state["link"], resumes_data=resumes_data, is_own=is_own)
+        takes_plans = channel.begin(state and state["link"], resumes_data=resumes_data, is_own=is_own)
         channel.progress.amend(counters=self._saved_counters if is_own else None)
-        feed.trained_state = partial(self._sampler_state, channel)
         if state is not None and saved_by == "checkpoint":
-            site.set_wrapper_epoch(feed.epoch)
-        if not options.set_aside:  # A frozen or a saved plan may do so.
-            feed.schedule(replace(feed.plan, unfit_bytes=UNLIMITED))
-        budget = self._stage.tracker.budget
-        planner = Planner(
-            feed.buckets, feed.plan, budget, sets_aside=options.set_aside, can_split=lambda: self._can_split,
-            starts_small=starts_small, offload_bytes=self._stage.offload.capacity_bytes,
-        )  # fmt: skip
+            site.set_wrapper_epoch(channel.feed.epoch)
+        for index, feed in enumerate(channel.feeds):
+            feed.trained_state = partial(self._sampler_state, channel, index)
+        planners = list(map(self._make_planner, channel.feeds))
         if notices.world_size > 1 and self._group is None:
             self._group = RankGroup(loop.device)
             self._run_patches.callback(self._group.close)
             if not self._group.is_on_host:
                 headline = "gloo could not connect the ranks, so they agree on batch sizes through the default group."
                 notices.notice("no_gloo", headline, "Each agreement then waits for the GPU.", by_all_ranks=True)
-        controller = BatchSizeController(channel, planner, self._group, self._ledger, notices)
-        if state is not None and takes_plan:
-            planner.load_state_dict(state["planner"])
+        controller = BatchSizeController(channel, planners, self._group, self._ledger, notices)
+        if state is not None and any(takes_plans):
+            saved = [state["planner"], *state.get("other_planners", ())]
+            for planner, own in compress(zip(planners, saved, strict=True), takes_plans):
+                planner.load_state_dict(own)
             controller.replan()
         return controller
+
+    def _make_planner(self, feed: Feed[Any]) -> Planner:
+        if not self._options.set_aside:  # A frozen or a saved plan may do so.
+            feed.schedule(replace(feed.plan, unfit_bytes=UNLIMITED))
+        return Planner(
+            feed.buckets,
+            feed.plan,
+            self._stage.tracker.budget,
+            sets_aside=self._options.set_aside,
+            can_split=lambda: self._can_split,
+            starts_small=feed.starts_small,
+            offload_bytes=self._stage.offload.capacity_bytes,
+        )
 
     def _state(self, controller: BatchSizeController, *, is_checkpoint: bool) -> dict[str, Any]:
         progress = controller.channel.progress
         position = progress.trained if is_checkpoint else progress.seen
-        return {"link": progress.state_dict(position), "planner": controller.planner.state_dict()}
+        first, *others = (planner.state_dict() for planner in controller.planners)
+        return {"link": progress.state_dict(position), "planner": first, "other_planners": others}
 
-    def _sampler_state(self, channel: SamplerChannel, drawn: dict[str, Any]) -> dict[str, Any]:
+    def _sampler_state(self, channel: SamplerChannel, index: int, drawn: dict[str, Any]) -> dict[str, Any]:
         """For a loop that saves ``sampler.state_dict()``, as icefall's does."""
         # A loader that asks while it fetches, as torchdata's does, keeps track of what was prefetched itself.
         if channel.is_fetching and hasattr(channel.site.loader, "state_dict"):
@@ -232,20 +260,21 @@ class TrainingData:
         if channel.site.workers:
             headline = "warning: the sampler runs in DataLoader workers, so its own state has no place in the epoch."
             self._notices.notice("state_in_workers", headline, "Save guard.state_dict() instead.", once=True)
-        return self._trained_state(channel)
+        return self._trained_state(channel, index)
 
-    def _trained_state(self, channel: SamplerChannel) -> dict[str, Any]:
+    def _trained_state(self, channel: SamplerChannel, index: int) -> dict[str, Any]:
         site, state = channel.site, channel.progress.state_dict(channel.progress.trained)
-        cursor = None if site.workers else dict(state["cursors"]).get(0)
+        cursor = None if site.workers else dict(state["cursors"]).get(index)
         is_users_epoch = not (site.is_in_dataset or site.wrapper is not None or self._loop.sets_epoch)
-        epoch = state["feed"]["epoch"]
-        return {**state["feed"], "epoch": min(epoch, channel.feed.epoch) if is_users_epoch else epoch, "cursor": cursor}
+        own = [state["feed"], *state["other_feeds"]][index]
+        epoch = min(own["epoch"], channel.feed.epoch) if is_users_epoch else own["epoch"]
+        return {**own, "epoch": epoch, "cursor": cursor}
 
-    def _get_plan_file(self) -> PlanFile:
-        if self._plan_file is None:
+    def _get_plan_file(self, sampler: int) -> PlanFile:
+        if sampler not in self._plan_files:
             folder = TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True)
-            self._plan_file = PlanFile(self._run_patches.enter_context(folder))
-        return self._plan_file
+            self._plan_files[sampler] = PlanFile(self._run_patches.enter_context(folder))
+        return self._plan_files[sampler]
 
 
 def _unless_moved(was_drawn: dict[str, Any], trained: dict[str, Any], drawn: dict[str, Any]) -> dict[str, Any]:
@@ -257,4 +286,5 @@ def _at_epoch_start(state: dict[str, Any], feed: Feed[Any], epoch: int) -> dict[
     link = state["link"]
     if Buckets.from_dict(link["feed"]["buckets"]).edges != feed.buckets.edges:
         return None
-    return {**state, "link": {**link, "feed": {**link["feed"], "epoch": epoch}, "cursors": []}}
+    first, *others = ({**saved, "epoch": epoch} for saved in (link["feed"], *link.get("other_feeds", ())))
+    return {**state, "link": {**link, "feed": first, "other_feeds": others, "cursors": []}}

@@ -5,11 +5,13 @@ from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
 
 from memguard.errors import MemGuardError
 from memguard.patches import Patches
 from memguard.sampling.feed import Feed
+from memguard.sampling.fusion import is_fused, members_of
+from memguard.steering.wrappers import inner_loader, objects_in, passes_batches_on
 
 # Where Fabric and Accelerate keep the DataLoader that they wrap, and their count of its passes.
 _WRAPPERS = {"_dataloader": "_num_iter_calls", "base_dataloader": "iteration"}
@@ -17,7 +19,7 @@ _WRAPPERS = {"_dataloader": "_num_iter_calls", "base_dataloader": "iteration"}
 
 @dataclass(frozen=True)
 class SamplerSite:
-    """A memguard sampler, and where in its DataLoader it is."""
+    """A memguard sampler, or one of Lhotse's that combines several, and where in its DataLoader it is."""
 
     loader: DataLoader[Any]
     sampler: Any
@@ -25,6 +27,10 @@ class SamplerSite:
     is_in_dataset: bool
     #: Fabric's or Accelerate's wrapper of the loader, which sets the sampler's epoch, and the name of its count.
     wrapper: tuple[Any, str] | None = None
+
+    @property
+    def feeds(self) -> list[Feed[Any]]:
+        return [member.feed for member in members_of(self.sampler)]
 
     @property
     def workers(self) -> int:
@@ -38,22 +44,58 @@ class SamplerSite:
 
 
 def find_sampler(loader: Any, adopt: str, patches: Patches) -> SamplerSite | None:
-    loader, wrapper = getattr(loader, "__dict__", {}).get("iterable", loader), None  # As a tqdm bar keeps it.
+    outer, wrapper = getattr(loader, "__dict__", {}).get("iterable", loader), None  # As a tqdm bar keeps it.
     for inner, count in _WRAPPERS.items():
-        if inner in getattr(loader, "__dict__", {}):
-            loader, wrapper = vars(loader)[inner], (loader, count)
-    if not isinstance(loader, DataLoader):
+        if inner in getattr(outer, "__dict__", {}):
+            outer, wrapper = vars(outer)[inner], (outer, count)
+    if (loader := inner_loader(outer)) is None:
         return None
     for holder, name in ((loader, "batch_sampler"), (loader, "sampler"), (loader.dataset, "sampler")):
-        sampler = getattr(holder, name, None)
-        if adopt != "no" and _is_lhotse_bucketing(sampler):
-            from memguard.sampling.adopt import stand_in_for
-
-            sampler = stand_in_for(sampler, keep_sizes=adopt == "shrink")
+        members = members_of(getattr(holder, name, None))
+        if not all(_is_ours(member) or (adopt != "no" and _is_adoptable(member)) for member in members):
+            continue
+        if not members or (outer is not loader and not passes_batches_on(outer)):
+            return None
+        stand_ins = {id(member): _stand_in(member, adopt) for member in members if not _is_ours(member)}
+        if (sampler := _with_stand_ins(getattr(holder, name), stand_ins, patches)) is not getattr(holder, name):
             patches.set(holder, name, sampler)
-        if isinstance(getattr(sampler, "feed", None), Feed):
-            return SamplerSite(loader, sampler, holder is not loader, wrapper)
+        if holder is loader and not hasattr(outer, "sampler"):  # Lightning sets the epoch through this.
+            patches.set(outer, "sampler", sampler)
+        return SamplerSite(loader, sampler, holder is not loader, wrapper)
     return None
+
+
+def why_unsteered(loader: Any, adopt: str) -> str | None:
+    """For a ``loader`` in which no sampler was found to steer: those that one would expect to be, and what is in the
+    way. None if there are none."""
+    held = list(objects_in(loader))
+    expected = [type(found).__name__ for found in held if _is_ours(found) or (adopt != "no" and _is_adoptable(found))]
+    if not expected:
+        return None
+    fused = [member for found in held if is_fused(found) for member in members_of(found)]
+    others = [type(member).__name__ for member in fused if not _is_ours(member)]
+    if others and not (adopt != "no" and all(_is_ours(member) or _is_adoptable(member) for member in fused)):
+        reason = f"its batches are combined with those of a {', '.join(dict.fromkeys(others))}"
+    elif isinstance(loader, DataLoader):
+        reason = "it is inside another sampler or a dataset, whose batches cannot be matched with its own"
+    else:
+        reason = f"{type(loader).__name__} does not simply pass on the batches of one DataLoader"
+    return f"{' and '.join(dict.fromkeys(expected))} is not steered: {reason}."
+
+
+def sampler_names(loader: Any) -> list[str]:
+    return list(dict.fromkeys(type(found).__name__ for found in objects_in(loader) if issubclass(type(found), Sampler)))
+
+
+def check_evaluation_loader(loader: Any) -> None:
+    """Stop now, rather than at the first validation, if a sampler there would not know how large a batch may be."""
+    for sampler in filter(_is_ours, objects_in(loader)):
+        if not sampler.feed.knows_sizes:
+            config = sampler.feed.config
+            raise MemGuardError(
+                f"The {config.name} of a validation DataLoader does not know how large a batch may be, as only the "
+                f"training sampler is steered. Give it {config.ceiling_name}= or plan=."
+            )
 
 
 def has_sampler(loader: Any, adopt: str) -> bool:
@@ -63,8 +105,13 @@ def has_sampler(loader: Any, adopt: str) -> bool:
 
 def check_loader(site: SamplerSite, ranks: int) -> None:
     """Refuse a DataLoader in which the sampler would lose examples, or fail obscurely."""
-    loader, config = site.loader, site.sampler.feed.config
-    name, world_size = config.name, site.sampler.feed.placement()[0]
+    loader, config = site.loader, site.feeds[0].config
+    name, world_size = config.name, site.feeds[0].placement()[0]
+    if len(placements := {feed.placement() for feed in site.feeds}) > 1:
+        raise MemGuardError(
+            f"The samplers in a {type(site.sampler).__name__} have different (world_size, rank): {sorted(placements)}. "
+            "Either all share their data among the ranks, or none does."
+        )
     if not getattr(loader, "in_order", True) and not site.is_in_dataset:
         raise MemGuardError(f"{name} must get its batches back in the order that it gave them. Leave in_order=True.")
     if config.count is None and site.sampler is loader.batch_sampler:
@@ -83,13 +130,31 @@ def check_loader(site: SamplerSite, ranks: int) -> None:
             f"{name} runs inside DataLoader workers here, where it cannot share one stream among {world_size} "
             "ranks. Split the cuts by rank and worker, as Lhotse's Shar reader can, and pass world_size=1, rank=0."
         )
-    if world_size > 1 and ranks == 1 and config.frozen is None:
+    if world_size > 1 and ranks == 1 and any(feed.config.frozen is None for feed in site.feeds):
         raise MemGuardError(
             f"{name} has world_size={world_size}, but the run has one rank, so a change of plan could not be "
             "agreed with the others. Leave world_size out, or freeze the sizes with plan=."
         )
 
 
-def _is_lhotse_bucketing(sampler: object) -> bool:
+def _is_ours(sampler: object) -> bool:
+    return isinstance(getattr(sampler, "__dict__", {}).get("feed"), Feed)
+
+
+def _stand_in(sampler: Any, adopt: str) -> Any:
+    from memguard.sampling.adopt import stand_in_for
+
+    return stand_in_for(sampler, keep_sizes=adopt == "shrink")
+
+
+def _with_stand_ins(sampler: Any, stand_ins: dict[int, Any], patches: Patches) -> Any:
+    if is_fused(sampler):
+        patches.set(
+            sampler, "samplers", tuple(_with_stand_ins(inner, stand_ins, patches) for inner in sampler.samplers)
+        )
+    return stand_ins.get(id(sampler), sampler)
+
+
+def _is_adoptable(sampler: object) -> bool:
     module = sys.modules.get("lhotse.dataset.sampling")
     return module is not None and isinstance(sampler, module.DynamicBucketingSampler | module.DynamicCutSampler)

@@ -1,5 +1,6 @@
 """Where in the data training stands. The sampler runs ahead of the steps, and the steps ahead of the weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -7,13 +8,14 @@ from memguard.diagnostics.notices import Notices
 from memguard.loop import Loop
 from memguard.sampling.cursor import Cursor
 from memguard.sampling.feed import Feed
+from memguard.sampling.stream import BatchInfo
 
 
 @dataclass(frozen=True)
 class Position:
     """Never edited, only replaced, so that a signal handler that saves at any line finds it whole."""
 
-    #: By worker, or under 0 for a sampler in this process.
+    #: By ``DataProgress.slot``. That is 0 for one sampler in this process.
     cursors: dict[int, Cursor] = field(default_factory=dict)
     #: Set once the next pass is to be a new epoch.
     next_epoch: int | None = None
@@ -24,20 +26,32 @@ class Position:
 class DataProgress:
     """With ``outlives_epochs``, a stream goes on where the loop ended an epoch."""
 
-    def __init__(self, loop: Loop, notices: Notices, feed: Feed[Any], workers: int, *, outlives_epochs: bool) -> None:
+    def __init__(
+        self, loop: Loop, notices: Notices, feeds: Sequence[Feed[Any]], workers: int, *, outlives_epochs: bool
+    ) -> None:
         #: After the last batch that a step began on, and after the last one that the weights hold.
         self.seen = self.trained = Position()
         self.outlives_epochs = outlives_epochs
-        self._loop, self._notices, self._feed, self._workers = loop, notices, feed, workers
+        self._loop, self._notices, self._feeds, self._workers = loop, notices, feeds, workers
+        self._feed = feeds[0]
 
     @property
     def is_at_end(self) -> bool:
-        return sum(cursor.done for cursor in self.seen.cursors.values()) == max(self._workers, 1)
+        return sum(cursor.done for cursor in self.seen.cursors.values()) == max(self._workers, 1) * len(self._feeds)
 
-    def advance(self, worker: int, cursor: Cursor) -> None:
-        """A step begins on the batch that ends at ``cursor``."""
-        loop = self._loop
-        self.seen = Position({**self.seen.cursors, worker: cursor}, None, loop.counters())
+    def slot(self, worker: int, sampler: int) -> int:
+        """Each worker has a copy of each sampler."""
+        return worker * len(self._feeds) + sampler
+
+    def of_sampler(self, cursors: dict[int, Cursor], sampler: int) -> dict[int, Cursor]:
+        """By worker."""
+        count = len(self._feeds)
+        return {slot // count: cursor for slot, cursor in cursors.items() if slot % count == sampler}
+
+    def advance(self, worker: int, info: BatchInfo) -> None:
+        """A step begins on this batch."""
+        loop, cursors = self._loop, {self.slot(worker, draw.sampler): draw.cursor for draw in info.draws}
+        self.seen = Position({**self.seen.cursors, **cursors}, None, loop.counters())
         if not loop.is_last_batch:
             return
         is_cut_short = not self.is_at_end and loop.is_at_batch_limit
@@ -65,17 +79,22 @@ class DataProgress:
 
     def state_dict(self, position: Position) -> dict[str, Any]:
         trained = {} if position.next_epoch is not None else position.cursors
-        state = self._feed.state_at(None)
+        state, *others = (feed.state_at(None) for feed in self._feeds)
         epoch = next((cursor.epoch for cursor in trained.values()), position.next_epoch or self._first_epoch(state))
-        cursors = [[worker, cursor.to_dict()] for worker, cursor in trained.items()]
-        return {"feed": {**state, "epoch": epoch}, "workers": self._workers, "cursors": cursors}
+        cursors = [[slot, cursor.to_dict()] for slot, cursor in trained.items()]
+        return {
+            "feed": {**state, "epoch": epoch},
+            "other_feeds": [{**other, "epoch": epoch} for other in others],
+            "workers": self._workers,
+            "cursors": cursors,
+        }
 
     def load_state_dict(self, state: dict[str, Any], *, is_own: bool) -> None:
         """Take the saved cursors if they hold for this run, and say what that means for the epoch.
 
         ``is_own`` says that the state is this rank's, and not a checkpoint's.
         """
-        cursors = {worker: Cursor.from_dict(cursor) for worker, cursor in state["cursors"]}
+        cursors = {slot: Cursor.from_dict(cursor) for slot, cursor in state["cursors"]}
         if not cursors:
             return
         epoch = self._feed.epoch
@@ -110,7 +129,7 @@ class DataProgress:
         return None
 
     def _warn_of_the_unread(self) -> None:
-        if not self._feed.config.is_shuffled_whole and not self._loop.has_one_epoch:
+        if not all(feed.config.is_shuffled_whole for feed in self._feeds) and not self._loop.has_one_epoch:
             self._notices.notice(
                 "unread",
                 "warning: limit_train_batches ended the epoch, and the next reads the data from their start again.",

@@ -27,7 +27,7 @@ from memguard.integrations.lightning.steps import EvaluationStep, TrainingStep
 from memguard.patches import Patches
 from memguard.run import Run
 from memguard.steering.channel import Arrival
-from memguard.steering.loaders import SamplerSite, has_sampler
+from memguard.steering.loaders import SamplerSite, check_evaluation_loader, has_sampler, sampler_names, why_unsteered
 
 Original = Callable[..., Any]
 
@@ -66,6 +66,7 @@ class LoopPatches:
         patches, fit_loop, epoch_loop = run.patches, trainer.fit_loop, trainer.fit_loop.epoch_loop
         # The data.
         patches.wrap(fit_loop._data_source, "dataloader", self._load)
+        patches.wrap(epoch_loop.val_loop._data_source, "dataloader", self._load_validation)
         patches.wrap(fit_loop, "setup_data", self._iterate)
         patches.wrap(epoch_loop, "on_run_start", self._iterate)
         patches.wrap(trainer.precision_plugin, "convert_input", self._receive)
@@ -204,14 +205,22 @@ class LoopPatches:
             if any(has_sampler(loader, "no") for loader in loaders):
                 headline = "with several training DataLoaders, samplers keep their sizes. Batches are still split."
                 run.notices.notice("several_loaders", headline, once=True, by_all_ranks=True)
-        elif not run.data.attach(loaders[0], self._accepts) and adopt != "no" and not has_sampler(loaders[0], adopt):
-            headline = "warning: adopt_sampler found no DynamicBucketingSampler in the training DataLoader."
-            run.notices.notice("no_sampler", headline, once=True, by_all_ranks=True)
+        elif not run.data.attach(loaders[0], self._accepts) and adopt != "no" and not why_unsteered(loaders[0], adopt):
+            found = " and ".join(sampler_names(loaders[0])) or "no sampler"
+            headline = f"warning: adopt_sampler found no DynamicBucketingSampler or DynamicCutSampler, but {found}."
+            run.notices.notice("no_sampler", headline, "Batch sizes stay as they are.", once=True, by_all_ranks=True)
+        source = self._trainer.fit_loop.epoch_loop.val_loop._data_source
+        if self._trainer.enable_validation and not source.is_module():
+            check_evaluation_loader(source.instance)
+        return loaded
+
+    def _load_validation(self, load: Callable[[], Any]) -> Any:
+        check_evaluation_loader(loaded := load())
         return loaded
 
     def _accepts(self, site: SamplerSite) -> bool:
         """Refuse the Trainer settings that do the sampler's job, or need the epoch's length that it leaves unknown."""
-        trainer, name, connector = self._trainer, site.sampler.feed.config.name, self._trainer._accelerator_connector
+        trainer, name, connector = self._trainer, site.feeds[0].config.name, self._trainer._accelerator_connector
         if self._is_scaling_batch_size:
             raise MemGuardError(f"{name} sets the batch sizes, so scale_batch_size has nothing to scale. Leave it out.")
         if connector.use_distributed_sampler and connector.is_distributed and not site.is_in_dataset:
@@ -225,7 +234,10 @@ class LoopPatches:
                     f"{option}={value} is a share of an epoch, but with {name} the number of batches in an epoch is "
                     f"not known. Give a number of batches, such as {option}=1000."
                 )
-        return not (site.is_in_dataset and self._fetches_its_own)
+        if is_hidden := site.is_in_dataset and self._fetches_its_own:
+            headline = f"warning: {name} is not steered: it is inside the dataset, and the step takes dataloader_iter."
+            self._run.notices.notice("unsteered", headline, once=True, by_all_ranks=True)
+        return not is_hidden
 
     def _iterate(self, make_iterator: Original, *args: Any) -> Any:
         """Around the two calls in which Lightning may make its training iterator."""

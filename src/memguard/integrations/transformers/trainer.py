@@ -254,7 +254,7 @@ class SteeredLoader:
         loop, site = self._guard.loop, _site_of(self.loader, self._guard)
         assert site is not None
         if self._passes and not site.is_in_dataset:
-            site.sampler.set_epoch(site.sampler.feed.epoch + 1)
+            site.sampler.set_epoch(site.feeds[0].epoch + 1)
         self._passes += 1
         with Patches() as patches:
             if self.loader.generator is None:

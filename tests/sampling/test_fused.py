@@ -1,0 +1,177 @@
+"""Samplers inside other samplers, and DataLoaders inside wrappers: each is steered, or named."""
+
+import pytest
+from lhotse.dataset import (
+    DynamicBucketingSampler,
+    IterableDatasetWrapper,
+    RoundRobinSampler,
+    SimpleCutSampler,
+    ZipSampler,
+)
+from torch.utils.data import DataLoader
+
+from memguard import Guard, MemGuard, MemGuardError, MemoryBucketingSampler
+from tests.cli.evidence import run
+from tests.ranks import ddp, run_ranks
+from tests.sampling.data import FromCuts, make_cuts
+from tests.toy import ROOMY, Toy, events, fit, lengths, trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:You are using Dynamic", "error:.*cannot find its place")
+
+SIZES = lengths(700)
+CUTS = list(make_cuts(SIZES))
+LIMIT = "6MiB"
+
+
+def sampler(cuts=CUTS, cls=MemoryBucketingSampler, **options):
+    return cls(cuts, **{"max_duration": 24, "shuffle": True, "num_buckets": 3} | options)
+
+
+def loader_of(batches, workers=None):
+    """With ``workers``, the sampler is inside the dataset."""
+    if workers is None:
+        return DataLoader(FromCuts(SIZES), sampler=batches, batch_size=None)
+    return DataLoader(IterableDatasetWrapper(FromCuts(SIZES), batches), batch_size=None, num_workers=workers)
+
+
+def fused(wrap, **options):
+    return wrap(sampler(CUTS[:350], **options), sampler(CUTS[350:], **options))
+
+
+def late_splits(folder):
+    steps = events(folder, "step")
+    return [step["pieces"] + step["ooms"] > 0 for step in steps[len(steps) // 2 :]]
+
+
+def notices(folder, kind):
+    return [event["text"] for event in events(folder, "notice") if event["kind"] == kind]
+
+
+@pytest.mark.parametrize(("workers", "cls"), [(None, MemoryBucketingSampler), (1, DynamicBucketingSampler)])
+def test_each_sampler_of_a_round_robin_is_steered(tmp_path, workers, cls):
+    model, both = Toy(), fused(RoundRobinSampler, cls=cls)
+    theirs = both.samplers
+    guard = fit(tmp_path, model, loader_of(both, workers), LIMIT, guard={"adopt_sampler": True}, max_epochs=2)
+    assert model.times_trained[:700].tolist() == [2] * 700
+    assert guard.stats.splits > 0
+    assert not any(late_splits(tmp_path))
+    assert (both.samplers, both._transforms) == (theirs, [])
+    assert "drew from 2 samplers" in run("export", tmp_path).stderr
+
+
+def test_zipped_samplers_share_the_budget(tmp_path):
+    model = Toy()
+    fit(tmp_path, model, loader_of(fused(ZipSampler)), LIMIT, max_steps=50)
+    splits = late_splits(tmp_path)
+    assert sum(splits) <= len(splits) // 8
+    assert max(step["batch_peak_bytes"] / step["capacity_bytes"] for step in events(tmp_path, "step")[25:]) > 0.6
+    assert all(min(batch) < 350 <= max(batch) for batch in model.batches)
+
+
+def test_zipped_batches_that_fit_stay_as_they_are(tmp_path):
+    def make():
+        return loader_of(ZipSampler(sampler(CUTS[:600], max_duration=16), sampler(CUTS[600:], max_duration=2)))
+
+    model, reference = Toy(), Toy()
+    fit(tmp_path, model, make(), "16MiB", max_steps=12)
+    trainer(tmp_path, max_steps=12).fit(reference, make())
+    assert model.batches == reference.batches
+
+
+@pytest.mark.parametrize("workers", [None, 0, 1])
+def test_a_round_robin_resumes_with_nothing_lost_or_repeated(tmp_path, workers):
+    first, second = Toy(), Toy()
+    fitter = trainer(tmp_path, MemGuard(memory_limit=ROOMY), max_steps=7)
+    fitter.fit(first, loader_of(fused(RoundRobinSampler), workers))
+    fitter.save_checkpoint(tmp_path / "last.ckpt")
+    fitter = trainer(tmp_path, MemGuard(memory_limit=ROOMY))
+    fitter.fit(second, loader_of(fused(RoundRobinSampler), workers), ckpt_path=tmp_path / "last.ckpt")
+    assert (first.times_trained + second.times_trained)[:700].tolist() == [1] * 700
+
+
+def test_a_pass_beside_training_takes_nothing_from_a_round_robin(tmp_path):
+    model, data = Toy(), loader_of(fused(RoundRobinSampler))
+    with Guard(model, optimizer := model.configure_optimizers(), memory_limit=ROOMY, dump_dir=tmp_path) as guard:
+        rows = []
+        for batch in guard.batches(data):
+            optimizer.zero_grad()
+            guard.backward(batch, model.loss)
+            optimizer.step()
+            rows += map(int, batch["ids"])
+            next(iter(data))
+    assert sorted(rows) == list(range(700))
+
+
+def _round_robin_on_a_rank(rank, folder):
+    model = Toy()
+    data = loader_of(fused(RoundRobinSampler))
+    fit(folder, model, data, [LIMIT, ROOMY][rank], use_distributed_sampler=False, **ddp())
+    return model.batches
+
+
+def test_a_round_robin_on_two_ranks(tmp_path):
+    first, second = (outcome.value for outcome in run_ranks(_round_robin_on_a_rank, tmp_path))
+    assert len(first) == len(second)
+    assert sorted(row for batch in first + second for row in batch) == list(range(700))
+    assert not any(late_splits(tmp_path)[2:])
+
+
+class Passing:
+    def __init__(self, source):
+        self._source = source
+
+    def __iter__(self):
+        yield from self._source
+
+
+class Halving(Passing):
+    def __iter__(self):
+        return (batch for index, batch in enumerate(self._source) if index % 2)
+
+
+class Copying(Passing):
+    def __iter__(self):
+        return map(dict, self._source)
+
+
+@pytest.mark.parametrize("workers", [None, 1])
+def test_a_sampler_is_found_behind_wrappers_that_pass_batches_on(tmp_path, workers):
+    model, data = Toy(), Passing(Passing(loader_of(sampler(cls=DynamicBucketingSampler), workers)))
+    fit(tmp_path, model, data, LIMIT, guard={"adopt_sampler": True}, max_epochs=2)
+    assert model.times_trained[:700].tolist() == [2] * 700
+    assert not any(late_splits(tmp_path))
+    assert len(set(map(frozenset, model.batches))) == len(model.batches)
+    assert list(vars(data)) == ["_source"]
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: Halving(loader_of(sampler())), "MemoryBucketingSampler is not steered: Halving does not simply pass"),
+        (lambda: Copying(loader_of(sampler(cls=DynamicBucketingSampler), 0)), "DynamicBucketingSampler is not steered"),
+        (
+            lambda: loader_of(RoundRobinSampler(sampler(), SimpleCutSampler(make_cuts(SIZES), max_cuts=4))),
+            "combined with those of a SimpleCutSampler",
+        ),
+        (lambda: loader_of(SimpleCutSampler(make_cuts(SIZES), max_cuts=4)), "DynamicCutSampler, but SimpleCutSampler"),
+    ],
+)
+def test_a_sampler_that_is_not_steered_is_named(tmp_path, make, words):
+    guard = fit(tmp_path, Toy(), make(), guard={"adopt_sampler": True}, max_steps=2)
+    [text] = notices(tmp_path, "unsteered") + notices(tmp_path, "no_sampler")
+    assert words in text
+    assert guard.stats.steps == 2
+
+
+@pytest.mark.parametrize("from_hook", [False, True])
+def test_a_validation_sampler_without_a_ceiling_is_named_before_the_first_step(tmp_path, from_hook):
+    class Validating(Toy):
+        def validation_step(self, batch, batch_idx):
+            return self.loss(batch)
+
+    model, validation = Validating(), loader_of(sampler(max_duration=None))
+    model.val_dataloader = lambda: validation
+    fitter = trainer(tmp_path, MemGuard(memory_limit=ROOMY))
+    with pytest.raises(MemGuardError, match=r"MemoryBucketingSampler of a validation DataLoader.*max_duration="):
+        fitter.fit(model, loader_of(sampler()), None if from_hook else validation)
+    assert fitter.global_step == 0
