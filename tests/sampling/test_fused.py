@@ -73,7 +73,7 @@ def test_zipped_batches_that_fit_stay_as_they_are(tmp_path):
         return loader_of(ZipSampler(sampler(CUTS[:600], max_duration=16), sampler(CUTS[600:], max_duration=2)))
 
     model, reference = Toy(), Toy()
-    fit(tmp_path, model, make(), "16MiB", max_steps=12)
+    fit(tmp_path, model, make(), "64MiB", max_steps=12)
     trainer(tmp_path, max_steps=12).fit(reference, make())
     assert model.batches == reference.batches
 

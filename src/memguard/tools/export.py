@@ -49,6 +49,7 @@ def learned_plan(path: Path, number: int | None, warn: Callable[[str], None]) ->
         )
     plan, run_id = Plan.from_dict(state.plan), run.start.run_id
     lengths = state.lengths if run_id else replace(state.lengths, most_tokens={})
+    lengths = replace(lengths, capacity_bytes=run.start.capacity_bytes)
     sizes = sizes_by_length(plan, lengths)
     is_for_nemo = lengths.buckets.frames_per_second or "measure_total_length" in lengths.constraint
     nemo = nemo_settings(plan, lengths, sizes) if is_for_nemo else None
@@ -69,7 +70,7 @@ def _sampler_states(log: Path) -> dict[int | None, _SamplerState]:
                 continue
             elif kind == "plan":
                 state = replace(state, plan=event["plan"])
-            elif kind == "step" and event["shape"]:
+            elif kind == "step" and event["shape"] and not _failed_alone(event):
                 state = _after_step(state, int(event["shape"]["frames"]), int(event["shape"]["tokens"]))
             current[index] = state
             if state.lengths.longest_frames or index not in chosen:
@@ -79,6 +80,11 @@ def _sampler_states(log: Path) -> dict[int | None, _SamplerState]:
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise FileFormatError(f"{log} is damaged ({type(error).__name__}: {error}).") from None
     return chosen
+
+
+def _failed_alone(step: dict[str, Any]) -> bool:
+    """Such an example must get no bucket, since without the guard nothing would rescue it."""
+    return step["shape"]["batch_size"] == 1 and bool(step.get("ooms") or step.get("offloaded_bytes"))
 
 
 def _after_step(state: _SamplerState, frames: int, tokens: int) -> _SamplerState:

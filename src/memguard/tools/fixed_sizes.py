@@ -8,7 +8,7 @@ from typing import Any
 
 from memguard.formats.plan import BINS, SIZES, FixedSize
 from memguard.planning.buckets import Buckets
-from memguard.planning.plan import Plan
+from memguard.planning.plan import COST_SCALE, UNLIMITED, Plan
 
 _LONG_TAIL = 1.5
 #: JSON has no infinity.
@@ -27,12 +27,17 @@ class Lengths:
     most_tokens: dict[int, int]
     #: The fields of the user's constraint. Empty if there was none.
     constraint: dict[str, Any]
+    capacity_bytes: int = UNLIMITED
+
+    def may_fit(self, plan: Plan, frames: int, tokens: int) -> bool:
+        """Alone, and with no offloading."""
+        return not plan.is_unfit(frames, tokens) and plan.cost(frames, tokens) <= self.capacity_bytes * COST_SCALE
 
 
 def sizes_by_length(plan: Plan, lengths: Lengths) -> list[FixedSize]:
     buckets = lengths.buckets
     sampled, usual_top = buckets.largest[-1][0], buckets.usual[-1][0]
-    longest = max(usual_top if plan.is_unfit(sampled, 0) else sampled, lengths.longest_frames)
+    longest = max(sampled if lengths.may_fit(plan, sampled, 0) else usual_top, lengths.longest_frames)
     tops = [*buckets.edges, max(longest, lengths.constraint.get("longest_frames", 0))]
     # A corrupt transcript that was sampled, but never trained, must not set the size for its whole bucket.
     tokens = [
@@ -59,20 +64,20 @@ def nemo_settings(plan: Plan, lengths: Lengths, sizes: list[FixedSize]) -> dict[
         settings["max_tps" if per_second else "max_tpt"] = _NO_RATIO
     bins: list[Any] = [size.length(per_second) for size in sizes]
     if lengths.buckets.counts_token_ids and (per_second or constraint.get("dimensions") == 2):
-        sizes = [cell for size in sizes for cell in _by_tokens(plan, lengths.buckets, size)]
+        sizes = [cell for size in sizes for cell in _by_tokens(plan, lengths, size)]
         bins = [[size.length(per_second), size.tokens] for size in sizes]
         # In strict mode, an example with more tokens than its duration's buckets hold is left out.
         settings |= {"pretokenize": True, "bucketing_2d_strict_mode": False}
     return settings | {"num_buckets": len(bins), BINS: bins, SIZES: [size.batch_size for size in sizes]}
 
 
-def _by_tokens(plan: Plan, buckets: Buckets, largest: FixedSize) -> list[FixedSize]:
-    bucket = buckets.index(largest.frames)
+def _by_tokens(plan: Plan, lengths: Lengths, largest: FixedSize) -> list[FixedSize]:
+    buckets, bucket = lengths.buckets, lengths.buckets.index(largest.frames)
     usual, most = buckets.usual[bucket][1], max(largest.tokens, 1)
     tops = sorted({max(min(tokens, most), 1) for tokens in (usual, round(math.sqrt(usual * most)), most)})
     cells = [_fixed_size(plan, buckets, largest.frames, tokens) for tokens in tops]
     cells[-1] = FixedSize(largest.frames, most, min(largest.batch_size, cells[-1].batch_size))
-    if (sampled := buckets.largest[bucket][1]) > most and not plan.is_unfit(largest.frames, sampled):
+    if (sampled := buckets.largest[bucket][1]) > most and lengths.may_fit(plan, largest.frames, sampled):
         cells.append(_fixed_size(plan, buckets, largest.frames, sampled))
     cells += _with_headroom(plan, cells[-1])
     return [cell for cell, following in pairwise(cells) if cell.batch_size > following.batch_size] + cells[-1:]
