@@ -155,6 +155,16 @@ class Guard:
         """The latest examples that did not fit even alone. The run log has all."""
         return list(self._ledger.skipped_ids)
 
+    @property
+    def epoch_progress(self) -> float | None:
+        """The share of this epoch's data that is done, from 0 to 1. None without a steered sampler of known size."""
+        return self.run.data.progress.share if self.run and self.run.data.progress else None
+
+    @property
+    def epoch_seconds_left(self) -> float | None:
+        """An estimate, from ``epoch_progress``."""
+        return self.run.data.progress.seconds_left if self.run and self.run.data.progress else None
+
     def table(self) -> list[SignatureRow]:
         """A row for each training signature seen, up to the 10,000 latest."""
         if self.run is not None and self.run.step is not None and not self._is_in_step:

@@ -106,7 +106,7 @@ class Run:
             self._recorder.trends.restart(accumulation)
             self.training.tracker.budget.set_accumulation(accumulation)
         if (controller := self.data.controller) is not None:
-            self._reporter.has_sampler = controller.channel.feed.config.frozen is None
+            self._reporter.has_sampler = controller.channel.feed.is_resized
             self._reporter.frames_per_second = controller.channel.feed.buckets.frames_per_second
         self.data.advance(arrival)
         self.step = self.training.begin(BatchFacts("train", batch, None, arrival.info, batch_idx), arrival.batch)

@@ -36,6 +36,27 @@ class ResumableSampler:
             epoch += self._epoch_offset
         self.feed.set_epoch(epoch)
 
+    def num_batches(self, epoch: int | None = None) -> int:
+        """How many batches this rank gets in ``epoch``, by default the current one, if their sizes stay as they are."""
+        if not self.feed.can_count_steps:
+            raise MemGuardError(
+                f"{self.feed.config.name} cannot count its batches. That takes an integer seed, and data that are in "
+                "memory or in local manifests of known length."
+            )
+        return self.feed.count_steps(self.feed.epoch if epoch is None else epoch)
+
+    def __len__(self) -> int:
+        # A loop that asks once would cut a longer epoch short, so only a guard that corrects it gets an answer.
+        if not self.feed.has_length:
+            raise TypeError(
+                f"A {self.feed.config.name} has a len() only while a guard with keep_batches=True steers it, over data "
+                "of known size. num_batches(epoch) counts the batches of an epoch at their present sizes."
+            )
+        return self.num_batches()
+
+    def __bool__(self) -> bool:
+        return True
+
     def state_dict(self) -> dict[str, Any]:
         """The plan, and the position after the last batch given out. A guard's state includes both."""
         return self.feed.state_dict()

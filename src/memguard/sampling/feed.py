@@ -30,6 +30,8 @@ from memguard.sampling.stream import BatchInfo, Stream
 T = TypeVar("T")
 
 _OPENING_SIZE = 16
+#: Counting an epoch's steps reads its manifests.
+_MOST_COUNTED = 3_000_000
 _INDICES_A_RANK = 1000
 _LEAST_BUFFER, _MOST_BUFFER, _BUFFER_SECONDS = 20_000, 64_000, 70 * 3600
 
@@ -43,7 +45,7 @@ class Feed(Generic[T]):
         #: Draws that have not reached the guard yet, and examples that it has not heard were set apart.
         self.draws: deque[BatchInfo] = deque()
         self.set_aside: list[Example] = []
-        self.is_steered = self.starts_small = False
+        self.is_steered = self.starts_small = self.keeps_sizes = False
         #: The last batch pads the epoch's last step with an example that another rank has too.
         self.is_repeat = False
         #: Set by the guard: where each new pass goes on from, and what spares reading up to there.
@@ -59,6 +61,7 @@ class Feed(Generic[T]):
         self._resume_at: Cursor | None = None
         self._stream: Stream[T] | None = None
         self._is_fresh = self._has_ended = False
+        self._step_counts: dict[tuple[int, int], int] = {}
 
     @cached_property
     def buckets(self) -> Buckets:
@@ -98,6 +101,39 @@ class Feed(Generic[T]):
         config = self.config
         return self.is_steered or self._plan is not None or config.frozen is not None or config.ceiling.limits_batches
 
+    @property
+    def is_resized(self) -> bool:
+        """Whether a guard may change its batch sizes."""
+        return self.config.frozen is None and not self.keeps_sizes
+
+    @property
+    def size(self) -> int | None:
+        """How many examples the data hold, if that is known without reading them."""
+        return self._source.size
+
+    @property
+    def can_count_steps(self) -> bool:
+        if not self.config.has_fixed_seed or self._source.is_in_memory:
+            return self.config.has_fixed_seed
+        is_repeatable = not self.reads_its_own and not self._source.is_random
+        return is_repeatable and self.size is not None and self.size <= _MOST_COUNTED
+
+    @property
+    def has_length(self) -> bool:
+        return self.keeps_sizes and self.can_count_steps
+
+    def count_steps(self, epoch: int) -> int:
+        """Under the present plan, by packing the whole epoch."""
+        key, cursor = (epoch, self.placement()[0]), self.cursor if epoch == self.epoch else None
+        if key not in self._step_counts or not self.keeps_sizes:
+            side = self._side_copy()
+            side.epoch, side._resume_at = epoch, cursor  # A resumed epoch may have begun under other sizes.
+            side.start()
+            side._seek()
+            assert side._stream is not None
+            self._step_counts[key] = side._stream.count_steps()
+        return self._step_counts[key]
+
     def allowed_size(self, frames: int) -> int:
         """About the batch size at that length if memory were no concern."""
         return self.buckets.within_constraint(self.plan.allowed_size(frames), frames)
@@ -118,17 +154,22 @@ class Feed(Generic[T]):
             raise ValueError(f"{self.config.name} has rank={rank}, which must be below world_size={world_size}.")
         return world_size, rank
 
-    def steer(self, *, starts_small: bool = False) -> None:
+    def steer(self, *, starts_small: bool = False, keeps_sizes: bool = False) -> None:
         """Come under a guard, from the opening plan. ``starts_small`` is for steps that could not be run again."""
-        self.starts_small = starts_small
+        if keeps_sizes and self.config.frozen is None and not self.config.ceiling.limits_batches:
+            raise MemGuardError(
+                f"keep_batches=True trains each batch as it comes, so {self.config.name} needs a size for them. Give "
+                f'it {self.config.ceiling_name}=, or adopt a sampler with adopt_sampler="shrink".'
+            )
+        self.starts_small, self.keeps_sizes, self._step_counts = starts_small and not keeps_sizes, keeps_sizes, {}
         self.is_steered, self._stream, self.anchor = True, None, None
-        if self._resume_at is None:
+        if self._resume_at is None or keeps_sizes:
             self._plan = None
         self._scheduled.clear()
 
     def release(self) -> None:
         """Go on alone, with the last plan."""
-        self.is_steered, self.lookback = False, Lookback()
+        self.is_steered, self.keeps_sizes, self.lookback = False, False, Lookback()
         self.plan_file = self.anchor = self.is_training_pass = self.trained_state = None
         self.draws.clear()
 
@@ -140,7 +181,7 @@ class Feed(Generic[T]):
 
     def resume(self, cursor: Cursor) -> None:
         """Make the next pass go on from ``cursor``."""
-        self._resume_at, self._stream, self.epoch = cursor, None, cursor.epoch
+        self._resume_at, self._stream, self.epoch, self._step_counts = cursor, None, cursor.epoch, {}
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch and self._stream is None:
@@ -155,10 +196,7 @@ class Feed(Generic[T]):
         """The epoch on a stream of its own, if a pass that began now would disturb the training loop's."""
         if not self.is_beside_training:
             return None
-        side = copy.copy(self)
-        side.draws, side._scheduled, side._resume_at = deque(), deque(), None
-        side.release()
-        return iter(side.next_batch, None)
+        return iter(self._side_copy().next_batch, None)
 
     def start(self) -> None:
         """Begin a pass. A DataLoader may call this twice before it draws."""
@@ -230,7 +268,7 @@ class Feed(Generic[T]):
         takes_plan = config.frozen is None and self._keeps_edges(saved)
         if takes_plan:
             self.buckets = replace(saved, allowed=self.buckets.allowed)
-            is_same_kind = plan.ceiling.sets_batches == config.ceiling.sets_batches
+            is_same_kind = plan.ceiling.sets_batches == config.ceiling.sets_batches and not self.keeps_sizes
             self.schedule(replace(plan, ceiling=config.ceiling) if is_same_kind else self._opening_plan())
         self.epoch, self._resume_at, self._stream = state["epoch"], None, None
         if state["cursor"] is not None:
@@ -246,6 +284,12 @@ class Feed(Generic[T]):
             "is_training_pass": None,
             "trained_state": None,
         }
+
+    def _side_copy(self) -> "Feed[T]":
+        side = copy.copy(self)
+        side.draws, side._scheduled, side._resume_at, side._plan = deque(), deque(), None, self.plan
+        side.release()
+        return side
 
     def _take_over_from_lhotse(self, state: dict[str, Any]) -> None:
         self.epoch, self._resume_at, self._stream = int(state["epoch"]), None, None
@@ -266,7 +310,7 @@ class Feed(Generic[T]):
         if config.frozen is not None:
             return replace(config.frozen, ceiling=config.frozen.ceiling.within(config.ceiling))
         plan = Plan.opening(self.buckets.edges, config.ceiling)
-        if config.ceiling.sets_batches and not (self.is_steered and self.starts_small):
+        if self.keeps_sizes or (config.ceiling.sets_batches and not (self.is_steered and self.starts_small)):
             return plan
         if self.is_steered:  # About one of the longest examples, or the like in short ones.
             reach_frames = (self.buckets.usual[-1][0],) * len(self.buckets)

@@ -3,6 +3,7 @@
 import logging
 import zlib
 from collections.abc import Sequence
+from statistics import mean
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from memguard.units import format_bytes
 
 _BUSY_STEPS, _CALM_STEPS = 2, 16  # Between plans, while they move and once they have settled.
 _BUSY_FOR = 12
+_NOTED_SHARE = 0.97
 _SETTLED_STEPS, _WIDE_MARGIN = 150, 0.08
 
 
@@ -39,6 +41,7 @@ class BatchSizeController:
         self._ledger, self._notices = ledger, notices
         self._steps = self._next_at = self._moved_at = 0
         self._cursor: Cursor | None = None
+        self._has_noted_sizes = False
         feed, feeds = channel.feed, channel.feeds
         self._group = group if channel.is_shared else None
         self._end_check = EndOfDataCheck(group, feed.config.name) if group and not channel.is_shared else None
@@ -86,13 +89,15 @@ class BatchSizeController:
     def replan(self) -> None:
         for index, planner in enumerate(self.planners):
             self._replan(index, planner)
+        with self._notices.best_effort("planning"):
+            self._note_smaller_batches()
         self._next_at = self._steps + (_BUSY_STEPS if self._steps - self._moved_at < _BUSY_FOR else _CALM_STEPS)
 
     def _replan(self, index: int, planner: Planner) -> None:
         feed, buckets = self.channel.feeds[index], len(planner.buckets)
         proposal, step = None, feed.next_step
         with self._notices.best_effort("planning"):
-            proposal = None if feed.config.frozen else planner.propose(leads=self._leads)
+            proposal = planner.propose(leads=self._leads) if feed.is_resized else None
         if self._group is not None:
             own = np.full(Proposal.length(buckets), np.inf) if proposal is None else proposal.to_array()
             checksum = self._cursor.fingerprint if self._cursor else 0
@@ -117,6 +122,27 @@ class BatchSizeController:
                 "If the model counts other tokens than the sampler does, give it tokens_fn or tokens.",
                 by_all_ranks=True,
             )
+
+    def _note_smaller_batches(self) -> None:
+        for feed, planner in zip(self.channel.feeds, self.planners, strict=True):
+            is_growing = feed.starts_small and self.is_moving
+            if self._has_noted_sizes or is_growing or not (feed.is_resized and feed.config.ceiling.sets_batches):
+                continue
+            allowed = [feed.allowed_size(frames) for frames, _ in planner.buckets.usual]
+            shares = [
+                size / most
+                for size, most in zip(planner.batch_sizes(planner.plan), allowed, strict=True)
+                if most < UNLIMITED // planner.buckets.usual[-1][0]
+            ]
+            if shares and (share := mean(shares)) < _NOTED_SHARE:
+                self._has_noted_sizes = True
+                self._notices.notice(
+                    "smaller_batches",
+                    f"to fit in memory, batches are now {share:.0%} of the size that you set, so the effective batch "
+                    "of each update is smaller.",
+                    "To keep your batches and run them as micro-batches, pass keep_batches=True.",
+                    by_all_ranks=True,
+                )
 
     def _announce(self, index: int, update: PlanUpdate) -> None:
         notices, buckets = self._notices, self.planners[index].buckets

@@ -138,7 +138,7 @@ class TrainingData:
     def learn(self, step: Step, leak_rate: float) -> None:
         """Teach the planner what the batch needed. This rank does so alone."""
         info, stage = step.facts.info, self._stage
-        if self.controller is None or info is None:
+        if self.controller is None or info is None or self._options.keep_batches:
             return
         planners, failures = self.controller.planners, step.handler.failures
         stage.tracker.budget.leak_rate = leak_rate
@@ -207,7 +207,14 @@ class TrainingData:
             patches.set(site.loader, "load_state_dict", Wrapped(site.loader.load_state_dict, lambda *_: None))
         starts_small = self._stage.obstacle() is not None
         channel = SamplerChannel(
-            site, loop, notices, self._skips, patches, self._get_plan_file, starts_small=starts_small
+            site,
+            loop,
+            notices,
+            self._skips,
+            patches,
+            self._get_plan_file,
+            starts_small=starts_small,
+            keeps_sizes=options.keep_batches,
         )
         is_own = saved_by == "loader"
         resumes_data = options.resume_data and (not is_own or site.is_in_dataset or loop.sets_epoch)

@@ -33,6 +33,10 @@ class SamplerSite:
         return [member.feed for member in members_of(self.sampler)]
 
     @property
+    def can_count_steps(self) -> bool:
+        return not self.is_in_dataset and not is_fused(self.sampler) and self.sampler.feed.can_count_steps
+
+    @property
     def workers(self) -> int:
         """How many copies of the sampler run in other processes."""
         return self.loader.num_workers if self.is_in_dataset else 0

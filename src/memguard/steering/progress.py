@@ -1,5 +1,6 @@
 """Where in the data training stands. The sampler runs ahead of the steps, and the steps ahead of the weights."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -34,10 +35,27 @@ class DataProgress:
         self.outlives_epochs = outlives_epochs
         self._loop, self._notices, self._feeds, self._workers = loop, notices, feeds, workers
         self._feed = feeds[0]
+        #: How many examples the last whole epoch had, and when this one's first step began and where that left it.
+        self._epoch_size: int | None = None
+        self._timed_from: tuple[float, Position] | None = None
 
     @property
     def is_at_end(self) -> bool:
         return sum(cursor.done for cursor in self.seen.cursors.values()) == max(self._workers, 1) * len(self._feeds)
+
+    @property
+    def share(self) -> float | None:
+        """How much of the epoch's data steps have begun on. None where its size is not known."""
+        return self._share_at(self.seen)
+
+    @property
+    def seconds_left(self) -> float | None:
+        """Of the epoch, at its pace so far."""
+        if self._timed_from is None or (share := self.share) is None:
+            return None
+        start, position = self._timed_from
+        gained = share - (self._share_at(position) or 0)
+        return (time.monotonic() - start) * (1 - share) / gained if gained > 0 else None
 
     def slot(self, worker: int, sampler: int) -> int:
         """Each worker has a copy of each sampler."""
@@ -51,7 +69,11 @@ class DataProgress:
     def advance(self, worker: int, info: BatchInfo) -> None:
         """A step begins on this batch."""
         loop, cursors = self._loop, {self.slot(worker, draw.sampler): draw.cursor for draw in info.draws}
-        self.seen = Position({**self.seen.cursors, **cursors}, None, loop.counters())
+        is_first, self.seen = not self.seen.cursors, Position({**self.seen.cursors, **cursors}, None, loop.counters())
+        if is_first or self._timed_from is None:
+            self._timed_from = time.monotonic(), self.seen
+        if self.is_at_end:
+            self._epoch_size = _consumed(self.seen)
         if not loop.is_last_batch:
             return
         is_cut_short = not self.is_at_end and loop.is_at_batch_limit
@@ -113,6 +135,13 @@ class DataProgress:
                 by_all_ranks=True,
             )
 
+    def _share_at(self, position: Position) -> float | None:
+        # Workers each read a part of their sampler's data, or all of it: only a whole epoch shows which.
+        if (size := self._epoch_size) is None and self._workers <= 1 and not self._feed.reads_its_own:
+            sizes = [feed.size for feed in self._feeds]
+            size = None if None in sizes else sum(filter(None, sizes))
+        return min(_consumed(position) / size, 1.0) if size else None
+
     def _first_epoch(self, state: dict[str, Any]) -> int:
         """While the weights hold nothing of this run. By then a dataset may have moved its sampler on an epoch."""
         return int(min([state["epoch"], *(cursor.epoch for cursor in self.seen.cursors.values())]))
@@ -138,3 +167,7 @@ class DataProgress:
                 once=True,
                 by_all_ranks=True,
             )
+
+
+def _consumed(position: Position) -> int:
+    return sum(cursor.consumed for cursor in position.cursors.values())

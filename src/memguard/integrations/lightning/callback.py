@@ -94,6 +94,11 @@ class MemGuard(Callback):
         """The latest examples that did not fit even alone. The run log has all."""
         return self._guard.skipped_ids
 
+    @property
+    def epoch_progress(self) -> float | None:
+        """The share of this epoch's data that is done, from 0 to 1. None without a steered sampler of known size."""
+        return self._guard.epoch_progress
+
     def table(self) -> list[SignatureRow]:
         """A row for each training signature seen, up to the 10,000 latest."""
         return self._guard.table()

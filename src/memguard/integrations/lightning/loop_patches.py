@@ -21,6 +21,7 @@ from memguard.execution.reporter import BatchFacts
 from memguard.execution.stage import Step
 from memguard.execution.sync import reduced_by
 from memguard.guard import Guard
+from memguard.integrations.lightning.epoch_length import EpochLength
 from memguard.integrations.lightning.logs import HeldLogs
 from memguard.integrations.lightning.loop import HOOKS, LightningLoop
 from memguard.integrations.lightning.steps import EvaluationStep, TrainingStep
@@ -71,7 +72,7 @@ class LoopPatches:
         patches.wrap(epoch_loop, "on_run_start", self._iterate)
         patches.wrap(trainer.precision_plugin, "convert_input", self._receive)
         patches.wrap(trainer.strategy, "batch_to_device", self._transfer)
-        self._watch_step_estimate()
+        self._watch_step_estimate(EpochLength(trainer, run))
         # The steps.
         self._wrap_step(epoch_loop, "advance", self._advance)
         self._wrap_step(epoch_loop.automatic_optimization, "run", self._train)
@@ -228,8 +229,9 @@ class LoopPatches:
                 f"{name} shares the data among ranks itself. Pass Trainer(use_distributed_sampler=False), and give "
                 "your other DataLoaders a DistributedSampler."
             )
+        has_length = self._guard.options.keep_batches and site.can_count_steps
         for option in ("val_check_interval", "limit_train_batches"):
-            if isinstance(value := getattr(trainer, option), float) and 0 < value < 1:
+            if isinstance(value := getattr(trainer, option), float) and 0 < value < 1 and not has_length:
                 raise MemGuardError(
                     f"{option}={value} is a share of an epoch, but with {name} the number of batches in an epoch is "
                     f"not known. Give a number of batches, such as {option}=1000."
@@ -266,7 +268,7 @@ class LoopPatches:
             self._run.explain(error, "The batch could not even be moved to the device.", "transfer", facts)
             raise
 
-    def _watch_step_estimate(self) -> None:
+    def _watch_step_estimate(self, length: EpochLength) -> None:
         """``estimated_stepping_batches`` answers -1 without a word. A property can be wrapped only on its class."""
         cls, name = type(self._trainer), "estimated_stepping_batches"
         original = getattr(cls, name)
@@ -282,7 +284,7 @@ class LoopPatches:
                 if not trainer.optimizers:
                     raise MemGuardError(text)
                 self._run.notices.notice("no_estimate", f"warning: {text}", once=True, by_all_ranks=True)
-            return steps
+            return length.total_steps(steps) if trainer is self._trainer else steps
 
         undo = partial(setattr, cls, name, original) if name in vars(cls) else partial(delattr, cls, name)
         self._run.patches.callback(undo)
