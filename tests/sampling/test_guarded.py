@@ -131,13 +131,14 @@ def test_the_plan_follows_layers_that_are_unfrozen_and_frozen_again(tmp_path):
     assert "steps now need a different amount of memory" in {plan["reason"] for plan in events(tmp_path, "plan")}
 
 
-def test_an_example_that_can_never_fit_is_not_loaded(tmp_path, capsys):
-    sizes = [*SIZES, (110, 9000)]
+@pytest.mark.parametrize("options", [{"offload": False}, {"max_offload_bytes": 2**23}], ids=["GPU", "GPU and host"])
+def test_an_example_that_can_never_fit_is_not_loaded(tmp_path, capsys, options):
+    sizes = [*SIZES[:600], (110, 9000)]
     model = Toy()
-    guard = fit(tmp_path, model, cut_loader(lazy_cuts(sizes, tmp_path), sizes, buffer_size=300), limit=LIMIT)
-    assert (guard.skipped_ids, guard.stats.ooms) == (["1200"], 0)
-    assert sorted(row for batch in model.batches for row in batch) == list(range(1200))
-    assert "can never fit, by the memory model: 1200" in capsys.readouterr().out
+    guard = fit(tmp_path, model, cut_loader(lazy_cuts(sizes, tmp_path), sizes, buffer_size=200), LIMIT, options)
+    assert (guard.skipped_ids, guard.stats.ooms) == (["600"], 0)
+    assert sorted(row for batch in model.batches for row in batch) == list(range(600))
+    assert "can never fit, by the memory model: 600" in capsys.readouterr().out
 
 
 def test_a_dataset_that_crops_keeps_its_long_examples(tmp_path):
