@@ -44,10 +44,18 @@ def demo(tmp_path, monkeypatch):
     return lambda: CliRunner().invoke(app, ["demo", "--out", str(tmp_path / "a folder")])
 
 
-def test_tells_its_story_twice_in_one_folder(demo, tmp_path):
-    assert demo().exit_code == 0
-    result = demo()
+def test_tells_its_story_in_the_folder_of_a_demo_that_failed_as_a_cut_went_untrained(demo, tmp_path, monkeypatch):
+    class Forgetful(runs.Tally):
+        def on_train_end(self, trainer, pl_module):
+            self.times_trained["utterance-007"] -= 1
 
+    with monkeypatch.context() as patch:
+        patch.setattr(runs, "Tally", Forgetful)
+        failed = demo()
+    assert failed.exit_code == 1
+    assert "did not train every cut once an epoch" in failed.stderr
+
+    result = demo()
     assert result.exit_code == 0
     marks = ["Died at step", "ran out of memory", "Saved", "resized", "All 120 cuts were trained", "Try next"]
     assert sorted(marks, key=result.stdout.index) == marks
@@ -64,17 +72,6 @@ def test_fails_when_nothing_runs_out_of_memory(demo, monkeypatch):
     result = demo()
     assert result.exit_code == 1
     assert "the unguarded run did not run out of memory" in result.stderr
-
-
-def test_fails_when_a_cut_goes_untrained(demo, monkeypatch):
-    class Forgetful(runs.Tally):
-        def on_train_end(self, trainer, pl_module):
-            self.times_trained["utterance-007"] -= 1
-
-    monkeypatch.setattr(runs, "Tally", Forgetful)
-    result = demo()
-    assert result.exit_code == 1
-    assert "did not train every cut once an epoch" in result.stderr
 
 
 def test_leaves_the_evidence_of_a_real_run_alone(demo, tmp_path):

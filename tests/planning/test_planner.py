@@ -135,4 +135,4 @@ def test_many_ranks_reach_one_plan_that_the_smallest_can_hold(ranks):
     (plan,) = {planner.adopt(agreed).plan for planner in planners}
     for frames, tokens in feed.buckets.usual:
         step_bytes = real.fit.step_bytes(Signature(plan.batch_size(frames, tokens), frames, tokens))
-        assert 0.85 < step_bytes / planners[37]._budget.room_bytes <= 1
+        assert 0.85 < step_bytes / planners[37].budget.room_bytes <= 1

@@ -141,7 +141,7 @@ def test_several_training_loaders_of_different_sizes_train_but_cannot_be_split(t
     output = capsys.readouterr().out
     assert guard.stats.steps == 3
     assert "samplers keep their sizes" in output
-    assert "an OOM on such a batch ends the run" in output
+    assert "such a batch can only be offloaded, not split" in output
 
 
 def test_on_a_device_that_it_cannot_measure_it_says_so_once_and_patches_no_loop(tmp_path, capsys):

@@ -27,6 +27,7 @@ def run_cell():
         yield run
 
 
+@pytest.mark.slow
 def test_a_cell_shows_the_oom_and_the_table_and_can_be_run_again(tmp_path, run_cell):
     run_cell("from tests.toy import *; guard = MemGuard(memory_limit=ROOMY)")
     for count in (1, 2):

@@ -95,6 +95,7 @@ def test_icefall(tmp_path):
     assert [train("steered", epochs, memory_limit="2MiB")[0].stats.examples for epochs in (1, 2)] == [24, 24]
 
 
+@pytest.mark.slow
 def test_causal_lm(tmp_path, capsys):
     config = from_hub(AutoConfig.from_pretrained, causal_lm.NAME, n_layer=1, n_embd=8, n_head=2)
     texts = [" ".join((WORDS * 3)[: 4 + index % 20]) for index in range(40)]
@@ -109,6 +110,7 @@ def test_causal_lm(tmp_path, capsys):
     assert "found that the loss is a mean over" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_wav2vec2(tmp_path, capsys):
     model, guard = from_hub(wav2vec2.Recognizer), MemGuard(memory_limit="400MiB")
     # Only the head is trained, to keep the test short.
