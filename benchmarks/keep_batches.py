@@ -7,10 +7,11 @@ import argparse
 import gc
 import json
 import logging
+import math
 import time
 from collections.abc import Callable
 from contextlib import closing
-from itertools import islice
+from itertools import islice, pairwise
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -30,11 +31,15 @@ from memguard.sampling.cuts import FRAMES_PER_SECOND
 
 # The micro-batches have grown by then, and the gradient check next runs at the 16th and the 32nd batch.
 WARM_UP, TIMED = 8, 7
+#: An arm that is cut by hand stops after the batch in which it passes this, if it has timed two.
+MOST_SECONDS = 5
 ACCUMULATION = 4
-#: The token caps that are timed, as shares of the largest that fits.
-CAP_SHARES = (1.0, 0.7, 0.5)
+#: Token caps to try while they get faster, as shares of the largest that fits.
+CAP_SHARES = (0.7, 0.5, 0.35)
 
 Batch = dict[str, torch.Tensor]
+#: The seconds and the micro-batches of each timed batch.
+Timing = dict[str, Any]
 #: From a batch's lengths to the rows of each micro-batch.
 Cuts = Callable[[Lengths], list[np.ndarray]]
 
@@ -92,23 +97,29 @@ class Accumulating(pl.LightningModule):
 
 
 class Clock(pl.Callback):
-    """Waits for the device only before the batches in ``marks``, and at the end."""
+    """Times each batch from the end of the last on the device, which it never waits for."""
 
-    def __init__(self, marks: list[int], count: Callable[[], int]) -> None:
-        self._marks, self._count = marks, count
-        self.readings: list[tuple[float, int]] = []
+    def __init__(self, count: Callable[[], int], most_seconds: float = math.inf) -> None:
+        self._count, self._most_seconds = count, most_seconds
+        self._marks: list[tuple[Any, float, int]] = []
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._read(pl_module.device)
+        self._mark(pl_module.device)
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
-        if trainer.fit_loop.batch_idx + 1 in self._marks:
-            self._read(pl_module.device)
+        self._mark(pl_module.device)
+        trainer.should_stop = len(self._marks) > 3 and self._marks[-1][1] - self._marks[1][1] > self._most_seconds
 
-    def _read(self, device: torch.device) -> None:
-        if device.type == "cuda":
+    def timing(self, start: int, stop: int | None = None) -> Timing:
+        if self._marks[-1][0] is not None:
             torch.cuda.synchronize()
-        self.readings.append((time.perf_counter(), self._count()))
+        pairs = list(pairwise(self._marks))[start:stop]
+        seconds = [a[0].elapsed_time(b[0]) / 1000 if a[0] is not None else b[1] - a[1] for a, b in pairs]
+        return {"seconds": [round(each, 4) for each in seconds], "microbatches": [b[2] - a[2] for a, b in pairs]}
+
+    def _mark(self, device: torch.device) -> None:
+        event = torch.cuda.current_stream().record_event(torch.cuda.Event(True)) if device.type == "cuda" else None
+        self._marks.append((event, time.perf_counter(), self._count()))
 
 
 class Bench:
@@ -134,7 +145,7 @@ class Bench:
         return [self.batch_of(part) for part in np.split(self.lengths[: count * self.batch_size], count)]
 
     def bucketed_batches(self, max_frames: int, count: int) -> list[Batch]:
-        lengths = self.lengths[:20_000]
+        lengths = self.lengths[:10_000]
         sampler = DynamicBucketingSampler(
             make_cuts(lengths), max_duration=max_frames / FRAMES_PER_SECOND, num_buckets=self.setting.num_buckets
         )
@@ -155,24 +166,22 @@ class Bench:
             frames = size * extremes[0][0]
             return size, largest(lambda cap: share_of(lambda longest: cap // longest), start=frames, guess=frames)
 
-    def by_hand(self, cuts: Cuts, batches: list[Batch]) -> dict[str, float] | None:
-        """The first batch is not timed. None after an OOM."""
+    def by_hand(self, cuts: Cuts, batches: list[Batch]) -> Timing | None:
+        """None after an OOM. A small batch goes first, and makes the optimizer's state."""
         model = Accumulating(self.workload, cuts)
-        clock = Clock([1, len(batches)], lambda: model.microbatches)
+        clock, batches = Clock(lambda: model.microbatches, MOST_SECONDS), [self.batch_of(self.lengths[-4:]), *batches]
         with closing(self.setting.open_meter(tune_allocator=True)) as meter:
             has_fitted = fits(lambda: self.fit(model, batches, clock), meter, self.setting.device)
-        return speed_of(batches[1:], *clock.readings[1:]) if has_fitted else None
+        return clock.timing(1) if has_fitted else None
 
     def guarded(self, random: list[Batch], bucketed: list[Batch]) -> dict[str, Any]:
         guard = MemGuard(memory_limit=self.setting.memory_limit, keep_batches=True)
-        marks = [WARM_UP, len(random), len(random) + 1, len(random) + len(bucketed)]
-        clock = Clock(marks, lambda: guard.stats.microbatches + guard.stats.steps - guard.stats.splits)
+        clock = Clock(lambda: guard.stats.microbatches + guard.stats.steps - guard.stats.splits)
         self.fit(self.workload, random + bucketed, guard, clock)
-        start, warm, end, *later = clock.readings
         return {
-            "memguard": speed_of(random[WARM_UP:], warm, end),
-            "memguard_warming_up": speed_of(random[:WARM_UP], start, warm),
-            "bucketed_memguard": speed_of(bucketed[1:], *later),
+            "memguard_warming_up": clock.timing(0, WARM_UP),
+            "memguard": clock.timing(WARM_UP, len(random)),
+            "bucketed_memguard": clock.timing(len(random) + 1),
             "memguard_ooms": guard.stats.ooms,
             "memguard_peak_gib": round(guard.stats.peak_allocated_bytes / 2**30, 2),
         }
@@ -195,43 +204,46 @@ def lengths_of(batch: Batch) -> Lengths:
     return torch.stack([batch["feature_lens"], batch["token_lens"]], dim=1).numpy()
 
 
-def speed_of(batches: list[Batch], start: tuple[float, int], end: tuple[float, int]) -> dict[str, float]:
-    audio_seconds = sum(int(batch["feature_lens"].sum()) for batch in batches) / FRAMES_PER_SECOND
-    return {
-        "audio_seconds_a_second": round(audio_seconds / (end[0] - start[0]), 1),
-        "microbatches_a_batch": round((end[1] - start[1]) / len(batches), 1),
-    }
+def speed_up(timing: Timing, baseline: Timing) -> float:
+    """Over the batches that both have timed."""
+    seconds, baseline_seconds = map(sum, zip(*zip(timing["seconds"], baseline["seconds"], strict=False), strict=True))
+    return round(baseline_seconds / seconds, 3)
 
 
-def shrinking(run: Callable[[int], dict[str, float] | None], value: int) -> dict[str, float]:
+def shrinking(run: Callable[[int], Timing | None], value: int) -> Timing:
     """Run at ``value``, and after an OOM at smaller ones."""
-    while (result := run(value)) is None:
+    while (timing := run(value)) is None:
         value = int(0.9 * value)
-    return {"setting": value, **result}
+    return {"setting": value, **timing}
 
 
 def measure(bench: Bench) -> dict[str, Any]:
     size, cap = bench.largest_that_survive()
     random = bench.random_batches(WARM_UP + TIMED)
-    timed, bucketed = random[WARM_UP - 1 :], []
+    timed, bucketed = random[WARM_UP:], []
 
-    def in_buckets(max_frames: int) -> dict[str, float] | None:
+    def in_buckets(max_frames: int) -> Timing | None:
         bucketed[:] = bench.bucketed_batches(ACCUMULATION * max_frames, 1 + TIMED)
-        return bench.by_hand(in_quarters, bucketed)
+        return bench.by_hand(in_quarters, bucketed[1:])
 
-    caps = [shrinking(lambda cap: bench.by_hand(under_cap(cap), timed), cap)]
-    cap = int(caps[0]["setting"])
-    for share in CAP_SHARES[1:]:
-        caps.append(shrinking(lambda cap: bench.by_hand(under_cap(cap), timed), int(share * cap)))
-        if caps[-1]["audio_seconds_a_second"] < caps[-2]["audio_seconds_a_second"]:
+    best = shrinking(lambda cap: bench.by_hand(under_cap(cap), timed), cap)
+    cap = best["setting"]
+    for share in CAP_SHARES:
+        smaller = shrinking(lambda cap: bench.by_hand(under_cap(cap), timed), int(share * cap))
+        if speed_up(smaller, best) < 1:
             break
-    return {
+        best = smaller
+    arms = {
         "fixed": shrinking(lambda size: bench.by_hand(in_order(size), timed), size),
         "sorted": shrinking(lambda size: bench.by_hand(sorted_first(size), timed), size),
-        "token_cap": max(caps, key=lambda result: result["audio_seconds_a_second"]),
-        "bucketed_accumulation": shrinking(in_buckets, cap),
-        **bench.guarded(random, bucketed),
+        "token_cap": best,
+        "bucketed": shrinking(in_buckets, cap),
     }
+    ours = bench.guarded(random, bucketed)
+    speed_ups = {name: speed_up(ours["bucketed_" * (name == "bucketed") + "memguard"], arms[name]) for name in arms}
+    audio_seconds = sum(int(batch["feature_lens"].sum()) for batch in timed) / FRAMES_PER_SECOND
+    speed = round(audio_seconds / sum(ours["memguard"]["seconds"]))
+    return {"speed_ups": speed_ups, "audio_seconds_a_second": speed, **arms, **ours}
 
 
 def main(argv: list[str] | None = None) -> None:

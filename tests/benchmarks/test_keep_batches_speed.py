@@ -18,9 +18,13 @@ def test_the_cuts_by_hand_hold_each_example_once():
 def test_the_speech_lm_passes_the_gradient_check_and_every_arm_is_timed(capsys):
     keep_batches.main(["--tiny", "speechlm-ami"])
     result = json.loads(capsys.readouterr().out.splitlines()[-1])
-    arms = ("fixed", "sorted", "token_cap", "memguard", "bucketed_accumulation", "bucketed_memguard")
-    assert all(result[arm]["audio_seconds_a_second"] > 0 for arm in arms)
-    assert (result["memguard_ooms"], result["memguard"]["microbatches_a_batch"] > 1) == (0, True)
+    assert list(result["speed_ups"]) == ["fixed", "sorted", "token_cap", "bucketed"]
+    assert (result["memguard_ooms"], len(result["memguard"]["seconds"])) == (0, keep_batches.TIMED)
+    assert min(result["memguard"]["microbatches"]) > 1
+
+
+def test_a_speed_up_is_over_the_batches_that_both_arms_timed():
+    assert keep_batches.speed_up({"seconds": [1.0, 2.0, 50.0]}, {"seconds": [4.0, 2.0]}) == 2
 
 
 def test_the_loss_curves_agree(tmp_path, capsys):

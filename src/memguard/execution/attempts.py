@@ -50,9 +50,12 @@ class Attempts:
         by_value = job.is_rerun or self._tracker.steps.bit_count() == 1
         return self._try(partial(self._run_whole, job), job.signature, context, not job.is_rerun, by_value)
 
-    def microbatch(self, job: Job, index: int, weight: float, context: Context, *, may_send: bool) -> Result | Failure:
-        """``may_send`` is for a step that the other ranks expect one more collective of."""
-        run = partial(self._run_microbatch, job, index, weight, may_send=may_send)
+    def microbatch(
+        self, job: Job, weight: float, context: Context, parameters: list[Tensor], *, may_send: bool
+    ) -> Result | Failure:
+        """The job's next one, whose forward must leave the gradients of ``parameters`` alone."""
+        index = len(job.results)
+        run = partial(self._run_microbatch, job, index, weight, parameters, may_send=may_send)
         return self._try(run, job.microbatches[index].signature, context, False, not job.is_on_plan)
 
     def filler(self, job: Job, microbatch: Microbatch) -> None:
@@ -111,12 +114,14 @@ class Attempts:
             job.snapshot = None
         return batch
 
-    def _run_microbatch(self, job: Job, index: int, weight: float, *, may_send: bool) -> Result:
+    def _run_microbatch(
+        self, job: Job, index: int, weight: float, parameters: list[Tensor], *, may_send: bool
+    ) -> Result:
         microbatch, tracker = job.microbatches[index], self._tracker
         batch = microbatch.build()
         signature = self._splitter.signature(batch) if microbatch.rows else None
         size_bytes = size_of(tensors_in(batch))
-        parameters = self._sync.parameters() if len(job.microbatches) > 1 and job.step.has_backward else []
+        parameters = parameters if len(job.microbatches) > 1 else []
         marks = _gradient_marks(parameters)
         losses: list[Tensor | None] = []
 

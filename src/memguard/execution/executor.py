@@ -266,7 +266,7 @@ class StepExecutor:
         if not job.is_on_plan:
             job.snapshot.restore()
         job.results, job.must_restart = [], False
-        weights = self._weights(job)
+        weights, parameters = self._weights(job), self._sync.parameters() if job.step.has_backward else []
         while (index := len(job.results)) < len(job.microbatches):
             self._keep_edited_parameters(job)
             job.snapshot.rewind()
@@ -274,7 +274,7 @@ class StepExecutor:
             may_send = not is_earlier and (len(job.microbatches) == 1 or not self._trains)
             try:
                 context = self._context(job, microbatch)
-                outcome = self._attempts.microbatch(job, index, weights[index], context, may_send=may_send)
+                outcome = self._attempts.microbatch(job, weights[index], context, parameters, may_send=may_send)
             except Exception as error:
                 self._give_up_splitting(job, error, handler)
                 snapshot.restore()

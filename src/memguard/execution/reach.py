@@ -13,7 +13,7 @@ from memguard.execution.peaks import PeakTracker
 from memguard.execution.sizer import GUESS
 from memguard.memory.model import Fit, MemoryModel
 
-_FIRST_ROWS = 4
+_FIRST_ROWS = 8
 _GROWTH = 3  # A micro-batch is at most this many times the largest that has been measured.
 _MOST_BACKWARD_FACTOR = 2  # A larger peak than this many forward passes is taken for a fixed cost.
 
