@@ -66,7 +66,7 @@ class Reach:
         else:  # The costliest example has to fit in any case.
             costliest = max(GUESS.batch_bytes(Signature(1, each.frames, each.tokens)) for each in examples)
             most_bytes = [(GUESS, costliest * most_rows / _FIRST_ROWS)]
-        if tracker.model.has_measurements:
+        if self._most_rows > 1 and tracker.model.has_measurements:  # Single examples show no fixed cost as such.
             fit = tracker.model.fit
             most_bytes.append((fit, room_bytes / (1 + min(fit.margin, 0.1)) - fit.constant_bytes))
         return Limits(most_rows, most_bytes)
