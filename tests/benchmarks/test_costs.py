@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks import overhead, padding, sampler_speed
+from benchmarks import overhead, padding, sampler_scale, sampler_speed
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +26,14 @@ def test_both_samplers_draw_every_cut(capsys):
     sampler_speed.main(["--cuts", "2000"])
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert [(row["sampler"], row["cuts"]) for row in rows] == [("lhotse", 2000), ("memguard", 2000)]
+
+
+def test_the_scale_benchmark_counts_what_is_read(capsys):
+    sampler_scale.main(["--cuts", "1000", "--indices", "100000", "--ranks", "2"])
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines() if line.startswith("{")]
+    theirs, ours = (row["cuts_read"] for row in rows if row["figure"] == "start")
+    assert 1000 < ours <= 2 * theirs
+    assert {row["figure"] for row in rows} == {"indices", "start", "ranks", "resume"}
 
 
 def test_groups_by_cost_pad_a_ctc_model_less(capsys):

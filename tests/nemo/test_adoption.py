@@ -99,14 +99,14 @@ def test_salm_on_two_ranks_with_nemos_default_random_seed(corpus, tmp_path):
     check_shrunk(tmp_path, rank=1)
 
 
-@pytest.mark.parametrize("fusion", ["randomized_round_robin", "zip"])
-def test_each_sampler_of_a_multi_config_is_steered(corpus, tmp_path, fusion):
+@pytest.mark.parametrize(("fusion", "limit"), [("randomized_round_robin", "10MiB"), ("zip", "20MiB")])
+def test_each_sampler_of_a_multi_config_is_steered(corpus, tmp_path, fusion, limit):
     shared = {"use_lhotse": True, "seed": 0, "shard_seed": 0, "shuffle": True, "sample_rate": 16_000}
     parts = {
         "bucketed": tiny.asr_data(corpus, batch_duration=40, use_bucketing=True, num_buckets=2),
         "plain": tiny.asr_data(corpus, batch_size=20),
     }
-    guard = MemGuard(memory_limit="10MiB", adopt_sampler="shrink")
+    guard = MemGuard(memory_limit=limit, adopt_sampler="shrink")
     fitter = trainer(tmp_path, guard, max_steps=24, **QUIET)
     fitter.fit(tiny.ctc(corpus, fitter, {**shared, "multi_config": True, "sampler_fusion": fusion, **parts}))
     assert guard.stats.ooms > 0

@@ -174,6 +174,7 @@ def test_what_cannot_be_batched_is_refused_by_name(cuts, options, words):
     "options",
     [
         {"constraint": TokenConstraint(max_tokens=60, max_examples=4)},
+        {"constraint": TimeConstraint(max_cuts=4)},
         {"max_cuts": 4},
         {"max_cuts": 4, "tokens_fn": lambda example: example.num_tokens},
     ],

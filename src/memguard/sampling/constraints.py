@@ -36,10 +36,12 @@ class ConstraintLimiter:
         self._name = type(constraint).__name__
         self._bins = constraint.max_seq_len_buckets if isinstance(constraint, FixedBucketBatchSizeConstraint) else None
         self.is_timed = self._measures_seconds()
+        #: Otherwise it only counts examples, and so also takes those that its measure_length() would fail on.
+        self.limits_lengths = type(constraint) is not TimeConstraint or constraint.max_duration is not None
 
     @property
     def ceiling(self) -> Ceiling:
-        """What of the constraint can be said in a plan. It is never looser than the truth is."""
+        """What of the constraint can be said in a plan. The constraint itself may be tighter."""
         constraint, ceiling = self._constraint, Ceiling()
         if type(constraint) is TimeConstraint and not getattr(constraint, "concatenate_cuts", False):
             ceiling = ceiling_of(constraint.max_duration, constraint.max_cuts, constraint.quadratic_duration)

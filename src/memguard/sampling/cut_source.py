@@ -63,7 +63,7 @@ class CutSource:
         sample = list(islice(self._read(PassSeed(0, 0), shuffle=True), config.sample_size))
         measurer.calibrate(sample)
         is_in_seconds = config.ceiling.frames < UNLIMITED or config.bucket_edges is not None
-        if self._limiter is None and not measurer.is_timed and is_in_seconds:
+        if config.frames_per_second and not measurer.is_timed and is_in_seconds:
             raise MemGuardError(
                 f"{config.name} was given limits or bins in seconds, and a {type(first_of(sample[0])).__name__} has no "
                 "duration. Give max_cuts=, or constraint=TokenConstraint(max_tokens=...)."

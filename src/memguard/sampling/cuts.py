@@ -103,7 +103,9 @@ class MemoryBucketingSampler(ResumableSampler, CutSampler):  # type: ignore[misc
         is_timed = limiter is None or limiter.is_timed
         frames_per_second = FRAMES_PER_SECOND if is_timed else None
         edges = None if duration_bins is None else edges_of(duration_bins, is_timed=is_timed)
-        measurer = ExampleMeasurer(tokens_fn, limiter.measure_length if limiter else None, is_timed=is_timed)
+        measure_length = limiter.measure_length if limiter and limiter.limits_lengths else None
+        measurer = ExampleMeasurer(tokens_fn, measure_length, is_timed=is_timed)
+        measurer.counts_token_ids = None if limiter and tokens_fn is None else False
         frozen = None
         if plan is not None:
             frozen, measurer.counts_token_ids = read_plan(plan, frames_per_second)

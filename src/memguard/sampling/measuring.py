@@ -63,8 +63,7 @@ class ExampleMeasurer:
             self.is_timed = hasattr(examples[0], "duration")
         if self.counts_token_ids is None:
             is_tokenized = all(count_token_ids(cut) is not None for cut in examples if isinstance(cut, Cut))
-            is_free = self._measure_length is not None and self._tokens_fn is None
-            self.counts_token_ids = is_free and is_tokenized and not any(type(item) is tuple for item in sample)
+            self.counts_token_ids = is_tokenized and not any(type(item) is tuple for item in sample)
 
     def measure(self, item: Any) -> tuple[int, int]:
         if type(item) is not tuple:

@@ -51,7 +51,7 @@ def learned_plan(path: Path, number: int | None, warn: Callable[[str], None]) ->
     lengths = state.lengths if run_id else replace(state.lengths, most_tokens={})
     lengths = replace(lengths, capacity_bytes=run.start.capacity_bytes)
     sizes = sizes_by_length(plan, lengths)
-    is_for_nemo = lengths.buckets.frames_per_second or "measure_total_length" in lengths.constraint
+    is_for_nemo = lengths.buckets.frames_per_second or lengths.constraint
     nemo = nemo_settings(plan, lengths, sizes) if is_for_nemo else None
     return exported_document(plan, lengths.buckets, sizes, run_id, nemo)
 

@@ -11,6 +11,7 @@ from memguard.planning.buckets import Buckets
 from memguard.planning.plan import COST_SCALE, UNLIMITED, Plan
 
 _LONG_TAIL = 1.5
+_UNIT_KEYS = "token_equivalent_duration", "measure_total_length"
 #: JSON has no infinity.
 _NO_RATIO = 1_000_000
 #: NeMo leaves out an example that is in no bucket, so there are buckets for examples this much larger than any seen.
@@ -57,9 +58,9 @@ def nemo_settings(plan: Plan, lengths: Lengths, sizes: list[FixedSize]) -> dict[
     """The keys of a NeMo ``train_ds`` that give it these sizes, in the units in which it measured this run's data."""
     constraint, per_second = lengths.constraint, lengths.buckets.frames_per_second
     settings: dict[str, Any] = {"use_bucketing": True, "batch_duration": None}
-    if "measure_total_length" in constraint:
-        settings["use_multimodal_sampling"] = True
-        settings |= {key: constraint.get(key) for key in ("token_equivalent_duration", "measure_total_length")}
+    if not per_second:
+        settings |= {"use_multimodal_sampling": True, "measure_total_length": True}
+        settings |= {key: constraint[key] for key in _UNIT_KEYS if key in constraint}
     if "max_ratio" in constraint:  # It has an entry for each of the earlier buckets.
         settings["max_tps" if per_second else "max_tpt"] = _NO_RATIO
     bins: list[Any] = [size.length(per_second) for size in sizes]

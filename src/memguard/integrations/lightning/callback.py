@@ -43,8 +43,8 @@ class MemGuard(Callback):
         dump_contents: ``"batch"``, or ``"metadata"`` to keep audio and text off the disk.
         dump_snapshot: Add torch's memory snapshot to each dump. Recording for it slows every step.
         allocator: ``"auto"`` sets up the CUDA allocator against fragmentation, unless you did. ``"keep"`` does not.
-        adopt_sampler: Take over a Lhotse ``DynamicBucketingSampler``: ``"shrink"`` keeps its sizes as a ceiling, and
-            ``"grow"`` fills the budget.
+        adopt_sampler: Take over Lhotse's ``DynamicBucketingSampler`` or ``DynamicCutSampler``: ``"shrink"`` keeps its
+            sizes as a ceiling, and ``"grow"`` fills the budget.
         set_aside: Have the sampler leave out, unloaded, examples that are predicted never to fit.
         resume_data: On resuming, go on from the checkpoint's place in the epoch. That reads the manifest up to it.
         signature_fn: For a batch layout that memguard does not know: from a batch to its ``Signature``.
