@@ -170,15 +170,23 @@ def test_short_epochs_differ_when_the_loader_is_reloaded(tmp_path, resume_data):
     assert len(set(map(frozenset, model.batches))) == 6
 
 
-def test_an_iterator_that_stays_open_on_a_wrapper_stops_the_run(tmp_path):
+@pytest.mark.parametrize("is_older_than_the_run", [False, True])
+def test_an_iterator_that_stays_open_on_a_wrapper_takes_nothing_or_stops_the_run(tmp_path, is_older_than_the_run):
     class PeeksLater(Toy):
         def on_train_batch_end(self, *_):
-            if self.global_step == 1:
-                self.open = iter(self.trainer.train_dataloader)
-            next(self.open)
+            if self.global_step == 1 and not is_older_than_the_run:
+                self.open = iter(data)
+            if self.global_step < 4:
+                next(self.open)
 
-    with pytest.raises(MemGuardError, match="Another iterator over the training DataLoader"):
-        fit(tmp_path, PeeksLater(), wrapped(0))
+    model, data = PeeksLater(), wrapped(0)
+    if is_older_than_the_run:
+        model.open = iter(data)
+        with pytest.raises(MemGuardError, match="Another iterator over the training DataLoader"):
+            fit(tmp_path, model, data)
+    else:
+        fit(tmp_path, model, data)
+        assert times(model) == {1}
 
 
 def test_a_loader_inside_a_dict(tmp_path):

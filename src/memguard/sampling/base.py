@@ -50,7 +50,8 @@ class ResumableSampler:
         if not self.feed.has_length:
             raise TypeError(
                 f"A {self.feed.config.name} has a len() only while a guard with keep_batches=True steers it, over data "
-                "of known size. num_batches(epoch) counts the batches of an epoch at their present sizes."
+                "of known size. num_batches(epoch) counts the batches of an epoch at their present sizes. If "
+                "Lightning or Fabric asked, in order to shard it, pass use_distributed_sampler=False."
             )
         return self.num_batches()
 

@@ -99,6 +99,11 @@ class MemGuard(Callback):
         """The share of this epoch's data that is done, from 0 to 1. None without a steered sampler of known size."""
         return self._guard.epoch_progress
 
+    @property
+    def epoch_seconds_left(self) -> float | None:
+        """An estimate, from ``epoch_progress``."""
+        return self._guard.epoch_seconds_left
+
     def table(self) -> list[SignatureRow]:
         """A row for each training signature seen, up to the 10,000 latest."""
         return self._guard.table()
