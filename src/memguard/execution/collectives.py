@@ -102,6 +102,10 @@ class Collectives:
         finally:
             self._may_send, self._is_in_backward = before, False
 
+    def forbid_more(self) -> None:
+        """For the rest of this attempt. Those that were sent before are still answered."""
+        self._may_send = False
+
     def check_all_were_seen(self) -> None:
         if self.were_unseen:
             raise MemGuardError(f"memguard cannot finish this batch: {UNSEEN}")
@@ -137,7 +141,7 @@ class Collectives:
             return _Completed()
         if not self._may_send:
             self.was_refused = True
-            raise CollectiveRefusedError(f"memguard did not let this rank send {name} by itself.")
+            raise CollectiveRefusedError(f"memguard did not let this rank send {name} by itself, or out of turn.")
         copies = [torch.empty_like(tensor) for tensor in tensors]  # First, since it may run out of memory.
         with self.expecting():
             if (work := send()) is not None:

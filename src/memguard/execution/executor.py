@@ -19,6 +19,7 @@ from memguard.execution.fallbacks import HOLDS_COLLECTIVE, Fallbacks
 from memguard.execution.handler import OOMHandler
 from memguard.execution.job import Job
 from memguard.execution.keeper import BatchKeeper
+from memguard.execution.metric_sync import MetricSync
 from memguard.execution.microbatches import Microbatch, Splitter
 from memguard.execution.peaks import PeakTracker
 from memguard.execution.probe import Probe
@@ -75,6 +76,7 @@ class StepExecutor:
             module, tracker, splitter, sizer, reduction, check if trains else None, offload, sync.collectives,
             splits_first=options.on_oom == "split",
         )  # fmt: skip
+        self._metrics = MetricSync((), sync.collectives)
         self._keeper = None
         if trains and options.keep_batches:
             self._keeper = BatchKeeper(
@@ -88,7 +90,9 @@ class StepExecutor:
 
     def run(self, job: Job, handler: OOMHandler) -> None:
         """Leaves in ``job.results`` what each micro-batch gave."""
-        with self._sync.step(has_backward=job.step.has_backward), job.running():
+        syncs_metrics = not self._trains and self._notices.world_size > 1
+        self._metrics = MetricSync(self.rollback.metrics if syncs_metrics else (), self._collectives)
+        with self._sync.step(has_backward=job.step.has_backward), job.running(), self._metrics.watching(self._module):
             is_too_large, is_spoiled = self._prepare(job), False
             fillers = self._plan(job)
             if job.is_planned:
@@ -164,6 +168,7 @@ class StepExecutor:
             assert job.snapshot is not None
             job.snapshot.restore()
             job.step.zero_grad()
+        self._metrics.begin_whole()
         outcome = self._attempts.whole(job, self._context(job, job.microbatches[0] if job.is_rerun else None))
         if isinstance(outcome, Failure):
             self._tracker.note_copy()
@@ -255,6 +260,7 @@ class StepExecutor:
             self._find_reductions(job, handler)
         while not ((not is_spoiled or self._start_over(job, handler)) and self._run_in_turn(job, handler)):
             is_spoiled = job.step.has_backward
+        self._metrics.check_all_were_sent()
         # Evaluation needs the weights only now, and a step that gives no number is spared the extra runs.
         if not self._trains and any(self._probe.values_of(job, result) for result in job.results):
             self._find_reductions(job, handler)
@@ -271,6 +277,7 @@ class StepExecutor:
             self._keep_edited_parameters(job)
             job.snapshot.rewind()
             microbatch, snapshot = job.microbatches[index], self.rollback.take(is_recovering=True)
+            self._metrics.begin_microbatch(job, index)
             may_send = not is_earlier and (len(job.microbatches) == 1 or not self._trains)
             try:
                 context = self._context(job, microbatch)

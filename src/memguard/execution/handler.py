@@ -213,7 +213,7 @@ class OOMHandler:
             notices.notice("not_exact", headline, "Later ones are only counted.", once_for=(verdict.module, size))
         if is_divided and job.sent:
             headline = f"warning: a {self._facts.stage} step that holds collectives was split."
-            detail = "They were sent once, so what the step syncs between ranks lacks some of that batch's examples."
+            detail = "A torchmetrics sum, such as a WER, is exact. What else it syncs lacks some of the examples."
             notices.notice("split_collectives", headline, detail, once=True)
         if self.failures and job.edited_parameter is not None:
             headline = f"warning: the step edits a parameter ({job.edited_parameter}), as did the attempt that failed."

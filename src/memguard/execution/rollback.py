@@ -44,7 +44,7 @@ class Rollback:
         modules = list(self._module.modules())
         # A module's own table of buffers: the public iterators cost ten times as much, and cannot rebind.
         self._owners = [module for module in modules if module._buffers]
-        self._metrics, self._collections = _torchmetrics(modules, "Metric"), _torchmetrics(modules, "MetricCollection")
+        self.metrics, self._collections = _torchmetrics(modules, "Metric"), _torchmetrics(modules, "MetricCollection")
         self._copies_all = size_of(buffer for _, _, buffer in self._bindings()) <= _SMALL_SHARE * self._capacity_bytes
         parameters = dict(self._module.named_parameters())
         # A shard's norm would take a collective.
@@ -99,7 +99,7 @@ class Rollback:
     def without_metric_sync(self) -> Iterator[None]:
         """Out of training mode a step may sync its metrics, as NeMo's does, and a trial run is this rank's alone."""
         with Patches() as patches:
-            for metric in self._metrics:
+            for metric in self.metrics:
                 patches.set(metric, "distributed_available_fn", lambda: False)
             yield
 
@@ -115,7 +115,7 @@ class Rollback:
             if self._copies_all or buffer.nbytes <= _SMALL_BYTES or self._changes((id(owner), name), buffer)
         ]
         lists = ListSizes(self._module) if not self._trains else None
-        metrics = [(metric, self._metric_state(metric)) for metric in self._metrics]
+        metrics = [(metric, self._metric_state(metric)) for metric in self.metrics]
         is_small = size_of(self._edited.values()) <= max(_SMALL_BYTES, _SMALL_SHARE * self._capacity_bytes)
         edited = self._edited if is_small or is_recovering else {}
         parameters = {
