@@ -101,7 +101,7 @@ class RunLog:
         )
 
     @_within_boundary
-    def sampler(self, name: str, buckets: Buckets, plan: Plan, **details: Any) -> None:
+    def sampler(self, /, name: str, buckets: Buckets, plan: Plan, **details: Any) -> None:
         self.write("sampler", name=name, buckets=stored(buckets), plan=plan.to_dict(), **details)
 
     @_within_boundary

@@ -49,7 +49,7 @@ class CutSource:
     def is_in_memory(self) -> bool:
         return all(isinstance(pipeline.root, list) for pipeline in self.pipelines)
 
-    @property
+    @cached_property
     def is_random(self) -> bool:
         return any(pipeline.is_random for pipeline in self.pipelines)
 

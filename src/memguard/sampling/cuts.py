@@ -24,8 +24,8 @@ from memguard.units import optional_whole_number, whole_number
 _LHOTSE_BUFFER_SIZE = 20_000
 _LEAST_FIRST_BUFFER, _LEAST_SAMPLE = 1000, 100
 
-#: With paired CutSets, a tuple.
-Batch = CutSet | tuple[CutSet, ...]
+#: A CutSet, or with paired CutSets a tuple of them.
+Batch = Any
 
 
 class MemoryBucketingSampler(ResumableSampler, CutSampler):  # type: ignore[misc]

@@ -9,6 +9,7 @@ from typing import Any
 from memguard.batches.signature import Signature
 from memguard.patches import Patches
 from memguard.sampling.feed import Feed
+from memguard.sampling.stream import BatchInfo
 
 
 def is_fused(sampler: object) -> bool:
@@ -31,7 +32,7 @@ def join_each_batch(sampler: Any, patches: Patches) -> None:
 
 def join_draws(feeds: Sequence[Feed[Any]]) -> None:
     """Replace what the feeds drew for the latest batch by one record, which the first feed holds."""
-    parts = []
+    parts: list[BatchInfo] = []
     for index, feed in enumerate(feeds):
         own = []
         while feed.draws and not feed.draws[-1].parts:

@@ -35,14 +35,15 @@ def line_up(frames: Ints, tokens: Ints, edges: Sequence[int], rng: np.random.Gen
     # Bucket, key and index in one integer: sorting values is many times faster than np.lexsort.
     index_bits = len(keys).bit_length()
     key_bits = min(63 - index_bits - len(edges).bit_length(), 52)
-    packed = (keys * (2**key_bits / (keys.max(initial=0) + 1))).astype(np.int64)
+    packed: Ints = (keys * (2**key_bits / (keys.max(initial=0) + 1))).astype(np.int64)
     if has_tokens:
         packed ^= (buckets & 1) * (2**key_bits - 1)
     packed |= buckets << key_bits
     packed <<= index_bits
     packed |= np.arange(len(keys))
     packed.sort()
-    return packed & (2**index_bits - 1)
+    packed &= 2**index_bits - 1
+    return packed
 
 
 #: A slice of the sorted pool, and the lengths that it is padded to: start, end, frames, tokens. A plain tuple, as the

@@ -203,8 +203,9 @@ class TrainingData:
             state, saved_by = (state, "loader") if at_start and self.continues_epoch else (at_start, "run")
         if state is not None and saved_by == "checkpoint" and hasattr(site.loader, "next_iter_state"):
             # torchdata's StatefulDataLoader would skip to its own saved place as well.
-            site.loader.next_iter_state = None
-            patches.set(site.loader, "load_state_dict", Wrapped(site.loader.load_state_dict, lambda *_: None))
+            stateful: Any = site.loader
+            stateful.next_iter_state = None
+            patches.set(site.loader, "load_state_dict", Wrapped(stateful.load_state_dict, lambda *_: None))
         starts_small = self._stage.obstacle() is not None
         channel = SamplerChannel(
             site,

@@ -34,7 +34,7 @@ def passes_batches_on(wrapper: Any) -> bool:
 
 def objects_in(root: Any) -> Iterator[Any]:
     """``root``, and what it holds in attributes and small containers. Each comes once."""
-    seen, level = set(), [root]
+    seen, level = set[int](), [root]
     for _ in range(_MAX_DEPTH + 1):
         fresh = {id(value): value for value in level if id(value) not in seen}
         seen.update(fresh)
