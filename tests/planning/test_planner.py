@@ -65,8 +65,11 @@ def use(history):
 
 @pytest.mark.parametrize(
     ("lengths", "corpus", "most_padding"),
-    [("librispeech", {}, 0.10), ("ami", {}, 0.22), ("ami", {"count": 85_000, "buffer_size": None}, 0.18)],
-    ids=["librispeech", "half of ami in one pool", "ami"],
+    [
+        pytest.param("librispeech", {}, 0.10, id="librispeech"),
+        pytest.param("ami", {}, 0.22, id="half of ami in one pool", marks=pytest.mark.slow),
+        pytest.param("ami", {"count": 85_000, "buffer_size": None}, 0.18, id="ami", marks=pytest.mark.slow),
+    ],
 )
 def test_it_grows_within_a_hundred_steps_packs_well_and_then_rests(lengths, corpus, most_padding):
     history, changes = simulate(lengths=lengths, steps=220, **corpus)
@@ -79,6 +82,7 @@ def test_it_grows_within_a_hundred_steps_packs_well_and_then_rests(lengths, corp
     assert 1 - sum(sum(draw.tokens) for draw in draws) / padded < most_padding
 
 
+@pytest.mark.slow
 def test_when_the_samplers_lengths_are_only_a_guide():
     history, changes = simulate("rnnt", noise=0.03, steps=400)
     assert all(step.fits for step in history)
@@ -110,6 +114,7 @@ def test_when_steps_come_to_need_far_less_it_grows_by_doubling_again():
     assert 80 <= planner.plan.batch_size(1000, 60) <= 100
 
 
+@pytest.mark.slow
 def test_it_backs_off_while_the_allocator_retries_and_comes_back():
     history, changes = simulate(retries=lambda step, used: step < 220 and used > 0.95, steps=620)
     assert 0.88 < use(history[190:220]) < 0.95
@@ -118,7 +123,7 @@ def test_it_backs_off_while_the_allocator_retries_and_comes_back():
     assert sum(step > 110 for step, _ in changes) < 10
 
 
-@pytest.mark.parametrize("ranks", [64, 1024])
+@pytest.mark.parametrize("ranks", [64, pytest.param(1024, marks=pytest.mark.slow)])
 def test_many_ranks_reach_one_plan_that_the_smallest_can_hold(ranks):
     steps = measured_steps("rnnt")
     real, lengths = model_of(steps), draw_lengths("librispeech", 2000)

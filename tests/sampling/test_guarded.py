@@ -30,7 +30,7 @@ def shares(folder, start=0):
     return [step["batch_peak_bytes"] / step["capacity_bytes"] for step in events(folder, "step")[start:]]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.slow), 2])
 def test_only_the_buckets_that_do_not_fit_shrink(tmp_path, workers):
     model = Toy()
     data = cut_loader(lazy_cuts(SIZES, tmp_path), workers=workers, max_duration=24, buffer_size=500)
@@ -71,11 +71,11 @@ def test_a_bucket_that_the_model_cannot_explain_shrinks_alone(tmp_path):
 
 def test_batches_that_all_fit_are_the_samplers_own(tmp_path):
     model, reference = Toy(), Toy()
-    fit(tmp_path, model, index_loader(max_frames=1500, buffer_size=300), max_epochs=2)
-    trainer(tmp_path, max_epochs=2).fit(reference, index_loader(max_frames=1500, buffer_size=300))
+    fit(tmp_path, model, index_loader(SIZES[:300], max_frames=1500, buffer_size=100), max_epochs=2)
+    trainer(tmp_path, max_epochs=2).fit(reference, index_loader(SIZES[:300], max_frames=1500, buffer_size=100))
     assert model.batches == reference.batches
     assert all(map(torch.equal, model.parameters(), reference.parameters()))
-    epoch = next(count for count in range(len(model.batches)) if sum(map(len, model.batches[:count])) == 1200)
+    epoch = next(count for count in range(len(model.batches)) if sum(map(len, model.batches[:count])) == 300)
     assert not set(map(frozenset, model.batches[:epoch])) & set(map(frozenset, model.batches[epoch:]))
 
 
@@ -93,7 +93,9 @@ class Heavy(Toy):
         pass
 
 
-@pytest.mark.parametrize(("model_class", "limit"), [(Toy, "16MiB"), (Heavy, "24MiB")])
+@pytest.mark.parametrize(
+    ("model_class", "limit"), [pytest.param(Toy, "16MiB", marks=pytest.mark.slow), (Heavy, "24MiB")]
+)
 def test_it_grows_to_the_budget_with_no_oom_and_stays(tmp_path, model_class, limit):
     guard = fit(tmp_path, model_class(), index_loader(lengths(4000), workers=2), limit=limit, max_steps=150)
     assert (guard.stats.ooms, guard.stats.splits) == (0, 0)
@@ -106,6 +108,7 @@ def test_it_grows_to_the_budget_with_no_oom_and_stays(tmp_path, model_class, lim
     assert sum(plan["step"] > 100 for plan in plans) <= 1
 
 
+@pytest.mark.slow
 def test_the_plan_follows_layers_that_are_unfrozen_and_frozen_again(tmp_path):
     class Thawing(Toy):
         def on_train_batch_start(self, batch, batch_idx):
@@ -157,6 +160,7 @@ def test_no_data_is_an_error_and_not_an_endless_loop(tmp_path):
         fit(tmp_path, Toy(), cut_loader(make_cuts([])), max_steps=30)
 
 
+@pytest.mark.slow
 def test_lengths_that_predict_loosely_are_pointed_out(tmp_path, capsys):
     sizes = lengths(3000)
     fit(tmp_path, Toy(), loader(sizes, batch_sampler=MemoryBatchSampler([f for f, _ in sizes])), "3MiB", max_steps=155)
@@ -192,7 +196,10 @@ def wrapped_loader(folder, workers, context=None, **options):
     return DataLoader(IterableDatasetWrapper(FromCuts(SIZES), sampler), batch_size=None, num_workers=workers, **extra)
 
 
-@pytest.mark.parametrize(("workers", "context"), [(0, None), (2, None), (2, "fork"), (1, "spawn")])
+@pytest.mark.parametrize(
+    ("workers", "context"),
+    [(2, "fork"), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(0, None), (2, None), (1, "spawn")])],
+)
 def test_inside_workers(tmp_path, workers, context):
     model, data = Toy(), wrapped_loader(tmp_path, workers, context)
     collate_fn = data.collate_fn
@@ -242,6 +249,7 @@ def test_adopting_fixed_bucket_sizes(tmp_path):
     assert [max(s["shape"]["batch_size"] for s in steps if s["bucket"] == bucket) for bucket in (0, 1)] == [30, 5]
 
 
+@pytest.mark.slow
 def test_a_data_module_that_reloads_keeps_what_was_learned(tmp_path):
     class Data(pl.LightningDataModule):
         def train_dataloader(self):

@@ -71,11 +71,15 @@ def test_the_state_is_versioned_plain_data(tmp_path):
 
 
 def test_with_sizes_that_hold_the_batches_are_the_same(tmp_path):
+    def data():
+        return index_loader(SIZES[:300], max_frames=800, buffer_size=100)
+
     whole = Toy()
-    fit(tmp_path, whole, index_loader(max_frames=800, buffer_size=300), LIMIT, max_epochs=2)
-    first = interrupted(tmp_path, index_loader(max_frames=800, buffer_size=300), step=150, max_epochs=2)
-    second, _ = resumed(tmp_path, index_loader(max_frames=800, buffer_size=300), max_epochs=2)
-    assert first.batches[:150] + second.batches == whole.batches
+    fit(tmp_path, whole, data(), LIMIT, max_epochs=2)
+    first = interrupted(tmp_path, data(), step=45, max_epochs=2)
+    second, _ = resumed(tmp_path, data(), max_epochs=2)
+    assert sum(map(len, first.batches[:45])) > 300, "the kill comes in the second epoch"
+    assert first.batches[:45] + second.batches == whole.batches
     assert all(map(torch.equal, second.parameters(), whole.parameters()))
 
 
@@ -101,7 +105,14 @@ def test_a_checkpoint_at_an_epochs_last_step(tmp_path):
     assert not set(map(frozenset, first.batches[:30])) & set(map(frozenset, second.batches))
 
 
-@pytest.mark.parametrize(("limit", "fraction"), [("4MiB", 0.85), (LIMIT, 0.5), ("12MiB", 0.85)])
+@pytest.mark.parametrize(
+    ("limit", "fraction"),
+    [
+        pytest.param("4MiB", 0.85, marks=pytest.mark.slow),
+        pytest.param(LIMIT, 0.5, marks=pytest.mark.slow),
+        ("12MiB", 0.85),
+    ],
+)
 def test_another_card_or_fraction_plans_anew_before_the_first_batch(tmp_path, capsys, limit, fraction):
     first = interrupted(tmp_path, index_loader())
     second, guard = resumed(tmp_path, index_loader(), limit, {"memory_fraction": fraction})

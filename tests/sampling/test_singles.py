@@ -37,8 +37,12 @@ def run(folder, model, sizes=VARIED, workers=0, steps=100, **options):
 
 @pytest.mark.parametrize(
     ("step_mib", "sizes", "workers"),
-    [(14, ALIKE, 0), (22, ALIKE, 0), (22, VARIED, 0), (22, VARIED, 2)],
-    ids=["half the GPU", "one length", "varied", "workers"],
+    [
+        pytest.param(14, ALIKE, 0, id="half the GPU", marks=pytest.mark.slow),
+        pytest.param(22, ALIKE, 0, id="one length", marks=pytest.mark.slow),
+        pytest.param(22, VARIED, 0, id="varied", marks=pytest.mark.slow),
+        pytest.param(22, VARIED, 2, id="workers"),
+    ],
 )
 def test_memory_that_any_batch_needs_does_not_hold_batches_at_one(tmp_path, step_mib, sizes, workers):
     stats, steps = run(tmp_path, Burdened(step_mib), sizes, workers)
@@ -49,8 +53,8 @@ def test_memory_that_any_batch_needs_does_not_hold_batches_at_one(tmp_path, step
     assert statistics.median(step["shape"]["batch_size"] for step in steps[80:]) > 5
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize(("example_mib", "ooms"), [(14, 0), (22, 1)])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("example_mib", "ooms"), [pytest.param(14, 0, marks=pytest.mark.slow), (22, 1)])
 def test_a_pair_that_is_too_large_is_given_up_for_good(tmp_path, example_mib, ooms, workers):
     model = Burdened(example_mib=example_mib)
     stats, steps = run(tmp_path, model, workers=workers, steps=300)
@@ -122,6 +126,7 @@ def train_on_a_rank(rank, folder, burden):
     return [len(batch) for batch in model.batches], guard.stats
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grows", [True, False])
 def test_ranks_try_a_pair_together(tmp_path, grows):
     for outcome in run_ranks(train_on_a_rank, tmp_path, {"step_mib" if grows else "example_mib": 22}):
