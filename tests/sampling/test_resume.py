@@ -13,7 +13,7 @@ from memguard import MemGuard, MemoryBucketingSampler
 from memguard.errors import FileFormatError
 from tests.sampling.data import FromCuts, lazy_cuts
 from tests.sampling.test_guarded import LIMIT, SIZES, cut_loader, index_loader, shares, wrapped_loader
-from tests.toy import Toy, fit, pl, trainer
+from tests.toy import ROOMY, Toy, fit, pl, trainer
 
 needs_exact_restarts = pytest.mark.skipif(pl.__version__.startswith("2.4."), reason="2.4 restarts an epoch too many")
 
@@ -75,9 +75,9 @@ def test_with_sizes_that_hold_the_batches_are_the_same(tmp_path):
         return index_loader(SIZES[:300], max_frames=800, buffer_size=100)
 
     whole = Toy()
-    fit(tmp_path, whole, data(), LIMIT, max_epochs=2)
-    first = interrupted(tmp_path, data(), step=45, max_epochs=2)
-    second, _ = resumed(tmp_path, data(), max_epochs=2)
+    fit(tmp_path, whole, data(), ROOMY, max_epochs=2)
+    first = interrupted(tmp_path, data(), step=45, limit=ROOMY, max_epochs=2)
+    second, _ = resumed(tmp_path, data(), ROOMY, max_epochs=2)
     assert sum(map(len, first.batches[:45])) > 300, "the kill comes in the second epoch"
     assert first.batches[:45] + second.batches == whole.batches
     assert all(map(torch.equal, second.parameters(), whole.parameters()))

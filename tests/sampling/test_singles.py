@@ -54,11 +54,11 @@ def test_memory_that_any_batch_needs_does_not_hold_batches_at_one(tmp_path, step
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("example_mib", "ooms"), [pytest.param(14, 0, marks=pytest.mark.slow), (22, 1)])
+@pytest.mark.parametrize(("example_mib", "ooms"), [pytest.param(14, 0, marks=pytest.mark.slow), (22, 2)])
 def test_a_pair_that_is_too_large_is_given_up_for_good(tmp_path, example_mib, ooms, workers):
     model = Burdened(example_mib=example_mib)
-    stats, steps = run(tmp_path, model, workers=workers, steps=300)
-    assert stats.ooms == ooms
+    _, steps = run(tmp_path, model, workers=workers, steps=300)
+    assert [step["ooms"] for step in steps if step["ooms"]] == [ooms] * (ooms > 0)  # Whole, and then offloaded.
     assert max(step["shape"]["batch_size"] for step in steps[:40]) == 2
     assert {step["shape"]["batch_size"] for step in steps[40:]} == {1}
     assert model.times_trained.sum() == sum(map(len, model.batches))
@@ -131,5 +131,5 @@ def train_on_a_rank(rank, folder, burden):
 def test_ranks_try_a_pair_together(tmp_path, grows):
     for outcome in run_ranks(train_on_a_rank, tmp_path, {"step_mib" if grows else "example_mib": 22}):
         sizes, stats = outcome.value
-        assert (stats.ooms, stats.skipped_examples) == (0 if grows else 1, 0)
+        assert (stats.ooms, stats.skipped_examples) == (0 if grows else 2, 0)
         assert statistics.median(sizes[80:]) > 5 if grows else set(sizes[40:]) == {1}

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torchmetrics import SumMetric
 
 from memguard import MemGuard, MemoryBatchSampler
-from tests.toy import ROOMY, Toy, Utterances, fit, lengths, loader, pl, too_many, trainer
+from tests.toy import ROOMY, Toy, Utterances, events, fit, lengths, loader, pl, too_many, trainer
 
 SIZES = lengths(32)
 ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -135,13 +135,11 @@ def test_several_training_loaders_of_one_batch_size_are_split_together(tmp_path)
     torch.testing.assert_close(train(TwoSources(spike=too_many(3, "forward")), ROOMY), train(TwoSources(), None))
 
 
-def test_several_training_loaders_of_different_sizes_train_but_cannot_be_split(tmp_path, capsys):
+def test_several_training_loaders_of_different_sizes_keep_them_and_are_read(tmp_path, capsys):
     sources = {"read": sampled(max_batch_size=8), "spoken": loader(SIZES, 5)}
-    guard = fit(tmp_path, TwoSources(), sources, max_steps=3)
-    output = capsys.readouterr().out
-    assert guard.stats.steps == 3
-    assert "samplers keep their sizes" in output
-    assert "such a batch can only be offloaded, not split" in output
+    fit(tmp_path, TwoSources(), sources, max_steps=3)
+    assert "samplers keep their sizes" in capsys.readouterr().out
+    assert [step["signature"] is not None for step in events(tmp_path, "step")] == [True] * 3
 
 
 def test_on_a_device_that_it_cannot_measure_it_says_so_once_and_patches_no_loop(tmp_path, capsys):
