@@ -154,6 +154,7 @@ class Bench:
 
     def largest_that_survive(self) -> tuple[int, int]:
         """The fixed size and the cap on padded frames that fit the longest audio, and the longest transcript."""
+        gc.collect()  # The last case's model.
         extremes = [tuple(self.lengths[self.lengths[:, column].argmax()].tolist()) for column in (0, 1)]
         with closing(self.setting.open_meter(tune_allocator=True)) as meter:
             trial = Trial(self.workload, meter)

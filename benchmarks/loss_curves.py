@@ -62,7 +62,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("plot", help="the PNG file to write")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to check the benchmark itself")
     args = parser.parse_args(argv)
-    limits, steps, batch_size = (("64MiB", "2MiB"), 4, 8) if args.tiny else (("32GiB", "10GiB"), 80, 48)
+    limits, steps, batch_size = (("64MiB", "2MiB"), 4, 8) if args.tiny else (("32GiB", "10GiB"), 60, 48)
     runs = {limit: train(limit, steps, batch_size, is_tiny=args.tiny) for limit in limits}
     figure = Figure(figsize=(6.4, 3.2), layout="constrained")
     axes = figure.subplots()

@@ -190,3 +190,13 @@ def test_units():
     assert signature_of(lookalikes.nemo_tuple(utterances([(16_000, 3), (8000, 2)]))).unit == "samples"
     assert signature_of(lookalikes.nemo_prompted(utterances(SIZES))).unit == "samples"
     assert signature_of(lookalikes.fairseq_translation(utterances(SIZES))).unit == "tokens"
+
+
+@pytest.mark.parametrize("pads_left", [False, True])
+def test_large_features_are_trimmed_by_the_padding_of_some_rows(pads_left):
+    lengths = torch.arange(64) * 12 + 144
+    places = torch.arange(900).flip(0) if pads_left else torch.arange(900)
+    features = (torch.rand(64, 900, 80) + 1) * (places < lengths[:, None])[..., None]
+    parts = split_batch({"features": features, "feature_lens": lengths}, 2)
+    assert [part["features"].shape[1] for part in parts] == [900, 516]
+    assert sum(part["features"].count_nonzero() for part in parts) == features.count_nonzero()

@@ -60,6 +60,20 @@ def test_an_inexact_split_says_how_far_off_it_is_and_where(tmp_path, capsys, gua
     assert error / 5 < float(said[1]) / 100 < error * 5
 
 
+@pytest.mark.parametrize("is_rounding", [True, False])
+def test_a_small_error_passes_only_if_rounding_does_as_much(tmp_path, is_rounding):
+    class Sensitive(Deep):
+        def training_step(self, batch, batch_idx):
+            # A GPU's kernels round differently for each shape, and a long lattice magnifies that.
+            size = len(batch["ids"])
+            rounded = batch["features"].double() * (1 + 1e-6 * size)
+            change = 0.01 * (rounded * 1e7).sin().float() if is_rounding else 0.002 * size * batch["features"]
+            return super().training_step({**batch, "features": batch["features"] + change}, batch_idx)
+
+    stats = compare(tmp_path, Sensitive)[2]
+    assert (stats.splits, stats.offloads) == (is_rounding, not is_rounding)
+
+
 def test_a_wrong_loss_reduction_is_not_believed(tmp_path):
     reference, model, stats = compare(tmp_path, lambda: Deep("ctc"), guard={"loss_reduction": "sum"})
     assert (stats.splits, stats.offloads) == (0, 1)

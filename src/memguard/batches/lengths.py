@@ -17,6 +17,7 @@ from memguard.errors import UnknownLayoutError
 Ints = NDArray[np.int64]
 
 _USUAL_PADDING = (0, 1, -1, -100)
+_MOST_COMPARED, _COMPARED_ROWS = 2**22, 6
 # A tensor may be this much longer than its lengths say, for a BOS and an EOS.
 _MAX_SHIFT = 2
 
@@ -133,6 +134,10 @@ def _check_padding(rows: Tensor, starts: Ints, ends: Ints) -> tuple[PaddingEvide
     pad = probes[0]
     if not (probes == pad).all():
         return PaddingEvidence.NONE, False
+    if rows.ndim > 2 and rows.numel() > _MOST_COMPARED:
+        # Every row has been probed, so some of them will do. A pass over all takes as long as a small step.
+        some = padded[np.argsort((ends - starts)[padded])][:: -(-len(padded) // _COMPARED_ROWS)]
+        rows, starts, ends, padded = rows[some.tolist()], starts[some], ends[some], np.arange(len(some))
     positions = np.arange(rows.shape[1])
     outside = (positions < starts[:, None]) | (positions >= ends[:, None])
     is_pad = _equals(rows, pad)

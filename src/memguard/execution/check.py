@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from torch import nn
+from torch import Tensor, nn
 
+from memguard.batches.tensors import map_tensors
 from memguard.diagnostics.notices import is_from_signal_handler
 from memguard.diagnostics.oom import is_oom
 from memguard.execution.collectives import Collectives
@@ -18,6 +19,9 @@ from memguard.execution.trials import Sketch, Trials, batch_norm_in
 from memguard.memory.meter import Meter
 
 TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.15
+# Rounding alone moves the gradient of a long CTC or transducer lattice past the tolerance. An error up to this passes
+# if changing the input's last digits does about as much.
+_MOST_NOISE = 0.02
 _SAMPLE_SIZES = (5, 3, 2)
 # In batches. A loss may change at any step, but a check takes about as long as four small steps, and waits for the
 # device. That matters where every batch is split.
@@ -188,7 +192,16 @@ class GradientCheck:
         error, module = errors[kind]
         is_clear = not any(_differ(weightings[kind], weightings[rival], 0.25) for rival in rivals)
         has_passed = error <= TOLERANCE or (is_rounded and error <= _ROUNDED_TOLERANCE and is_clear)
+        is_near = not has_passed and not is_rounded and error < _MOST_NOISE
+        if self._on_any_rank(is_near):
+            nudged = replace(together, build=lambda: map_tensors(together.build(), _nudged))
+            again = self._trials.sketches(job, [nudged], keeps_autocast=keeps_autocast)
+            has_passed |= is_near and error <= 4 * _worst_module(whole, again, [1.0], floor)[0]
         return Verdict(has_passed, None, kind, error, module or "the model's own parameters", is_rounded, rivals)
+
+
+def _nudged(tensor: Tensor) -> Tensor:
+    return tensor * (1 - 2**-18) if tensor.is_floating_point() else tensor
 
 
 def _not_run(problem: str) -> Verdict:

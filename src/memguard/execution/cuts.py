@@ -13,7 +13,7 @@ Rows = NDArray[np.intp]
 Estimate = Callable[[Floats, Floats, Floats], Floats]
 
 # Neighbours that together take less than this share of the limit, and of the batch, are never parted.
-_FINEST_SHARE, _FINEST_SHARE_OF_BATCH = 1 / 32, 1 / 64
+_FINEST_SHARE = 1 / 32
 _MOST_BLOCKS = 128  # In one micro-batch.
 _PENALTY = 1e4  # For passing a limit, as a multiple of the time. It is finite, since one example may pass it.
 
@@ -71,7 +71,7 @@ class Cutter:
 
     def _block_starts(self, frames: Floats, tokens: Floats) -> Rows:
         shares = self.share(np.ones_like(frames), frames, tokens)
-        shares /= min(_FINEST_SHARE, _FINEST_SHARE_OF_BATCH * shares.sum())
+        shares /= _FINEST_SHARE * min(shares.sum(), 1)
         is_start = np.diff(np.cumsum(shares).astype(np.int64), prepend=-1) > 0
         is_start[1:] |= shares[:-1] >= 1
         return np.flatnonzero(is_start)

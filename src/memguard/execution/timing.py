@@ -1,7 +1,7 @@
 """Predicting how long a micro-batch's forward and backward take."""
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import nnls
@@ -17,8 +17,8 @@ _KEPT_PER_SIZE = 48
 # The host launches kernels while the device runs them, so the slower of the two counts most. Each is slower in some
 # layers, which a norm of this order allows for.
 _ORDER = 3
-_DEVICE_BOUND = 1.2  # Times the launch time, from where a micro-batch shows what the device takes.
 _FEWEST_TIMED, _FEWEST_FOR_SLOPES = 4, 12
+_ROUNDS = 8
 # Untimed, launching is taken to last as long as the device takes to fill this share of the budget, up to this size.
 _LAUNCH_SHARE, _MOST_LAUNCH_BYTES = 0.3, 8 * GIB
 
@@ -26,9 +26,8 @@ _LAUNCH_SHARE, _MOST_LAUNCH_BYTES = 0.3, 8 * GIB
 @dataclass(frozen=True)
 class TimeFit:
     launch_seconds: float
-    #: The device's seconds for each of the memory model's terms, and for any micro-batch.
+    #: The device's seconds for each of the memory model's terms.
     slopes: tuple[float, ...]
-    constant_seconds: float = 0.0
 
     @classmethod
     def by_memory(cls, memory: Fit, budget_bytes: float) -> "TimeFit":
@@ -36,9 +35,7 @@ class TimeFit:
         return cls(min(_LAUNCH_SHARE * budget_bytes, _MOST_LAUNCH_BYTES), memory.slopes)
 
     def seconds(self, sizes: Floats, frames: Floats, tokens: Floats) -> Floats:
-        device = self.constant_seconds + sizes * example_cost(self.slopes, frames, tokens)
-        total: Floats = (self.launch_seconds**_ORDER + device**_ORDER) ** (1 / _ORDER)
-        return total
+        return _combined(self.launch_seconds, sizes * example_cost(self.slopes, frames, tokens))
 
 
 class TimeModel:
@@ -69,30 +66,35 @@ class TimeModel:
 
 
 def _fit(rows: Floats, memory: Fit) -> TimeFit:
+    """The norm is a weighted sum of its two parts, so each round is a linear fit under the last round's weights."""
     sizes, seconds = terms(*rows[:, :3].T), rows[:, 3]
     size_bytes = np.maximum(sizes @ memory.slopes, 1.0)
-    smallest = np.argsort(size_bytes)[: max(len(rows) // 8, _FEWEST_TIMED)]
-    launch_seconds = float(np.quantile(seconds[smallest], 0.4))
-    is_slow = (seconds > _DEVICE_BOUND * launch_seconds) & (size_bytes > np.median(size_bytes[smallest]))
-    if not is_slow.any():  # All that is known is that the device was not the limit.
-        return TimeFit(launch_seconds, tuple(np.multiply(memory.slopes, launch_seconds / 2 / size_bytes.max())))
-    sizes, seconds, size_bytes = sizes[is_slow], seconds[is_slow], size_bytes[is_slow]
-    device = (seconds**_ORDER - launch_seconds**_ORDER) ** (1 / _ORDER)
-    largest = size_bytes >= np.median(size_bytes)
-    like_memory = np.multiply(memory.slopes, np.median(device[largest] / size_bytes[largest]))
-    fit = TimeFit(launch_seconds, tuple(like_memory))
-    if len(device) < _FEWEST_FOR_SLOPES:
-        return fit
-
-    columns = np.column_stack([np.ones(len(device)), sizes])
+    # Time follows memory, unless there is enough evidence for a term of its own.
+    columns = np.column_stack([size_bytes, sizes * (len(rows) >= _FEWEST_FOR_SLOPES)])
     scale = np.maximum(columns.max(axis=0), 1.0)
-    columns, expected = columns / scale, np.append(0.0, like_memory) * scale
-    weights = (device / seconds) ** (_ORDER - 1) / seconds  # So that errors count as shares of the whole time.
-    prior, solution = 0.05 * np.median(weights), expected
-    for _ in range(3):  # Reweighted, since a new shape or a pause of the host makes some far slower.
-        errors = np.abs(columns @ solution - device) * weights
-        trust = weights / np.sqrt(1 + (errors / (2 * np.median(errors) + 0.01)) ** 2)
-        matrix = np.vstack([columns * trust[:, None], prior * np.eye(len(expected))])
-        solution, _ = nnls(matrix, np.append(device * trust, prior * expected), maxiter=200)
-    constant_seconds, *slopes = (solution / scale).tolist()
-    return replace(fit, slopes=tuple(slopes), constant_seconds=constant_seconds)
+    columns, order = columns / scale, np.argsort(size_bytes)
+    launch, slopes = np.median(seconds[order[: len(order) // 4 + 1]]), np.zeros(len(scale))
+    slopes[0] = seconds[order[-1]]
+    prior = np.eye(1 + len(scale))[2:] * 0.1 / launch
+    for _ in range(_ROUNDS):
+        device = columns @ slopes
+        predicted = np.maximum(_combined(launch, device), 1e-9)
+        # A new shape, or a pause of the host, makes some far slower.
+        errors = np.abs(np.log(seconds / predicted))
+        weights = 1 / (predicted * np.hypot(1, errors / (2 * np.median(errors) + 0.01)))
+        parts = np.column_stack(
+            [(launch / predicted) ** (_ORDER - 1), columns * (device / predicted)[:, None] ** (_ORDER - 1)]
+        )
+        matrix, wanted = (
+            np.vstack([parts * weights[:, None], prior]),
+            np.append(seconds * weights, np.zeros(len(prior))),
+        )
+        solution, _ = nnls(matrix, wanted, maxiter=200)
+        launch, slopes = (launch + solution[0]) / 2, (slopes + solution[1:]) / 2
+    by_memory, *own = slopes / scale
+    return TimeFit(float(launch), tuple(np.multiply(memory.slopes, by_memory) + own))
+
+
+def _combined(launch_seconds: float, device_seconds: Floats) -> Floats:
+    total: Floats = (launch_seconds**_ORDER + device_seconds**_ORDER) ** (1 / _ORDER)
+    return total
