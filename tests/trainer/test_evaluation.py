@@ -103,3 +103,16 @@ def test_a_combined_loader_whose_batches_differ_in_size(tmp_path):
     assert validate(model, guard) == pytest.approx(validate(reference), rel=1e-5)
     assert sorted(model.seen) == sorted(reference.seen)
     assert guard.stats.splits == 2
+
+
+def test_vectors_of_counts_are_added_up(tmp_path):
+    class Counting(Evaluated):
+        def predict_step(self, batch, batch_idx):
+            self.token_losses(batch)
+            return {"bleu_denom": (batch["token_lens"][:, None] - torch.arange(4)).sum(0).float()}
+
+    expected = trainer(tmp_path).predict(Counting(), loader(SIZES[:8]))
+    model = Counting(spike=too_many(4, "forward"))
+    torch.testing.assert_close(
+        trainer(tmp_path, MemGuard(memory_limit=ROOMY)).predict(model, loader(SIZES[:8])), expected
+    )

@@ -20,6 +20,7 @@ from memguard.memory.meter import Meter
 _LARGE_SHARE = 0.002  # Of the GPU.
 _DEEPEST = 4
 _COUNT_NAME = re.compile("correct|err|count|total", re.IGNORECASE)
+_SUMMED_NAME = re.compile(r"(\b|_)(correct|errors|counts?|total|num|denom)(\b|_)", re.IGNORECASE)
 
 
 def park(result: Result, meter: Meter, capacity_bytes: int) -> Result:
@@ -63,6 +64,8 @@ class Merger:
             return None
         if all(map(_is_scalar, values)):
             return self._scalar(values, path)
+        if _SUMMED_NAME.search(str(path[-1:])) and _are_alike_tensors(values):  # Such as BLEU's n-grams.
+            return self._back_on_device(sum(values))
         parts = list(map(_fields, values))
         is_container = isinstance(first, Mapping) or kind(first) not in (Kind.LEAF, Kind.TENSOR)
         if is_container and len(set(map(type, values))) == 1 and all(part.keys() == parts[0].keys() for part in parts):
@@ -162,6 +165,10 @@ def scalars_in(outputs: Any, path: tuple[object, ...] = ()) -> dict[str, Any]:
         for key, child in _fields(outputs).items()
         for name, value in scalars_in(child, (*path, key)).items()
     }
+
+
+def _are_alike_tensors(values: list[Any]) -> bool:
+    return all(isinstance(value, Tensor) and value.shape == values[0].shape for value in values)
 
 
 def _is_scalar(value: Any) -> bool:
