@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from memguard.batches.tensors import tensors_in
 from memguard.errors import MemGuardError
@@ -40,6 +40,11 @@ class _Completed:
         return True
 
     is_completed = wait
+
+
+def syncs_lengths(module: nn.Module) -> bool:
+    """NeMo's encoders say that they send a collective in every forward. Of other models, only a step shows that."""
+    return any(vars(child).get("sync_max_audio_length") is True for child in module.modules())
 
 
 class Collectives:

@@ -11,6 +11,7 @@ from typing import Any
 from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind
+from memguard.execution.collectives import syncs_lengths
 from memguard.execution.skips import SkipCounter
 from memguard.execution.stage import Stage, Step
 from memguard.loop import Loop
@@ -206,7 +207,7 @@ class TrainingData:
             stateful: Any = site.loader
             stateful.next_iter_state = None
             patches.set(site.loader, "load_state_dict", Wrapped(stateful.load_state_dict, lambda *_: None))
-        starts_small = self._stage.obstacle() is not None
+        starts_small = self._stage.obstacle() is not None or (loop.world_size > 1 and syncs_lengths(loop.module))
         channel = SamplerChannel(
             site,
             loop,
