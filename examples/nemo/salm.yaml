@@ -52,7 +52,7 @@ data:
     batch_tokens: 512 # NeMo needs a value. Under "grow" it is not used.
     num_buckets: 10
     shuffle: true
-    shard_seed: 0 # Ranks that share one manifest need the same seed.
+    shard_seed: randomized # Each worker on each rank reads the whole manifest, in an order of its own.
     num_workers: 2
 
   validation_ds:

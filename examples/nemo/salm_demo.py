@@ -37,8 +37,8 @@ model:
                n_heads: 2, subsampling: dw_striding, subsampling_factor: 8, subsampling_conv_channels: 8,
                conv_norm_type: layer_norm, pos_emb_max_len: 200 }
 data:
-  train_ds: { num_workers: 0, num_buckets: 3, shuffle: false, bucket_buffer_size: 100, shuffle_buffer_size: 0,
-              num_cuts_for_bins_estimate: 100, concurrent_bucketing: false }
+  train_ds: { num_workers: 0, num_buckets: 3, shuffle: false, shard_seed: 0, bucket_buffer_size: 100,
+              shuffle_buffer_size: 0, num_cuts_for_bins_estimate: 100, concurrent_bucketing: false }
 """
 
 

@@ -143,7 +143,7 @@ class _ConversationReader:
         return {key: value for key, value in self._batch.items() if self._goes_with_audio(key, value)}
 
     def _goes_with_audio(self, key: str, value: Any) -> bool:
-        if key in _BY_CONVERSATION or not (isinstance(value, list | tuple) or getattr(value, "ndim", 0)):
+        if key in _BY_CONVERSATION or not (isinstance(value, list | tuple) or getattr(value, "shape", None)):
             return False
         if name_of((key,)).words & _ABOUT_AUDIO:
             return True
