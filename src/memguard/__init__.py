@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from memguard.integrations.lightning.callback import MemGuard as MemGuard
     from memguard.integrations.transformers.trainer import guard_trainer as guard_trainer
     from memguard.memory.model import MemoryModel as MemoryModel
-    from memguard.plain import StepResult as StepResult
+    from memguard.plain.steps import StepResult as StepResult
     from memguard.sampling.cuts import MemoryBucketingSampler as MemoryBucketingSampler
     from memguard.sampling.indices import MemoryBatchSampler as MemoryBatchSampler
 
@@ -40,7 +40,7 @@ _HOMES = {
     "MemoryBucketingSampler": "sampling.cuts",
     "MemoryModel": "memory.model",
     "Signature": "batches.signature",
-    "StepResult": "plain",
+    "StepResult": "plain.steps",
     "UnknownLayoutError": "errors",
     "guard_trainer": "integrations.transformers.trainer",
     "is_oom": "diagnostics.oom",

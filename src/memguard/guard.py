@@ -22,7 +22,8 @@ from memguard.log import say
 from memguard.loop import Loop
 from memguard.memory.choose import open_meter
 from memguard.options import checked_options
-from memguard.plain import EvaluationStep, LossStep, PlainLoop, StepResult
+from memguard.plain.loop import PlainLoop
+from memguard.plain.steps import InferenceStep, LossStep, StepResult
 from memguard.run import Run
 from memguard.steering.channel import Arrival
 
@@ -92,7 +93,7 @@ class Guard:
     def evaluate(self, batch: Any, fn: Callable[[Any], Any]) -> Any:
         """``fn(batch)`` without gradients. If that does not fit, the merged outputs of its micro-batches."""
         with torch.no_grad():
-            return self.infer(batch, EvaluationStep(fn)).outputs
+            return self.infer(batch, InferenceStep(fn)).outputs
 
     def train(self, batch: Any, adapter: StepAdapter) -> Result:
         """``backward``, for a step of any form in a loop that steps its optimizers itself."""

@@ -142,7 +142,7 @@ def test_gradients_that_are_never_cleared_are_kept(tmp_path):
 
 
 def test_a_long_accumulation_is_not_run_again_from_its_start(tmp_path, monkeypatch):
-    monkeypatch.setattr("memguard.plain._MOST_RERUN_BATCHES", 4)
+    monkeypatch.setattr("memguard.plain.loop._MOST_RERUN_BATCHES", 4)
     seen, spike = [], crowded("backward", [20])
     assert_as_unguarded(tmp_path, lambda ids: seen.append(ids[0]) or spike(ids), every=6)
     assert (seen.count(0), seen.count(12)) == (1, 2)

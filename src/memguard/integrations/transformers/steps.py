@@ -14,7 +14,7 @@ from memguard.integrations.transformers.loop import TransformersLoop
 from memguard.patches import Patches
 
 
-class TrainingStep(StepAdapter):
+class TrainerStep(StepAdapter):
     """``step(batch)`` runs whole, and its call of ``accelerator.backward`` goes to the executor.
 
     Every micro-batch gets the whole accumulation's ``num_items_in_batch``. A loss that divides by it is then a sum

@@ -12,7 +12,7 @@ from memguard.batches.roles import IGNORED_LABEL
 from memguard.errors import MemGuardError
 from memguard.guard import Guard
 from memguard.integrations.transformers.loop import TransformersLoop
-from memguard.integrations.transformers.steps import PredictionStep, TrainingStep
+from memguard.integrations.transformers.steps import PredictionStep, TrainerStep
 from memguard.log import say
 from memguard.patches import Patches, Wrapped
 from memguard.sampling.base import ResumableSampler
@@ -123,7 +123,7 @@ class TrainerHooks:
         return original(*args)
 
     def _training_step(self, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        step = TrainingStep(self._loop, lambda batch: original(model, batch, *args, **kwargs), self._may_rerun)
+        step = TrainerStep(self._loop, lambda batch: original(model, batch, *args, **kwargs), self._may_rerun)
         result = self._guard.train(inputs, step)
         return result.loss if result.outputs is None else result.outputs
 

@@ -12,7 +12,8 @@ from memguard.batches.tensors import map_tensors
 from memguard.errors import MemGuardError
 from memguard.formats.incident import Incident
 from memguard.memory.choose import default_device
-from memguard.plain import EvaluationStep, LossStep, PlainLoop
+from memguard.plain.loop import PlainLoop
+from memguard.plain.steps import InferenceStep, LossStep
 
 _AUTOCASTS = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 
@@ -76,7 +77,7 @@ class PlainBench(Bench):
         except TypeError as error:
             raise ReplayError(f"the factory's {error}") from None
         self._trains, self._dtype = incident.stage == "train", _AUTOCASTS.get(precision)
-        self._step = LossStep(compute_loss, None) if self._trains else EvaluationStep(compute_loss)
+        self._step = LossStep(compute_loss, None) if self._trains else InferenceStep(compute_loss)
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:

@@ -16,7 +16,7 @@ from memguard.memory.choose import open_meter
 from memguard.memory.meter import Meter
 from memguard.tools.replay.bench import Bench, ReplayError
 from memguard.tools.replay.subsets import Rows, SubsetSearch
-from memguard.tools.replay.trials import Outcome, Trials
+from memguard.tools.replay.trials import Outcome, Replayer
 from memguard.units import format_bytes
 
 
@@ -44,16 +44,16 @@ def replay_dump(dump: Dump, bench: Bench, *, limit_bytes: int | None, accumulate
     incident, device, batch = dump.incident, bench.device, dump.batch
     with closing(_meter(device, limit_bytes, incident.memory.capacity_bytes)) as meter:
         replay = Replay(meter.name, meter.gpu(meter.read().reserved_bytes).capacity_bytes, incident.examples)
-        trials = Trials(bench, meter, incident, accumulates=accumulates)
+        replayer = Replayer(bench, meter, incident, accumulates=accumulates)
 
         def work() -> None:
-            replay.whole = trials.prepare()
+            replay.whole = replayer.prepare()
             if replay.whole.fits:
-                replay.whole = trials.run(copy_batch(batch))
+                replay.whole = replayer.run(copy_batch(batch))
             if replay.whole.phase in ("setup", "optimizer"):
                 replay.notes.append("The model and its optimizer do not fit, whatever the batch.")
             elif not replay.whole.fits:
-                _search(dump, trials, replay)
+                _search(dump, replayer, replay)
             if incident.stage == "train" and not bench.optimizers:
                 replay.notes.append(
                     "The factory gave no optimizer, so none was stepped. Its state counts among what else the run held."
@@ -62,9 +62,9 @@ def replay_dump(dump: Dump, bench: Bench, *, limit_bytes: int | None, accumulate
         try:
             bench.run(batch, work)
         except Exception as error:
-            replay.whole = trials.failure_of(error)
+            replay.whole = replayer.failure_of(error)
             replay.notes.append("It ran out of memory before the step, so no subset was tried.")
-    replay.footprint, replay.ballast_bytes = trials.footprint, trials.ballast_bytes
+    replay.footprint, replay.ballast_bytes = replayer.footprint, replayer.ballast_bytes
     replay.notes += _differences(dump, replay, is_limit_given=limit_bytes is not None)
     return replay
 
@@ -80,7 +80,7 @@ def _meter(device: torch.device, limit_bytes: int | None, dumped_bytes: int) -> 
     return meter
 
 
-def _search(dump: Dump, trials: Trials, replay: Replay) -> None:
+def _search(dump: Dump, replayer: Replayer, replay: Replay) -> None:
     try:
         examples = tuple(examples_of(dump.batch))
     except UnknownLayoutError:
@@ -93,7 +93,7 @@ def _search(dump: Dump, trials: Trials, replay: Replay) -> None:
     replay.examples = replay.examples if len(examples) == len(replay.examples) else examples
 
     def fits(rows: Rows) -> bool:
-        replay.subsets[rows] = trials.run(take(dump.batch, rows))
+        replay.subsets[rows] = replayer.run(take(dump.batch, rows))
         return replay.subsets[rows].fits
 
     order = list(dict.fromkeys([*suspects, *costliest_first(replay.examples, dump.incident.slopes)]))

@@ -27,7 +27,7 @@ class Outcome:
     error: str | None = None
 
 
-class Trials:
+class Replayer:
     def __init__(self, bench: Bench, meter: Meter, incident: Incident, *, accumulates: bool) -> None:
         self.footprint = Footprint()
         #: Memory that stands for all that the run held and the replay does not, such as DDP's buckets.

@@ -1,12 +1,8 @@
 """A loop that the user writes. It tells the guard nothing, so its facts are found out by watching."""
 
 import gc
-import math
-import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,27 +12,19 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from memguard.batches.tensors import shapes_in, tensors_in
 from memguard.errors import MemGuardError
 from memguard.execution.adapter import Result, StepAdapter
 from memguard.execution.outputs import emptied
 from memguard.execution.updates import has_hooks, innermost
 from memguard.loop import Loop
+from memguard.plain.fetched import FetchedBatches
+from memguard.plain.gradients import Gradients
 from memguard.run import Run
 from memguard.steering.channel import Arrival
 from memguard.steering.loaders import has_sampler
 
-_HELD_BATCHES = 16
 #: Past this many batches of one accumulation, a copy of the gradients is kept instead of the batches.
 _MOST_RERUN_BATCHES = 64
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """What ``Guard.backward`` returns: the whole batch's loss, detached, and what else ``compute_loss`` returned."""
-
-    loss: Tensor
-    outputs: Any = None
 
 
 class PlainLoop(Loop):
@@ -258,150 +246,6 @@ class PlainLoop(Loop):
         for optimizer in self.optimizers:
             if not has_hooks(optimizer):
                 run.patches.wrap(optimizer, "step", partial(_step_without_hooks, run, optimizer))
-
-
-class Gradients:
-    """What has become of the gradients since the guard's last backward."""
-
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        #: Each gradient that the backward left, and its count of in-place edits.
-        self._marks: list[tuple[weakref.ref[Tensor], int]] | None = None
-        self._were_reduced = False
-
-    def note(self) -> None:
-        # The count has no public reader.
-        self._marks = [(weakref.ref(gradient), gradient._version) for gradient in self._present().values()]
-        ddp = self._loop.ddp
-        self._were_reduced = ddp is not None and ddp.require_backward_grad_sync and ddp.process_group.size() > 1
-
-    def forget(self) -> None:
-        self._marks = None
-
-    def were_discarded(self) -> bool:
-        """Cleared without an optimizer's step."""
-        return self._marks is not None and not self._are_untouched() and self._largest() == 0
-
-    def have_overflowed(self) -> bool:
-        return self._marks is not None and not math.isfinite(self._largest())
-
-    def are_reproducible(self) -> bool:
-        """Whether running the accumulation's batches again on this rank would give the gradients that there are."""
-        return self._marks is not None and not self._were_reduced and self._are_untouched()
-
-    def copies(self) -> dict[Tensor, Tensor]:
-        """What to go back to if the next backward fails half-way."""
-        return {} if self._largest() == 0 else {p: gradient.clone() for p, gradient in self._present().items()}
-
-    def fill_if_missing(self) -> None:
-        """A GradScaler refuses to step an optimizer that has no gradient at all."""
-        if not self._present():
-            for parameter in self._parameters():
-                parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-
-    def _parameters(self) -> list[Tensor]:
-        optimized = [
-            p for optimizer in self._loop.optimizers for group in optimizer.param_groups for p in group["params"]
-        ]
-        return optimized or list(self._loop.model.parameters())
-
-    def _present(self) -> dict[Tensor, Tensor]:
-        return {p: gradient for p in self._parameters() if (gradient := p.grad) is not None}
-
-    def _are_untouched(self) -> bool:
-        gradients = self._present().values()
-        return len(gradients) == len(self._marks or ()) and all(
-            reference() is gradient and version == gradient._version
-            for (reference, version), gradient in zip(self._marks or (), gradients, strict=True)
-        )
-
-    def _largest(self) -> float:
-        """It waits for the device, but only after ``zero_grad(set_to_none=False)`` or an edit of the gradients."""
-        gradients = [g.coalesce().values() if g.is_sparse else g for g in self._present().values()]
-        return float(torch.nn.utils.get_total_norm([g for g in gradients if g.numel()], norm_type=math.inf))
-
-
-class FetchedBatches:
-    """The batches that the loop has fetched and not yet trained. It may prefetch some, and pass over others."""
-
-    def __init__(self) -> None:
-        self._waiting: deque[tuple[Arrival, list[tuple[int, ...]]]] = deque()
-        #: The batch taken last, which the loop may train a second time.
-        self._last: Any = None
-        self._prefetches = self._has_taken = False
-
-    @property
-    def may_yet_be_trained(self) -> bool:
-        """Whether those that wait were prefetched, rather than passed over."""
-        return bool(self._waiting) and (self._prefetches or not self._has_taken)
-
-    def add(self, arrival: Arrival) -> None:
-        self._last = None
-        self._waiting.append((arrival, shapes_in(arrival.batch)))
-        if len(self._waiting) > _HELD_BATCHES:
-            old, shapes = self._waiting[-1 - _HELD_BATCHES]
-            self._waiting[-1 - _HELD_BATCHES] = replace(old, batch=None), shapes
-
-    def take(self, batch: Any) -> tuple[list[Arrival], Arrival]:
-        """Those that were passed over, and the one that ``batch`` is or was made from.
-
-        In doubt it is the oldest, so that a checkpoint never counts a batch that was not trained.
-        """
-        if not self._waiting or batch is self._last:
-            return [], Arrival()
-        index = next(self._matches(batch), 0) if len(self._waiting) > 1 else 0
-        *passed_over, taken = (self._waiting.popleft()[0] for _ in range(index + 1))
-        self._last = batch if self._waiting else None
-        self._has_taken, self._prefetches = True, self._prefetches or bool(self._waiting)
-        return passed_over, taken
-
-    def drain(self) -> list[Arrival]:
-        self._last = None
-        return [self._waiting.popleft()[0] for _ in range(len(self._waiting))]
-
-    def _matches(self, batch: Any) -> Iterator[int]:
-        """The places of those that ``batch`` may come from, by ever weaker signs."""
-        arrivals, shapes, tensors = [a for a, _ in self._waiting], shapes_in(batch), set(map(id, tensors_in(batch)))
-        yield from (i for i, arrival in enumerate(arrivals) if arrival.batch is batch)
-        yield from (i for i, arrival in enumerate(arrivals) if tensors & set(map(id, tensors_in(arrival.batch))))
-        if shapes:
-            yield from (i for i, (_, known) in enumerate(self._waiting) if set(shapes) <= set(known))
-            yield from (i for i, a in enumerate(arrivals) if a.info and shapes[0][:1] == (len(a.info.ids),))
-
-
-class LossStep(StepAdapter):
-    def __init__(self, compute_loss: Callable[[Any], Any], backward: Callable[[Tensor], Any] | None) -> None:
-        self._compute_loss, self._backward = compute_loss, backward
-
-    def forward(self, batch: Any) -> Result:
-        # Inside an autocast around the call, a trial run would leave casts of the weights that have no gradient.
-        torch.clear_autocast_cache()
-        returned = self._compute_loss(batch)
-        loss, outputs = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
-        if loss is not None and not (isinstance(loss, Tensor) and loss.numel() == 1):
-            what = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-            raise TypeError(f"compute_loss returned {what}. It must return a scalar tensor, or (loss, outputs).")
-        return Result(outputs, loss)
-
-    def backward(self, loss: Tensor) -> None:
-        (self._backward or Tensor.backward)(loss)
-
-    def trial_backward(self, loss: Tensor) -> None:
-        self.backward(loss)  # Fabric refuses any other.
-
-
-class EvaluationStep(StepAdapter):
-    has_backward = False
-
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._function = function
-
-    def forward(self, batch: Any) -> Result:
-        outputs = self._function(batch)
-        first = outputs[0] if isinstance(outputs, tuple) and outputs else outputs
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else first
-        is_loss = isinstance(loss, Tensor) and loss.ndim == 0 and loss.is_floating_point()
-        return Result(outputs, loss if is_loss else None)
 
 
 def _step_without_hooks(run: Run, optimizer: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
