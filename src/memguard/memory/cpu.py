@@ -151,6 +151,8 @@ class _CountOutputs(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if result is None and func.__name__.startswith("_foreach_"):  # Under a mode it would not count its edits.
+            torch.autograd.graph.increment_version(args[0])
         # On a GPU a collective fails before it has sent anything, and this one is already sent.
         is_new, enforce = _allocates(func), not is_collective(func)
         for output in result if isinstance(result, tuple | list) else (result,):
