@@ -117,7 +117,7 @@ class Run:
         result, job, executor = self.training.execute(step, adapter), step.job, self.training.executor
         if job is not None and executor is not None:
             if may_accumulate:
-                executor.accumulate(job)
+                executor.accumulate(job, result and result.loss)
             else:
                 job.batch = None
         return result

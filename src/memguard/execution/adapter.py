@@ -38,6 +38,8 @@ class StepAdapter(ABC):
     """One batch's step in parts that can be run more than once."""
 
     has_backward = True
+    #: ``run`` has the user's code after its backward, which may clip or scale the gradients.
+    goes_on_after_backward = False
     #: ``zero_grad`` left gradients of earlier batches, which the guard cannot compute again.
     has_kept_gradients = False
 

@@ -30,7 +30,7 @@ Context = AbstractContextManager[object]
 
 
 class EditsGradientsError(Exception):
-    """Between a micro-batch's forward and its backward, the gradients changed."""
+    """The step of a micro-batch changed the gradients, other than by its backward."""
 
 
 class Attempts:
@@ -122,7 +122,7 @@ class Attempts:
         signature = self._splitter.signature(batch) if microbatch.rows else None
         size_bytes = size_of(tensors_in(batch))
         parameters = parameters if len(job.microbatches) > 1 else []
-        marks = _gradient_marks(parameters)
+        marks, marks_after = _gradient_marks(parameters), []
         losses: list[Tensor | None] = []
 
         def backward(loss: Tensor | None) -> None:
@@ -134,10 +134,13 @@ class Attempts:
                 self._reducing_backward(job, loss * weight, losses)
             else:
                 self._backward(job, loss * weight, may_send=job.is_on_plan or not self._sync.is_reducing)
+            marks_after.extend(_gradient_marks(parameters) if job.step.goes_on_after_backward else ())
 
         try:
             sent = job.sent if microbatch.sent is None else microbatch.sent
             result = self._run_step(job, batch, backward, sent, may_send=may_send or microbatch.sent is not None)
+            if marks_after and marks_after != _gradient_marks(parameters):
+                raise EditsGradientsError
         except Exception:
             if losses:
                 self._sync.note_failure(losses[-1])

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from memguard.batches.tensors import tensors_in
@@ -84,6 +85,8 @@ class StepExecutor:
                 is_repeatable=options.is_repeatable, sees_collectives=obstacle is None,
             )  # fmt: skip
         self._has_met_graph = self._edits_gradients = False
+        #: An earlier batch of an accumulation gave another loss when it was run again.
+        self.has_rerun_differently = False
         #: The earlier batches whose gradients are being accumulated, and a copy of the gradients from before those.
         self._accumulated: list[Job] = []
         self._base_gradients: dict[Tensor, Tensor] | None = {}
@@ -118,8 +121,9 @@ class StepExecutor:
         """Forget the batches so far. ``base_gradients`` are copies of any that stay, or None if those are unknown."""
         self._accumulated, self._base_gradients = [], base_gradients
 
-    def accumulate(self, job: Job) -> None:
+    def accumulate(self, job: Job, loss: Tensor | None) -> None:
         """Keep ``job``, whose gradients the next batch may add to."""
+        job.first_run = len(job.microbatches) or 1, None if loss is None else loss.detach()
         if self._standing_obstacle is None:
             self._accumulated.append(job)
 
@@ -351,6 +355,7 @@ class StepExecutor:
             with earlier.snapshot.revisited(), earlier.running():
                 if not self._run_in_turn(earlier, handler, is_earlier=True):
                     return False
+            self.has_rerun_differently |= _has_another_loss(earlier)
             earlier.results = []
         return True
 
@@ -374,3 +379,12 @@ class StepExecutor:
                 replace(result, weight=weights[i], value_weights={name: each[i] for name, each in others.items()})
                 for i, result in enumerate(job.results)
             ]
+
+
+def _has_another_loss(job: Job) -> bool:
+    """Than in its first run. Other micro-batches than then draw other noise, so those are not compared."""
+    count, first = job.first_run
+    if first is None or count != len(job.results):
+        return False
+    again = sum(float(each.loss) * each.weight for each in job.results if each.loss is not None and each.weight)
+    return abs(again - float(first)) > max(1e-3, 2 * count * torch.finfo(first.dtype).eps) * abs(again)

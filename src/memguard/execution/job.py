@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from torch import Tensor
+
 from memguard.batches.signature import Signature
 from memguard.batches.transfers import Transfers
 from memguard.execution.adapter import Result, StepAdapter
@@ -51,6 +53,8 @@ class Job:
     must_restart: bool = False
     #: One for each micro-batch that has run.
     results: list[Result] = field(default_factory=list)
+    #: Once it has run: how many micro-batches it took, and its loss.
+    first_run: tuple[int, Tensor | None] = (0, None)
     #: A parameter whose edit by a failed attempt could not be taken back.
     edited_parameter: str | None = None
     #: Some gradients had gone to other ranks before an example was skipped, and so include it.
