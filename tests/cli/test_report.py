@@ -12,6 +12,7 @@ from memguard.formats.runlog import is_logged
 from memguard.tools.report.charts import envelope, spread
 from memguard.units import MIB
 from tests.cli.evidence import CULPRIT, Named, dump_outlier, imported_by, run, run_json
+from tests.deep import Deep, train
 from tests.toy import Toy, Utterances, events, fit, lengths, loader, too_many, trainer
 
 CHARTS = {"memory", "signature", "predicted", "sizes", "time"}
@@ -68,6 +69,41 @@ def test_a_sampled_run_has_every_part_and_the_guards_totals(sampled):
     padded = sum(step["shape"]["batch_size"] * step["shape"]["frames"] for step in steps)
     padding = 1 - sum(step["real_frames"] for step in steps) / padded
     assert summary["training"]["buckets"][0]["frame_padding"] == pytest.approx(padding)
+
+
+def test_a_run_in_which_every_batch_is_split(tmp_path):
+    data = loader(lengths(96, frames=(40, 60)), 16)
+    stats = fit(tmp_path, Toy(), data, limit="1MiB", guard={"keep_batches": True}).stats
+    summary, page = report(tmp_path)
+    assert summary["splits"] == stats.steps
+    assert summary["microbatches"] == stats.microbatches > 2 * stats.steps
+    assert page.ids >= {"memory", "signature", "sizes", "time", "microbatches"}
+    (bucket,) = summary["training"]["buckets"]
+    assert bucket["microbatches"] == np.median([step["pieces"] for step in events(tmp_path, "step")])
+    assert min(bucket["step_seconds"], bucket["examples_per_second"]) > 0
+
+
+@pytest.mark.parametrize("has_ended", [True, False])
+def test_offloads(tmp_path, has_ended):
+    stats = train(tmp_path, Deep("contrastive"), "2MiB", data=loader([(30, 4)] * 4 + [(400, 9)] * 2, 2))
+    most = max(step["offloaded_bytes"] for step in events(tmp_path, "step"))
+    if not has_ended:
+        path = tmp_path / "memguard/run-rank0.jsonl"
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))
+    summary, page = report(tmp_path)
+    assert (summary["offloads"], summary["peak_offloaded_bytes"]) == (stats.offloads, most)
+    assert "offloaded" in page.ids
+    assert f"{stats.offloads} offloaded" in run("report", tmp_path).output
+
+
+def test_a_log_from_before_offloading(log, tmp_path):
+    new = ("offloaded_bytes", "offloads", "microbatches", "run_id")
+    write_log(tmp_path, [{key: value for key, value in event.items() if key not in new} for event in log])
+    summary, page = report(tmp_path)
+    assert (summary["offloads"], summary["peak_offloaded_bytes"]) == (0, 0)
+    assert summary["microbatches"] == sum(event.get("pieces", 0) for event in log) > 0
+    assert page.ids >= CHARTS
+    assert "offloaded" not in page.ids
 
 
 def test_ids_stay_text_in_a_run_without_a_sampler(tmp_path):

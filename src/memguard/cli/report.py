@@ -60,6 +60,7 @@ def _print(summary: dict[str, Any], page: Path) -> None:
         counted(summary["steps"], "step"),
         counted(summary["ooms"], "OOM"),
         f"{counted(summary['splits'], 'batch', 'batches')} split",
+        *([f"{summary['offloads']:,} offloaded"] if summary["offloads"] else []),
         f"{counted(summary['skipped_examples'], 'example')} skipped",
     )
     console = Console(soft_wrap=True)

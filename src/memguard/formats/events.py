@@ -82,6 +82,9 @@ class Totals:
     splits: int = 0
     skipped_examples: int = 0
     allocator_retries: int = 0
+    offloads: int = 0
+    #: Those that the split training batches ran as.
+    microbatches: int = 0
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import nan
 from pathlib import Path
 from typing import Any
@@ -22,12 +22,13 @@ from memguard.units import counted
 #: A row for each logged step, with the columns below. What a step lacks is NaN.
 Steps = NDArray[np.void]
 Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
 _ALWAYS = (
     *("count", "step", "time", "resting_bytes", "batch_peak_bytes", "optimizer_peak_bytes", "peak_reserved_bytes"),
     *("outside_bytes", "other_process_bytes", "capacity_bytes", "target_bytes", "retries", "ooms", "pieces"),
 )
-_SOMETIMES = ("predicted_bytes", "bucket", "real_frames", "real_tokens", "seconds", "is_new_shape")
+_SOMETIMES = ("predicted_bytes", "bucket", "real_frames", "real_tokens", "seconds", "is_new_shape", "offloaded_bytes")
 _SIZES = ("batch_size", "frames", "tokens")
 _COLUMNS = np.dtype([(name, float) for name in (*_ALWAYS, *_SOMETIMES, *_SIZES, *(f"drawn_{s}" for s in _SIZES))])
 _NO_SIZES = dict.fromkeys(_SIZES)
@@ -66,7 +67,9 @@ class RankLog:
         if end is not None:
             earlier = self.earlier if first and self.earlier and self.earlier.steps <= first else EndEvent()
             before, after = stored(earlier), stored(end)
-            return read_record(Totals, {key: after[key] - before[key] for key in stored(Totals())})
+            totals = read_record(Totals, {key: after[key] - before[key] for key in stored(Totals())})
+            # Release 0.1 did not count micro-batches.
+            return replace(totals, microbatches=totals.microbatches or int(steps["pieces"].sum()))
         failed = set(steps["count"][steps["ooms"] > 0].tolist())
         return Totals(
             steps=int(steps["count"][-1]) - first + 1 if len(steps) else 0,
@@ -75,6 +78,8 @@ class RankLog:
             splits=int(np.count_nonzero(steps["pieces"])),
             skipped_examples=sum(len(skip.examples) for skip in self.events["skip"]),
             allocator_retries=int(steps["retries"].sum()),
+            offloads=int(np.count_nonzero(is_offloaded(steps))),
+            microbatches=int(steps["pieces"].sum()),
         )
 
     def add(self, event: Event) -> None:
@@ -221,9 +226,25 @@ def peak_share(steps: Steps) -> float | None:
     return float(np.max(used_bytes(steps) / np.maximum(steps["capacity_bytes"], 1))) if len(steps) else None
 
 
+def is_offloaded(steps: Steps) -> Mask:
+    mask: Mask = steps["offloaded_bytes"] > 0
+    return mask
+
+
+def is_split(steps: Steps) -> Mask:
+    mask: Mask = steps["pieces"] > 0
+    return mask
+
+
+def ran_whole(steps: Steps) -> Mask:
+    """At the first attempt, and all on the device. Only such a step's peak is what its batch needs."""
+    mask: Mask = ~is_split(steps) & ~is_offloaded(steps) & (steps["ooms"] == 0)
+    return mask
+
+
 def timed(steps: Steps) -> Steps:
-    """The steps that ran whole and were timed. The first also loads kernels, so it is left out."""
-    chosen: Steps = steps[(steps["seconds"] > 0) & (steps["pieces"] == 0) & (steps["count"] > 0)]
+    """The timed steps without a failed attempt. The first also loads kernels, so it is left out."""
+    chosen: Steps = steps[(steps["seconds"] > 0) & (steps["ooms"] == 0) & (steps["count"] > 0)]
     return chosen
 
 
@@ -266,7 +287,7 @@ class TrainingHistory:
         if rank.end is not None:
             return list(rank.end.pace)
         pace = Pace()
-        for step in timed(rank.steps):
+        for step in timed(rank.steps[ran_whole(rank.steps)]):
             step_bytes = step["batch_peak_bytes"] - step["resting_bytes"]
             pace.add(step["seconds"], step_bytes, is_new_shape=step["is_new_shape"] == 1, retried=step["retries"] > 0)
         return [f"Of those logged, {line}" for line in pace.summary()]

@@ -13,10 +13,21 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, StrMethodFormatter
 
 from memguard.log import plain
-from memguard.tools.history import Floats, Steps, TrainingHistory, foreign_bytes, peak_bytes, timed, used_bytes
+from memguard.tools.history import (
+    Floats,
+    Steps,
+    TrainingHistory,
+    foreign_bytes,
+    is_offloaded,
+    is_split,
+    peak_bytes,
+    ran_whole,
+    timed,
+    used_bytes,
+)
 from memguard.units import GIB, KIB, MIB
 
-_BLUE, _RED, _AMBER, _GREEN = "#2563eb", "#dc2626", "#d97706", "#059669"
+_BLUE, _RED, _AMBER, _GREEN, _VIOLET = "#2563eb", "#dc2626", "#d97706", "#059669", "#9333ea"
 _PALE, _GREY, _INK = "#bfd3fa", "#8b95a5", "#1f2937"
 _WIDE, _HALF = (11.0, 3.7), (5.35, 3.4)
 #: These bound the marks in a chart, however many steps it shows.
@@ -45,6 +56,7 @@ _STYLE: dict[str, Any] = {
 def draw_charts(training: TrainingHistory) -> dict[str, str]:
     """By name. A chart with nothing to show is left out."""
     charts = {"memory": _memory, "signature": _signature, "predicted": _predicted, "sizes": _sizes, "time": _time}
+    charts |= {"microbatches": _microbatches, "offloaded": _offloaded}
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
         drawn = {name: _svg(draw, training, _WIDE if name == "memory" else _HALF) for name, draw in charts.items()}
@@ -96,8 +108,8 @@ def _memory(axes: Axes, training: TrainingHistory) -> None:
 
 
 def _signature(axes: Axes, training: TrainingHistory) -> None:
-    steps, (scale, unit) = _whole(training.steps), _scale(training)
-    if _dots(axes, _work(steps), peak_bytes(steps) / scale, _BLUE, "ran whole"):
+    steps, (scale, unit) = training.steps, _scale(training)
+    if _dots_by_way(axes, steps, _work(steps), peak_bytes(steps) / scale):
         _dots(axes, *_failures(training), _RED, "OOM", marker="X", size=7)
         axes.axhline(steps["target_bytes"][-1] / scale, color=_GREEN, linewidth=1.4, linestyle="--", label="budget")
     axes.set_ylabel(f"peak allocated, {unit}")
@@ -105,7 +117,7 @@ def _signature(axes: Axes, training: TrainingHistory) -> None:
 
 
 def _predicted(axes: Axes, training: TrainingHistory) -> None:
-    steps, (scale, unit) = _whole(training.steps), _scale(training)
+    steps, (scale, unit) = training.steps[ran_whole(training.steps)], _scale(training)
     predicted, measured = steps["predicted_bytes"] / scale, steps["batch_peak_bytes"] / scale
     if _dots(axes, predicted, measured, _BLUE, "a step"):
         axes.axline((0, 0), slope=1, color=_INK, linewidth=0.8, label="exact")
@@ -114,10 +126,23 @@ def _predicted(axes: Axes, training: TrainingHistory) -> None:
 
 def _sizes(axes: Axes, training: TrainingHistory) -> None:
     steps = training.steps
-    is_split = steps["pieces"] > 0
-    _dots(axes, steps["step"][~is_split], steps["batch_size"][~is_split], _BLUE, "ran whole")
-    _dots(axes, steps["step"][is_split], steps["batch_size"][is_split], _RED, "ran in micro-batches")
+    _dots_by_way(axes, steps, steps["step"], steps["batch_size"])
     axes.set(xlabel="step", ylabel="examples")
+    _count_steps(axes)
+
+
+def _microbatches(axes: Axes, training: TrainingHistory) -> None:
+    if is_split(steps := training.steps).any():
+        _dots_by_way(axes, steps, steps["step"], np.maximum(steps["pieces"], 1))
+    axes.set(xlabel="step", ylabel="micro-batches")
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    _count_steps(axes)
+
+
+def _offloaded(axes: Axes, training: TrainingHistory) -> None:
+    steps, (scale, unit) = training.steps[is_offloaded(training.steps)], _scale(training)
+    _dots_by_way(axes, steps, steps["step"], steps["offloaded_bytes"] / scale)
+    axes.set(xlabel="step", ylabel=f"on the host, {unit}")
     _count_steps(axes)
 
 
@@ -149,6 +174,17 @@ def _dots(axes: Axes, x: Floats, y: Floats, color: str, label: str, marker: str 
     return len(x) > 0
 
 
+def _dots_by_way(axes: Axes, steps: Steps, x: Floats, y: Floats) -> bool:
+    """Coloured by how each batch ran."""
+    split, offloaded = is_split(steps), is_offloaded(steps)
+    ways = [
+        (~split & ~offloaded, _BLUE, "ran whole"),
+        (split & ~offloaded, _AMBER, "split"),
+        (offloaded, _VIOLET, "offloaded"),
+    ]
+    return sum(_dots(axes, x[chosen], y[chosen], color, label) for chosen, color, label in ways) > 0
+
+
 def _marks(axes: Axes, steps: list[int], height: float, **style: Any) -> None:
     if steps:
         x, y = envelope(np.array(steps, dtype=float), np.full(len(steps), height))
@@ -162,11 +198,6 @@ def _count_steps(axes: Axes) -> None:
 def _label_work(axes: Axes, training: TrainingHistory) -> None:
     axes.set(xlabel=f"batch size x {plain(training.unit).plain}", xlim=(0, None))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-
-
-def _whole(steps: Steps) -> Steps:
-    chosen: Steps = steps[(steps["pieces"] == 0) & (steps["ooms"] == 0)]
-    return chosen
 
 
 def _work(steps: Steps) -> Floats:

@@ -8,7 +8,17 @@ import numpy as np
 
 from memguard.formats.events import Totals
 from memguard.formats.records import stored
-from memguard.tools.history import Floats, LoggedRun, RankLog, Steps, TrainingHistory, peak_bytes, peak_share, timed
+from memguard.tools.history import (
+    Floats,
+    LoggedRun,
+    RankLog,
+    Steps,
+    TrainingHistory,
+    peak_bytes,
+    peak_share,
+    ran_whole,
+    timed,
+)
 
 Row = dict[str, Any]
 
@@ -25,6 +35,7 @@ def summarise(runs: list[LoggedRun], training: TrainingHistory | None) -> Row:
         "status": runs[-1].status,
         **totals,
         "peak_share": max(shares, default=None),
+        "peak_offloaded_bytes": max(_most_offloaded(rank.steps) for run in runs for rank in run.ranks),
         "causes": dict(Counter(oom["cause"] for oom in ooms for _ in oom["ranks"]).most_common()),
         "runs": [_run(run) for run in runs],
         "training": training and _training(training),
@@ -57,7 +68,7 @@ def _run(run: LoggedRun) -> Row:
 
 
 def _training(training: TrainingHistory) -> Row:
-    steps = training.steps[(training.steps["pieces"] == 0) & (training.steps["batch_peak_bytes"] > 0)]
+    steps = training.steps[ran_whole(training.steps) & (training.steps["batch_peak_bytes"] > 0)]
     misses = steps["predicted_bytes"] / steps["batch_peak_bytes"] - 1
     changes = training.runs[-1].ranks[0].events["plan"]
     planned = dict(enumerate(changes[-1].after)) if changes else {}
@@ -84,7 +95,9 @@ def _bucket(training: TrainingHistory, steps: Steps) -> Row:
         "batch_size": _median(
             np.where(np.isnan(latest["batch_size"]), latest["drawn_batch_size"], latest["batch_size"])
         ),
+        "microbatches": _median(np.maximum(latest["pieces"], 1)),
         "peak_allocated_bytes": int(peak_bytes(latest).max()),
+        "peak_offloaded_bytes": _most_offloaded(latest),
         "peak_share": peak_share(latest),
         "frame_padding": _padding(steps, "frames"),
         "token_padding": _padding(steps, "tokens"),
@@ -135,7 +148,12 @@ def _plan_change(rank: RankLog, change: Any) -> Iterable[Row]:
     return [{"step": change.step, "reason": change.reason, "resized": len(moved), "largest": largest}]
 
 
+def _most_offloaded(steps: Steps) -> int:
+    return int(np.nan_to_num(steps["offloaded_bytes"]).max(initial=0))
+
+
 def _padding(steps: Steps, axis: str) -> float | None:
+    """As the sampler drew the batches. Micro-batches are trimmed, so they have less."""
     filled = _ratio(np.nansum(steps[f"real_{axis}"]), np.nansum(steps["drawn_batch_size"] * steps[f"drawn_{axis}"]))
     return None if filled is None else 1 - filled
 
