@@ -87,7 +87,8 @@ class Guard:
         Calls accumulate until the gradients are cleared. To recover from an OOM, the guard may call this or an earlier
         ``compute_loss`` of the accumulation again, with its batch or a part of it.
         """
-        result = self.train(batch, LossStep(compute_loss, self._plain.backward))
+        loop = self._plain
+        result = self.train(batch, LossStep(compute_loss, loop.backward, lambda loss: loop.check_loss(self.run, loss)))
         return StepResult(torch.zeros(()) if result.loss is None else result.loss.detach(), result.outputs)
 
     def evaluate(self, batch: Any, fn: Callable[[Any], Any]) -> Any:

@@ -208,6 +208,24 @@ def test_a_model_that_a_split_would_change_is_offloaded_and_gives_the_same_bits(
     assert torch.equal(result, expected)
 
 
+def test_a_step_that_edits_the_gradients_after_its_backward_is_not_split(tmp_path):
+    class Clipping(Trainer):
+        def training_step(self, model, *args):
+            loss = super().training_step(model, *args)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            return loss
+
+    def model():
+        return llama(num_hidden_layers=4, intermediate_size=256)
+
+    options = {"cls": Clipping, "data": rows(8, (40, 48)), "gradient_accumulation_steps": 2}
+    reference, _ = trained_without_guard(tmp_path, model(), **options)
+    guard = guard_trainer(trainer := make(tmp_path, model(), **options), memory_limit="3MiB")
+    trainer.train()
+    assert (guard.stats.offloads > 0, guard.stats.splits) == (True, 0)
+    assert torch.equal(weights(trainer), weights(reference))
+
+
 @pytest.mark.parametrize("precision", ["bf16", "scaler"])
 def test_mixed_precision(precision, tmp_path):
     def train(model, is_guarded):

@@ -75,8 +75,12 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=2**-7)
 
 
-def guarded(folder, model, optimizer, **options):
-    return Guard(model, optimizer, **{"memory_limit": ROOMY, "dump_dir": folder / "memguard", **options})
+def guarded(folder, model, optimizer, *, is_small=False, **options):
+    """Unless ``is_small``, it takes the model for one whose gradients are too large to copy at every batch."""
+    guard = Guard(model, optimizer, **{"memory_limit": ROOMY, "dump_dir": folder / "memguard", **options})
+    if not is_small:
+        guard.loop.copied_share = 0
+    return guard
 
 
 class Unguarded:

@@ -137,6 +137,54 @@ def test_what_the_user_does_to_gradients_between_calls_is_kept(tmp_path, edit):
     assert_as_unguarded(tmp_path, crowded("backward", [4, 20]), edit=EDITS[edit])
 
 
+def change_between_calls(folder, spike, change, **options):
+    """Updates of two batches, in a loop that changes something after each."""
+    model = Net(spike)
+    first, second = sgd(model.front), sgd(torch.nn.ModuleList([model.embed, model.join]))
+    guard = guarded(folder, model, first, **options) if folder else Unguarded()
+    for count, batch in enumerate(BATCHES[:4], 1):
+        model.join.requires_grad_(change != "frozen" or count % 2 == 1)
+        guard.backward(batch, lambda part: model(part).sum() * (count if change == "variable" else 1))  # noqa: B023
+        if change == "weights":
+            model.join.weight.data.mul_(1.1)
+        for optimizer, name in ((first, "given optimizer"), (second, "other optimizer")):
+            if count % 2 == 0 or change == name:
+                optimizer.step()
+                optimizer.zero_grad()
+    if folder:
+        guard.close()
+    return weights_of(model)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_small"),
+    [("variable", True), ("weights", True), ("frozen", False), ("given optimizer", False), ("other optimizer", False)],
+)
+def test_what_the_loop_changes_inside_an_accumulation_does_not_reach_its_earlier_batches(tmp_path, change, is_small):
+    found = change_between_calls(tmp_path, crowded("backward", [4, 12]), change, is_small=is_small)
+    assert_same_training(found, change_between_calls(None, None, change))
+
+
+@pytest.mark.parametrize("change", ["variable", "weights", None])
+def test_an_earlier_batch_that_runs_differently_is_pointed_out_and_none_is_run_again(tmp_path, change):
+    seen, spike = [], crowded("backward", [4, 12])
+    change_between_calls(tmp_path, lambda ids: seen.append(ids) or spike(ids), change)
+    warnings = [event for event in events(tmp_path, "notice") if event["kind"] == "rerun_differs"]
+    last = next(index for index, ids in enumerate(seen) if 12 in ids)
+    assert (len(warnings), any(8 in ids for ids in seen[last:])) == ((1, False) if change else (0, True))
+
+
+def test_a_loss_that_would_go_wrong_unnoticed_is_pointed_out(tmp_path):
+    model, head = Net(), torch.nn.Linear(1, 1)
+    with guarded(tmp_path, model, sgd(model)) as guard:
+        guard.backward(BATCHES[0], lambda batch: None)
+        for batch in BATCHES[:2]:
+            guard.backward(batch, lambda batch: head(model(batch)[:, None]).sum())
+    no_loss, unknown = (event["text"] for event in events(tmp_path, "notice"))
+    assert "returned no loss" in no_loss
+    assert "trains 2 parameters that the Guard was not given" in unknown
+
+
 def test_gradients_that_are_never_cleared_are_kept(tmp_path):
     assert_as_unguarded(tmp_path, crowded("backward", [12]), clear="never")
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -237,6 +238,35 @@ def test_each_pass_is_a_whole_epoch_however_the_last_one_ended(tmp_path, kind):
             one_pass(guard, model, optimizer, prefetched(guard.batches(data)))
             assert guard.state_dict()["loop"]["epoch"] == epoch
     assert sorted(times_trained(model, 36)) == [2] * 4 + [3] * 32
+
+
+@pytest.mark.parametrize(("kind", "workers"), [*((kind, 0) for kind in KINDS), ("wrapped", 1)])
+@pytest.mark.parametrize("way", ["look", "no optimizer"])
+def test_a_resume_after_a_look_at_the_first_batch_or_without_an_optimizer(tmp_path, kind, workers, way):
+    model, state = Net(), {}
+    optimizer = sgd(model)
+    for stop in (3, None):
+        data, _ = make(kind, workers=workers)
+        with guarded(tmp_path, model, optimizer if way == "look" else None) as guard:
+            guard.load_state_dict(state)
+            if way == "look":
+                next(iter(guard.batches(data)))
+            for count, batch in enumerate(guard.batches(data), 1):
+                optimizer.zero_grad()
+                guard.backward(batch, summed(model))
+                optimizer.step()
+                if count == stop:
+                    state = guard.state_dict()
+                    break
+    assert times_trained(model, 36) == [1] * 36
+
+
+def test_a_pass_in_another_thread_is_refused(tmp_path):
+    model = Net()
+    with guarded(tmp_path, model, sgd(model)) as guard, ThreadPoolExecutor(1) as pool:
+        batches = guard.batches(make("indices")[0])
+        with pytest.raises(MemGuardError, match="num_workers"):
+            guard.backward(pool.submit(next, batches).result(), summed(model))
 
 
 def test_a_loader_that_is_not_trained_is_pointed_out(tmp_path, capsys):

@@ -1,6 +1,7 @@
 """A loop that the user writes. It tells the guard nothing, so its facts are found out by watching."""
 
 import gc
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -22,6 +23,7 @@ from memguard.plain.gradients import Gradients
 from memguard.run import Run
 from memguard.steering.channel import Arrival
 from memguard.steering.loaders import has_sampler
+from memguard.units import counted
 
 #: Past this many batches of one accumulation, a copy of the gradients is kept instead of the batches.
 _MOST_RERUN_BATCHES = 64
@@ -43,6 +45,9 @@ class PlainLoop(Loop):
         self.backward = backward
         self.batches = FetchedBatches()
         self.gradients = Gradients(self)
+        #: Gradients up to this share of the GPU are copied before each batch that adds to them. That is exact even if
+        #: the loop has since changed something that an earlier ``compute_loss`` reads.
+        self.copied_share = 0.01
         #: Within the epoch.
         self.batch_idx = 0
         self._model, self._optimizers = model, optimizers
@@ -52,6 +57,9 @@ class PlainLoop(Loop):
         #: The DataLoader of the steered pass that the loop is in.
         self._loader: object = None
         self._is_in_epoch = self._has_fetched = self._is_exhausted = self._is_watching = False
+        #: The steered pass has given a batch to a step, and the thread that iterates it.
+        self._has_trained, self._fetching_thread = False, 0
+        self._has_checked_loss = False
         self._empty_outputs: dict[str, Any] = {}
         self._opened_on: torch.device | None = None
 
@@ -98,11 +106,11 @@ class PlainLoop(Loop):
         self._step, self._epoch = state.get("step", 0), state.get("epoch", 0)
 
     def open(self) -> None:
-        self._opened_on, self._is_watching = self.device, False
+        self._opened_on, self._is_watching, self._has_checked_loss = self.device, False, False
 
     def close(self) -> None:
         self.batches.drain()
-        self.gradients.forget()
+        self.gradients.close()
         self._loader, self._is_in_epoch, self._is_exhausted = None, False, False
 
     # A pass over the data.
@@ -139,9 +147,13 @@ class PlainLoop(Loop):
 
     @contextmanager
     def steering(self, run: Run, loader: Iterable[Any]) -> Iterator[Iterator[Any]]:
+        controller, place = run.data.controller, self._unused_place(run)
         self._end_pass(run)  # The last one is still open if the loop broke out of it, or prefetched its end.
         run.data.attach(loader)
-        self._loader, self._is_in_epoch, self._has_fetched = loader, True, False
+        if place is not None and controller is not None and controller is run.data.controller:
+            controller.channel.begin(place, resumes_data=True, is_own=True)
+        self._loader, self._is_in_epoch, self._has_fetched, self._has_trained = loader, True, False, False
+        self._fetching_thread = threading.get_ident()
         try:
             with run.data.fetching(is_new_pass=True):
                 iterator = iter(loader)
@@ -160,6 +172,13 @@ class PlainLoop(Loop):
         if not self.batches.may_yet_be_trained:
             self._end_pass(run)
         return None
+
+    def _unused_place(self, run: Run) -> dict[str, Any] | None:
+        """Where the open pass resumed, if the loop only had a look at it, as ``next(iter(batches))`` does."""
+        progress = run.data.progress
+        if progress is None or not self._is_in_epoch or self._has_trained or self._is_exhausted:
+            return None
+        return progress.state_dict(progress.seen) if progress.seen.cursors else None
 
     def _end_pass(self, run: Run) -> None:
         if not self._is_in_epoch:
@@ -188,19 +207,25 @@ class PlainLoop(Loop):
         """Find out what the loop did since the last batch, and which of those that it fetched this is."""
         if not self._is_watching:
             self._watch(run)
+        if self._is_in_epoch and self._fetching_thread != threading.get_ident():
+            raise MemGuardError(
+                "guard.batches() is iterated in another thread than guard.backward(), so it would resize batches "
+                "in the middle of a step. Prefetch with the DataLoader's num_workers instead."
+            )
         run.end_update_phase()  # It is still open if the optimizer raised, and the loop went on.
         self.notice_skipped_update(run)
         passed_over, arrival = self.batches.take(batch)
         for other in passed_over:
             run.data.pass_over(other)
         self._epoch = arrival.info.cursor.epoch if arrival.info else self._epoch
+        self._has_trained = True
         self._batches_since_update += 1
         self._most_batches = max(self._most_batches, self._batches_since_update)
         return arrival
 
     def notice_skipped_update(self, run: Run) -> None:
         """A step that a GradScaler skips fires no hook of the optimizer's, but ends the accumulation all the same."""
-        if self.gradients.were_discarded():
+        if self.gradients.have_ended():
             self.after_update(None)
             run.data.commit()
 
@@ -211,14 +236,47 @@ class PlainLoop(Loop):
 
     def protect_gradients(self, run: Run) -> None:
         """Copy the gradients that running the accumulation's batches again would not bring back."""
-        is_too_long = self._batches_since_update % _MOST_RERUN_BATCHES == 0
-        if run.training.executor is not None and (is_too_long or not self.gradients.are_reproducible()):
+        gradients, executor = self.gradients, run.training.executor
+        gradients.refresh()
+        if executor is not None and (
+            executor.has_rerun_differently
+            or self._batches_since_update % _MOST_RERUN_BATCHES == 0
+            or not gradients.are_reproducible()
+            or gradients.size_bytes < self.copied_share * run.training.tracker.budget.gpu.capacity_bytes
+        ):
             run.start_accumulation(None)
             with run.notices.best_effort("copying the gradients"):
-                run.start_accumulation(self.gradients.copies())
-        self.gradients.forget()
+                run.start_accumulation(gradients.copies())
+        gradients.forget()
+
+    def check_loss(self, run: Run | None, loss: Tensor | None) -> None:
+        """Warn of what in a loss would go unnoticed. Only the run's first graph is searched."""
+        if run is None or self._has_checked_loss:
+            return
+        if loss is None:
+            headline = "warning: compute_loss returned no loss, so its batch adds no gradient."
+            run.notices.notice("no_loss", headline, once=True)
+        elif loss.grad_fn is not None:
+            self._has_checked_loss = True
+            if run.training.obstacle() is None and (count := self.gradients.count_unknown(loss)):
+                run.notices.notice(
+                    "unknown_parameters",
+                    f"warning: the loss trains {counted(count, 'parameter')} that the Guard was not given.",
+                    "A recovery would leave their gradients wrong. Give the Guard a list of all optimizers, or freeze "
+                    "what is not trained.",
+                    by_all_ranks=True,
+                )
 
     def end_batch(self, run: Run, adapter: StepAdapter, result: Result | None) -> None:
+        if run.training.executor is not None and run.training.executor.has_rerun_differently:
+            run.notices.notice(
+                "rerun_differs",
+                "warning: this update's gradient is not exact: an earlier batch of its accumulation had to be run "
+                "again, and gave another loss.",
+                f"Something that {self.step_name('train')} reads has changed since, such as a loop variable. From now "
+                "on the gradients are copied before each batch instead, which takes their memory once more.",
+                once=True,
+            )
         if result is None and self.backward is not None:  # A GradScaler expects a backward before each step.
             self.gradients.fill_if_missing()
             adapter.backward(torch.zeros((), device=self.device, requires_grad=True))
@@ -243,6 +301,7 @@ class PlainLoop(Loop):
                 "Make the Guard after moving the model."
             )
         self._is_watching = True
+        vars(self).pop("ddp", None)  # The model may have been wrapped since an evaluation looked.
         for optimizer in self.optimizers:
             if not has_hooks(optimizer):
                 run.patches.wrap(optimizer, "step", partial(_step_without_hooks, run, optimizer))

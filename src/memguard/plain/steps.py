@@ -19,8 +19,13 @@ class StepResult:
 
 
 class LossStep(StepAdapter):
-    def __init__(self, compute_loss: Callable[[Any], Any], backward: Callable[[Tensor], Any] | None) -> None:
-        self._compute_loss, self._backward = compute_loss, backward
+    def __init__(
+        self,
+        compute_loss: Callable[[Any], Any],
+        backward: Callable[[Tensor], Any] | None,
+        on_loss: Callable[[Tensor | None], None] = lambda _: None,
+    ) -> None:
+        self._compute_loss, self._backward, self._on_loss = compute_loss, backward, on_loss
 
     def forward(self, batch: Any) -> Result:
         # Inside an autocast around the call, a trial run would leave casts of the weights that have no gradient.
@@ -30,6 +35,7 @@ class LossStep(StepAdapter):
         if loss is not None and not (isinstance(loss, Tensor) and loss.numel() == 1):
             what = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise TypeError(f"compute_loss returned {what}. It must return a scalar tensor, or (loss, outputs).")
+        self._on_loss(loss)
         return Result(outputs, loss)
 
     def backward(self, loss: Tensor) -> None:

@@ -21,6 +21,8 @@ class TrainerStep(StepAdapter):
     over examples, and one that ignores it stays a mean. A model's signature does not tell which; trial runs do.
     """
 
+    goes_on_after_backward = True
+
     def __init__(self, loop: TransformersLoop, step: Callable[[Any], Any], may_rerun: Callable[[], bool]) -> None:
         self._loop, self._step, self._may_rerun = loop, step, may_rerun
         self._backward = loop.trainer.accelerator.backward
@@ -37,6 +39,9 @@ class TrainerStep(StepAdapter):
                 patches.set(child, "training", False)
             for model in {self._loop.model, self._loop.module}:
                 patches.set(model, "train", lambda mode=True, model=model: model)
+            for parameter in self._loop.module.parameters():  # A step may go on to clip the gradients that it finds.
+                patches.callback(setattr, parameter, "grad", parameter.grad)
+                parameter.grad = None
             return self._call(batch, lambda _: None)
 
     def run(self, batch: Any, backward: Callable[[Tensor | None], None]) -> Result:
