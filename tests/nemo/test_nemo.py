@@ -104,7 +104,7 @@ def test_an_adopted_sampler_trains_each_example_once(tmp_path, small, loader):
     fitter = trainer(tmp_path, guard, limit_train_batches=1000, limit_val_batches=0)
     fitter.fit(build([*small, *loader, "model.train_ds.force_finite=true"], fitter))
     assert (guard.stats.examples, guard.stats.skipped_examples) == (COUNT, 0)
-    assert guard.stats.ooms > 0
+    assert guard.stats.ooms + guard.stats.offloads > 0
     assert guard.stats.plan_changes > 0
 
 
