@@ -228,6 +228,15 @@ def _icefall_rank(rank, folder):
         guard = assert_as_unguarded(folder / str(number), spike, batches=BATCHES[rank::2], **options)
         assert (guard.stats.ooms > 0) == (rank == 1)
 
+    module = Net(crowded("backward", [12]))
+    with guarded(folder, module, sgd(module), is_small=True) as guard:
+        guard.evaluate(BATCHES[0], summed(module))
+        model = DistributedDataParallel(module)  # Only now.
+        with model.no_sync():
+            guard.backward(BATCHES[rank], summed(model))
+        guard.backward(BATCHES[2 + rank], summed(model))
+    assert module.tally.grad[:16].tolist() == [0.5] * 16
+
     module = Net(crowded("forward", [4]))
     model, optimizer = DistributedDataParallel(module), sgd(module)
     with guarded(folder, model, optimizer) as guard:

@@ -149,10 +149,12 @@ def _offloaded(axes: Axes, training: TrainingHistory) -> None:
 def _time(axes: Axes, training: TrainingHistory) -> None:
     steps = timed(training.steps)
     retried, is_new = steps["retries"] > 0, steps["is_new_shape"] == 1
+    is_whole = ran_whole(steps)
     for chosen, color, label in (
-        (~retried & is_new, _AMBER, "new shape"),
-        (~retried & ~is_new, _BLUE, "shape seen before"),
-        (retried, _RED, "allocator retried"),
+        (~retried & is_whole & is_new, _AMBER, "new shape"),
+        (~retried & is_whole & ~is_new, _BLUE, "seen before"),
+        (~retried & ~is_whole, _VIOLET, "split or offloaded"),
+        (retried, _RED, "retried"),
     ):
         _dots(axes, _work(steps)[chosen], 1000 * steps["seconds"][chosen], color, label)
     axes.set_ylabel("milliseconds")
