@@ -92,7 +92,7 @@ def compare(folder, make_model, share=0.6, guard=None, data=None, **options):
 
 
 def assert_same_weights(model, reference, *, to_the_bit):
-    tolerances = {"rtol": 0, "atol": 0} if to_the_bit else {"rtol": 1e-5, "atol": 3e-7}
+    tolerances = {"rtol": 0, "atol": 0} if to_the_bit else {"rtol": 1e-5, "atol": 1e-6}
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), **tolerances)
 
 

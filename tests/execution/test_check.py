@@ -252,3 +252,34 @@ def test_wav2vec2_pretraining_whose_negatives_index_the_whole_batch(tmp_path):
     reference, model, stats = compare(tmp_path, Pretrains, data=data)
     assert (stats.splits, stats.offloads) == (0, 1)
     assert_same_weights(model, reference, to_the_bit=True)
+
+
+def test_a_classifier_with_one_label_an_example_passes(tmp_path, capsys):
+    data = loader([(frames, 1) for frames in (90, 85, 80, 75)])
+    reference, model, stats = compare(tmp_path, Deep, share=0.8, data=data)
+    assert (stats.splits, stats.offloads) == (1, 0)
+    assert_same_weights(model, reference, to_the_bit=False)
+
+
+def test_a_small_error_that_only_one_sample_has_passes(tmp_path):
+    class HasAKink(Deep):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (1 + 0.003 * (len(batch["ids"]) == 5))
+
+    data = loader([(100 - row, 3 + row) for row in range(8)])
+    stats = compare(tmp_path, HasAKink, data=data)[2]
+    assert (stats.splits, stats.offloads) == (1, 0)
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_large_weights_are_judged_by_their_projections(tmp_path, capsys, power):
+    class OneMatrix(Deep):
+        def __init__(self):
+            super().__init__(layers=0)
+            self.network = nn.Linear(8, 1024, bias=False)
+
+        def training_step(self, batch, batch_idx):
+            return self.network(batch["features"]).tanh().square().sum() ** power / 1e8
+
+    compare(tmp_path, OneMatrix, data=loader([(100 - row, 3 + row) for row in range(8)]), guard={"offload": False})
+    assert re.search(["the loss is a sum", "% off in network"][power - 1], capsys.readouterr().out)

@@ -4,6 +4,7 @@ import re
 from contextlib import nullcontext
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -302,3 +303,131 @@ def test_a_peak_that_hides_the_growth_of_small_micro_batches_leads_to_no_oom(tmp
     model = small(cls=Plateau)
     assert train(tmp_path, model, "2MiB", REPEATABLE, loader(sizes, batch_sampler=batches)).ooms == 0
     assert max(model.trained[-1])[0] >= 16
+
+
+class Tasks(Deep):
+    def training_step(self, batch, batch_idx):
+        self.network.loss_name = "ctc_sum" if batch_idx % 3 == 2 else "attention"
+        return super().training_step(batch, batch_idx)
+
+
+class ZeroHead(Deep):
+    """Dropout changes its gradient, and not yet its loss."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, dropout=0.1, **options)
+        nn.init.zeros_(self.network.decoder.weight)
+
+
+class RampsUp(Deep):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * min(batch_idx, 1)
+
+
+class Dithers(Deep):
+    def training_step(self, batch, batch_idx):
+        return self.network({**batch, "features": batch["features"] + 0.05 * torch.randn_like(batch["features"])})
+
+
+class AddsATermInTraining(Dithers):
+    def training_step(self, batch, batch_idx):
+        self.network.loss_name = "ctc_and_attention" if self.training else "attention"
+        return super().training_step(batch, batch_idx)
+
+
+class CountsItsSteps(Deep):
+    calls = 0
+
+    def training_step(self, batch, batch_idx):
+        self.calls += 1
+        return super().training_step(batch, batch_idx) * min(self.calls / 20, 1)
+
+
+@pytest.mark.parametrize("guard", [KEEP, {}])
+def test_a_task_that_comes_between_two_checks_is_checked_too(tmp_path, guard):
+    reference, model = (small("ctc_and_attention", Tasks) for _ in range(2))
+    train(tmp_path, reference, None, data=data(6, size=8))
+    assert train(tmp_path, model, "640KiB", guard, data(6, size=8)).splits == 6
+    assert_same_weights(model, reference, to_the_bit=False)
+
+
+@pytest.mark.parametrize("cls", [ZeroHead, RampsUp, Dithers])
+def test_healthy_oddities_do_not_stop_the_run(tmp_path, cls):
+    assert train(tmp_path, small(cls=cls), "1MiB", KEEP, data(2, size=8)).steps == 2
+
+
+@pytest.mark.parametrize(
+    ("cls", "words"), [(AddsATermInTraining, "% off in"), (CountsItsSteps, "one call to the next")]
+)
+def test_what_hides_behind_noise_or_a_counter_stops_it_unless_the_error_is_accepted(tmp_path, capsys, cls, words):
+    with pytest.raises(MemGuardError, match=words):
+        train(tmp_path, small("ctc_and_attention", cls), "1MiB", KEEP, data(2, size=8))
+    train(tmp_path, small("ctc_and_attention", cls), "1MiB", KEEP | {"on_oom": "split"}, data(2, size=8))
+    assert re.search(f"gradient is approximate: .*{words}", capsys.readouterr().out)
+
+
+def test_each_example_gets_augmentation_of_its_own(tmp_path):
+    class Augments(Watched):
+        def training_step(self, batch, batch_idx):
+            self.gains = np.random.rand(len(batch["ids"])).tolist()
+            return super().training_step(batch, batch_idx)
+
+        def backward(self, loss):
+            super().backward(loss)
+            gains.extend(self.gains)
+
+    gains = []
+    train(tmp_path, small(cls=Augments), "1MiB", KEEP, loader([(50, 5)] * 16))
+    assert len(set(gains)) == len(gains) == 16
+
+
+def test_a_micro_batch_whose_loss_is_not_finite_is_named(tmp_path, capsys):
+    class DividesByZero(Deep):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) / (batch["ids"] != ["1"])
+
+    guard = KEEP | {"loss_reduction": "mean"}
+    train(tmp_path, small(cls=DividesByZero), "1MiB", guard, loader([(50, 5)] * 4))
+    assert "micro-batches is not finite" in capsys.readouterr().out
+
+
+class HeadForShortAudio(Network):
+    def __init__(self):
+        super().__init__(layers=1)
+        self.head = nn.Linear(8, 1)
+
+    def forward(self, batch):
+        short = batch["features"][batch["feature_lens"] < 20, 0]
+        loss = super().forward(batch) * batch["token_lens"].sum()
+        return loss + self.head(short).square().sum() if len(short) else loss
+
+
+def branches(rank, folder, strategy):
+    dist.init_process_group("gloo", timeout=TIMEOUT)
+    weights, batch = [], next(iter(loader([(15, 2), (16, 3), *lengths(6, rank, (60, 100))])))
+    for is_guarded in (False, True):
+        model = nn.parallel.DistributedDataParallel(HeadForShortAudio())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+        guard = Guard(model, optimizer, memory_limit="1MiB", dump_dir=folder, **REPEATABLE) if is_guarded else None
+
+        def compute_loss(batch, model=model):
+            return model(batch) / (len(batch["ids"]) ** 0.5 if strategy == "fails" and rank == 1 else 1)
+
+        with guard or nullcontext(), model.join(enable=strategy == "join"):
+            for _ in range(2):
+                optimizer.zero_grad()
+                guard.backward(batch, compute_loss) if guard else compute_loss(batch).backward()
+                optimizer.step()
+        weights.append(weights_of(model))
+    return weights
+
+
+def test_ddp_finishes_although_the_last_micro_batch_misses_a_branch(tmp_path):
+    for outcome in run_ranks(branches, tmp_path, "ddp"):
+        torch.testing.assert_close(*outcome.value, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize(("strategy", "words"), [("join", ["join()"] * 2), ("fails", ["another rank", "% off in"])])
+def test_every_rank_stops_with_the_reason(tmp_path, strategy, words):
+    for outcome, expected in zip(run_ranks(branches, tmp_path, strategy, may_fail=True), words, strict=True):
+        assert expected in outcome.error

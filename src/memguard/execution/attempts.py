@@ -33,6 +33,10 @@ class EditsGradientsError(Exception):
     """The step of a micro-batch changed the gradients, other than by its backward."""
 
 
+class UncheckedLossError(Exception):
+    """The first micro-batch's loss is not the one that the gradient check has seen."""
+
+
 class Attempts:
     """A failure is returned, and not handled here: inside ``except`` the failed graph is still alive."""
 
@@ -128,6 +132,8 @@ class Attempts:
         def backward(loss: Tensor | None) -> None:
             if marks != _gradient_marks(parameters):
                 raise EditsGradientsError
+            if index == 0 and loss is not None and job.is_known_loss and not job.is_known_loss(loss):
+                raise UncheckedLossError
             if loss is None or not weight:  # With no tokens its mean is NaN, and weighs nothing.
                 return
             if job.is_on_plan and index + 1 == len(job.microbatches):

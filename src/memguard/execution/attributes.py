@@ -1,6 +1,7 @@
 """The plain attributes in which a step keeps things, as in ``self.outputs.append(loss)``."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 _PLAIN = (bool, int, float, str)
 # A container with more items holds results, not further lists, and looking into it would slow every step.
 _MOST_NESTED = 256
+_OUTLINE_DEPTH, _REDUCING = 6, re.compile("Sum|Mean|Div|Loss|Entropy|Logsumexp")
 
 
 class ListSizes:
@@ -67,6 +69,20 @@ def trial_run(module: nn.Module, *, as_evaluation: bool) -> Iterator[None]:
 def graph_mark() -> int:
     """Autograd numbers its nodes as it makes them. Nothing public tells an attempt's nodes from earlier ones."""
     return int(torch._C._autograd._get_sequence_nr())
+
+
+def is_in_backward() -> bool:
+    """On a GPU, backward runs in autograd's own thread. Nothing public tells that thread from the user's."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def outline_of(loss: Tensor) -> frozenset[str]:
+    """The losses and reductions among the last operations of ``loss``."""
+    nodes, names = {loss.grad_fn} - {None}, set()
+    for _ in range(_OUTLINE_DEPTH):
+        names |= {node.name() for node in nodes if node is not None}
+        nodes = {child for node in nodes if node is not None for child, _ in node.next_functions}
+    return frozenset(filter(_REDUCING.search, names))
 
 
 def detach_kept(module: nn.Module, mark: int) -> None:

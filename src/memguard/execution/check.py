@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from memguard.batches.tensors import map_tensors
 from memguard.diagnostics.notices import is_from_signal_handler
 from memguard.diagnostics.oom import is_oom
+from memguard.execution.attributes import outline_of
 from memguard.execution.collectives import Collectives
 from memguard.execution.failures import drop_traceback
 from memguard.execution.job import Job
@@ -26,6 +27,7 @@ _SAMPLE_SIZES = (5, 3, 2)
 # In batches. A loss may change at any step, but a check takes about as long as four small steps, and waits for the
 # device. That matters where every batch is split.
 _LONGEST_GAP, _LONGEST_GAP_KEEPING = 8, 128
+_STATEFUL = "the step's loss changes from one call to the next, as with a counter that the step advances"
 _TOO_FEW, _NO_GRADIENT = "the batch has too few examples", "the sample's gradient is zero or not finite"
 
 
@@ -44,6 +46,8 @@ class Verdict:
     rivals: tuple[str, ...] = ()
     #: The step reached a collective, so this rank must not split it.
     has_collectives: bool = False
+    #: Nothing could be measured on this batch, through no fault of the step's.
+    is_deferred: bool = False
     #: It passed this many batches ago and fails now, and some batches in between were split on its word.
     doubted_batches: int = 0
 
@@ -54,6 +58,11 @@ class Verdict:
             return "its error could not be measured"
         size = f"{self.error:.1%} off" if math.isfinite(self.error) else "not finite"
         return f'under the best loss_reduction ("{self.kind}") a sample\'s gradient is {size} in {self.module}'
+
+    @property
+    def wants_another_sample(self) -> bool:
+        is_near = self.error is None or (self.error < _MOST_NOISE and self.reason is None)
+        return is_near and not (self.has_passed or self.has_collectives)
 
     @property
     def why(self) -> str:
@@ -88,6 +97,7 @@ class GradientCheck:
         self._collectives, self._meter, self._trials, self._keeps_batches = collectives, meter, trials, keeps_batches
         self._last: Verdict | None = None
         self._due_at, self._gap = 0, 1
+        self._outline: frozenset[str] | None = None
 
     @property
     def is_in_lockstep(self) -> bool:
@@ -100,6 +110,16 @@ class GradientCheck:
 
     def make_due(self) -> None:
         self._due_at = 0
+
+    def knows(self, loss: Tensor) -> bool:
+        """Whether ``loss`` ends in the operations of the first one since the last check. If not, a check is due."""
+        if self.is_in_lockstep or self._collectives.were_seen or not self._reduction.may_run_trials:
+            return True
+        outline = outline_of(loss)
+        self._outline = outline if self._outline is None else self._outline
+        if outline != self._outline:
+            self._due_at, self._trusted_at = 0, None
+        return outline == self._outline
 
     def verdict(self, job: Job, parts: Sequence[Microbatch], count: int) -> Verdict:
         """On running ``job`` as ``parts``. ``count`` is the number of batches so far."""
@@ -121,7 +141,7 @@ class GradientCheck:
         return (self._trials.is_true_on_any or bool)(condition)
 
     def _renew(self, job: Job, parts: Sequence[Microbatch], count: int) -> Verdict:
-        earlier = self._last
+        earlier, self._outline = self._last, None
         verdict = _narrowed(self._measure(job, has_outliers=False), earlier)
         is_open = self._on_any_rank(bool(self._rival(verdict, job, parts)))
         if is_open and (wider := self._measure(job, has_outliers=True)).error is not None:
@@ -148,56 +168,67 @@ class GradientCheck:
 
     def _measure(self, job: Job, *, has_outliers: bool) -> Verdict:
         assert job.whole is not None
-        if self.is_in_lockstep:  # One rank cannot try again by itself, so the step keeps the precision that it has.
-            with self._meter.unwatched():
-                sample = self._splitter.sample(job.whole, _SAMPLE_SIZES[0], has_outliers=has_outliers)
-            verdict = self._compare(job, *(sample or (job.whole, [job.whole] * 2)), keeps_autocast=True)
-            return verdict if sample else _not_run(_TOO_FEW)
-        problem, tried = _TOO_FEW, set()
+        verdicts, tried = [], set()
+        # One kink of a ReLU on which rounding falls differently makes a small error, which another sample lacks.
         for size in _SAMPLE_SIZES:
             with self._meter.unwatched():
                 sample = self._splitter.sample(job.whole, size, has_outliers=has_outliers)
-            if sample is None or sample[0].rows in tried:
-                continue
-            tried.add(sample[0].rows)
-            for keeps_autocast in (False, True):  # Some kernels exist only in 16 bits.
-                try:
-                    if (verdict := self._compare(job, *sample, keeps_autocast=keeps_autocast)).error is not None:
-                        return verdict
-                    problem, is_too_large = _NO_GRADIENT, False
-                except Exception as error:
-                    if is_from_signal_handler(error):
-                        raise
-                    problem, is_too_large = f"a trial run raised {type(error).__name__}", is_oom(error)
-                    drop_traceback(error)
-                self._collectives.check_all_were_seen()
-                if self._collectives.was_refused:
-                    return Verdict(False, "the step holds a collective", has_collectives=True)
-                if is_too_large:
-                    break
+            if self.is_in_lockstep:  # One rank cannot try again by itself, so the step keeps the precision it has.
+                verdict = self._compare(job, *(sample or (job.whole, [job.whole] * 2)), keeps_autocast=True)
+                verdicts.append(verdict if sample else _not_run(_TOO_FEW))
+            elif sample is not None and sample[0].rows not in tried:
+                tried.add(sample[0].rows)
+                verdicts.append(self._try_precisions(job, *sample))
+            if verdicts and not self._on_any_rank(verdicts[-1].wants_another_sample):
+                break
+        measured = [verdict for verdict in verdicts if verdict.error is not None]
+        settled = (verdict for verdict in verdicts if not verdict.wants_another_sample)
+        return next(settled, (measured or verdicts or [_not_run(_TOO_FEW)])[0])
+
+    def _try_precisions(self, job: Job, together: Microbatch, parts: list[Microbatch]) -> Verdict:
+        for keeps_autocast in (False, True):  # Some kernels exist only in 16 bits.
+            try:
+                return self._compare(job, together, parts, keeps_autocast=keeps_autocast)
+            except Exception as error:
+                if is_from_signal_handler(error):
+                    raise
+                problem, is_too_large = f"a trial run raised {type(error).__name__}", is_oom(error)
+                drop_traceback(error)
+            self._collectives.check_all_were_seen()
+            if self._collectives.was_refused:
+                return Verdict(False, "the step holds a collective", has_collectives=True, is_deferred=True)
+            if is_too_large:
+                break
         return _not_run(problem)
 
     def _compare(self, job: Job, together: Microbatch, parts: list[Microbatch], *, keeps_autocast: bool) -> Verdict:
         whole, *each = self._trials.sketches(job, [together, *parts], keeps_autocast=keeps_autocast)
         is_rounded = self._trials.were_rounded
         largest = max((float(sketch.norm()) for sketch in whole.values()), default=0.0)
-        if not 0 < largest < math.inf:
-            return _not_run(_NO_GRADIENT)
-        floor = largest * (3e-2 if is_rounded else 1e-3)  # Some gradients are zero but for rounding.
+        has_gradient = 0 < largest < math.inf
+        floor = (largest if has_gradient else 1) * (
+            3e-2 if is_rounded else 1e-3
+        )  # Some gradients are zero but for rounding.
         weightings = self._reduction.candidates(together, parts)
-        errors = {kind: _worst_module(whole, each, weights, floor) for kind, weights in weightings.items()}
+        kinds = [kind for kind in weightings if not self._reduction.counts_nothing(kind, together)]
+        errors = {kind: _worst_module(whole, each, weightings[kind], floor) for kind in kinds}
         least = min(error for error, _ in errors.values())
         rivals = tuple(kind for kind, (error, _) in errors.items() if error <= max(3 * least, 1e-5))
         kind = next(kind for kind, (error, _) in errors.items() if error <= max(1.2 * least, 1e-6))
         error, module = errors[kind]
         is_clear = not any(_differ(weightings[kind], weightings[rival], 0.25) for rival in rivals)
         has_passed = error <= TOLERANCE or (is_rounded and error <= _ROUNDED_TOLERANCE and is_clear)
-        is_near = not has_passed and not is_rounded and error < _MOST_NOISE
+        is_near = has_gradient and not has_passed and not is_rounded and error < _MOST_NOISE
         if self._on_any_rank(is_near):
             nudged = replace(together, build=lambda: map_tensors(together.build(), _nudged))
             again = self._trials.sketches(job, [nudged], keeps_autocast=keeps_autocast)
             has_passed |= is_near and error <= 4 * _worst_module(whole, again, [1.0], floor)[0]
-        return Verdict(has_passed, None, kind, error, module or "the model's own parameters", is_rounded, rivals)
+        if not has_gradient:
+            return _not_run(_NO_GRADIENT)
+        reason = _STATEFUL if self._trials.is_stateful else None
+        return Verdict(
+            has_passed and not reason, reason, kind, error, module or "the model's own parameters", is_rounded, rivals
+        )
 
 
 def _nudged(tensor: Tensor) -> Tensor:
@@ -205,7 +236,9 @@ def _nudged(tensor: Tensor) -> Tensor:
 
 
 def _not_run(problem: str) -> Verdict:
-    return Verdict(False, f"the gradient check could not run, as {problem}")
+    return Verdict(
+        False, f"the gradient check could not run, as {problem}", is_deferred=problem in (_TOO_FEW, _NO_GRADIENT)
+    )
 
 
 def _narrowed(verdict: Verdict, earlier: Verdict | None) -> Verdict:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from memguard.batches.tensors import tensors_in
 from memguard.errors import MemGuardError
+from memguard.execution.attributes import is_in_backward
 from memguard.patches import Patches
 from memguard.ranks import collective_count
 
@@ -118,8 +119,7 @@ class Collectives:
     def _intercepted(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(method)
         def call(group: Any, *args: Any, **kwargs: Any) -> Any:
-            # On a GPU, backward runs in autograd's own thread. Nothing public tells that thread from the user's.
-            is_steps = threading.get_ident() == self._thread or torch._C._current_graph_task_id() != -1
+            is_steps = threading.get_ident() == self._thread or is_in_backward()
             is_ddps = self._is_in_backward and self.has_comm_hook
             if self._sent is None or not is_steps or is_ddps or group.size() == 1:
                 return method(group, *args, **kwargs)

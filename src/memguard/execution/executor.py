@@ -12,10 +12,10 @@ from memguard.diagnostics.notices import Notices, is_from_signal_handler
 from memguard.errors import MemGuardError
 from memguard.execution.adapter import Result
 from memguard.execution.arming import OffloadPolicy
-from memguard.execution.attempts import Attempts, Context, EditsGradientsError
+from memguard.execution.attempts import Attempts, Context, EditsGradientsError, UncheckedLossError
 from memguard.execution.check import GradientCheck
 from memguard.execution.collectives import UNSEEN
-from memguard.execution.failures import Failure, examine, release
+from memguard.execution.failures import Failure, drop_traceback, examine, release
 from memguard.execution.fallbacks import HOLDS_COLLECTIVE, Fallbacks
 from memguard.execution.handler import OOMHandler
 from memguard.execution.job import Job
@@ -81,9 +81,8 @@ class StepExecutor:
         self._keeper = None
         if trains and options.keep_batches:
             self._keeper = BatchKeeper(
-                module, tracker, splitter, sizer, check, group, notices,
-                is_repeatable=options.is_repeatable, sees_collectives=obstacle is None,
-            )  # fmt: skip
+                module, tracker, splitter, sizer, check, group, notices, options, sees_collectives=obstacle is None
+            )
         self._has_met_graph = self._edits_gradients = False
         #: An earlier batch of an accumulation gave another loss when it was run again.
         self.has_rerun_differently = False
@@ -191,6 +190,7 @@ class StepExecutor:
         """Returns how many fillers keep this rank in step with the others."""
         if self._keeper is None:
             return 0
+        self._sync.refuse_join()
         self._read(job)
         no_split, job.no_split = job.no_split, _IN_A_GRAPH if self._has_met_graph else None
         fillers = self._keeper.plan(job, may_offload=self._offload.is_on)
@@ -276,6 +276,8 @@ class StepExecutor:
         if not job.is_on_plan:
             job.snapshot.restore()
         job.results, job.must_restart = [], False
+        is_checked = job.verdict is not None and len(job.microbatches) > 1 and not is_earlier
+        job.is_known_loss = self._check.knows if is_checked else None
         weights, parameters = self._weights(job), self._sync.parameters() if job.step.has_backward else []
         while (index := len(job.results)) < len(job.microbatches):
             self._keep_edited_parameters(job)
@@ -287,8 +289,13 @@ class StepExecutor:
                 context = self._context(job, microbatch)
                 outcome = self._attempts.microbatch(job, weights[index], context, parameters, may_send=may_send)
             except Exception as error:
-                self._give_up_splitting(job, error, handler)
-                snapshot.restore()
+                if isinstance(error, UncheckedLossError):
+                    drop_traceback(error)
+                    snapshot.restore()
+                    self._check_again(job, handler)
+                else:
+                    self._give_up_splitting(job, error, handler)
+                    snapshot.restore()
                 return False
             if not job.is_on_plan:
                 self._collectives.check_all_were_seen()
@@ -311,6 +318,14 @@ class StepExecutor:
             weights = self._weights(job)
         self._weigh_results(job)
         return True
+
+    def _check_again(self, job: Job, handler: OOMHandler) -> None:
+        if self._keeper is not None and job.is_planned:
+            self._keeper.check_again(job)
+        else:
+            job.verdict = None
+            self._fallbacks.unsplit(job)
+            self._fallbacks.apply(job, 0, None, handler)
 
     def _give_up_splitting(self, job: Job, error: Exception, handler: OOMHandler) -> None:
         """Call while ``error`` is being handled. The batch is then run whole and offloaded, or this raises."""

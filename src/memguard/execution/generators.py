@@ -17,14 +17,16 @@ class RandomSource:
     set_state: Callable[[Any], Any]
     #: It makes the model's own noise, such as dropout's, of which each micro-batch needs other numbers.
     is_noise: bool
+    #: The generator, or the module whose functions draw on it.
+    owner: object = None
 
 
 def random_sources(modules: Iterable[nn.Module], device: torch.device) -> list[RandomSource]:
     """The global generators, and those that modules keep as attributes."""
     sources = [
-        RandomSource(random.getstate, random.setstate, False),
-        RandomSource(np.random.get_state, np.random.set_state, False),
-        RandomSource(torch.get_rng_state, torch.set_rng_state, device.type == "cpu"),
+        RandomSource(random.getstate, random.setstate, False, random),
+        RandomSource(np.random.get_state, np.random.set_state, False, np.random),
+        RandomSource(torch.get_rng_state, torch.set_rng_state, device.type == "cpu", torch),
     ]
     if device.type != "cpu":
         backend = torch.get_device_module(device)
@@ -38,10 +40,10 @@ def _as_source(value: object) -> RandomSource | None:
     if isinstance(value, torch.Generator):
         return RandomSource(value.get_state, value.set_state, True)
     if isinstance(value, np.random.RandomState):
-        return RandomSource(value.get_state, value.set_state, False)
+        return RandomSource(value.get_state, value.set_state, False, value)
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
-        return RandomSource(lambda: bits.state, partial(setattr, bits, "state"), False)
+        return RandomSource(lambda: bits.state, partial(setattr, bits, "state"), False, value)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return RandomSource(value.getstate, value.setstate, False)
+        return RandomSource(value.getstate, value.setstate, False, value)
     return None

@@ -1,6 +1,6 @@
 """A batch on its way through the executor."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -36,6 +36,7 @@ class Job:
     #: Why it may be run again only whole, and what the gradient check said of splitting it.
     no_split: str | None = None
     verdict: "Verdict | None" = None
+    is_known_loss: Callable[[Tensor], bool] | None = None
     #: The collectives that it has sent.
     sent: list[Sent] = field(default_factory=list)
     #: The batch as one micro-batch, and those that it is to run as. Unset while its first attempt is all it needs.

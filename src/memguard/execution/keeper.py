@@ -22,13 +22,15 @@ from memguard.execution.sizer import MicrobatchSizer
 from memguard.execution.timing import TimeFit, TimeModel
 from memguard.execution.trials import batch_norm_in
 from memguard.memory.model import Fit
+from memguard.options import Options
 from memguard.ranks import RankGroup
 
 _MOST_FAILED_CHECKS = 3  # In a row, after one that passed. A single one may be its sample's fault.
+_MOST_DEFERRED_CHECKS = 20  # A GradScaler may overflow nearly so often at first.
 _REMEDY = (
     "Mask the padding if the model sees it. If the loss has several terms, sum each over the micro-batch and divide it "
     "by the whole batch's count, as in memguard.whole_batch(batch)['token_lens'].sum(). A loss that compares examples "
-    "with each other cannot be cut: leave keep_batches off."
+    "with each other cannot be cut: leave keep_batches off. To accept the error, pass on_oom='split'."
 )
 
 
@@ -44,12 +46,12 @@ class BatchKeeper:
         check: GradientCheck,
         group: RankGroup | None,
         notices: Notices,
+        options: Options,
         *,
-        is_repeatable: bool,
         sees_collectives: bool,
     ) -> None:
         self._module, self._tracker, self._splitter, self._sizer = module, tracker, splitter, sizer
-        self._check, self._group, self._notices, self._is_repeatable = check, group, notices, is_repeatable
+        self._check, self._group, self._notices, self._options = check, group, notices, options
         self._times, self._reach = TimeModel(), Reach(tracker)
         tracker.reads_forward = True
         self._has_passed = False
@@ -68,12 +70,18 @@ class BatchKeeper:
                 pass
         if count == 1:
             return 0
-        job.verdict = self._verdict(job, parts)
+        job.verdict = self._agreed_verdict(job, parts)
         job.microbatches, job.is_planned = [self._prepared(part, may_offload=may_offload) for part in parts], True
         if has_batch_norm:
             headline = "BatchNorm sees micro-batches, not the whole batch, as under any gradient accumulation."
             self._notices.notice("keep_batch_norm", headline, once=True, by_all_ranks=True)
         return count - len(parts)
+
+    def check_again(self, job: Job) -> None:
+        """On this rank alone, which has found another loss than the one that was checked."""
+        job.verdict = self._check.verdict(job, job.microbatches, self._tracker.steps)
+        if not self._may_go_on(job.verdict):
+            self._stop(job.verdict.why)
 
     @contextmanager
     def measuring(self, signature: Signature | None, arming: AbstractContextManager[None]) -> Iterator[None]:
@@ -103,7 +111,7 @@ class BatchKeeper:
         return [smaller for part in parts for smaller in self._under_failures(part, needs_pairs=needs_pairs)]
 
     def _time_fit(self, work: Fit) -> TimeFit:
-        is_timed = not (self._is_repeatable or torch.are_deterministic_algorithms_enabled())
+        is_timed = not (self._options.is_repeatable or torch.are_deterministic_algorithms_enabled())
         return (self._times.fit(work) if is_timed else None) or TimeFit.by_memory(
             work, self._tracker.budget.target_bytes
         )
@@ -127,31 +135,40 @@ class BatchKeeper:
         is_too_large = len(part.rows) == 1 and self._sizer.expects_failure(part.shape)
         return replace(part, sent=[], is_offloaded=may_offload and is_too_large)
 
-    def _verdict(self, job: Job, parts: list[Microbatch]) -> Verdict:
-        check, notices, steps = self._check, self._notices, self._tracker.steps
+    def _agreed_verdict(self, job: Job, parts: list[Microbatch]) -> Verdict:
+        check, steps = self._check, self._tracker.steps
         verdict = check.verdict(job, parts, steps)
         if not check.is_in_lockstep and self._is_true_on_any(verdict.has_collectives):
             check.enter_lockstep(self._is_true_on_any)
             verdict = check.verdict(job, parts, steps)
+        verdict = verdict if len(parts) > 1 else Verdict(True)
+        may_go_on = len(parts) == 1 or self._may_go_on(verdict)
+        if self._is_true_on_any(not may_go_on):
+            self._stop("the gradient check failed on another rank, whose log says why" if may_go_on else verdict.why)
+        return verdict
+
+    def _may_go_on(self, verdict: Verdict) -> bool:
+        """Where it has not passed, the batch's notice gives the error."""
+        notices = self._notices
         if verdict.doubted_batches:
             notices.notice("check_changed", *verdict.doubts)
-        if len(parts) == 1:
-            return Verdict(True)
         if verdict.has_passed:
             self._has_passed, self._failed_checks = True, 0
             if verdict.is_rounded:
                 detail = f"In 16 bits that cannot be checked closely: {verdict.measurement}."
                 notices.notice("checked_roughly", "the gradient check passed.", detail, once=True, by_all_ranks=True)
-            return verdict
+        if verdict.has_passed or self._options.on_oom == "split":
+            return True
         self._failed_checks += 1
-        if not self._has_passed or self._failed_checks == _MOST_FAILED_CHECKS:
-            self._stop(verdict)
-        check.make_due()
-        return verdict
+        self._check.make_due()
+        most = _MOST_DEFERRED_CHECKS if verdict.is_deferred else _MOST_FAILED_CHECKS if self._has_passed else 1
+        return self._failed_checks < most
 
-    def _stop(self, verdict: Verdict) -> NoReturn:
-        when = " It passed earlier in the run, so the loss has changed." * self._has_passed
-        reason = f"micro-batches would change the gradient: {verdict.why}"
+    def _stop(self, why: str) -> NoReturn:
+        when = " It passed earlier in the run, so the loss has changed." * (
+            self._has_passed and self._failed_checks > 0
+        )
+        reason = f"micro-batches would change the gradient: {why}"
         raise MemGuardError(f"keep_batches stopped the run, since {reason}.{when} {_REMEDY}")
 
     def _is_true_on_any(self, condition: bool) -> bool:

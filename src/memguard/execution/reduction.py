@@ -76,6 +76,11 @@ class Reduction:
             return {kind: _weights(kind, whole, parts) for kind in (*_MEANS, "sum")}
         return {"your function" if self._weigh_fn else self._kind: self.weights(whole, parts, ())}
 
+    def counts_nothing(self, kind: str, part: Microbatch) -> bool:
+        """As all tokens but the first do where each example has one. It is then no candidate."""
+        is_derived = kind in _MEANS and kind not in ("mean", "token_mean")
+        return is_derived and not any(map(_MEANS[kind][0], part.examples))
+
     def adopt(self, kind: str) -> None:
         """The gradient check has found it, and overrules what loss values suggest."""
         if self._is_auto:

@@ -1,5 +1,6 @@
 """Taking back what a failed attempt did to buffers, metrics, settings, parameters and random generators."""
 
+import pickle
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -33,6 +34,8 @@ class Rollback:
         self._module, self._capacity_bytes, self._trains = module, capacity_bytes, trains
         #: By name, the parameters that a step has been seen to edit, as an EMA teacher's update does.
         self._edited: dict[str, Tensor] = {}
+        #: The ids of the generators on which a step draws for each example, as SpecAugment does.
+        self._per_example: set[int] = set()
         self._changing: set[tuple[int, str]] = set()
         self._versions: dict[tuple[int, str], int] = {}
         #: Copies of the metrics' list states. They only grow, so that a step copies no more than what is new.
@@ -73,6 +76,17 @@ class Rollback:
             if before is not None and (after := mark(parameters.values())) is not None and after != before:
                 changes = zip(parameters.items(), before, after, strict=True)
                 self._edited.update(item for item, old, new in changes if old != new)
+
+    def random_states(self) -> list[bytes]:
+        """Of the generators that micro-batches are rewound to, in a form that can be compared."""
+        states = (source.get_state() for source in self._sources if not source.is_noise)
+        return [pickle.dumps(state.tolist() if isinstance(state, Tensor) else state) for state in states]
+
+    def note_draws(self, after_batch: list[bytes], after_part: list[bytes]) -> None:
+        """The same numbers in each micro-batch would give their examples the same augmentation."""
+        sources = (source for source in self._sources if not source.is_noise)
+        pairs = zip(sources, after_batch, after_part, strict=True)
+        self._per_example |= {id(source.owner) for source, first, second in pairs if first != second}
 
     def release(self) -> None:
         """Call when this stage ends, since the metrics may then drop their states."""
@@ -121,7 +135,7 @@ class Rollback:
         parameters = {
             name: (p, p.detach().to(p.device if is_small else "cpu", copy=True)) for name, p in edited.items()
         }
-        return Snapshot(self._module, bindings, copied, metrics, lists, parameters, self._sources)
+        return Snapshot(self._module, bindings, copied, metrics, lists, parameters, self._sources, self._per_example)
 
     @contextmanager
     def splitting(self) -> Iterator[None]:
@@ -175,10 +189,12 @@ class Snapshot:
         lists: ListSizes | None,
         parameters: dict[str, tuple[Tensor, Tensor]],
         sources: list[RandomSource],
+        per_example: set[int],
     ) -> None:
         #: By name, edited parameters and their copies.
         self.parameters = parameters
         self._random_states = [(source, source.get_state()) for source in sources]
+        self._per_example = per_example
         groups = defaultdict(list)
         for buffer in copied:
             groups[buffer.dtype, buffer.device].append(buffer)
@@ -203,16 +219,19 @@ class Snapshot:
         """Before each micro-batch. They all make the choices that the whole batch would, and leave generators that
         ranks share a seed for where one step would."""
         for source, state in self._random_states:
-            if not source.is_noise:
+            if not source.is_noise and id(source.owner) not in self._per_example:
                 source.set_state(state)
         for parameter, value in self.parameters.values():
             parameter.data.copy_(value)
 
+    def restore_generators(self) -> None:
+        for source, state in self._random_states:
+            source.set_state(state)
+
     @torch.no_grad()
     def restore(self) -> None:
         self.rewind()
-        for source, state in self._random_states:
-            source.set_state(state)
+        self.restore_generators()
         if self._lists is not None:
             self._lists.restore()
         for owner, name, buffer in self._bindings:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from memguard.batches.signature import Signature
 from memguard.batches.tensors import shapes_in, tensors_in
 from memguard.batches.transfers import Transfers
@@ -252,6 +254,8 @@ class Stage:
         losses = [result.loss * result.weight for result in results if result.loss is not None and result.weight]
         if not results or (self._name == "train" and not losses):
             return None
+        if self._name == "train" and (not job.is_planned or self.tracker.steps.bit_count() == 1):  # It waits.
+            self._warn_if_partly_finite(losses)
         merger = Merger(results, self.tracker.meter, partial(self._on_misfit, job.signature))
         outputs = merger.merge()
         if merger.has_left_on_host:
@@ -259,6 +263,14 @@ class Stage:
             headline = f"what {name} returned for a split batch is too large for the device."
             self._notices.notice("outputs_on_host", headline, "It is left on the CPU.", once=True)
         return Result(outputs, sum(losses[1:], losses[0]) if losses else None)
+
+    def _warn_if_partly_finite(self, losses: list[Tensor]) -> None:
+        if len({bool(loss.isfinite()) for loss in losses}) > 1:
+            self._notices.notice(
+                "not_finite",
+                "warning: the loss of some of a batch's micro-batches is not finite, and so is the batch's gradient.",
+                "If the loss divides by a count that can be zero, take that count from memguard.whole_batch(batch).",
+            )
 
     def _on_misfit(self, signature: Signature | None, misfit: str) -> None:
         returns = f"{self._loop.step_name(self._name)} returns {misfit}."

@@ -58,6 +58,9 @@ class NoSync:
     def finish(self) -> None:
         """After the last micro-batch: send the gradients, unless its backward has."""
 
+    def refuse_join(self) -> None:
+        """For a step in which every rank has to take part."""
+
     @property
     def has_sent_gradients(self) -> bool:
         return False
@@ -163,8 +166,22 @@ class DDPSync(NoSync):
         self._sent_count = len(self._ready)
 
     def finish(self) -> None:
-        if self._ddp.require_backward_grad_sync and not self._is_closed:
+        ddp = self._ddp
+        if not ddp.require_backward_grad_sync:
+            return
+        if not self._is_closed:
             _backward(self.before_last_backward(_touching(self._used())))
+        elif not ddp.find_unused_parameters:  # The last micro-batch may not have taken every branch that others did.
+            ready = set(map(id, self._ready))
+            if missing := [p for p in self._parameters if id(p) not in ready and p.grad is not None]:
+                _backward(_touching(missing))
+
+    def refuse_join(self) -> None:
+        if self._ddp._join_config.enable:
+            raise MemGuardError(
+                "keep_batches cannot run inside DDP's join(): the ranks agree on each batch's micro-batches, and one "
+                "that has run out of data would not answer. Give every rank the same number of batches."
+            )
 
     @property
     def has_sent_gradients(self) -> bool:

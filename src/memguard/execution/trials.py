@@ -17,17 +17,19 @@ from memguard.execution.aliases import aliased
 from memguard.execution.attributes import without_trace
 from memguard.execution.job import Job
 from memguard.execution.microbatches import Microbatch
-from memguard.execution.rollback import Rollback
+from memguard.execution.noise import without_noise
+from memguard.execution.rollback import Rollback, Snapshot
 from memguard.execution.sync import NoSync, fsdp2_modules
 from memguard.memory.meter import Meter
 from memguard.memory.precision import full_precision
 from memguard.patches import Patches
 
+_DRIFT = 1e-3  # Of the loss, from one call to the next.
 _PROJECTIONS, _WHOLE_ELEMENTS = 32, 4096
 #: The modules to take out of training mode, fewest first, until the step gives the same loss twice.
 _QUIETING: list[Callable[[nn.Module, nn.Module], bool]] = [
     lambda child, root: False,
-    lambda child, root: not child._modules or isinstance(child, nn.MultiheadAttention),
+    lambda child, root: not child._modules,
     lambda child, root: child is not root,
     lambda child, root: True,
 ]
@@ -61,12 +63,16 @@ class Trials:
         self.is_true_on_any: Callable[[bool], bool] | None = None
         #: The latest trials computed in 16 bits.
         self.were_rounded = False
+        #: With the same random numbers, the step gave another loss the second time.
+        self.is_stateful = False
+        self._knows_draws = False
         self._module, self._rollback, self._sync, self._meter = module, rollback, sync, meter
         self._make_room, self._quiets_batch_norm = make_room, quiets_batch_norm
         self._quieting = 0
 
     def enter_lockstep(self, is_true_on_any: Callable[[bool], bool]) -> None:
         self.is_true_on_any, self._quieting = is_true_on_any, 0
+        self._knows_draws = False
 
     def sketches(self, job: Job, microbatches: Sequence[Microbatch], *, keeps_autocast: bool) -> list[Sketch]:
         has_16_bits = any(p.element_size() < 4 for p in self._module.parameters() if p.is_floating_point())
@@ -80,6 +86,8 @@ class Trials:
             stack.enter_context(self._rollback.without_metric_sync())
             for child in self._module.modules() if keeps_autocast else ():
                 stack.callback(child.register_forward_pre_hook(self._note_autocast).remove)
+            if not self._knows_draws and len(microbatches) > 1:
+                self._find_draws(job, microbatches[0], microbatches[-1])
             self._find_quieting(job, microbatches[0])
             with self._quieted():
                 return [self._sketch(job, microbatch) for microbatch in microbatches]
@@ -90,30 +98,45 @@ class Trials:
     @contextmanager
     def _quieted(self) -> Iterator[None]:
         root, is_quieted = self._module, _QUIETING[self._quieting]
-        with Patches() as patches:
+        with Patches() as patches, without_noise(root):
             for child in root.modules():
-                if is_quieted(child, root) and isinstance(child, nn.RNNBase):
-                    patches.set(child, "dropout", 0.0)  # cuDNN refuses a backward out of training mode.
-                elif self._quiets_batch_norm if _is_batch_norm(child) else is_quieted(child, root):
+                # cuDNN's RNNs refuse a backward out of training mode.
+                is_eligible = is_quieted(child, root) and not isinstance(child, nn.RNNBase)
+                if self._quiets_batch_norm if _is_batch_norm(child) else is_eligible:
                     patches.set(child, "training", False)  # Not eval(), which some modules override to merge weights.
             yield
 
+    def _find_draws(self, job: Job, sample: Microbatch, part: Microbatch) -> None:
+        states = []
+        for microbatch in (sample, part):
+            with self._restoring(), torch.no_grad(), Patches() as patches:
+                for layer in filter(_is_batch_norm, self._module.modules()):  # It would refuse one row.
+                    patches.set(layer, "training", False)
+                self._forward(job, microbatch)
+                states.append(self._rollback.random_states())
+        self._rollback.note_draws(*states)
+        self._knows_draws = True
+
     def _find_quieting(self, job: Job, sample: Microbatch) -> None:
-        """Dropout and augmentation must be off, but a term of the loss that exists only in training should stay."""
-        while self._quieting < len(_QUIETING) - 1:
-            with self._quieted(), self._restoring(), torch.no_grad():
+        """Augmentation must be off, but a term of the loss that exists only in training should stay."""
+        on_any_rank = self.is_true_on_any or bool
+        while True:
+            with self._quieted(), self._restoring() as snapshot, torch.no_grad():
                 first, second = self._forward(job, sample), self._forward(job, sample)
-            is_noisy = not torch.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True)
-            if not (self.is_true_on_any or bool)(is_noisy):
+                is_noisy = on_any_rank(not torch.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True))
+                snapshot.restore_generators()
+                third = self._forward(job, sample) if is_noisy else first
+            self.is_stateful = not torch.allclose(first, third, rtol=_DRIFT, atol=0, equal_nan=True)
+            if not is_noisy or on_any_rank(self.is_stateful) or self._quieting == len(_QUIETING) - 1:
                 return
             self._quieting += 1
 
     @contextmanager
-    def _restoring(self) -> Iterator[None]:
+    def _restoring(self) -> Iterator[Snapshot]:
         snapshot = self._rollback.take(is_recovering=True)
         try:
             with without_trace(self._module), self._rollback.watching_parameters(by_value=True):
-                yield
+                yield snapshot
         finally:
             snapshot.restore()
             torch.clear_autocast_cache()
@@ -190,5 +213,5 @@ def _project(gradient: Tensor) -> Tensor:
         return values.flatten().clone()
     matrix = values.reshape(len(values), -1)
     generator = torch.Generator(matrix.device).manual_seed(0)
-    left, right = (torch.randn(_PROJECTIONS, size, generator=generator, device=matrix.device) for size in matrix.shape)
+    left, right = (matrix.new_empty(_PROJECTIONS, size).normal_(generator=generator) for size in matrix.shape)
     return ((left @ matrix) * right).sum(1) / math.sqrt(_PROJECTIONS)
