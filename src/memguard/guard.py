@@ -223,6 +223,7 @@ class Guard:
             run.end_update_phase()
             if isinstance(error, Exception):
                 run.explain(error, "Not recovered.", OUTSIDE)
+                run.share_stop(error)
             if run.step is not None and not run.updates.is_updating:
                 run.record(run.step)
             if self._is_training:

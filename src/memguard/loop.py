@@ -26,6 +26,8 @@ class Loop(ABC):
     steps_optimizers_itself = False
     #: The step returns its metrics beside its loss, so trial runs find out how each of them is reduced.
     reads_outputs = True
+    #: The guard can keep a copy of an accumulation's gradients, rather than run its batches again.
+    can_copy_gradients = False
 
     @property
     @abstractmethod

@@ -12,6 +12,7 @@ from memguard.errors import MemGuardError
 
 _CPU = torch.device("cpu")
 _CONNECT_TIMEOUT = timedelta(seconds=20)
+_STOP_KEY = "memguard/stopped"
 
 
 class RankGroup:
@@ -71,6 +72,19 @@ class RankGroup:
 
     def _is_true_on_all(self, condition: bool) -> bool:
         return bool(self.minimum(np.array([condition], dtype=np.float64))[0])
+
+
+def announce_stop(reason: str) -> None:
+    """Leave word for the other ranks, which will only see a collective fail. It waits for none of them."""
+    with suppress(RuntimeError, ValueError):  # There is no process group, or its store has gone.
+        dist.distributed_c10d._get_default_store().set(_STOP_KEY, reason)
+
+
+def announced_stop() -> str | None:
+    with suppress(RuntimeError, ValueError):
+        store = dist.distributed_c10d._get_default_store()
+        return str(store.get(_STOP_KEY).decode()) if store.check([_STOP_KEY]) else None
+    return None
 
 
 def collective_count() -> list[int]:

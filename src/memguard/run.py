@@ -10,8 +10,10 @@ import torch
 from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
+from memguard.diagnostics.oom import is_oom
 from memguard.diagnostics.recorder import Recorder
 from memguard.diagnostics.summary import print_summary
+from memguard.errors import MemGuardError
 from memguard.execution.adapter import Result, StepAdapter
 from memguard.execution.microbatches import Splitter
 from memguard.execution.optimizer import make_lean, size_of, static_tensors
@@ -26,6 +28,7 @@ from memguard.memory.meter import Meter
 from memguard.memory.offload import Offloader
 from memguard.options import Options
 from memguard.patches import Patches
+from memguard.ranks import announce_stop, announced_stop
 from memguard.steering.channel import Arrival
 from memguard.steering.data import TrainingData
 from memguard.units import format_bytes
@@ -117,9 +120,19 @@ class Run:
         result, job, executor = self.training.execute(step, adapter), step.job, self.training.executor
         if job is not None and executor is not None:
             if may_accumulate:
-                executor.accumulate(job, result and result.loss)
+                executor.accumulate(job, result.loss if result else None)
             else:
                 job.batch = None
+            if executor.has_rerun_differently:
+                self.notices.notice(
+                    "rerun_differs",
+                    "warning: this update's gradient is not exact: an earlier batch of its accumulation had to be run "
+                    "again, and gave another loss.",
+                    f"Something that {self.loop.step_name('train')} reads has changed since, such as a loop variable."
+                    + " From now on the gradients are copied before each batch instead, which takes their memory once "
+                    "more." * self.loop.can_copy_gradients,
+                    once=True,
+                )
         return result
 
     def start_accumulation(self, base_gradients: dict[torch.Tensor, torch.Tensor] | None) -> None:
@@ -208,6 +221,17 @@ class Run:
         if self.step is not None and self.updates.is_updating:
             self.step.handler.explain(error, _TORN)
         self.training.new_handler(facts or BatchFacts("train")).explain(error, outcome, phase)
+
+    def share_stop(self, error: Exception) -> None:
+        """When memory ends one rank's run, the others fail too, and say why."""
+        notices = self.notices
+        if notices.world_size == 1:
+            return
+        with notices.best_effort("telling the other ranks"):
+            if (reason := announced_stop()) is not None:
+                notices.notice("other_rank", reason, "That rank's log has more.")
+            elif is_oom(error) or isinstance(error, MemGuardError):
+                announce_stop(f"rank {notices.rank} stopped the run: {str(error).splitlines()[0]}")
 
     # The run as a whole.
 

@@ -332,6 +332,7 @@ def test_what_cannot_be_recovered_stops_loudly(tmp_path, case, words):
     outcomes = run_ranks(guarded, tmp_path, case, may_fail=True)
     assert all(outcome.error for outcome in outcomes)
     assert words in outcomes[1].error + outcomes[1].output
+    assert "rank 1 stopped the run: " in outcomes[0].output
     assert [load_dump(path).incident.rank for path in dumps(tmp_path)] == [1]
 
 

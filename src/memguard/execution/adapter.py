@@ -71,11 +71,11 @@ class StepAdapter(ABC):
         return loss
 
     def backward(self, loss: Tensor) -> None:
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
 
     def trial_backward(self, loss: Tensor) -> None:
         """For the gradient check, so without the loop's hooks."""
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
 
     def logged_values(self, result: Result) -> dict[str, Any]:
         """What ``result.logs`` hold, by name."""

@@ -126,7 +126,8 @@ class Attempts:
         signature = self._splitter.signature(batch) if microbatch.rows else None
         size_bytes = size_of(tensors_in(batch))
         parameters = parameters if len(job.microbatches) > 1 else []
-        marks, marks_after = _gradient_marks(parameters), []
+        marks = _gradient_marks(parameters)
+        marks_after: list[tuple[int, int] | None] = []
         losses: list[Tensor | None] = []
 
         def backward(loss: Tensor | None) -> None:

@@ -149,7 +149,9 @@ class StepExecutor:
             return self._standing_obstacle or UNSEEN
         if self._has_met_graph:
             return _IN_A_GRAPH
-        return job and (_NOT_COPIED if job.snapshot is None else job.obstacle)
+        if job is None:
+            return None
+        return _NOT_COPIED if job.snapshot is None else job.obstacle
 
     def _can_retry(self, job: Job) -> bool:
         """A second attempt cannot take back an edit of a parameter, or a collective of backward."""

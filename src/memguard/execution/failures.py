@@ -82,7 +82,7 @@ def release(
     drop_traceback(failure.exception)
     if failure.phase == "backward":
         with tracker.meter.unwatched(), torch.enable_grad():
-            torch.zeros((), requires_grad=True).backward()  # type: ignore[no-untyped-call]
+            torch.zeros((), requires_grad=True).backward()
     if thoroughly or tracker.holds_failed_attempt():
         if kept is not None:
             detach_kept(*kept)

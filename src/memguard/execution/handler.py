@@ -210,7 +210,9 @@ class OOMHandler:
             # Again if the error is in another module, or of another order.
             size = verdict.error and math.isfinite(verdict.error) and round(math.log(verdict.error, 4))
             headline = f"warning: a split batch's gradient is approximate: {verdict.why}."
-            notices.notice("not_exact", headline, "Later ones are only counted.", once_for=(verdict.module, size))
+            detail = "Offloading could not hold the batch. " * bool(job.failed_offloaded)
+            detail += "This is said again only if the module, or the size of the error, changes."
+            notices.notice("not_exact", headline, detail, once_for=(verdict.module, size))
         if is_divided and job.sent:
             headline = f"warning: a {self._facts.stage} step that holds collectives was split."
             detail = "A torchmetrics sum, such as a WER, is exact. What else it syncs lacks some of the examples."

@@ -121,7 +121,7 @@ class PeakTracker:
     def close_step(self, signature: Signature | None, *, is_whole: bool, is_planned: bool = False) -> None:
         reading = self._fold()
         self.retries = reading.retries - self._opening.retries
-        if not self.is_usual:  # The optimizer's state may be new, and the plan must not wait a step to hear of it.
+        if not self.is_usual:  # The optimizer's state may be new, and the plan must not wait a step for it.
             copy_bytes = self.held_bytes - self._batch_bytes
             self.budget.update(self.meter.gpu(reading.reserved_bytes), max(self._resting(reading) - copy_bytes, 0))
         if is_whole and self.offloaded_bytes and signature is not None:

@@ -94,7 +94,7 @@ class RetryOperators(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, recover: Recover, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._recover = recover
         self._generators = [torch.default_generator]
         if device.type == "cuda":

@@ -1,7 +1,8 @@
 """Computing in full precision for a while, whatever the step asks for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -17,18 +18,18 @@ def full_precision(*, keeps_autocast: bool) -> Iterator[None]:
                 if torch.is_autocast_enabled(device_type):
                     stack.enter_context(torch.autocast(device_type, enabled=False))
             # The step enters an autocast of its own, which turns itself on through this function.
-            set_enabled = torch.set_autocast_enabled
+            set_enabled: Callable[..., None] = torch.set_autocast_enabled
             stack.callback(setattr, torch, "set_autocast_enabled", set_enabled)
-            torch.set_autocast_enabled = lambda *args: set_enabled(*args[:-1], False)  # type: ignore[assignment]
+            torch.set_autocast_enabled = lambda *args: set_enabled(*args[:-1], False)
         yield
 
 
 def _turn_off_tf32(stack: ExitStack) -> None:
-    backends = torch.backends
+    backends: Any = torch.backends
     try:
         matmul, cudnn = torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32
     except RuntimeError:  # The user chose by torch's newer settings, and it refuses a mix of both.
-        for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):  # type: ignore[attr-defined]
+        for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             backend.fp32_precision = "ieee"
         return

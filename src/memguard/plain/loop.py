@@ -30,6 +30,8 @@ _MOST_RERUN_BATCHES = 64
 
 
 class PlainLoop(Loop):
+    can_copy_gradients = True
+
     def __init__(self, model: nn.Module, optimizer: Any, backward: Callable[[Tensor], Any] | None = None) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is a {type(model).__name__}. Give the torch module, wrapped or not.")
@@ -268,15 +270,6 @@ class PlainLoop(Loop):
                 )
 
     def end_batch(self, run: Run, adapter: StepAdapter, result: Result | None) -> None:
-        if run.training.executor is not None and run.training.executor.has_rerun_differently:
-            run.notices.notice(
-                "rerun_differs",
-                "warning: this update's gradient is not exact: an earlier batch of its accumulation had to be run "
-                "again, and gave another loss.",
-                f"Something that {self.step_name('train')} reads has changed since, such as a loop variable. From now "
-                "on the gradients are copied before each batch instead, which takes their memory once more.",
-                once=True,
-            )
         if result is None and self.backward is not None:  # A GradScaler expects a backward before each step.
             self.gradients.fill_if_missing()
             adapter.backward(torch.zeros((), device=self.device, requires_grad=True))
