@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from memguard.planning.plan import COST_SCALE, Ceiling, Plan
 from memguard.sampling.cursor import Cursor
-from memguard.sampling.reader import Reader, StreamChangedError
+from memguard.sampling.reader import RowReader, StreamChangedError
 from memguard.sampling.stream import Settings, Stream
 from tests.toy import lengths
 
@@ -30,7 +30,7 @@ def open_stream(sizes, plan, *, world_size=1, rank=0, epoch=0, buffer_size=50, s
     settings = Settings(**{"drop_last": False, "sync_buckets": True} | settings, shuffle=shuffle)
     settings = replace(settings, buffer_size=buffer_size, world_size=world_size, rank=rank)
     measurer = SimpleNamespace(measure=sizes.__getitem__, name=str, fingerprint=str)
-    return Stream(Reader(range(len(sizes)), measurer), settings, plan, epoch, 7)
+    return Stream(RowReader(range(len(sizes)), measurer), settings, plan, epoch, 7)
 
 
 def draws(stream, plans, limit=None):

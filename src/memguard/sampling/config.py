@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import Ceiling, Plan
 from memguard.sampling.cursor import Bookmark
-from memguard.sampling.reader import Reader
+from memguard.sampling.reader import RowReader
 from memguard.sampling.stream import Settings
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class Source(Protocol[T]):
     def is_random(self) -> bool:
         """Whether the order is meant to be another at every start."""
 
-    def open(self, epoch: int, seed: int, bookmark: Bookmark | None = None) -> Reader: ...
+    def open(self, epoch: int, seed: int, bookmark: Bookmark | None = None) -> RowReader: ...
 
     def estimate_buckets(self, config: "SamplerConfig") -> Buckets:
         """From a sample of the data."""

@@ -20,7 +20,7 @@ from memguard.sampling.cursor import Bookmark
 from memguard.sampling.generators import GLOBAL_GENERATORS, draw_from_globals
 from memguard.sampling.measuring import FRAMES_PER_SECOND, ExampleMeasurer, first_of, name_of
 from memguard.sampling.pipelines import PassSeed, Pipeline
-from memguard.sampling.reader import Reader
+from memguard.sampling.reader import RowReader
 
 if TYPE_CHECKING:
     from memguard.sampling.cuts import MemoryBucketingSampler
@@ -53,9 +53,9 @@ class CutSource:
     def is_random(self) -> bool:
         return any(pipeline.is_random for pipeline in self.pipelines)
 
-    def open(self, epoch: int, seed: int, bookmark: Bookmark | None = None) -> Reader:
+    def open(self, epoch: int, seed: int, bookmark: Bookmark | None = None) -> RowReader:
         limiter = self._limiter if self._sampler.feed.config.ceiling.has_constraint else None
-        return Reader(self._items(epoch, seed, bookmark), self._measurer, limiter)
+        return RowReader(self._items(epoch, seed, bookmark), self._measurer, limiter)
 
     def estimate_buckets(self, config: SamplerConfig) -> Buckets:
         measurer = self._measurer

@@ -42,7 +42,7 @@ class Feed(Generic[T]):
         self.epoch = 0
         #: Set by the guard where this feed is copied into DataLoader workers.
         self.plan_file: PlanFile | None = None
-        #: Draws that have not reached the guard yet, and examples that it has not heard were set apart.
+        #: What the guard has not received yet: the metadata of batches, and the examples that were set aside.
         self.draws: deque[BatchInfo] = deque()
         self.set_aside: list[Example] = []
         self.is_steered = self.starts_small = self.keeps_sizes = False
@@ -370,7 +370,7 @@ class Feed(Generic[T]):
             )
 
     def _account_for_losses(self, stream: Stream[T]) -> list[Example]:
-        """Returns what the guard is to hear was set aside."""
+        """Returns the examples that were set aside, if a guard is to report them."""
         if not (stream.set_aside or stream.dropped):
             return []
         self._source.discard([item for item, _ in stream.set_aside] + stream.dropped)

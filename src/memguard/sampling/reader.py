@@ -72,7 +72,7 @@ class Rows:
 NO_ROWS = Rows(*[np.zeros(0, dtype=np.int64)] * 5)
 
 
-class Reader:
+class RowReader:
     """Reads any iterable. It may have ``Bookmark``s among its items, and begins with one if it begins part-way."""
 
     def __init__(self, items: Iterable[Any], measurer: Measurer[Any], limiter: Limiter[Any] | None = None) -> None:
@@ -132,7 +132,7 @@ class Reader:
         return Rows(np.array(positions), np.fromiter(items, dtype=object, count=len(items)), frames, tokens, groups)
 
 
-class IndexReader(Reader):
+class IndexReader(RowReader):
     """Reads indices whose lengths are in arrays, with no work in Python for each."""
 
     def __init__(self, order: Ints, frames: Ints, tokens: Ints, measurer: Measurer[int]) -> None:

@@ -15,7 +15,7 @@ from memguard.planning.plan import Plan
 from memguard.sampling import packer
 from memguard.sampling.cursor import Cursor, pack_positions
 from memguard.sampling.packer import Batch, Packer, group_edges
-from memguard.sampling.reader import NO_ROWS, Ints, Reader, Rows, StreamChangedError
+from memguard.sampling.reader import NO_ROWS, Ints, RowReader, Rows, StreamChangedError
 
 T = TypeVar("T")
 #: A batch for each rank.
@@ -78,7 +78,7 @@ class Stream(Generic[T]):
     step, so none is lost or repeated. Every rank computes the same steps, and takes its own batch of each step.
     """
 
-    def __init__(self, reader: Reader, settings: Settings, plan: Plan, epoch: int, seed: int) -> None:
+    def __init__(self, reader: RowReader, settings: Settings, plan: Plan, epoch: int, seed: int) -> None:
         #: Examples that the plan says can never fit, and examples that ``drop_last`` dropped. The owner empties both.
         self.set_aside: list[tuple[T, Example]] = []
         self.dropped: list[T] = []
