@@ -15,12 +15,13 @@ from lhotse.cut.text import TextExample
 from lhotse.dataset import DynamicBucketingSampler, DynamicCutSampler, IterableDatasetWrapper
 from lhotse.dataset.sampling.base import TimeConstraint, TokenConstraint
 from lhotse.dataset.sampling.dynamic_bucketing import FixedBucketBatchSizeConstraint
+from torch.utils.data import DataLoader
 
 from memguard import MemGuardError, MemoryBucketingSampler
 from memguard.planning.plan import COST_SCALE
 from memguard.sampling.adopt import stand_in_for
-from tests.sampling.data import is_allowed, lazy_cuts, make_cuts, row_of
-from tests.toy import lengths
+from tests.sampling.data import FromCuts, is_allowed, lazy_cuts, make_cuts, row_of
+from tests.toy import Toy, events, fit, lengths
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using Dynamic", "error:.*cannot find its place")
 
@@ -134,6 +135,14 @@ def test_in_an_endless_stream_a_rare_bucket_does_not_wait_for_ever():
     constraint = FixedBucketBatchSizeConstraint([1.0, 3.0], [10, 10])
     batches = islice(MemoryBucketingSampler(list(cuts), constraint=constraint, buffer_size=30), 60)
     assert [len(batch) for batch in batches if batch[0].duration == 2] == [1]
+
+
+def test_buckets_that_have_no_examples_are_reported_within_the_constraint(tmp_path):
+    sampler = MemoryBucketingSampler(CUTS, constraint=InTokens(900), duration_bins=[2, 15, 25, 99, 255], shuffle=True)
+    fit(tmp_path, Toy(), DataLoader(FromCuts(SIZES), sampler=sampler, batch_size=None), "3MiB", max_steps=8)
+    plans = events(tmp_path, "plan")
+    assert plans[0]["before"][-1] == 900 // 256
+    assert max(size for plan in plans for size in plan["before"] + plan["after"]) <= 900 // 2
 
 
 def test_a_sampler_without_buckets_keeps_its_order():

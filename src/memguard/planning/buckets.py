@@ -23,7 +23,7 @@ class Buckets:
     frames_per_second: int | None = None
     #: Tokens are the ids that the examples carry, as the stack's own buckets count them.
     counts_token_ids: bool = False
-    #: Under a constraint, the batch size that it gives each bucket's usual example. 0 where the sample had none.
+    #: Under a constraint, the batch size that it gives each bucket's usual example. 0 leaves it to the ceiling.
     allowed: tuple[int, ...] = ()
 
     @classmethod

@@ -96,6 +96,12 @@ class CutSource:
         for bucket, (_, index) in nearest.items():
             self._limiter.group(sample[index])
             sizes[bucket] = self._limiter.takes(repeat(sample[index], _LARGEST_TRIED_BATCH))
+        if nearest and not replace(self._limiter.ceiling, has_constraint=False).limits_batches:
+            # Nothing else bounds a bucket of which the sample had none, so it takes a neighbour's size, or frames.
+            for bucket in set(range(len(buckets))) - nearest.keys():
+                other = max((known for known in nearest if known < bucket), default=min(nearest))
+                scaled = sizes[other] * buckets.usual[other][0] // buckets.usual[bucket][0]
+                sizes[bucket] = max(min(sizes[other], scaled), 1)
         return tuple(sizes)
 
     def _items(self, epoch: int, seed: int, bookmark: Bookmark | None) -> Iterator[Any]:
