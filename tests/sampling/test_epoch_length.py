@@ -1,5 +1,7 @@
 """With ``keep_batches`` an epoch has a length. Without it, the guard knows how much of the data is done."""
 
+import re
+
 import pytest
 import torch
 
@@ -69,6 +71,14 @@ def test_batches_are_kept_or_the_user_hears_once_that_they_shrank(tmp_path, keep
     trainer(tmp_path, max_steps=10).fit(unguarded := Toy(), index_loader(SIZES, max_frames=3000))
     assert (model.batches == unguarded.batches) is keeps
     assert ["keep_batches=True" in text for text in told] == [True] * (not keeps)
+
+
+def test_the_share_that_the_user_hears_is_that_of_all_buckets(tmp_path):
+    fit(tmp_path, Toy(), index_loader(lengths(900), max_frames=6000, num_buckets=20), "3MiB", max_steps=10)
+    [text] = [event["text"] for event in events(tmp_path, "notice") if event["kind"] == "smaller_batches"]
+    first, *_, last = events(tmp_path, "plan")
+    share = torch.tensor(last["after"]).div(torch.tensor(first["before"])).mean()
+    assert int(re.search(r"(\d+)%", text)[1]) / 100 == pytest.approx(float(share), abs=0.05)
 
 
 def test_keeping_batches_takes_a_ceiling(tmp_path):

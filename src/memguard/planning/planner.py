@@ -63,6 +63,11 @@ class Planner:
         self._conditions = self._read_conditions()
         self._usual_terms = terms(1, *np.array(buckets.usual).T)
 
+    @property
+    def is_young(self) -> bool:
+        """Too little is measured to resize any bucket but those that were."""
+        return self._steps < _YOUNG_STEPS
+
     def observe(self, shape: Signature, step_bytes: int, *, rough: bool = False, oom: bool = False) -> None:
         """Learn what a drawn batch needed above resting memory. For one that was split, that is an estimate."""
         self._steps += 1
@@ -187,7 +192,7 @@ class Planner:
         own = list(self._recent[bucket])
         if bucket in self._failures and self._steps - self._failures[bucket][0] < _FAILURE_STEPS:
             own.append(self._failures[bucket][1])
-        if not own and self._steps < _YOUNG_STEPS and not self._is_growing:
+        if not own and self.is_young and not self._is_growing:
             return np.inf  # Too early to take the user's batches away on a guess.
         limit_bytes = room_bytes / (1 + fit.margin) - fit.constant_bytes
         if usual := [observation for observation in own if not observation.rough]:
@@ -213,7 +218,7 @@ class Planner:
         Much of a step may be the same for any batch, such as autocast's copies of the weights.
         """
         single_bytes, room_bytes = fit.constant_bytes + example_bytes, self.budget.room_bytes
-        if self._steps < _YOUNG_STEPS or not self.model.knows_only_singles or single_bytes > room_bytes:
+        if self.is_young or not self.model.knows_only_singles or single_bytes > room_bytes:
             return False
         if fit.constant_bytes + _PAIR * example_bytes <= self._safe_bytes:
             return True

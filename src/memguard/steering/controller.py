@@ -125,8 +125,8 @@ class BatchSizeController:
 
     def _note_smaller_batches(self) -> None:
         for feed, planner in zip(self.channel.feeds, self.planners, strict=True):
-            is_growing = feed.starts_small and self.is_moving
-            if self._has_noted_sizes or is_growing or not (feed.is_resized and feed.config.ceiling.sets_batches):
+            is_early = planner.is_young or (feed.starts_small and self.is_moving)
+            if self._has_noted_sizes or is_early or not (feed.is_resized and feed.config.ceiling.sets_batches):
                 continue
             allowed = [feed.allowed_size(frames) for frames, _ in planner.buckets.usual]
             shares = [
