@@ -16,7 +16,7 @@ from memguard.sampling.base import ResumableSampler, SamplerIterator, shuffled_i
 from memguard.sampling.config import SamplerConfig
 from memguard.sampling.cursor import Bookmark
 from memguard.sampling.feed import Feed
-from memguard.sampling.reader import IndexReader, Ints
+from memguard.sampling.reader import IndexReader, Ints, compact
 from memguard.sampling.stream import Settings
 from memguard.units import optional_whole_number, whole_number
 
@@ -72,7 +72,7 @@ class MemoryBatchSampler(ResumableSampler, Sampler[list[int]]):
             count=len(frames),
         )
         source = _IndexSource(
-            _compact(np.maximum(frames, 1)), _compact(tokens), shuffle, whole_number("seed", seed, least=0)
+            compact(np.maximum(frames, 1)), compact(tokens), shuffle, whole_number("seed", seed, least=0)
         )
         self.feed: Feed[int] = Feed(source, config)
         if world_size is not None and rank is not None:
@@ -133,11 +133,6 @@ class _IndexSource:
 
     def resolve_seed(self) -> int:
         return self.seed
-
-
-def _compact(lengths: Ints) -> Ints:
-    """A shuffled epoch reads them at random, which is faster the more of them the processor's cache holds."""
-    return lengths.astype(np.min_scalar_type(lengths.max()))
 
 
 def _lengths(name: str, values: Any) -> Ints:

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from memguard.planning.plan import Plan
-from memguard.sampling.reader import Ints
+from memguard.sampling.reader import Ints, compact
 
 #: Noise on the order, or an example would have the same neighbours in every epoch. A pool that is only a part of the
 #: epoch has other examples each time, and needs less.
@@ -24,21 +24,22 @@ def line_up(frames: Ints, tokens: Ints, edges: Sequence[int], rng: np.random.Gen
     It goes up one bucket by tokens and down the next. So a run of neighbours pads little on either axis, and what is
     left over of one bucket fills a batch with similar ones of the next.
     """
-    if frames.max(initial=0) < len(frames):  # A table is several times faster than a search for each.
-        buckets = np.searchsorted(edges, np.arange(frames.max() + 1))[frames]
-    else:
-        buckets = np.searchsorted(edges, frames)
     has_tokens = tokens.any()
     keys = (tokens if has_tokens else frames).astype(np.float64)
     if noise:
-        keys = (keys + rng.random(len(keys))) * rng.uniform(1 - noise, 1 + noise, len(keys))
+        keys += rng.random(len(keys))
+        keys *= rng.uniform(1 - noise, 1 + noise, len(keys))
     # Bucket, key and index in one integer: sorting values is many times faster than np.lexsort.
     index_bits = len(keys).bit_length()
     key_bits = min(63 - index_bits - len(edges).bit_length(), 52)
-    packed: Ints = (keys * (2**key_bits / (keys.max(initial=0) + 1))).astype(np.int64)
-    if has_tokens:
-        packed ^= (buckets & 1) * (2**key_bits - 1)
-    packed |= buckets << key_bits
+    keys *= 2**key_bits / (keys.max(initial=0) + 1)
+    packed: Ints = keys.astype(np.int64)
+    buckets = np.arange(len(edges) + 1)
+    masks = (buckets << key_bits) | (buckets & has_tokens) * (2**key_bits - 1)  # Every other bucket's keys descend.
+    if frames.max(initial=0) < len(frames):  # A table is several times faster than a search for each.
+        packed ^= masks[np.searchsorted(edges, np.arange(frames.max() + 1))][frames]
+    else:
+        packed ^= masks[np.searchsorted(edges, frames)]
     packed <<= index_bits
     packed |= np.arange(len(keys))
     packed.sort()
@@ -111,9 +112,10 @@ class Packer:
 
     def _run_of(self, size: int, start: int, end: int) -> list[Batch]:
         """The next batches, for as long as ``_longest`` would give them ``size`` examples. It is only faster."""
-        starts = np.arange(start, min(start + _RUN_BATCHES * size, end - size), size)
-        frames, tokens = self._frames.of_each(starts, size), self._tokens.of_each(starts, size)
-        larger = list(zip(self._frames.of_each(starts, size + 1), self._tokens.of_each(starts, size + 1), strict=True))
+        starts = range(start, min(start + _RUN_BATCHES * size, end - size), size)
+        frames, next_frames = self._frames.of_each(starts, size)
+        tokens, next_tokens = self._tokens.of_each(starts, size)
+        larger = list(zip(next_frames, next_tokens, strict=True))
         count, batch_size = 0, self._batch_size
         while count < len(larger) and batch_size(frames[count], tokens[count]) >= size >= batch_size(*larger[count]):
             count += 1
@@ -143,7 +145,7 @@ class _RangeMax:
     """The maximum of any slice in constant time, from tables of the maxima of all slices of 1, 2, 4, ... values."""
 
     def __init__(self, values: Ints) -> None:
-        self._arrays = [values.astype(np.min_scalar_type(values.max(initial=0)))]
+        self._arrays = [compact(values)]
         #: Indexing a memoryview gives a Python int, and is several times faster than indexing an array.
         self.values = self._arrays[0].data
         self._views = [self.values]
@@ -152,11 +154,14 @@ class _RangeMax:
         level = self._level(end - start)
         return max(self._views[level][start], self._views[level][end - (1 << level)])
 
-    def of_each(self, starts: Ints, length: int) -> list[int]:
-        if not len(starts):
-            return []
-        table = self._arrays[level := self._level(length)]
-        return list(np.maximum(table[starts], table[starts + (length - (1 << level))]).tolist())
+    def of_each(self, starts: range, length: int) -> tuple[list[int], list[int]]:
+        """For slices of ``length``, and for the same with one more value."""
+        if not starts:
+            return [], []
+        first, stop, step, level = starts.start, starts.stop, starts.step, self._level(length)
+        table, shift = self._arrays[level], length - (1 << level)
+        maxima = np.maximum(table[first:stop:step], table[first + shift : stop + shift : step])
+        return maxima.tolist(), np.maximum(maxima, self._arrays[0][first + length : stop + length : step]).tolist()
 
     def _level(self, length: int) -> int:
         while length >> len(self._arrays):

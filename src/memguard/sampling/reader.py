@@ -58,6 +58,8 @@ class Rows:
     @classmethod
     def join(cls, parts: Sequence["Rows"]) -> "Rows":
         parts = [part for part in parts if len(part)] or [NO_ROWS]
+        if len(parts) == 1:
+            return parts[0]
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def __len__(self) -> int:
@@ -70,6 +72,11 @@ class Rows:
 
 
 NO_ROWS = Rows(*[np.zeros(0, dtype=np.int64)] * 5)
+
+
+def compact(lengths: Ints) -> Ints:
+    """For lengths that are read at random, which is faster the more of them the processor's cache holds."""
+    return lengths.astype(np.min_scalar_type(lengths.max(initial=0)), copy=False)
 
 
 class RowReader:
@@ -150,4 +157,4 @@ class IndexReader(RowReader):
     def _at(self, positions: Ints) -> Rows:
         items = self._order[positions]
         frames, tokens = (lengths.take(items).astype(np.int64) for lengths in (self._frames, self._tokens))
-        return Rows(positions, items, frames, tokens, np.zeros_like(positions))
+        return Rows(positions, items, frames, tokens, np.zeros(len(positions), dtype=np.int64))

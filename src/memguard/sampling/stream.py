@@ -15,7 +15,7 @@ from memguard.planning.plan import Plan
 from memguard.sampling import packer
 from memguard.sampling.cursor import Cursor, pack_positions
 from memguard.sampling.packer import Batch, Packer, group_edges
-from memguard.sampling.reader import NO_ROWS, Ints, RowReader, Rows, StreamChangedError
+from memguard.sampling.reader import NO_ROWS, Ints, RowReader, Rows, StreamChangedError, compact
 
 T = TypeVar("T")
 #: A batch for each rank.
@@ -270,7 +270,7 @@ class Stream(Generic[T]):
             def takes(start: int, end: int) -> int:
                 return limiter.takes(items[start:end])
 
-        self._packer = Packer(pool.frames[order], pool.tokens[order], plan, takes)
+        self._packer = Packer(compact(pool.frames)[order], compact(pool.tokens)[order], plan, takes)
         overdue = self.cursor.read - _MAX_WAIT_POOLS * max(self._settings.buffer_size, len(pool))
         ready, partial = [], []
         for start, end in pairwise(bounds if len(pool) else ()):
