@@ -134,6 +134,11 @@ class Copying(Passing):
         return map(dict, self._source)
 
 
+class FirstTwo(DynamicBucketingSampler):
+    def _next_batch(self):
+        return super()._next_batch().subset(first=2)
+
+
 @pytest.mark.parametrize("workers", [None, 1])
 def test_a_sampler_is_found_behind_wrappers_that_pass_batches_on(tmp_path, workers):
     model, data = Toy(), Passing(Passing(loader_of(sampler(cls=DynamicBucketingSampler), workers)))
@@ -153,6 +158,7 @@ def test_a_sampler_is_found_behind_wrappers_that_pass_batches_on(tmp_path, worke
             lambda: loader_of(RoundRobinSampler(sampler(), SimpleCutSampler(make_cuts(SIZES), max_cuts=4))),
             "combined with those of a SimpleCutSampler",
         ),
+        (lambda: loader_of(sampler(cls=FirstTwo)), "FirstTwo is not steered: a stand-in would not run FirstTwo._next"),
         (lambda: loader_of(SimpleCutSampler(make_cuts(SIZES), max_cuts=4)), "DynamicCutSampler, but SimpleCutSampler"),
     ],
 )
@@ -161,6 +167,16 @@ def test_a_sampler_that_is_not_steered_is_named(tmp_path, make, words):
     [text] = notices(tmp_path, "unsteered") + notices(tmp_path, "no_sampler")
     assert words in text
     assert guard.stats.steps == 2
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_adopting_a_sampler_that_loaded_its_own_state_says_that_the_epoch_starts_again(tmp_path, is_loaded):
+    earlier, later = sampler(cls=DynamicBucketingSampler), sampler(cls=DynamicBucketingSampler)
+    next(iter(earlier))
+    if is_loaded:
+        later.load_state_dict(earlier.state_dict())
+    fit(tmp_path, Toy(), loader_of(later), guard={"adopt_sampler": True}, max_steps=1)
+    assert ["epoch starts again" in text for text in notices(tmp_path, "resume")] == [True] * is_loaded
 
 
 @pytest.mark.parametrize("from_hook", [False, True])

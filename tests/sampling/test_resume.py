@@ -13,7 +13,7 @@ from memguard import MemGuard, MemoryBucketingSampler
 from memguard.errors import FileFormatError
 from tests.sampling.data import FromCuts, lazy_cuts
 from tests.sampling.test_guarded import LIMIT, SIZES, cut_loader, index_loader, shares, wrapped_loader
-from tests.toy import ROOMY, Toy, fit, pl, trainer
+from tests.toy import ROOMY, Toy, events, fit, pl, trainer
 
 needs_exact_restarts = pytest.mark.skipif(pl.__version__.startswith("2.4."), reason="2.4 restarts an epoch too many")
 
@@ -81,6 +81,17 @@ def test_with_sizes_that_hold_the_batches_are_the_same(tmp_path):
     assert sum(map(len, first.batches[:45])) > 300, "the kill comes in the second epoch"
     assert first.batches[:45] + second.batches == whole.batches
     assert all(map(torch.equal, second.parameters(), whole.parameters()))
+
+
+def test_a_checkpoint_just_after_the_plan_changed(tmp_path):
+    def data():
+        return index_loader(SIZES[:300], max_frames=3000, buffer_size=100)
+
+    first = interrupted(tmp_path, data(), step=6, limit="3MiB")
+    assert events(tmp_path, "plan")[-1]["step"] == 5
+    second, _ = resumed(tmp_path, data(), "3MiB")
+    assert counts(first) == {0, 1}
+    assert (first.times_trained + second.times_trained)[:300].tolist() == [1] * 300
 
 
 @needs_exact_restarts

@@ -42,6 +42,7 @@ def stand_in_for(sampler: DynamicBucketingSampler | DynamicCutSampler, *, keep_s
         config,
         ceiling=config.ceiling if keep_sizes else Ceiling(),
         settings=replace(config.settings, sorts=has_buckets),
+        drops_loaded_state=sampler._just_restored_state,
     )
     for pipeline in stand_in.source.pipelines:
         pipeline.pins_random_seeds = is_shared

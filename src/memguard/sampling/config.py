@@ -66,6 +66,8 @@ class SamplerConfig:
     count: int | None = None
     #: What an export has to know of the user's constraint, by the names of its fields.
     constraint_fields: dict[str, Any] = field(default_factory=dict)
+    #: It stands in for a sampler that had loaded a place in the data, which it cannot go on from.
+    drops_loaded_state: bool = False
 
     @property
     def bucket_edges(self) -> tuple[int, ...] | None:

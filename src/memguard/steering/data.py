@@ -199,6 +199,10 @@ class TrainingData:
                 headline = f"the checkpoint has {counted(count, 'sampler')}, and this run has {len(site.feeds)}."
                 notices.notice("resume", headline, "The epoch starts again, with new plans.", by_all_ranks=True)
             state = None
+        if state is None and any(feed.config.drops_loaded_state for feed in site.feeds):
+            headline = "the adopted sampler had loaded a state of its own, whose batches cannot be reproduced."
+            detail = "Its epoch starts again. The guard's state resumes exactly from now on."
+            notices.notice("resume", headline, detail, once_for="adopted", by_all_ranks=True)
         if state is not None and saved_by == "run":
             at_start = _at_epoch_start(state, site.feeds[0], loop.epoch)
             state, saved_by = (state, "loader") if at_start and self.continues_epoch else (at_start, "run")

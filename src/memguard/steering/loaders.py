@@ -15,6 +15,7 @@ from memguard.steering.wrappers import inner_loader, objects_in, passes_batches_
 
 # Where Fabric and Accelerate keep the DataLoader that they wrap, and their count of its passes.
 _WRAPPERS = {"_dataloader": "_num_iter_calls", "base_dataloader": "iteration"}
+_BATCHING_METHODS = ("__iter__", "__next__", "_next_batch")
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,14 @@ def why_unsteered(loader: Any, adopt: str) -> str | None:
     """For a ``loader`` in which no sampler was found to steer: those that one would expect to be, and what is in the
     way. None if there are none."""
     held = list(objects_in(loader))
-    expected = [type(found).__name__ for found in held if _is_ours(found) or (adopt != "no" and _is_adoptable(found))]
+    expected = [type(found).__name__ for found in held if _is_ours(found) or (adopt != "no" and _is_dynamic(found))]
     if not expected:
         return None
     fused = [member for found in held if is_fused(found) for member in members_of(found)]
     others = [type(member).__name__ for member in fused if not _is_ours(member)]
-    if others and not (adopt != "no" and all(_is_ours(member) or _is_adoptable(member) for member in fused)):
+    if adopt != "no" and (own := [name for found in filter(_is_dynamic, held) for name in _own_batching(found)]):
+        reason = f"a stand-in would not run {' or '.join(dict.fromkeys(own))}"
+    elif others and not (adopt != "no" and all(_is_ours(member) or _is_adoptable(member) for member in fused)):
         reason = f"its batches are combined with those of a {', '.join(dict.fromkeys(others))}"
     elif isinstance(loader, DataLoader):
         reason = "it is inside another sampler or a dataset, whose batches cannot be matched with its own"
@@ -160,5 +163,15 @@ def _with_stand_ins(sampler: Any, stand_ins: dict[int, Any], patches: Patches) -
 
 
 def _is_adoptable(sampler: object) -> bool:
+    return _is_dynamic(sampler) and not _own_batching(sampler)
+
+
+def _own_batching(sampler: object) -> list[str]:
+    """The methods by which a subclass may make other batches than Lhotse does."""
+    subclasses = [cls for cls in type(sampler).__mro__ if cls.__module__.split(".")[0] not in ("lhotse", "torch")]
+    return [f"{cls.__name__}.{name}" for cls in subclasses for name in _BATCHING_METHODS if name in vars(cls)]
+
+
+def _is_dynamic(sampler: object) -> bool:
     module = sys.modules.get("lhotse.dataset.sampling")
     return module is not None and isinstance(sampler, module.DynamicBucketingSampler | module.DynamicCutSampler)
