@@ -66,6 +66,7 @@ def test_zipped_samplers_share_the_budget(tmp_path):
     assert sum(splits) <= len(splits) // 8
     assert max(step["batch_peak_bytes"] / step["capacity_bytes"] for step in events(tmp_path, "step")[25:]) > 0.6
     assert all(min(batch) < 350 <= max(batch) for batch in model.batches)
+    assert ["last examples untrained" in text for text in notices(tmp_path, "zipped")] == [True]
 
 
 def test_zipped_batches_that_fit_stay_as_they_are(tmp_path):
@@ -76,6 +77,7 @@ def test_zipped_batches_that_fit_stay_as_they_are(tmp_path):
     fit(tmp_path, model, make(), "64MiB", max_steps=12)
     trainer(tmp_path, max_steps=12).fit(reference, make())
     assert model.batches == reference.batches
+    assert not notices(tmp_path, "zipped")
 
 
 @pytest.mark.parametrize("workers", [None, 0, 1])

@@ -41,7 +41,7 @@ class BatchSizeController:
         self._ledger, self._notices = ledger, notices
         self._steps = self._next_at = self._moved_at = 0
         self._cursor: Cursor | None = None
-        self._has_noted_sizes = False
+        self._has_noted_sizes = self._is_zipped = False
         feed, feeds = channel.feed, channel.feeds
         self._group = group if channel.is_shared else None
         self._end_check = EndOfDataCheck(group, feed.config.name) if group and not channel.is_shared else None
@@ -62,6 +62,7 @@ class BatchSizeController:
     def after_batch(self, info: BatchInfo, *, is_last: bool) -> None:
         """Every rank calls this once for each of its batches, whatever became of it: it may send a collective."""
         self._steps, self._cursor = self._steps + 1, info.cursor
+        self._is_zipped |= len(info.draws) > 1
         if self._end_check is not None:
             self._end_check.check(is_near_end=info.is_ending, is_at_end=is_last or self.channel.progress.is_at_end)
         with self._notices.best_effort("planning"):
@@ -157,6 +158,15 @@ class BatchSizeController:
                 after=update.after,
             )
         self._ledger.stats.plan_changes += bool(moved)
+        if moved and self._is_zipped:
+            notices.notice(
+                "zipped",
+                "zipped samplers are resized one by one, so they may not run out together.",
+                "An epoch ends with the first that does, and leaves the others' last examples untrained. Repeat the "
+                "data endlessly, or pass keep_batches=True.",
+                once=True,
+                by_all_ranks=True,
+            )
         if not moved or update.reason >= Reason.GROWING or not self._leads:
             return
         moved.sort(key=lambda bucket: -abs(np.log(update.after[bucket] / update.before[bucket])))
