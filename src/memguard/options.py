@@ -25,6 +25,7 @@ class Options:
     keep_batches: bool
     #: ``keep_batches`` cuts by memory alone, and not by measured times.
     is_repeatable: bool
+    tune_attention: bool
     on_unfit: str
     max_skipped_fraction: float
     loss_reduction: str | Callable[[Any], float]
@@ -49,6 +50,7 @@ def checked_options(
     offload: object = "auto",
     max_offload_bytes: object = None,
     keep_batches: object = False,
+    tune_attention: object = False,
     on_unfit: object = "skip",
     max_skipped_fraction: object = 0.05,
     loss_reduction: object = "auto",
@@ -78,6 +80,7 @@ def checked_options(
         max_offload_bytes=None if max_offload_bytes is None else size("max_offload_bytes", max_offload_bytes),
         keep_batches=keeping != "false",
         is_repeatable=keeping == "repeatable",
+        tune_attention=flag("tune_attention", tune_attention),
         on_unfit=choice("on_unfit", on_unfit, ("skip", "raise")),
         max_skipped_fraction=share("max_skipped_fraction", max_skipped_fraction, may_be_zero=True),
         loss_reduction=reduction(loss_reduction),

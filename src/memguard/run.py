@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from memguard.batches.tensors import tensors_in
+from memguard.diagnostics.attention import AttentionTuner
 from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import is_oom
@@ -55,7 +56,9 @@ class Run:
         self.updates = UpdateWatcher(self._before_update, self._after_update)
         self._splitter = Splitter(options.signature_fn, options.split_fn, is_combined=loop.is_combined)
         self._skips = SkipCounter(options, ledger, notices)
-        self._recorder = Recorder(loop, ledger, notices, lambda: size_of(self._static_tensors()))
+        is_cuda = loop.device.type == "cuda"
+        attention = AttentionTuner(notices, self.patches, is_on=options.tune_attention) if is_cuda else None
+        self._recorder = Recorder(loop, ledger, notices, lambda: size_of(self._static_tensors()), attention)
         self._reporter = OOMReporter(loop, options, meter, self._splitter, ledger, notices, self._recorder.trends)
         self._offloader = None
         if options.offload != "never" and options.on_oom != "raise":

@@ -7,7 +7,7 @@ _ENOUGH_STEPS = 3
 
 
 @dataclass
-class _Steps:
+class StepTimes:
     """The sums for a straight line through some steps' seconds against their work."""
 
     count: int = 0
@@ -23,13 +23,26 @@ class _Steps:
         self.work_squared += work * work
         self.work_by_seconds += work * seconds
 
-    def seconds_for(self, others: "_Steps") -> float:
+    def seconds_for(self, others: "StepTimes") -> float:
         """How long ``others`` would have taken at the pace of these."""
         slope = self.seconds / self.work
         if spread := self.count * self.work_squared - self.work**2:
             # Part of a step's time is fixed, so half the work takes more than half as long.
             slope = min(max((self.count * self.work_by_seconds - self.work * self.seconds) / spread, 0), slope)
         return slope * others.work + (self.seconds - slope * self.work) * others.count / self.count
+
+
+@dataclass(frozen=True)
+class _Cost:
+    steps: int
+    seconds_each: float
+    #: Of all steps' time.
+    share: float
+
+    def describe(self, what: str) -> str:
+        if self.seconds_each <= 0:
+            return f"{self.steps} steps {what}, at no cost that shows."
+        return f"{self.steps} steps {what}: {self.seconds_each * 1000:+.1f} ms each, {self.share:+.0%} of step time."
 
 
 class Pace:
@@ -39,9 +52,9 @@ class Pace:
     """
 
     def __init__(self) -> None:
-        self.new_shapes = _Steps()
+        self.new_shapes = StepTimes()
         #: By whether the shape was new, and whether the allocator retried.
-        self._groups: dict[tuple[bool, bool], _Steps] = defaultdict(_Steps)
+        self._groups: dict[tuple[bool, bool], StepTimes] = defaultdict(StepTimes)
 
     def add(self, seconds: float, step_bytes: int, *, is_new_shape: bool, retried: bool) -> None:
         work = max(step_bytes, 1)
@@ -49,15 +62,19 @@ class Pace:
         if is_new_shape:
             self.new_shapes.add(seconds, work)
 
-    def summary(self) -> list[str]:
-        groups, both = self._groups, (False, True)
-        lines = (
-            self._cost("had a shape not seen before", [(groups[True, other], groups[False, other]) for other in both]),
-            self._cost("had allocator retries", [(groups[other, True], groups[other, False]) for other in both]),
-        )
-        return [line for line in lines if line]
+    def share_lost_to_new_shapes(self) -> float:
+        cost = self._cost(self._new_and_repeated())
+        return cost.share if cost else 0.0
 
-    def _cost(self, what: str, pairs: list[tuple[_Steps, _Steps]]) -> str | None:
+    def summary(self) -> list[str]:
+        retried = [(self._groups[other, True], self._groups[other, False]) for other in (False, True)]
+        kinds = {"had a shape not seen before": self._new_and_repeated(), "had allocator retries": retried}
+        return [cost.describe(what) for what, pairs in kinds.items() if (cost := self._cost(pairs))]
+
+    def _new_and_repeated(self) -> list[tuple[StepTimes, StepTimes]]:
+        return [(self._groups[True, other], self._groups[False, other]) for other in (False, True)]
+
+    def _cost(self, pairs: list[tuple[StepTimes, StepTimes]]) -> _Cost | None:
         comparable = [(these, usual) for these, usual in pairs if usual.count >= _ENOUGH_STEPS]
         compared = sum(these.count for these, _ in comparable)
         total_seconds = sum(group.seconds for group in self._groups.values())
@@ -65,8 +82,4 @@ class Pace:
             return None
         excess = sum(these.seconds - usual.seconds_for(these) for these, usual in comparable) / compared
         count = sum(these.count for these, _ in pairs)
-        if excess <= 0:
-            return f"{count} steps {what}, at no cost that shows."
-        return (
-            f"{count} steps {what}: {excess * 1000:+.1f} ms each, {excess * count / total_seconds:+.0%} of step time."
-        )
+        return _Cost(count, excess, excess * count / total_seconds)

@@ -6,6 +6,7 @@ from statistics import mean
 
 import torch
 
+from memguard.diagnostics.attention import AttentionTuner
 from memguard.diagnostics.ledger import Ledger, StepRecord
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.pace import Pace
@@ -22,7 +23,15 @@ _MANY_OFFLOADS, _OFFLOAD_WINDOW = 10, 100
 class Recorder:
     """``static_bytes`` tells what the weights and the optimizer's state hold now."""
 
-    def __init__(self, loop: Loop, ledger: Ledger, notices: Notices, static_bytes: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        ledger: Ledger,
+        notices: Notices,
+        static_bytes: Callable[[], int],
+        attention: AttentionTuner | None,
+    ) -> None:
+        self._attention = attention
         self.pace = Pace()
         self.trends = Trends(static_bytes)
         self._loop, self._ledger, self._notices = loop, ledger, notices
@@ -57,6 +66,8 @@ class Recorder:
         is_new_shape = None
         if seconds is not None and record.count:
             self._price_offloading(record, seconds)
+            if self._attention and (shape := record.signature) and not (record.ooms or record.offloaded_bytes):
+                self._attention.add(seconds, shape.batch_size * shape.frames, self.pace)
         if seconds is not None and record.signature is not None and not (record.pieces or record.offloaded_bytes):
             is_new_shape = self._ledger.add_time(record.signature, seconds)
             if record.count:  # The first step also loads kernels and makes the optimizer's state.

@@ -33,6 +33,7 @@ class MemGuard(Callback):
         max_offload_bytes: The most that they may hold there. By default, this rank's share of the free RAM.
         keep_batches: Train each batch as it comes, in the fastest micro-batches that fit the budget, and resize no
             sampler. With ``"repeatable"`` the micro-batches do not depend on measured times.
+        tune_attention: Time some steps without cuDNN's attention kernel, and leave it off if they are faster.
         on_unfit: For an example that fails even alone: ``"skip"`` it and record its id, or ``"raise"``.
         max_skipped_fraction: The run stops when more than this share of its examples was skipped.
         loss_reduction: How the loss is reduced over a batch: ``"mean"``, ``"token_mean"``, ``"sum"``, or a function
@@ -60,6 +61,7 @@ class MemGuard(Callback):
         offload: str | bool = "auto",
         max_offload_bytes: int | float | str | None = None,
         keep_batches: bool | str = False,
+        tune_attention: bool = False,
         on_unfit: str = "skip",
         max_skipped_fraction: float | str = 0.05,
         loss_reduction: str | Callable[[Any], float] = "auto",
