@@ -1,3 +1,4 @@
+import gc
 import os
 from unittest import mock
 
@@ -17,6 +18,10 @@ def _own_environment():
     """Lightning's launchers leave their variables behind."""
     with mock.patch.dict(os.environ):
         yield
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Lightning and memguard collect garbage, and would go through all that has been imported each time.
 
 
 def pytest_collection_modifyitems(items):

@@ -19,9 +19,9 @@ from tests.toy import pl
 TIMEOUT_SECONDS = 120
 TIMEOUT = timedelta(seconds=TIMEOUT_SECONDS)
 
-# The server imports torch and Lightning once, and each rank is a quick fork of it.
+# The server imports torch and the rest once, and each rank is a quick fork of it.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.ranks", "torch._dynamo", "lhotse"])
+_context.set_forkserver_preload(["tests.ranks", "tests.preload"])
 
 
 @dataclass

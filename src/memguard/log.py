@@ -1,5 +1,6 @@
 """The ``memguard`` logger, and the handler that prints its notices beside a progress bar."""
 
+import io
 import logging
 import re
 import sys
@@ -26,10 +27,9 @@ def say(headline: str, *details: str, level: int = logging.WARNING, table: Rende
     """Log a notice: what happened, then an indented line for each detail."""
     lines = [_PREFIX + plain(headline).plain, *(plain(f"  {detail}").plain for detail in details if detail)]
     if table is not None:
-        console = Console(width=rich.get_console().width, color_system=None, force_jupyter=False)
-        with console.capture() as capture:
-            console.print(table)
-        lines.append(capture.get().rstrip("\n"))
+        text = io.StringIO()
+        Console(file=text, width=rich.get_console().width, color_system=None, force_jupyter=False).print(table)
+        lines.append(text.getvalue().rstrip("\n"))
     logger.log(level, "%s", "\n".join(lines))
 
 

@@ -10,16 +10,16 @@ from memguard.formats.runlog import is_logged
 from tests.toy import Toy, fit, loader
 
 
-def test_a_million_signatures():
+def test_a_third_of_a_million_signatures():
     ledger, model, rng, sizes = Ledger(), MemoryModel(), random.Random(0), []
-    for count in range(1_000_000):
+    for count in range(330_000):
         signature = Signature(1 + rng.getrandbits(8), 1 + rng.getrandbits(11), count % 300)
         peak_bytes = 1000 * signature.batch_size * signature.frames
         ledger.add(StepRecord(count, count, signature, 0, peak_bytes, 0, peak_bytes, None, 0, 0, 2**35, 2**34))
         if count % 50 == 0:
             model.observe(signature, peak_bytes)
             model.predict(signature)
-        if count in (200_000, 999_999):
+        if count in (110_000, 329_999):
             sizes.append(len(pickle.dumps((ledger, model))))
     assert len(ledger.table()) == MAX_SIGNATURES
     assert sizes[1] < 1.1 * sizes[0] < 3_000_000

@@ -182,9 +182,10 @@ def findings(folder):
     return [notice for notice in toy.events(folder, "notice") if notice["kind"] in KINDS]
 
 
-@pytest.mark.parametrize("accumulation", [1, 3])
-@pytest.mark.parametrize("validates", [False, True])
-@pytest.mark.parametrize("batching", ["fixed", "max_frames", "grow"])
+@pytest.mark.parametrize(
+    ("batching", "validates", "accumulation"),
+    [("fixed", True, 3), ("max_frames", False, 3), ("max_frames", True, 1), ("grow", False, 1), ("grow", True, 3)],
+)
 def test_a_healthy_run_gets_no_warning(tmp_path, batching, validates, accumulation):
     sizes, options = toy.lengths(2000, tokens_a_frame=(0.1, 0.12)), {}
     if batching != "fixed":

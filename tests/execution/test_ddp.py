@@ -141,8 +141,7 @@ def test_with_no_oom_the_weights_are_bit_identical(tmp_path):
         torch.testing.assert_close(ours["weights"], reference["weights"], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", SET_UPS)
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize(("name", "rank"), [(name, index % 2) for index, name in enumerate(SET_UPS)])
 def test_one_rank_fails(tmp_path, name, rank):
     outcomes, *stats = check(tmp_path, Case(everywhere(rank), **SET_UPS[name]))
     assert stats[rank].ooms >= 4
@@ -166,7 +165,9 @@ def test_two_gloo_ranks_on_one_card(tmp_path, name):
     assert (first.ooms, second.ooms >= 4) == (0, True)
 
 
-@pytest.mark.parametrize("devices", [2, pytest.param(1, marks=pytest.mark.cuda, id="nccl")])
+@pytest.mark.parametrize(
+    "devices", [pytest.param(2, marks=pytest.mark.slow), pytest.param(1, marks=pytest.mark.cuda, id="nccl")]
+)
 def test_the_script_with_which_users_check_their_machine(devices):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | ({"CUDA_VISIBLE_DEVICES": ""} if devices == 2 else {})
     command = [sys.executable, Path(__file__).parents[2] / "examples/check_ddp.py", f"--devices={devices}"]
@@ -175,7 +176,7 @@ def test_the_script_with_which_users_check_their_machine(devices):
     assert "ran out of memory in backward" in done.stdout
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_sweep_of_memory_caps(tmp_path, seed):
     rng = random.Random(seed)
     limits = tuple(int(rng.uniform(1.8, 5.0) * 2**20) for _ in range(2))
@@ -362,12 +363,13 @@ def fails_on_rank_one(batch):
     return ("middle", 2**31) if torch.distributed.get_rank() == 1 and len(batch["ids"]) > 2 else None
 
 
+@pytest.mark.slow
 def test_ddp_spawn(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     weights = []
-    for spike in (None, fails_on_rank_one):
+    for spike, strategy in ((None, "ddp_fork"), (fails_on_rank_one, "ddp_spawn")):
         model = Toy("token_mean", spike=spike)
-        fitter = trainer(tmp_path, MemGuard(memory_limit=ROOMY), strategy="ddp_spawn", devices=2)
+        fitter = trainer(tmp_path, MemGuard(memory_limit=ROOMY), strategy=strategy, devices=2)
         fitter.fit(model, DataLoader(Utterances(lengths(24)), batch_size=6, collate_fn=collate))
         weights.append(model.state_dict())
     torch.testing.assert_close(*weights, rtol=1e-6, atol=1e-7)

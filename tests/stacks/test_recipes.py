@@ -1,5 +1,7 @@
 """The Hugging Face and icefall examples, under limits that their batches do not fit."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import pytorch_lightning as pl
@@ -68,10 +70,11 @@ class Unsteered:
     """Hides a DataLoader's sampler from the guard, which then has to train the batches as they are."""
 
     def __init__(self, loader):
-        self.sampler, self._loader = loader.sampler, loader
+        self.sampler = SimpleNamespace(set_epoch=lambda epoch: loader.sampler.set_epoch(epoch))
+        self._iterate = lambda: iter(loader)
 
     def __iter__(self):
-        return iter(self._loader)
+        return self._iterate()
 
 
 def test_icefall(tmp_path):

@@ -14,9 +14,10 @@ from memguard.tools.history import (
     RankLog,
     Steps,
     TrainingHistory,
+    is_offloaded,
+    is_split,
     peak_bytes,
     peak_share,
-    ran_whole,
     timed,
 )
 
@@ -68,7 +69,8 @@ def _run(run: LoggedRun) -> Row:
 
 
 def _training(training: TrainingHistory) -> Row:
-    steps = training.steps[ran_whole(training.steps) & (training.steps["batch_peak_bytes"] > 0)]
+    steps = training.steps
+    steps = steps[~is_split(steps) & ~is_offloaded(steps) & (steps["batch_peak_bytes"] > 0)]
     misses = steps["predicted_bytes"] / steps["batch_peak_bytes"] - 1
     changes = training.runs[-1].ranks[0].events["plan"]
     planned = dict(enumerate(changes[-1].after)) if changes else {}
