@@ -90,7 +90,7 @@ def _training(training: TrainingHistory) -> Row:
 
 
 def _bucket(training: TrainingHistory, steps: Steps) -> Row:
-    latest, timed_steps = steps[-_LATEST_STEPS:], timed(steps)
+    latest, timed_steps = steps[-_LATEST_STEPS:], _usual(steps)
     seconds, per_second = timed_steps["seconds"].sum(), training.buckets and training.buckets.frames_per_second
     return {
         "logged_steps": len(steps),
@@ -103,7 +103,7 @@ def _bucket(training: TrainingHistory, steps: Steps) -> Row:
         "peak_share": peak_share(latest),
         "frame_padding": _padding(steps, "frames"),
         "token_padding": _padding(steps, "tokens"),
-        "step_seconds": _median(timed(latest)["seconds"]),
+        "step_seconds": _median(_usual(latest)["seconds"]),
         "examples_per_second": _ratio(np.nansum(timed_steps["batch_size"]), seconds) or None,
         "audio_seconds_per_second": _ratio(timed_steps["real_frames"].sum(), seconds * (per_second or 0)),
         "ooms": int(steps["ooms"].sum()),
@@ -118,7 +118,7 @@ def _rank(number: int, parts: list[RankLog]) -> Row:
         **{name: sum(stored(part.totals)[name] for part in parts) for name in stored(Totals())},
         "peak_allocated_bytes": int(peak_bytes(steps).max(initial=0)),
         "peak_share": peak_share(steps),
-        "step_seconds": _median(timed(steps)["seconds"]),
+        "step_seconds": _median(_usual(steps)["seconds"]),
     }
 
 
@@ -148,6 +148,11 @@ def _plan_change(rank: RankLog, change: Any) -> Iterable[Row]:
     moved.sort(key=lambda move: min(move[1:]) / max(*move[1:], 1))
     largest = [{"bucket": buckets.label(b), "before": old, "after": new} for b, old, new in moved[:_NAMED_BUCKETS]]
     return [{"step": change.step, "reason": change.reason, "resized": len(moved), "largest": largest}]
+
+
+def _usual(steps: Steps) -> Steps:
+    """The timed steps that ran whole, unless most were split, as under ``keep_batches``."""
+    return timed(steps if is_split(steps).sum() > len(steps) / 2 else steps[~is_split(steps)])
 
 
 def _most_offloaded(steps: Steps) -> int:
