@@ -56,6 +56,7 @@ def test_a_run_without_a_sampler_and_a_folder_without_a_run(tmp_path):
     assert "used no memguard sampler" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_long_tail_gets_its_own_bin_and_a_cut_that_never_fits_none(tmp_path):
     sizes = [*SIZES[:600], (400, 20), (30_000, 20)]
     fit(tmp_path, Toy(), cut_loader(lazy_cuts(sizes, tmp_path), sizes, buffer_size=200), LIMIT)

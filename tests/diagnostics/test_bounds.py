@@ -4,6 +4,8 @@ import gc
 import pickle
 import random
 
+import pytest
+
 from memguard import MemoryBatchSampler, MemoryModel, Signature
 from memguard.diagnostics.ledger import MAX_SIGNATURES, Ledger, StepRecord
 from memguard.formats.runlog import is_logged
@@ -30,6 +32,7 @@ def test_the_run_log_thins_out():
     assert sum(map(is_logged, range(1_000_000))) < 7000
 
 
+@pytest.mark.slow
 def test_nothing_else_in_a_run_grows_with_its_steps(tmp_path):
     class Counted(Toy):
         counts = ()

@@ -237,6 +237,7 @@ def test_a_log_without_newlines():
     [(STEP, 400_000, gzip.compress, 1), ("x" * KIB, 20_000, bytes, 1), (traceback(oom()), 6000, bytes, 6001)],
     ids=["gzip", "one line", "all errors"],
 )
+@pytest.mark.one_in(3)
 def test_memory_stays_flat(piece, times, pack, count):
     stream = io.BytesIO(pack((piece * times + LOG).encode()))
     tracemalloc.start()

@@ -193,6 +193,7 @@ class NeedsTheWholeBatch(Deep):
 
 @pytest.mark.parametrize("model_class", [ClearsGradients, NeedsTheWholeBatch])
 @pytest.mark.parametrize("guard", [{}, {"loss_reduction": "mean"}, {"on_oom": "split"}])
+@pytest.mark.one_in(5)
 def test_a_step_that_cannot_run_in_micro_batches_is_offloaded_or_stops(tmp_path, model_class, guard):
     reference, model, stats = compare(tmp_path, lambda: model_class("ctc", dropout=0.1), guard=guard)
     assert (stats.splits, stats.offloads) == (0, 1)

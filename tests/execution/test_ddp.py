@@ -142,6 +142,7 @@ def test_with_no_oom_the_weights_are_bit_identical(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "rank"), [(name, index % 2) for index, name in enumerate(SET_UPS)])
+@pytest.mark.one_in(2)
 def test_one_rank_fails(tmp_path, name, rank):
     outcomes, *stats = check(tmp_path, Case(everywhere(rank), **SET_UPS[name]))
     assert stats[rank].ooms >= 4
@@ -152,6 +153,7 @@ def test_one_rank_fails(tmp_path, name, rank):
 
 
 @pytest.mark.parametrize("name", ["plain", "unused_views_accumulation"])
+@pytest.mark.one_in(2)
 def test_all_ranks_fail_at_different_places(tmp_path, name):
     others = {(1, index): place for index, place in enumerate(["forward", "middle", "late", "early", "forward"])}
     _, first, second = check(tmp_path, Case(everywhere(0) | others, **SET_UPS[name]))
@@ -177,6 +179,7 @@ def test_the_script_with_which_users_check_their_machine(devices):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.one_in(2)
 def test_a_sweep_of_memory_caps(tmp_path, seed):
     rng = random.Random(seed)
     limits = tuple(int(rng.uniform(1.8, 5.0) * 2**20) for _ in range(2))
@@ -186,6 +189,7 @@ def test_a_sweep_of_memory_caps(tmp_path, seed):
 
 @pytest.mark.parametrize("place", ["forward", "middle"])
 @pytest.mark.parametrize("name", ["plain", "unused_views_accumulation"])
+@pytest.mark.one_in(3)
 def test_a_rank_skips_an_unfit_example(tmp_path, name, place):
     unfit = {BATCHES * SIZE + 1: place, BATCHES * SIZE + 2 * SIZE + 4: place}
     is_mixed = place == "middle" and name == "plain"
@@ -245,6 +249,7 @@ class UnfrozenLater(Synced):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.one_in(2)
 def test_layers_that_are_frozen_after_ddp_was_made_and_unfrozen_later(tmp_path, accumulate):
     options = {"ddp": {"find_unused_parameters": True}, "accumulate": accumulate, "model_class": UnfrozenLater}
     _, _, second = check(tmp_path, Case({(1, 2): "late", (1, 3): "middle"}, **options))

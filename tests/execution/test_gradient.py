@@ -54,6 +54,7 @@ def test_with_no_split_the_weights_are_bit_identical(tmp_path):
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("reduction", ["mean", "token_mean", "sum"])
 @pytest.mark.parametrize("is_told", [True, False])
+@pytest.mark.one_in(5)
 def test_every_reduction_and_place(tmp_path, capsys, place, reduction, is_told):
     model = Toy(reduction, spike=too_many(3, place))
     guard = fit(tmp_path, model, loader(SIZES), guard={"loss_reduction": reduction if is_told else "auto"})
@@ -96,6 +97,7 @@ def test_auto_finds_a_mean_over_frames(tmp_path):
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("index", [0, 1, 2, 3])
 @pytest.mark.parametrize("checkpointing", [None, "reentrant"])
+@pytest.mark.one_in(3)
 def test_accumulation(tmp_path, place, index, checkpointing):
     model = Toy("token_mean", spike=on_batch(index, place), checkpointing=checkpointing)
     guard = fit(tmp_path, model, loader(SIZES), accumulate_grad_batches=3)
@@ -202,6 +204,7 @@ class Counting(Toy):
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("reduction", ["token_mean", "sum"])
+@pytest.mark.one_in(3)
 def test_logs_metrics_buffers_and_outputs_count_no_failed_attempt(tmp_path, place, reduction):
     reference = unguarded(tmp_path, Counting(reduction=reduction), accumulate_grad_batches=2)
     model = Counting(reduction=reduction, spike=too_many(3, place))

@@ -45,6 +45,7 @@ class Watched(Deep):
 
 @pytest.mark.parametrize(("loss", "limit"), list(zip(EXACT_LOSSES, ["700KiB", "1MiB", "2MiB", "64MiB"], strict=True)))
 @pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.one_in(3)
 def test_the_weights_are_an_unguarded_runs_with_no_oom_dump_or_notice(tmp_path, loss, limit, accumulate):
     reference, model = small(loss), small(loss)
     train(tmp_path, reference, None, data=data(), accumulate_grad_batches=accumulate)

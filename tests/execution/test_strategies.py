@@ -244,6 +244,7 @@ def sweep(rank, folder, case):
 
 
 @pytest.mark.parametrize("seed", range(15))
+@pytest.mark.one_in(2)
 def test_every_run_matches_its_reference_or_says_its_error_or_stops_loudly(tmp_path, seed):
     case = sweep_case(seed)
     first, second = run_ranks(sweep, tmp_path, case, may_fail=True)

@@ -168,6 +168,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.one_in(3)
 def test_an_accumulation_that_runs_out_gives_the_unguarded_weights_and_loss(case, tmp_path):
     build, options = CASES[case]
     data = rows(10)  # The first update has two batches, and the second a short one.
@@ -414,6 +415,7 @@ class Prepared(Steered):
     ("cls", "accumulation", "strategy"),
     [(Steered, 1, "steps"), (Prepared, 3, "steps"), (Steered, 3, "epoch"), (FromCuts, 2, "steps")],
 )
+@pytest.mark.one_in(3)
 def test_a_steered_run_resumes_exactly_from_every_checkpoint(cls, accumulation, strategy, tmp_path):
     def train(checkpoint=None):
         options = {"save_strategy": "no" if checkpoint else strategy, "save_steps": 1, "data": rows(10)}

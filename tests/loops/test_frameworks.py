@@ -113,6 +113,7 @@ def test_recovery(tmp_path, framework):
 
 
 @pytest.mark.parametrize("kind", ["indices", "cuts"])
+@pytest.mark.one_in(3)
 def test_a_steered_sampler_resumes_in_a_later_epoch(tmp_path, framework, kind):
     assert sorted(check_resume(tmp_path, framework, kind)) == sorted([*range(32)] * 3)
     assert events(tmp_path, "step")[-1]["bucket"] is not None

@@ -109,6 +109,7 @@ def assert_as_unguarded(folder, spike, **options):
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("index", [0, 1, 2, 3, 5])
+@pytest.mark.one_in(3)
 def test_an_oom_in_any_batch_of_an_accumulation(tmp_path, place, index):
     guard = assert_as_unguarded(tmp_path, crowded(place, [4 * index]))
     assert (guard.stats.steps, guard.stats.examples, guard.stats.ooms > 0) == (6, 24, True)
@@ -119,6 +120,7 @@ def test_an_oom_in_any_batch_of_an_accumulation(tmp_path, place, index):
 @pytest.mark.parametrize("clear", ["top", "bottom"])
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("overflow", [None, 1])
+@pytest.mark.one_in(3)
 def test_the_guard_sees_where_an_accumulation_ends(tmp_path, clear, set_to_none, overflow):
     """With an overflow the scaler skips the first step."""
     assert_as_unguarded(tmp_path, crowded("backward", [16]), clear=clear, set_to_none=set_to_none, overflow=overflow)

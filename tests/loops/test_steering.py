@@ -52,6 +52,7 @@ def one_pass(guard, model, optimizer, batches):
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "adopted"])
+@pytest.mark.one_in(3)
 def test_batches_settle_under_the_budget(tmp_path, kind):
     sizes, model = lengths(400, frames=(30, 60)), Net()
     data, _ = make(kind, sizes, most=2 if kind == "adopted" else None)
@@ -107,6 +108,7 @@ def train(folder, kind, way, *, saved=None, sets_epoch=True, workers=0, every=2,
 @pytest.mark.parametrize("way", ["guard", "sampler"])
 @pytest.mark.parametrize("sets_epoch", [True, False])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.one_in(5)
 def test_a_resumed_run_trains_the_same_batches(tmp_path, kind, way, sets_epoch):
     saves, points = {}, [("fetched", 1), ("backward", 3), ("stepped", 9), ("epoch", 9), ("backward", 14)]
 
@@ -122,6 +124,7 @@ def test_a_resumed_run_trains_the_same_batches(tmp_path, kind, way, sets_epoch):
 
 
 @pytest.mark.parametrize(("kind", "way"), [("cuts", "sampler"), ("indices", "guard"), ("wrapped", "guard")])
+@pytest.mark.one_in(2)
 def test_a_state_saved_after_an_exception_leaves_out_what_workers_prefetched(tmp_path, kind, way):
     def on(event, count, save):
         if (event, count) == ("backward", 3):

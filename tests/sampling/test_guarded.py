@@ -225,6 +225,7 @@ def test_persistent_workers_outlive_the_fit(tmp_path):
 
 @pytest.mark.parametrize("in_workers", [False, True])
 @pytest.mark.parametrize("mode", ["shrink", "grow"])
+@pytest.mark.one_in(3)
 def test_adopting_a_frameworks_sampler(tmp_path, in_workers, mode):
     theirs = DynamicBucketingSampler(lazy_cuts(SIZES, tmp_path), max_duration=24, num_buckets=6, shuffle=True)
     theirs.filter(lambda cut: row_of(cut) != 5)

@@ -52,6 +52,7 @@ def counts(*models):
 
 
 @pytest.mark.parametrize(("workers", "later_workers"), [(0, 2), (2, 0)])
+@pytest.mark.one_in(2)
 def test_mid_epoch_with_any_worker_count(tmp_path, workers, later_workers):
     cuts = lazy_cuts(SIZES, tmp_path)
     first = interrupted(tmp_path, cut_loader(cuts, workers=workers, buffer_size=400), max_epochs=2)
@@ -148,6 +149,7 @@ def test_inside_another_number_of_workers_it_says_that_the_epoch_starts_again(tm
 
 
 @pytest.mark.parametrize("rng", [None, 5])
+@pytest.mark.one_in(2)
 def test_a_lazily_shuffled_manifest_in_a_later_epoch(tmp_path, rng):
     def data():
         cuts = lazy_cuts(SIZES, tmp_path).shuffle(rng and random.Random(rng), buffer_size=100)

@@ -151,8 +151,9 @@ def _plan_change(rank: RankLog, change: Any) -> Iterable[Row]:
 
 
 def _usual(steps: Steps) -> Steps:
-    """The timed steps that ran whole, unless most were split, as under ``keep_batches``."""
-    return timed(steps if is_split(steps).sum() > len(steps) / 2 else steps[~is_split(steps)])
+    """The timed steps that were not split, or if there are none, as under ``keep_batches``, the others."""
+    whole: Steps = steps[(steps["seconds"] > 0) & (steps["count"] > 0) & ~is_split(steps)]
+    return whole if len(whole) else timed(steps)
 
 
 def _most_offloaded(steps: Steps) -> int:
