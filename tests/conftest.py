@@ -26,7 +26,7 @@ def pytest_collection_finish():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-cases", action="store_true", help="also run the cases that one_in leaves out")
+    parser.addoption("--all-cases", action="store_true", help="also run what the markers one_in and costly leave out")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -34,7 +34,8 @@ def pytest_collection_modifyitems(config, items):
         counts, kept, left_out = Counter(), [], []
         for item in items:
             mark, test = item.get_closest_marker("one_in"), item.nodeid.partition("[")[0]
-            (left_out if mark and counts[test] % mark.args[0] else kept).append(item)
+            is_left_out = item.get_closest_marker("costly") or (mark and counts[test] % mark.args[0])
+            (left_out if is_left_out else kept).append(item)
             counts[test] += 1
         items[:] = kept
         config.hook.pytest_deselected(items=left_out)

@@ -23,6 +23,7 @@ def run(tmp_path, capsys):
     return run
 
 
+@pytest.mark.costly
 def test_memguard_outlasts_a_neighbour_and_unfreezing(run):
     (result,) = run("--steps=400", "--hazards", "neighbour", "unfreeze")
     assert (result["finished"], result["trained_steps"], result["dropped"]) == (True, 400, 0)

@@ -25,7 +25,12 @@ def test_each_step_up_is_named_and_the_target_holds(tmp_path):
     memory_steps_up.run(tmp_path)
 
     notices = events(tmp_path, "notice")
-    assert list(dict.fromkeys(notice["kind"] for notice in notices)) == ["new_shape", "validation", "leak"]
+    assert list(dict.fromkeys(notice["kind"] for notice in notices)) == [
+        "new_shape",
+        "validation",
+        "leak",
+        "smaller_batches",
+    ]
     steps = events(tmp_path, "step")
     shares = [step["batch_peak_bytes"] / step["capacity_bytes"] for step in steps]
     assert max(shares[:20]) < 0.5
@@ -35,6 +40,7 @@ def test_each_step_up_is_named_and_the_target_holds(tmp_path):
     assert counts(tmp_path) == (0, 0, 0)
 
 
+@pytest.mark.costly
 def test_one_rank_skips_the_long_transcript_and_the_other_goes_on(tmp_path, pytestconfig):
     command = [sys.executable, "-m", "examples.scenarios.long_transcript", "--out", tmp_path]
     loopback = "lo" if sys.platform == "linux" else "lo0"

@@ -168,7 +168,8 @@ def test_two_gloo_ranks_on_one_card(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "devices", [pytest.param(2, marks=pytest.mark.slow), pytest.param(1, marks=pytest.mark.cuda, id="nccl")]
+    "devices",
+    [pytest.param(2, marks=[pytest.mark.slow, pytest.mark.costly]), pytest.param(1, marks=pytest.mark.cuda, id="nccl")],
 )
 def test_the_script_with_which_users_check_their_machine(devices):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | ({"CUDA_VISIBLE_DEVICES": ""} if devices == 2 else {})

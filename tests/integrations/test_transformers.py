@@ -591,9 +591,9 @@ def test_whisper_is_fine_tuned_through_an_oom(tmp_path):
     assert logged(trainer)[1] < logged(trainer)[0]
 
     reference.args.predict_with_generate = trainer.args.predict_with_generate = True
-    expected, ooms = reference.predict(cuts[:2], max_length=8, language="en"), guard.stats.ooms
-    run_out(trainer.model, over(1))
-    output = trainer.predict(cuts[:2], max_length=8, language="en")
+    expected, ooms = reference.predict(cuts, max_length=8, language="en"), guard.stats.ooms
+    run_out(trainer.model, over(2))  # A pair has to fit, or nothing shows how the loss is reduced.
+    output = trainer.predict(cuts, max_length=8, language="en")
     assert guard.stats.ooms > ooms
     assert np.array_equal(output.predictions, expected.predictions)
     assert np.array_equal(output.label_ids, expected.label_ids)

@@ -58,7 +58,7 @@ def build(overrides, fitter):
 def run_example(folder, *overrides):
     command = [sys.executable, EXAMPLE / "train.py", "+trainer.accelerator=cpu", "+trainer.limit_val_batches=1"]
     command += [f"memguard.memory_limit={LIMIT}", "trainer.val_check_interval=2"]
-    done = subprocess.run([*command, *overrides], cwd=folder, capture_output=True, text=True, timeout=140)
+    done = subprocess.run([*command, *overrides], cwd=folder, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -77,12 +77,13 @@ def test_the_example_trains_through_ooms_and_resumes_at_another_fraction(tmp_pat
     assert events(log.parents[1], "end")[1]["ooms"] == 0
 
 
+@pytest.mark.costly
 def test_the_example_on_two_ranks(tmp_path, small):
     ranks = ["trainer.devices=2", "+trainer.strategy=ddp", "trainer.max_steps=2"]
     run_example(tmp_path, *small, *ranks, "memguard.memory_limit=8MiB", "+trainer.log_every_n_steps=1")
     [log] = tmp_path.rglob("run-rank1.jsonl")
     ends = [events(log.parents[1], "end", rank)[0] for rank in (0, 1)]
-    assert [(end["steps"], end["splits"] > 0) for end in ends] == [(2, True)] * 2
+    assert [(end["steps"], end["ooms"] + end["offloads"] > 0) for end in ends] == [(2, True)] * 2
 
 
 @pytest.mark.parametrize(

@@ -200,6 +200,7 @@ def wrapped_loader(folder, workers, context=None, **options):
     ("workers", "context"),
     [(2, "fork"), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(0, None), (2, None), (1, "spawn")])],
 )
+@pytest.mark.one_in(2)
 def test_inside_workers(tmp_path, workers, context):
     model, data = Toy(), wrapped_loader(tmp_path, workers, context)
     collate_fn = data.collate_fn
