@@ -35,7 +35,7 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             mark, test = item.get_closest_marker("one_in"), item.nodeid.partition("[")[0]
             is_left_out = item.get_closest_marker("costly") or (mark and counts[test] % mark.args[0])
-            (left_out if is_left_out else kept).append(item)
+            (left_out if is_left_out and not item.get_closest_marker("cuda") else kept).append(item)
             counts[test] += 1
         items[:] = kept
         config.hook.pytest_deselected(items=left_out)

@@ -18,6 +18,8 @@ from memguard import MemGuard, load_dump
 from tests.ranks import ddp, run_ranks
 from tests.toy import ROOMY, Spike, Toy, Utterances, collate, dumps, events, lengths, trainer, trying_every_batch
 
+pytestmark = pytest.mark.slow
+
 BATCHES, SIZE = 6, 6
 
 

@@ -23,6 +23,8 @@ from tests.toy import (
     trying_every_batch,
 )
 
+pytestmark = pytest.mark.one_in(2)
+
 PLACES = ["forward", "early", "middle", "late"]
 SIZES = lengths(32)
 

@@ -27,6 +27,8 @@ from tests.deep import (
 from tests.ranks import TIMEOUT, ddp_across_hosts, run_ranks
 from tests.toy import collate, loader, pl, trainer
 
+pytestmark = pytest.mark.slow
+
 #: By device: the model's width, how much longer its batches are, and the memory of a roomy and a capped rank.
 SCALES = {"cpu": (48, 1, 2**30, 3 * 2**20), "cuda": (512, 150, 24 * 2**30, 5 * 2**30)}
 

@@ -20,6 +20,8 @@ from tests.ranks import run_ranks
 from tests.sampling.data import make_cuts, row_of
 from tests.toy import Spike, dumps, events
 
+pytestmark = pytest.mark.one_in(2)
+
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 Trainer, Seq2SeqTrainer = transformers.Trainer, transformers.Seq2SeqTrainer

@@ -15,6 +15,8 @@ from tests.loops.test_steering import make
 from tests.ranks import run_ranks
 from tests.toy import events, lengths, loader
 
+pytestmark = pytest.mark.slow
+
 BATCHES = list(loader(lengths(32, frames=(8, 24)), 4))
 
 

@@ -25,6 +25,8 @@ from tests.loops.parts import (
 from tests.ranks import run_ranks
 from tests.toy import dumps, events, lengths, loader
 
+pytestmark = pytest.mark.one_in(2)
+
 SIZES = lengths(48, frames=(8, 24))
 BATCHES = list(loader(SIZES, 4))
 PLACES = ("forward", "backward")

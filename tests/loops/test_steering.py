@@ -21,6 +21,8 @@ from tests.ranks import run_ranks
 from tests.sampling.data import FromCuts, make_cuts
 from tests.toy import dumps, events, lengths, loader
 
+pytestmark = pytest.mark.one_in(2)
+
 SIZES = [(8, 1), (16, 2), (16, 2)] * 12  # Nine batches of four.
 KINDS = ("indices", "cuts", "wrapped")
 

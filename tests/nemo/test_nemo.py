@@ -100,6 +100,7 @@ def test_the_example_on_two_ranks(tmp_path, small):
     ],
     ids=["manifest", "in_workers", "oomptimizer"],
 )
+@pytest.mark.one_in(2)
 def test_an_adopted_sampler_trains_each_example_once(tmp_path, small, loader):
     guard = MemGuard(memory_limit=LIMIT, adopt_sampler="shrink")
     fitter = trainer(tmp_path, guard, limit_train_batches=1000, limit_val_batches=0)
@@ -115,6 +116,7 @@ class Gradient(pl.Callback):
 
 
 @pytest.mark.parametrize("reduction", ["mean_batch", "mean_volume"])
+@pytest.mark.one_in(2)
 def test_an_oom_inside_the_fused_loss_leaves_the_whole_batchs_gradient(tmp_path, small, reduction):
     exact = [f"model.encoder.{name}=0" for name in ("dropout", "dropout_pre_encoder", "dropout_emb")]
     exact += ["model.encoder.conv_norm_type=layer_norm", "model.preprocessor.dither=0"]

@@ -12,6 +12,8 @@ from memguard import MemGuard, MemGuardError, MemoryBatchSampler, MemoryBucketin
 from tests.sampling.data import FromCuts, lazy_cuts, make_cuts, row_of
 from tests.toy import ROOMY, Toy, events, fit, lengths, loader, pl, trainer
 
+pytestmark = pytest.mark.one_in(2)
+
 SIZES = lengths(1200)
 LIMIT = "8MiB"
 

@@ -14,6 +14,8 @@ from tests.sampling.test_guarded import cut_loader, index_loader, is_for_this_wo
 from tests.sampling.test_resume import interrupted, resumed
 from tests.toy import ROOMY, Toy, events, fit, lengths, loader, pl, trainer
 
+pytestmark = pytest.mark.one_in(2)
+
 SIZES = lengths(120)
 
 

@@ -12,6 +12,8 @@ from tests.sampling.test_guarded import SIZES, cut_loader, index_loader
 from tests.sampling.test_resume import KillAt, Killed
 from tests.toy import Toy, events, lengths, pl, trainer
 
+pytestmark = pytest.mark.slow
+
 LIMITS = ("12MiB", "5MiB", "8MiB")
 
 

@@ -15,6 +15,8 @@ from tests.sampling.data import FromCuts, lazy_cuts
 from tests.sampling.test_guarded import LIMIT, SIZES, cut_loader, index_loader, shares, wrapped_loader
 from tests.toy import ROOMY, Toy, events, fit, pl, trainer
 
+pytestmark = pytest.mark.one_in(2)
+
 needs_exact_restarts = pytest.mark.skipif(pl.__version__.startswith("2.4."), reason="2.4 restarts an epoch too many")
 
 

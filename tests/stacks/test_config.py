@@ -40,6 +40,7 @@ EVERY_OPTION = {
     "offload": "always",
     "max_offload_bytes": "2GiB",
     "keep_batches": True,
+    "tune_attention": True,
     "on_unfit": "raise",
     "max_skipped_fraction": 0,
     "loss_reduction": "builtins.len",

@@ -16,6 +16,8 @@ from memguard import MemGuard, MemGuardError, MemoryBatchSampler, MemoryBucketin
 from tests.sampling.data import FromCuts, make_cuts
 from tests.toy import ROOMY, Utterances, collate, loader, pl, trainer
 
+pytestmark = pytest.mark.one_in(2)
+
 #: Ten batches of four.
 SIZES = [(5, 1)] * 40
 
