@@ -95,6 +95,58 @@ class SpeechLm(nn.Module):
         return _token_loss(linear(hidden.gather(1, places), self.embed.weight), tokens)
 
 
+class Wav2Vec2(nn.Module):
+    """transformers' wav2vec2-base with a CTC head, and its convolutions frozen as in fine-tuning."""
+
+    def __init__(self, size: Size, vocabulary: int) -> None:
+        from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
+
+        super().__init__()
+        config = Wav2Vec2Config(
+            vocab_size=vocabulary,
+            hidden_size=3 * size.dim // 2,
+            intermediate_size=6 * size.dim,
+            num_attention_heads=3 * size.heads // 2,
+            num_hidden_layers=2 * size.decoder_layers,
+            conv_dim=(size.dim,) * 7,
+            num_conv_pos_embedding_groups=2 * size.heads,
+            layerdrop=0.0,
+            mask_time_prob=0.0,
+            ctc_loss_reduction="mean",
+            ctc_zero_infinity=True,
+        )
+        self.model = Wav2Vec2ForCTC(config)
+        self.model.freeze_feature_encoder()
+
+    def forward(self, features: Tensor, feature_lens: Tensor, tokens: Tensor, token_lens: Tensor) -> Tensor:
+        samples = features.repeat(1, 1, 2).flatten(1)  # 160 to a frame, which is 16 kHz.
+        is_audio = ~padding_mask(160 * feature_lens, samples.shape[1])
+        return self.model(samples, is_audio, labels=tokens.masked_fill(tokens == 0, -100)).loss
+
+
+class Speech2Text(nn.Module):
+    """transformers' small attention decoder, which takes very large batches to fill a GPU."""
+
+    def __init__(self, size: Size, vocabulary: int) -> None:
+        from transformers import Speech2TextConfig, Speech2TextForConditionalGeneration
+
+        super().__init__()
+        config = Speech2TextConfig(
+            vocab_size=vocabulary,
+            d_model=size.dim // 2,
+            conv_channels=2 * size.dim,
+            encoder_layers=2 * size.decoder_layers,
+            decoder_layers=size.decoder_layers,
+            encoder_ffn_dim=4 * size.dim,
+            decoder_ffn_dim=4 * size.dim,
+        )
+        self.model = Speech2TextForConditionalGeneration(config)
+
+    def forward(self, features: Tensor, feature_lens: Tensor, tokens: Tensor, token_lens: Tensor) -> Tensor:
+        is_audio = ~padding_mask(feature_lens, features.shape[1])
+        return self.model(features, is_audio, labels=tokens.masked_fill(tokens == 0, -100), use_cache=False).loss
+
+
 def _previous(tokens: Tensor) -> Tensor:
     return pad(tokens[:, :-1], (1, 0))
 
@@ -118,6 +170,8 @@ MODELS: dict[str, tuple[Callable[[Size, int], nn.Module], int]] = {
     "rnnt8k": (_transducer, 8007),
     "aed": (AttentionDecoder, 16_000),
     "speechlm": (SpeechLm, 150_000),
+    "wav2vec2": (Wav2Vec2, 500),
+    "speech2text": (Speech2Text, 10_000),
 }
 
 
