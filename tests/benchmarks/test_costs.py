@@ -1,8 +1,10 @@
 import json
+import sys
 
 import pytest
 
 from benchmarks import overhead, padding, sampler_scale, sampler_speed
+from benchmarks.host_clock import GUARD, SAMPLER, HostClock
 
 pytestmark = pytest.mark.slow
 
@@ -16,11 +18,26 @@ def test_the_overhead_benchmark_meets_the_ooms_that_it_times(capsys):
     assert [case["ooms"] for case in result.values() if isinstance(case, dict)] == [2, 2, 2, 2]
 
 
-def test_the_overhead_benchmark_guards_half_of_its_usual_runs(capsys):
-    overhead.main(["usual", *TINY])
-    printed = capsys.readouterr()
-    assert [len(times) for times in json.loads(printed.out)["running_freely"].values()] == [1, 1]
-    assert printed.err.count("6 steps, 0 OOMs") == 2
+def test_the_overhead_benchmark_misses_none_of_the_guards_work(capsys, monkeypatch):
+    clocks, timed, missed = [], set(), set()
+
+    def note_call(frame, event, _):
+        if event == "call" and (module := frame.f_globals.get("__name__", "")).startswith("memguard."):
+            (timed if clocks[-1].account in (GUARD, SAMPLER) else missed).add(module)
+
+    class Clock(HostClock):
+        def end_step(self):
+            super().end_step()
+            clocks.append(self)
+            sys.setprofile(note_call if len(self.steps) == 2 else None)
+
+    monkeypatch.setattr(overhead, "HostClock", Clock)
+    overhead.main(["usual", "--size=tiny", "--warm-up=2", "--steps=1"])
+    result = json.loads(capsys.readouterr().out)
+    assert result["lightning"]["median_ms"] > 0 < result["plain_loop"]["median_ms"]
+    assert {"memguard.integrations.lightning.logs", "memguard.plain.gradients", "memguard.steering.channel"} <= timed
+    # The CPU meter sees every operator of the model, and the benchmark's dataset measures its cuts.
+    assert missed <= {"memguard.memory.cpu", "memguard.memory.operators", "memguard.sampling.measuring"}
 
 
 def test_both_samplers_draw_every_cut(capsys):
