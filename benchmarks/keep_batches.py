@@ -22,13 +22,14 @@ from lhotse.dataset import DynamicBucketingSampler
 from torch.utils.data import DataLoader
 
 from benchmarks.lengths import FEATURES, Lengths, load_lengths, make_cuts
-from benchmarks.peers.cases import CAPPED_CASES, CASES, Setting
+from benchmarks.peers.cases import LONGEST_SECONDS, Setting
 from benchmarks.peers.search import largest
 from benchmarks.trial import Trial, fits
 from benchmarks.workloads import Workload, precision_on
 from memguard import MemGuard
 from memguard.sampling.cuts import FRAMES_PER_SECOND
 
+CASES = ("ctc-librispeech", "rnnt-librispeech", "speechlm-librispeech", "rnnt-ami", "aed-ami", "speechlm-ami")
 # The micro-batches have grown by then, and the gradient check next runs at the 16th and the 32nd batch.
 WARM_UP, TIMED = 8, 7
 #: An arm that is cut by hand stops after the batch in which it passes this, if it has timed two.
@@ -147,7 +148,7 @@ class Bench:
     def bucketed_batches(self, max_frames: int, count: int) -> list[Batch]:
         lengths = self.lengths[:10_000]
         sampler = DynamicBucketingSampler(
-            make_cuts(lengths), max_duration=max_frames / FRAMES_PER_SECOND, num_buckets=self.setting.num_buckets
+            make_cuts(lengths), max_duration=max_frames / FRAMES_PER_SECOND, num_buckets=4 if self.setting.tiny else 30
         )
         rows = ([int(cut.id.removeprefix("cut-")) for cut in cuts] for cuts in islice(sampler, count))
         return [self.batch_of(lengths[each]) for each in rows]
@@ -249,21 +250,21 @@ def measure(bench: Bench) -> dict[str, Any]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="case", help=f"by default all of: {', '.join(CAPPED_CASES)}")
+    parser.add_argument("cases", nargs="*", metavar="case", help=f"by default all of: {', '.join(CASES)}")
     parser.add_argument("--librispeech", default="librispeech", help="a CSV file of frames and word pieces")
     parser.add_argument("--ami", help="a CSV file of frames and characters")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to check the benchmark itself")
     args = parser.parse_args(argv)
     logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
     logging.getLogger("memguard").setLevel(logging.WARNING)
-    for case in args.cases or CAPPED_CASES:
-        model, corpus, limit = CASES[case]
-        setting = Setting(case, model, corpus, "10MiB" if args.tiny else limit, tiny=args.tiny)
+    for case in args.cases or CASES:
+        corpus = case.split("-")[1]
+        setting = Setting(case, corpus, "10MiB" if args.tiny else "v100-32gb", tiny=args.tiny)
         source = getattr(args, corpus) or corpus
         lengths = np.random.default_rng(0).permutation(
             load_lengths(source, divide_tokens=3 if source == args.ami else 1)
         )
-        lengths = lengths[lengths[:, 0] <= setting.longest_seconds * FRAMES_PER_SECOND]
+        lengths = lengths[lengths[:, 0] <= LONGEST_SECONDS * FRAMES_PER_SECOND]
         result = measure(Bench(setting, *((-(-lengths[:2000] // 10), 16) if args.tiny else (lengths, 256))))
         gpu = "CPU meter" if args.tiny else torch.cuda.get_device_name()
         print(json.dumps({"case": case, "gpu": gpu, "torch": torch.__version__, **result}), flush=True)

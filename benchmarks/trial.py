@@ -27,19 +27,25 @@ def fits(work: Callable[[], object], meter: Meter, device: torch.device) -> bool
     return False
 
 
-def check_is_alone(*cards: GpuMemory | None) -> None:
+def check_is_alone(*gpus: GpuMemory) -> None:
     """A failure that a neighbour caused would make a peer's tuning too small, and nothing would show it."""
-    for card in filter(None, cards):
-        if card.other_process_bytes > card.capacity_bytes / 100:
-            held = format_bytes(card.other_process_bytes)
-            raise ValueError(f"Other processes hold {held} of the memory. Measure on a free card.")
+    for gpu in gpus:
+        if gpu.other_process_bytes > gpu.capacity_bytes / 100:
+            held = format_bytes(gpu.other_process_bytes)
+            raise ValueError(f"Other processes hold {held} of the memory. Measure on a free GPU.")
+
+
+def loss_of(model: Workload, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    """In the precision of the benchmarks' Trainers."""
+    device = model.device
+    with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        return model.training_step({name: tensor.to(device) for name, tensor in batch.items()}, 0)
 
 
 class Trial:
     """Runs whole steps, with no Trainer."""
 
     def __init__(self, model: Workload, meter: Meter) -> None:
-        self.count = 0
         self._model, self._meter = model, meter
         self._dataset = NoiseDataset(model.vocabulary)
         self._optimizer = model.configure_optimizers()
@@ -49,20 +55,16 @@ class Trial:
     def __call__(self, lengths: Sequence[tuple[int, int]]) -> float | None:
         """The share of the free memory that a batch of these frames and tokens took, or None if it did not fit."""
         batch, before = self._dataset.batch_of(lengths), self._meter.read()
-        card = self._meter.gpu(before.reserved_bytes)  # The cap follows the CUDA context, which grows as kernels load.
+        gpu = self._meter.gpu(before.reserved_bytes)  # The cap follows the CUDA context, which grows as kernels load.
         self._meter.reset_peak()
-        self.count += 1
         has_fitted = fits(lambda: self._step(batch), self._meter, self._model.device)
         self._optimizer.zero_grad()
         if not has_fitted:
-            check_is_alone(card, self._meter.gpu(self._meter.read().reserved_bytes))
+            check_is_alone(gpu, self._meter.gpu(self._meter.read().reserved_bytes))
         step_bytes = self._meter.read().peak_allocated_bytes - before.allocated_bytes
-        return step_bytes / (card.usable_bytes - before.allocated_bytes) if has_fitted else None
+        return step_bytes / (gpu.usable_bytes - before.allocated_bytes) if has_fitted else None
 
     def _step(self, batch: dict[str, torch.Tensor]) -> None:
-        device = self._model.device
         with self._meter.watching(batch.values()):
-            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-                loss = self._model.training_step({name: tensor.to(device) for name, tensor in batch.items()}, 0)
-            loss.backward()
+            loss_of(self._model, batch).backward()
             self._optimizer.step()

@@ -1,86 +1,83 @@
-"""Compare memguard with the usual ways of sizing batches.
+"""Time whole epochs under memguard, and under the usual ways of sizing batches.
 
-python -m benchmarks.peers run --case rnnt-librispeech --out results
+python -m benchmarks.peers run --out results
 python -m benchmarks.peers table results
 """
 
 import argparse
+import time
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks.peers.cases import CASES
-from benchmarks.peers.comparison import Comparison
-from benchmarks.peers.names import LABELS
-from benchmarks.peers.options import add_shared_options, commit_of, open_folder, positive, setting_of
-from benchmarks.peers.plot import draw
-from benchmarks.peers.store import Store
-from benchmarks.peers.stretch import WARM_UP_STEPS
-from benchmarks.peers.summary import summarise
-from benchmarks.peers.table import markdown
+from benchmarks.peers.arms import CUDNN, MAX_DURATION, MEMGUARD, OOMPTIMIZER_2D, QUADRATIC, TUNED, TUNED_PEERS
+from benchmarks.peers.cases import CASES, Setting, corpus_of
+from benchmarks.peers.isolation import Isolation
+from benchmarks.peers.options import add_shared_options, case_name, positive, setting_of
+from benchmarks.peers.store import Row, Store, conditions_of, source_checksum
+from benchmarks.peers.table import epoch_speeds, tables
+from benchmarks.peers.training import train
+from benchmarks.peers.tuning import Tuner
+from memguard.memory.limits import parse_limit
+
+_ARMS = (MEMGUARD, *TUNED_PEERS, CUDNN, TUNED)
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    running = commands.add_parser("run", help="measure what the folder does not hold yet")
+    running = commands.add_parser("run", help="tune the peers, and time each case's arms one after another")
     running.set_defaults(command=run)
-    running.add_argument("--case", choices=CASES, nargs="+", required=True)
-    running.add_argument("--arms", choices=LABELS, nargs="+", default=tuple(LABELS))
-    running.add_argument("--steps", type=positive, default=30, help="the timed steps of each stretch")
-    running.add_argument("--most-seconds", type=positive, default=20, help="end a stretch's timed steps after this")
-    running.add_argument("--repeats", type=positive, default=2)
-    running.add_argument("--growth-steps", type=positive, default=100, help="memguard's steps before its first stretch")
+    running.add_argument("--case", type=case_name, nargs="+", default=CASES, help=f"by default {' '.join(CASES)}")
+    running.add_argument("--arms", choices=_ARMS, nargs="+", help="by default all that suit the case")
+    running.add_argument("--epochs", type=positive, default=3)
     add_shared_options(running)
-    tabling = commands.add_parser("table", help="write the results as a page with a plot, and print the page")
-    tabling.set_defaults(command=table)
+    tabling = commands.add_parser("table", help="print a folder's results as Markdown")
+    tabling.set_defaults(command=lambda args: print("\n\n".join(tables(Store(args.folder)))))
     tabling.add_argument("folder", type=Path)
-    tabling.add_argument("--page", type=Path, help="by default table.md in the folder. The plot goes beside it")
     return parser
 
 
-def run(args: argparse.Namespace) -> int:
-    if args.lengths and len({CASES[case][1] for case in args.case}) > 1:
-        raise ValueError("--lengths stands for one corpus, and these cases use two. Run them apart.")
-    if args.growth_steps <= WARM_UP_STEPS:
-        raise ValueError(f"--growth-steps must be more than the {WARM_UP_STEPS} steps of warm-up.")
-    options = {
-        "commit": commit_of(args),
-        "steps": args.steps,
-        "growth_steps": args.growth_steps,
-        "most_seconds": args.most_seconds,
-    }
-    store, isolation = open_folder(args, setting_of(args.case[0], args))
-    has_worked = [
-        Comparison(setting_of(case, args), isolation, store, **options).run(args.arms, args.repeats)
-        for case in args.case
-    ]
-    return 0 if all(has_worked) else 1
+def arms_for(setting: Setting) -> list[str]:
+    is_ctc = setting.model in ("ctc", "wav2vec2")  # Tokens take no memory there, so 2D buckets are only more buckets.
+    arms = [arm for arm in (MEMGUARD, *TUNED_PEERS) if not (is_ctc and arm == OOMPTIMIZER_2D)]
+    return arms + [CUDNN, TUNED] * (setting.model == "speechlm")
 
 
-def table(args: argparse.Namespace) -> int:
-    store = Store(args.folder)
-    cases = summarise(store.results())
-    if not cases:
-        raise ValueError(f"{args.folder} holds no results. Give the folder that was --out.")
-    page = args.page or args.folder / "table.md"
-    if page.suffix != ".md" or not page.parent.is_dir():
-        raise ValueError(f"--page must be a .md file in a folder that exists, not {page}.")
-    plot = page.with_suffix(".png")
-    text = markdown(cases, store.hostile_runs(), plot.name)
-    page.write_text(text, encoding="utf-8")
-    draw(cases, plot)
-    print(text, end="")
-    return 0
+def measure(arm: str, setting: Setting, isolation: Isolation, tuner: Tuner, epochs: int) -> Row:
+    tuning, started = tuner.tuning_of(arm) if arm in TUNED_PEERS else None, time.perf_counter()
+    outcome = isolation.run(train, arm, setting, tuning and tuning.recipe, max_epochs=epochs)
+    row = {"tuning": tuning and asdict(tuning), "seconds": round(time.perf_counter() - started, 1), **vars(outcome)}
+    result = outcome.error or f"{[round(speed) for speed in epoch_speeds(row)]} audio s/s"
+    print(f"{setting.case} {arm}: {result}; {outcome.ooms} OOMs; took {row['seconds']} s", flush=True)
+    if outcome.error and outcome.ooms and arm in (MAX_DURATION, QUADRATIC):
+        tuner.back_off(arm)
+        return measure(arm, setting, isolation, tuner, epochs)
+    return row
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def run(args: argparse.Namespace) -> None:
+    settings, store = [setting_of(case, args) for case in args.case], Store(args.out)
+    for setting in settings:  # Bad options are refused before any time is spent.
+        parse_limit(setting.memory_limit)
+        corpus_of(setting)
+    isolation = Isolation(settings[0].device, store.log)
+    for setting in settings:
+        arms, tuner = args.arms or arms_for(setting), Tuner(setting, isolation, store)
+        tuner.tune(*(arm for arm in arms if arm in TUNED_PEERS))
+        rows = {arm: measure(arm, setting, isolation, tuner, args.epochs) for arm in arms}
+        conditions = conditions_of(setting, isolation.gpu)
+        store.add("epochs", {"conditions": conditions, "source": source_checksum(), "arms": rows})
+
+
+def main(argv: Sequence[str] | None = None) -> None:
     parser = make_parser()
     args = parser.parse_args(argv)
     try:
-        return args.command(args)
+        args.command(args)
     except ValueError as error:
         parser.error(str(error))
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()

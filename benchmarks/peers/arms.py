@@ -5,30 +5,36 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import numpy as np
 import pytorch_lightning as pl
 import torch
-from lhotse.dataset import DynamicBucketingSampler
+from pytorch_lightning.strategies import SingleDeviceStrategy
 
 from benchmarks.figures import peak_bytes
-from benchmarks.peers.cases import Corpus, Setting, corpus_of
+from benchmarks.peers.cases import Setting, corpus_of
 from benchmarks.peers.durations import DurationBudget
 from benchmarks.peers.halving import Halving
-from benchmarks.peers.names import EXPANDABLE, HALVING, UNGROUPED
 from benchmarks.peers.oomptimizer import BucketSizes
-from benchmarks.peers.probes import Cap
+from benchmarks.peers.sharded import Sharded, sharded_options
+from benchmarks.trial import check_is_alone
 from memguard import MemGuard, MemoryBucketingSampler
-from memguard.formats.runlog import log_paths, read_events
+from memguard.formats.runlog import Event, log_paths, read_events
 from memguard.memory.allocator import expandable_segments
-from memguard.memory.meter import GpuMemory
-from memguard.sampling import packer, stream
+from memguard.memory.meter import Meter
+
+MEMGUARD, CUDNN, TUNED, FSDP2 = GUARDED = ("memguard", "memguard-cudnn", "memguard-tune-attention", "memguard-fsdp2")
+MAX_DURATION, QUADRATIC, OOMPTIMIZER_1D, OOMPTIMIZER_2D = TUNED_PEERS = (
+    "max_duration",
+    "quadratic_duration",
+    "oomptimizer-1d",
+    "oomptimizer-2d",
+)
+HALVING = "halving"
 
 #: What tuning found for a peer.
 Recipe = DurationBudget | BucketSizes
 
-_GENEROUS = 2
+_GUARD_OPTIONS: dict[str, dict[str, Any]] = {TUNED: {"tune_attention": True}, FSDP2: {"offload": "always"}}
 
 
 @contextmanager
@@ -40,27 +46,46 @@ def peers_allocator(device: torch.device) -> Iterator[None]:
         yield
 
 
-def sampler_of(arm: str, recipe: Recipe, corpus: Corpus, seed: int) -> DynamicBucketingSampler:
-    if arm == HALVING:
-        assert isinstance(recipe, DurationBudget)
-        recipe = DurationBudget(_GENEROUS * recipe.max_duration)
-    return recipe.sampler(corpus, seed)
+class _LeaveOnDevice(SingleDeviceStrategy):
+    def teardown(self) -> None:
+        """The process is about to end, and moving a large model and its optimizer to the host takes seconds."""
+
+
+class _Cap(pl.Callback):
+    """Keeps a peer under the cap that the guard would have, and measures its peaks as the guard does."""
+
+    def __init__(self, meter: Meter) -> None:
+        self.shares: dict[int, float] = {}
+        self._meter = meter
+        self._step = ExitStack()
+
+    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self._meter.adopt(module.parameters())
+
+    def on_train_batch_start(self, trainer: pl.Trainer, module: Any, batch: Any, batch_idx: int) -> None:
+        self._meter.reset_peak()
+        self._step.enter_context(self._meter.watching(filter(torch.is_tensor, batch.values())))
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self._step.close()
+        reading = self._meter.read()
+        gpu = self._meter.gpu(reading.reserved_bytes)
+        self.shares[len(self.shares)] = 1 - (gpu.usable_bytes - reading.peak_allocated_bytes) / gpu.capacity_bytes
+
+    def on_exception(self, *_: Any) -> None:
+        self._step.close()
 
 
 class Peer:
-    """``state`` is the microbatch size that halving has come down to."""
-
-    def __init__(self, arm: str, setting: Setting, recipe: Recipe, seed: int, state: Any, stack: ExitStack) -> None:
+    def __init__(self, arm: str, setting: Setting, recipe: Recipe, stack: ExitStack) -> None:
         corpus = corpus_of(setting)
         stack.enter_context(peers_allocator(setting.device))
         self.workload = setting.build_model()
         self._meter = stack.enter_context(closing(setting.open_meter()))
-        self._cap = Cap(self._meter)
-        self.callbacks: list[pl.Callback] = [self._cap]
-        self.module: pl.LightningModule = self.workload
-        if arm == HALVING:
-            self.module = Halving(self.workload, self._meter, state)
-        self.sampler = sampler_of(arm, recipe, corpus, seed)
+        self.callback = _Cap(self._meter)
+        self.module = Halving(self.workload, self._meter) if arm == HALVING else self.workload
+        self.options = {"strategy": _LeaveOnDevice(setting.device)}
+        self.sampler = recipe.sampler(corpus)
         self.dropped = len(corpus.cuts) - len(self.sampler.cuts[0])
         self.skipped_ids: list[str] = []
 
@@ -68,69 +93,45 @@ class Peer:
     def ooms(self) -> int:
         return self._meter.read().ooms
 
-    @property
-    def card(self) -> GpuMemory:
-        return self._meter.gpu(self._meter.read().reserved_bytes)
-
     def shares(self) -> dict[int, float]:
-        return self._cap.shares
+        """By step: the share of the GPU that was in use at the peak."""
+        return self.callback.shares
 
-    def state(self) -> int | None:
-        return self.module.microbatch_size if isinstance(self.module, Halving) else None
+    def notices(self) -> list[str]:
+        return [f"micro-batches of {self.module.microbatch_size}"] if isinstance(self.module, Halving) else []
+
+    def check_is_alone(self) -> None:
+        check_is_alone(self._meter.gpu(self._meter.read().reserved_bytes))
 
 
 class Guarded:
-    """``state`` is the guard's, as a checkpoint holds it."""
-
-    def __init__(self, arm: str, setting: Setting, seed: int, state: Any, stack: ExitStack) -> None:
-        if arm == EXPANDABLE:
-            stack.enter_context(peers_allocator(setting.device))
-        if arm == UNGROUPED:
-            stack.enter_context(without_token_groups())
-        self.module = self.workload = setting.build_model()
+    def __init__(self, arm: str, setting: Setting, stack: ExitStack) -> None:
+        self.workload = setting.build_model(cudnn_attention=arm in (CUDNN, TUNED))
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self._guard = MemGuard(
-            memory_limit=setting.memory_limit,
-            allocator="keep" if arm == EXPANDABLE else "auto",
-            dump_dir=self._folder,
-            resume_data=False,
+        self.callback = MemGuard(
+            memory_limit=setting.memory_limit, dump_dir=self._folder, **_GUARD_OPTIONS.get(arm, {})
         )
-        self.callbacks: list[pl.Callback] = [self._guard]
-        if state is not None:
-            self.callbacks.append(
-                pl.callbacks.LambdaCallback(on_fit_start=lambda *_: self._guard.load_state_dict(state))
-            )
-        cuts = corpus_of(setting).cuts
-        self.sampler = MemoryBucketingSampler(cuts, num_buckets=setting.num_buckets, shuffle=True, seed=seed)
+        self.module = Sharded(self.workload) if arm == FSDP2 else self.workload
+        self.options = sharded_options() if arm == FSDP2 else {"strategy": _LeaveOnDevice(setting.device)}
+        self.sampler = MemoryBucketingSampler(corpus_of(setting).cuts, shuffle=True)
 
     @property
     def ooms(self) -> int:
-        return self._guard.stats.ooms
+        return self.callback.stats.ooms
 
     @property
     def dropped(self) -> int:
-        return self._guard.stats.skipped_examples
+        return self.callback.stats.skipped_examples
 
     @property
     def skipped_ids(self) -> list[str]:
-        return self._guard.skipped_ids
+        return self.callback.skipped_ids
 
     def shares(self) -> dict[int, float]:
-        steps = (event for event in read_events(log_paths(self._folder)[0]) if event["event"] == "step")
-        return {step["count"]: peak_bytes(step) / step["capacity_bytes"] for step in steps}
+        return {step["count"]: peak_bytes(step) / step["capacity_bytes"] for step in self._events("step")}
 
-    def state(self) -> dict[str, Any]:
-        return self._guard.state_dict()
+    def notices(self) -> list[str]:
+        return [notice["text"] for notice in self._events("notice")]
 
-
-@contextmanager
-def without_token_groups() -> Iterator[None]:
-    """Leave each bucket whole and in random order. ``tokens_fn`` would hide the tokens from the plan too."""
-    line_up = packer.line_up
-    with (
-        mock.patch.object(
-            packer, "line_up", lambda frames, tokens, *rest: line_up(frames, np.ones_like(tokens), *rest)
-        ),
-        mock.patch.object(stream, "group_edges", lambda frames, tokens, plan: plan.edges),
-    ):
-        yield
+    def _events(self, kind: str) -> list[Event]:
+        return [event for path in log_paths(self._folder) for event in read_events(path) if event["event"] == kind]

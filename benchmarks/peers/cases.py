@@ -8,41 +8,34 @@ import numpy as np
 import torch
 from lhotse import CutSet
 from lhotse.dataset.sampling.dynamic_bucketing import estimate_duration_buckets
+from torch import nn
 
-from benchmarks.lengths import Lengths, load_lengths, make_cuts
+from benchmarks.lengths import Lengths, NoiseDataset, load_lengths, make_cuts
+from benchmarks.trial import loss_of
 from benchmarks.workloads import Workload, build
 from memguard.memory.choose import open_meter
 from memguard.memory.limits import parse_limit
 from memguard.memory.meter import Meter
 from memguard.sampling.cuts import FRAMES_PER_SECOND
 
-#: Each case's model, lengths and memory limit. Without a limit it has the whole card.
-CASES: dict[str, tuple[str, str, str | None]] = {
-    "ctc-librispeech": ("ctc", "librispeech", "v100-32gb"),
-    "rnnt-librispeech": ("rnnt", "librispeech", "v100-32gb"),
-    "speechlm-librispeech": ("speechlm", "librispeech", "v100-32gb"),
-    "rnnt-ami": ("rnnt", "ami", "v100-32gb"),
-    "aed-ami": ("aed", "ami", "v100-32gb"),
-    "speechlm-ami": ("speechlm", "ami", "v100-32gb"),
-    "speechlm-whole-card": ("speechlm", "librispeech", None),
-    "rnnt8k-whole-card": ("rnnt8k", "librispeech", None),
-}
-CAPPED_CASES = tuple(name for name, (_, _, limit) in CASES.items() if limit)
-TINY_LIMIT = "6MiB"
+#: The published ones. A case is named model-corpus, and may end in -compiled.
+CASES = ("ctc-librispeech-compiled", "wav2vec2-librispeech", "speechlm-librispeech", "rnnt-ami", "aed-ami")
+#: The peers'. With more, each bucket's part-filled last batch costs a short epoch more than is saved in padding.
+BUCKETS = {"librispeech": 16, "ami": 30}
+LONGEST_SECONDS = 40
 
-_TINY_CUTS, _TINY_DIVISOR = 1500, 10
+_TINY_CUTS, _TINY_DIVISOR, _TINY_BUCKETS = 200, 10, 3
 _CORRUPT_FACTOR = 30
 
 
 @dataclass(frozen=True)
 class Setting:
     case: str
-    model: str
+    #: A CSV file, or the name of a built-in distribution.
     lengths: str
     memory_limit: str | None
+    hours: int = 16
     divide_tokens: float = 1
-    longest_seconds: float = 40
-    cudnn_attention: bool = False
     #: A tiny model on a few short utterances, under the CPU meter.
     tiny: bool = False
     #: The lower half of the encoder starts frozen.
@@ -51,19 +44,25 @@ class Setting:
     corrupt_every: int | None = None
 
     @property
+    def model(self) -> str:
+        return self.case.split("-")[0]
+
+    @property
     def device(self) -> torch.device:
         return torch.device("cpu") if self.tiny else torch.device("cuda", 0)
 
     @property
     def num_buckets(self) -> int:
-        return 4 if self.tiny else 30
+        return _TINY_BUCKETS if self.tiny else BUCKETS[self.case.split("-")[1]]
 
-    def build_model(self) -> Workload:
-        model = build(self.model, "tiny" if self.tiny else "full", self.device, cudnn_attention=self.cudnn_attention)
+    def build_model(self, *, cudnn_attention: bool = False) -> Workload:
+        model = build(self.model, "tiny" if self.tiny else "full", self.device, cudnn_attention=cudnn_attention)
         if self.frozen:
             encoder = model.network.encoder
             for layer in (encoder.front, *encoder.blocks[: -(-len(encoder.blocks) // 2)]):
                 layer.requires_grad_(False)
+        if self.case.endswith("-compiled"):
+            _compile(model, "eager" if self.tiny else "inductor")
         return model
 
     def open_meter(self, limit_bytes: int | None = None, *, tune_allocator: bool = False) -> Meter:
@@ -73,6 +72,21 @@ class Setting:
         meter = open_meter(self.device, limit_bytes, tune_allocator=tune_allocator)
         assert meter is not None
         return meter
+
+
+def _compile(model: Workload, backend: str) -> None:
+    """Each of the encoder's layers, before the clock starts. A batch of one gets a graph of its own."""
+    for block in _layers(model):
+        block.compile(dynamic=True, backend=backend)
+    for size in (21, 1):
+        loss_of(model, NoiseDataset(model.vocabulary).batch_of([(1300, 9)] * size)).backward()
+    model.zero_grad()
+
+
+def _layers(model: Workload) -> nn.ModuleList:
+    """The encoder's, which come first in each of the models."""
+    stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    return next(stack for stack in stacks if any(isinstance(each, nn.Linear) for each in stack.modules()))
 
 
 class Corpus:
@@ -92,14 +106,13 @@ class Corpus:
 
 @cache
 def corpus_of(setting: Setting) -> Corpus:
-    """Cached, so that forked processes find it made."""
-    lengths = load_lengths(setting.lengths, divide_tokens=setting.divide_tokens)
-    # Shuffled, since Lhotse's sampler mixes only what is in its buffer.
-    lengths = np.random.default_rng(0).permutation(lengths)
-    lengths = lengths[lengths[:, 0] <= setting.longest_seconds * FRAMES_PER_SECOND]
+    """A fixed random subset. Cached, so that forked processes find it made."""
+    lengths = np.random.default_rng(0).permutation(load_lengths(setting.lengths, divide_tokens=setting.divide_tokens))
+    lengths = lengths[lengths[:, 0] <= LONGEST_SECONDS * FRAMES_PER_SECOND]
+    lengths = lengths[lengths[:, 0].cumsum() <= setting.hours * 3600 * FRAMES_PER_SECOND]
     if len(lengths) < 10 * setting.num_buckets:
         raise ValueError(
-            f"{setting.lengths} has {len(lengths)} utterances of up to {setting.longest_seconds:g} s, "
+            f"{setting.lengths} has {len(lengths)} utterances of up to {LONGEST_SECONDS} s in {setting.hours} hours, "
             f"and {setting.num_buckets} buckets need at least {10 * setting.num_buckets}."
         )
     if setting.tiny:

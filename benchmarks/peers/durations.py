@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 from lhotse import CutSet
@@ -16,6 +15,7 @@ from memguard.sampling.cuts import FRAMES_PER_SECOND
 QUADRATIC_DURATIONS = (15, 30, 40)
 
 _START_SECONDS = 256
+_EPOCHS = 3
 
 
 @dataclass(frozen=True)
@@ -23,32 +23,34 @@ class DurationBudget:
     max_duration: int
     quadratic_duration: int | None = None
 
-    def sampler(self, corpus: Corpus, seed: int) -> DynamicBucketingSampler:
-        return DynamicBucketingSampler(
-            corpus.cuts, **vars(self), duration_bins=corpus.duration_bins, shuffle=True, seed=seed
-        )
+    def sampler(self, corpus: Corpus) -> DynamicBucketingSampler:
+        return DynamicBucketingSampler(corpus.cuts, **vars(self), duration_bins=corpus.duration_bins, shuffle=True)
+
+    def batches(self, corpus: Corpus, epochs: int = 1) -> list[CutSet]:
+        sampler, batches = self.sampler(corpus), []
+        for epoch in range(epochs):
+            sampler.set_epoch(epoch)
+            batches += sampler
+        return batches
 
     def backed_off(self) -> "DurationBudget":
         if self.max_duration <= 1:
             raise ValueError("No max_duration survives: the longest utterances do not fit even alone.")
-        return replace(self, max_duration=int(0.9 * self.max_duration))
+        return replace(self, max_duration=int(0.95 * self.max_duration))
 
 
-def tune_budgets(trial: Trial, corpus: Corpus, quadratic_durations: Iterable[int | None]) -> list[DurationBudget]:
+def tune_budget(trial: Trial, corpus: Corpus, quadratic_durations: Iterable[int | None]) -> DurationBudget:
+    """They share their buckets, and so their padding. The best is the one that takes the fewest steps."""
     long_seconds = float(np.quantile(corpus.lengths[:, 0], 0.99)) / FRAMES_PER_SECOND
     budgets, plain_seconds = [], float(_START_SECONDS)
     for quadratic_duration in quadratic_durations:
         surcharge = 1 + long_seconds / quadratic_duration if quadratic_duration else 1
         budgets.append(_tune(trial, corpus, quadratic_duration, guess=plain_seconds * surcharge))
         plain_seconds = budgets[-1].max_duration / surcharge
-    return budgets
+    return min(budgets, key=lambda budget: len(budget.batches(corpus)))
 
 
 def _tune(trial: Trial, corpus: Corpus, quadratic_duration: int | None, guess: float) -> DurationBudget:
-    @cache
-    def epoch(max_duration: int) -> list[CutSet]:
-        return list(DurationBudget(max_duration, quadratic_duration).sampler(corpus, seed=0))
-
     def try_all(batches: Iterable[CutSet]) -> float | None:
         most = 0.0
         for ids in dict.fromkeys(tuple(batch.ids) for batch in batches):
@@ -57,10 +59,14 @@ def _tune(trial: Trial, corpus: Corpus, quadratic_duration: int | None, guess: f
             most = max(most, share)
         return most
 
-    found = largest(lambda value: try_all(find_pessimistic_batches(epoch(value))[0].values()), _START_SECONDS, guess)
+    def try_pessimistic(max_duration: int) -> float | None:
+        batches = DurationBudget(max_duration, quadratic_duration).batches(corpus)
+        return try_all(find_pessimistic_batches(batches)[0].values())
+
+    found = largest(try_pessimistic, _START_SECONDS, guess)
     budget = DurationBudget(max(found, 1), quadratic_duration)
-    # Lhotse's pessimistic batches ignore tokens. These stand in for the epoch that would then have failed.
-    while try_all(_heaviest(epoch(budget.max_duration), corpus)) is None:
+    # Lhotse's pessimistic batches ignore tokens. These stand in for the run that would then have failed.
+    while try_all(_heaviest(budget.batches(corpus, _EPOCHS), corpus)) is None:
         budget = budget.backed_off()
     return budget
 

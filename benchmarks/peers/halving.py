@@ -11,12 +11,12 @@ from memguard.memory.meter import Meter
 
 
 class Halving(pl.LightningModule):
-    def __init__(self, workload: Workload, meter: Meter, microbatch_size: int | None) -> None:
+    def __init__(self, workload: Workload, meter: Meter) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.workload = workload
         #: None until the first OOM.
-        self.microbatch_size = microbatch_size
+        self.microbatch_size: int | None = None
         self._meter = meter
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> None:

@@ -28,9 +28,9 @@ _POLL_SECONDS, _ARRIVAL_SECONDS = 0.01, 3
 
 
 class Neighbour:
-    """A second process on the card. It takes a third, or as much of that as comes free, for as long as it is asked."""
+    """A second process on the GPU. It takes a third, or as much of that as comes free, for as long as it is asked."""
 
-    def __init__(self, limit_bytes: int | None) -> None:
+    def __init__(self, limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes
         self._is_wanted, self._is_over = multiprocessing.RawValue("b", 0), multiprocessing.RawValue("b", 0)
         self._most_share = multiprocessing.RawValue("d", 0.0)
@@ -62,9 +62,9 @@ class Neighbour:
     def _live(self, most_seconds: float) -> None:
         deadline, parent = time.monotonic() + most_seconds, multiprocessing.parent_process()
         assert parent is not None
-        _, total_bytes = torch.cuda.mem_get_info()  # Makes the context now, while the card has room for it.
-        capacity_bytes = self._limit_bytes or total_bytes
-        # Under a cap, the part of the card beyond it has to be filled before the run feels anything.
+        _, total_bytes = torch.cuda.mem_get_info()  # Makes the context now, while the GPU has room for it.
+        capacity_bytes = min(self._limit_bytes, total_bytes)
+        # Under a cap, the part of the GPU beyond it has to be filled before the run feels anything.
         beyond_bytes = total_bytes - capacity_bytes
         chunks: list[torch.Tensor] = []
         while not self._is_over.value and time.monotonic() < deadline and parent.is_alive():
@@ -112,7 +112,7 @@ class Script(pl.Callback):
         if trainer.max_steps > 0:
             progress = trainer.global_step / trainer.max_steps
         else:
-            progress = (time.monotonic() - self._started) / self._seconds
+            progress = trainer.strategy.broadcast((time.monotonic() - self._started) / self._seconds)
         phase = next((name for name, end in PHASES.items() if progress < end), "unfrozen")
         self.phases.append(phase)
         self._neighbour.want(NEIGHBOUR in self._hazards and phase == "neighbour")

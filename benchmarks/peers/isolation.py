@@ -7,9 +7,8 @@ import os
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
-from multiprocessing.context import BaseContext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,32 +20,31 @@ T = TypeVar("T")
 
 
 class Isolation:
-    """Forks where it can, which saves each process the imports. The caller must therefore never start CUDA."""
+    """Forks, which saves each process the imports. The caller must therefore never start CUDA."""
 
     def __init__(self, device: torch.device, log: Path) -> None:
+        log.parent.mkdir(parents=True, exist_ok=True)
         self._log = log
-        self._context: BaseContext = multiprocessing.get_context("fork")
-        try:
-            self.card = self.run(_card_name, device)
-        except RuntimeError:  # Some import started CUDA, which does not survive a fork.
-            self._context = multiprocessing.get_context("spawn")
-            self.card = self.run(_card_name, device)
+        self.gpu = self.run(_gpu_name, device)
 
     def run(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        with ProcessPoolExecutor(1, mp_context=self._context) as pool:
-            return pool.submit(_quietly, partial(function, *args, **kwargs), self._log).result()
+        return self.run_together(partial(function, *args, **kwargs))[0]
+
+    def run_together(self, *works: Callable[[], T]) -> list[T]:
+        with ProcessPoolExecutor(len(works), mp_context=multiprocessing.get_context("fork")) as pool:
+            return list(pool.map(partial(_quietly, log=self._log), works))
 
 
 def _quietly(work: Callable[[], T], log: Path) -> T:
     gc.freeze()  # Or a collection would walk the corpus in the middle of some arm's step.
-    logging.disable(logging.INFO)
+    logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
     warnings.simplefilter("ignore")
-    with log.open("a") as file, redirect_stdout(file):
+    with log.open("a", buffering=1) as file, redirect_stdout(file), redirect_stderr(file):
         os.dup2(file.fileno(), 2)  # For each OOM inside torchaudio's loss, torch writes a C++ backtrace there.
         return work()
 
 
-def _card_name(device: torch.device) -> str:
+def _gpu_name(device: torch.device) -> str:
     if device.type == "cpu":
         return CpuMeter.name
     if not torch.cuda.is_available():

@@ -37,7 +37,7 @@ class BucketSizes:
         axes = 2 if self.by_tokens else 1
         return (lengths[:, None, :axes] <= np.array(self.buckets)[:, :axes]).all(axis=2).any(axis=1).tolist()
 
-    def sampler(self, corpus: Corpus, seed: int) -> DynamicBucketingSampler:
+    def sampler(self, corpus: Corpus) -> DynamicBucketingSampler:
         sizes = [size for _, _, size in self.buckets]
         if self.by_tokens:
             constraint = _CornerConstraint([(frames, tokens) for frames, tokens, _ in self.buckets], sizes)
@@ -45,7 +45,7 @@ class BucketSizes:
             tops = [frames / FRAMES_PER_SECOND for frames, _, _ in self.buckets]
             constraint = FixedBucketBatchSizeConstraint(tops, sizes)
         cuts, bins = corpus.only(self.holds(corpus.lengths)), constraint.max_seq_len_buckets
-        return DynamicBucketingSampler(cuts, constraint=constraint, duration_bins=bins, shuffle=True, seed=seed)
+        return DynamicBucketingSampler(cuts, constraint=constraint, duration_bins=bins, shuffle=True)
 
 
 class _CornerConstraint(FixedBucketBatchSizeConstraint):

@@ -1,12 +1,13 @@
-"""The command-line options that the comparison and the hostile run share."""
+"""The command-line options that the benchmarks against peers share."""
 
 import argparse
-import subprocess
+import re
 from pathlib import Path
 
-from benchmarks.peers.cases import CASES, TINY_LIMIT, Setting, corpus_of
-from benchmarks.peers.isolation import Isolation
-from benchmarks.peers.store import Store
+from benchmarks.peers.cases import BUCKETS, Setting
+from benchmarks.workloads import MODELS
+
+_TINY_LIMIT = "6MiB"
 
 
 def positive(text: str) -> int:
@@ -15,42 +16,29 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def case_name(text: str) -> str:
+    pattern = f"({'|'.join(MODELS)})-({'|'.join(BUCKETS)})(-compiled)?"
+    if not re.fullmatch(pattern, text):
+        raise argparse.ArgumentTypeError(f"{text} is not of the form {pattern}")
+    return text
+
+
 def add_shared_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, help="the folder for results and the peers' tuning")
-    parser.add_argument("--lengths", help="a frames,tokens CSV in place of the built-in distribution")
-    parser.add_argument("--divide-tokens", type=positive, default=1, help="3 for a file that counts characters")
-    parser.add_argument("--longest", type=positive, default=40, help="leave out utterances of more seconds than this")
-    parser.add_argument("--cudnn-attention", action="store_true", help="allow that kernel, as torch does by default")
-    parser.add_argument("--commit", help="what to record as the commit; by default git is asked")
+    parser.add_argument("--librispeech", help="a CSV of frames,tokens, in place of the built-in distribution")
+    parser.add_argument("--ami", help="likewise, with characters for tokens")
+    parser.add_argument("--hours", type=positive, default=Setting.hours, help="the audio in an epoch")
+    parser.add_argument("--memory-limit", help=f"by default v100-32gb, and with --tiny {_TINY_LIMIT}")
     parser.add_argument("--tiny", action="store_true", help="a tiny model and corpus, under the CPU meter")
 
 
-def setting_of(case: str, args: argparse.Namespace, *, frozen: bool = False) -> Setting:
-    model, lengths, limit = CASES[case]
-    setting = Setting(
+def setting_of(case: str, args: argparse.Namespace) -> Setting:
+    corpus = case.split("-")[1]
+    return Setting(
         case,
-        model,
-        lengths=args.lengths or lengths,
-        memory_limit=TINY_LIMIT if args.tiny else limit,
-        divide_tokens=args.divide_tokens,
-        longest_seconds=args.longest,
-        cudnn_attention=args.cudnn_attention,
+        lengths=getattr(args, corpus) or corpus,
+        memory_limit=args.memory_limit or (_TINY_LIMIT if args.tiny else "v100-32gb"),
+        hours=args.hours,
+        divide_tokens=3 if corpus == "ami" and args.ami else 1,
         tiny=args.tiny,
-        frozen=frozen,
     )
-    corpus_of(setting)  # Refuses bad lengths before any time is spent.
-    return setting
-
-
-def open_folder(args: argparse.Namespace, setting: Setting) -> tuple[Store, Isolation]:
-    args.out.mkdir(parents=True, exist_ok=True)
-    store = Store(args.out)
-    return store, Isolation(setting.device, store.log)
-
-
-def commit_of(args: argparse.Namespace) -> str:
-    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
-    try:
-        return args.commit or subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):
-        raise ValueError("git cannot name the commit here. Give --commit.") from None

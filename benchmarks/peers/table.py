@@ -1,101 +1,85 @@
-"""The results as Markdown."""
+"""The raw results as Markdown tables."""
 
-from collections.abc import Iterator, Sequence
-from statistics import fmean
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from statistics import fmean, geometric_mean
 
-from benchmarks.peers.hostile_table import hostile_sections
-from benchmarks.peers.markup import NONE, conditions, table
-from benchmarks.peers.names import CAVEAT, LABELS, MAX_DURATION, MEMGUARD
-from benchmarks.peers.speed import clock_speed, mean_share
-from benchmarks.peers.store import Row
-from benchmarks.peers.summary import ArmResults, CaseResults, Spread, timed_steps
-from benchmarks.peers.targets import capped_mean, verdicts
-
-_VERDICTS = {True: "met", False: "**missed**", None: "too little measured"}
+from benchmarks.peers.arms import CUDNN, MEMGUARD, TUNED, TUNED_PEERS
+from benchmarks.peers.store import Row, Store
+from benchmarks.peers.training import Step, speed
 
 
-def markdown(cases: Sequence[CaseResults], hostile_runs: Sequence[Row], plot_name: str) -> str:
-    targets = ([target, measured, _VERDICTS[is_met]] for target, measured, is_met in verdicts(cases))
-    parts = [
-        "# Results against the peers",
-        "Written by `python -m benchmarks.peers table` from the raw results. A dash is an arm that was not measured.",
-        f"![Each arm's speed in each case]({plot_name})",
-        "## memguard's speed over each arm's",
-        "Unpadded audio seconds per second. The mean of the repeats, ± half of their range. Under 1, the arm wins.",
-        _ratios(cases),
-        CAVEAT,
-        "## Targets",
-        table(["target", "measured", "verdict"], targets),
-    ]
-    for case in cases:
-        parts += [f"## {case.name}", conditions(case.run), _details(case), *_growth(case)]
-    return "\n\n".join([*parts, *hostile_sections(hostile_runs), CAVEAT]) + "\n"
+def epoch_speeds(arm: Row) -> list[float]:
+    steps = (Step(*step) for step in arm["steps"])
+    return [speed(list(epoch)) for _, epoch in groupby(steps, key=lambda step: step.epoch)]
 
 
-def _ratios(cases: Sequence[CaseResults]) -> str:
-    arms = [arm for arm in LABELS if arm != MEMGUARD and any(arm in case.arms for case in cases)]
-    rows = [[case.name, *(_spread(case.ratio(MEMGUARD, arm), 2) for arm in arms)] for case in cases]
-    means = (capped_mean(cases, MEMGUARD, arm) for arm in arms)
-    rows.append(["geometric mean (capped cases)", *(f"**{m[0]:.2f}** ({m[1]})" if m else NONE for m in means)])
-    return table(["case", *(LABELS[arm] for arm in arms)], rows)
+def tables(store: Store) -> Iterator[str]:
+    """Of each case's latest run, whose arms all ran on one machine, and of each arm's latest hostile run."""
+    latest = {row["conditions"]["case"]: row for row in store.read("epochs")}
+    cases = {case: row["arms"] for case, row in latest.items()}
+    hostile = {row["arm"]: row for row in store.read("hostile")}
+    if not cases and not hostile:
+        raise ValueError("That folder holds no results. Give the one that was --out.")
+    if len({(row["source"], row["conditions"]["gpu"]) for row in latest.values()}) > 1:
+        raise ValueError("The cases come from different GPUs or versions of memguard. Run them again, together.")
+    if cases:
+        yield _against_peers(cases)
+    if attention := [(case, arms) for case, arms in cases.items() if {MEMGUARD, CUDNN, TUNED} <= arms.keys()]:
+        yield _attention(attention)
+    if hostile:
+        yield _hostile(hostile.values())
 
 
-def _details(case: CaseResults) -> str:
-    header = ["arm", "audio s/s", f"over {MAX_DURATION}", "by the clock", "timed steps", "frame padding"]
-    header += ["token padding", "mean peak", "OOMs", "crashes", "dropped", "tuning", "setting"]
-    rows = (
-        [
-            LABELS[name],
-            _spread(Spread.of(list(arm.speeds.values())), 0),
-            _spread(case.ratio(name, MAX_DURATION), 2),
-            *_measured(arm),
-            *map(str, (arm.ooms, arm.crashes, arm.dropped)),
-            *_tuning(arm),
+def _against_peers(cases: dict[str, Row]) -> str:
+    rows, ratios = [], []
+    for case, arms in cases.items():
+        speeds = {name: epoch_speeds(arm) for name, arm in arms.items() if arm["error"] is None}
+        peers = [speeds[name] for name in TUNED_PEERS if name in speeds]
+        cells = [
+            _speeds(speeds[name]) if name in speeds else "crashed" * (name in arms) for name in (MEMGUARD, *TUNED_PEERS)
         ]
-        for name, arm in case.arms.items()
-    )
-    return table(header, rows)
+        by_epoch = [
+            ours / max(theirs) for ours, *theirs in zip(speeds.get(MEMGUARD, ()), *peers, strict=False) if theirs
+        ]
+        rows.append([case, *cells, *_ratios(by_epoch)])
+        ratios.append(by_epoch)
+    means = [geometric_mean(epoch) for epoch in zip(*ratios, strict=False)]
+    rows.append(["geometric mean", *[""] * (1 + len(TUNED_PEERS)), *_ratios(means)])
+    return _table(["case", MEMGUARD, *TUNED_PEERS, "over the best: first", "later"], rows)
 
 
-def _measured(arm: ArmResults) -> list[str]:
-    if not arm.finished:
-        return [NONE] * 5
-    paddings = (fmean(row["mix"][axis] for row in arm.finished) for axis in ("frame_padding", "token_padding"))
-    shares = (f"{share:.0%}" for share in (*paddings, mean_share(arm.steps)))
-    return [f"{clock_speed(arm.steps):.0f}", str(len(arm.steps)), *shares]
+def _attention(cases: Iterable[tuple[str, Row]]) -> str:
+    rows = []
+    for case, arms in cases:
+        without = epoch_speeds(arms[MEMGUARD])
+        for name in (CUDNN, TUNED):
+            speeds = epoch_speeds(arms[name])
+            ratios = [ours / theirs for ours, theirs in zip(speeds, without, strict=False)]
+            rows.append([case, name, arms[name]["error"] or _speeds(speeds), *_ratios(ratios)])
+    return _table(["case", "arm", "speed", "over the kernel off: first", "later"], rows)
 
 
-def _tuning(arm: ArmResults) -> list[str]:
-    row = arm.rows[-1]
-    if row["tuning"] is None:
-        return ["none", NONE]
-    recipe, seconds = row["tuning"]["recipe"], row["tuning"]["seconds"]
-    if not row["tuning"]["trials"]:
-        return ["none", f"microbatches of {row['microbatch_size']}" if row["microbatch_size"] else NONE]
-    if "buckets" in recipe:
-        sizes = [size for _, _, size in recipe["buckets"]]
-        return [f"{seconds:.0f} s", f"batches of {min(sizes)} to {max(sizes)}"]
-    return [f"{seconds:.0f} s", ", ".join(f"{name}={value}" for name, value in recipe.items() if value)]
+def _hostile(runs: Iterable[Row]) -> str:
+    rows = []
+    for run in runs:
+        error, seconds = run["error"], sum(Step(*step).seconds for step in run["steps"])
+        outcome = f'{error.partition(":")[0]} in "{run["last_phase"]}"' if error else "finished"
+        counts = len(run["steps"]), run["ooms"], run["dropped"]
+        rows.append([run["arm"], outcome, f"{seconds:.0f}", *map(str, counts)])
+    return _table(["arm", "outcome", "seconds", "steps", "OOMs", "examples dropped"], rows)
 
 
-def _growth(case: CaseResults) -> Iterator[str]:
-    if case.growth is None:
-        return
-    row = case.growth.rows[-1]
-    if row["error"] is not None:
-        yield f"memguard failed while it grew: {row['error']}"
-        return
-    text = (
-        f"memguard's first {len(row['steps'])} steps, which are not in the table, trained "
-        f"{clock_speed(timed_steps(row)):.0f} audio seconds per second, with {row['ooms']} OOMs."
-    )
-    if settling := case.settling():
-        text += f" Its next stretch ran at {settling[0]:.0%} of the speed of the one that ended at step {settling[1]}."
-    yield text
+def _speeds(by_epoch: Sequence[float]) -> str:
+    return " / ".join(f"{fmean(part):.0f}" for part in (by_epoch[:1], by_epoch[1:]) if part)
 
 
-def _spread(spread: Spread | None, decimals: int) -> str:
-    if spread is None:
-        return NONE
-    half = (spread.high - spread.low) / 2
-    return f"{spread.mean:.{decimals}f}" + (f" ± {half:.{decimals}f}" if half else "")
+def _ratios(by_epoch: Sequence[float]) -> list[str]:
+    """The first epoch's, and the mean of the later ones' with half of their range."""
+    first, later = by_epoch[:1], by_epoch[1:]
+    spread = f" ± {(max(later) - min(later)) / 2:.2f}" if len(later) > 1 else ""
+    return [f"{first[0]:.2f}" if first else "", f"**{fmean(later):.2f}**{spread}" if later else ""]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))

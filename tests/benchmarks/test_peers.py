@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 from dataclasses import replace
@@ -9,19 +8,14 @@ import pytest
 import torch
 
 from benchmarks.peers.__main__ import main
-from benchmarks.peers.arms import without_token_groups
-from benchmarks.peers.cases import CASES, Corpus
-from benchmarks.peers.durations import tune_budgets
+from benchmarks.peers.cases import Corpus, Setting, corpus_of
+from benchmarks.peers.durations import tune_budget
 from benchmarks.peers.isolation import Isolation
-from benchmarks.peers.names import LABELS
 from benchmarks.peers.oomptimizer import BucketSizes, token_corners
 from benchmarks.peers.search import bisect, largest
-from benchmarks.peers.speed import Mix, Step, clock_speed, epoch_speed
 from benchmarks.peers.store import Store
-from benchmarks.peers.stretch import WARM_UP_STEPS
-from benchmarks.peers.summary import summarise
-from benchmarks.peers.targets import verdicts
-from memguard import MemoryBucketingSampler
+from benchmarks.peers.table import tables
+from benchmarks.peers.training import Step
 from memguard.memory.cpu import CpuMeter
 
 pytestmark = [
@@ -31,19 +25,20 @@ pytestmark = [
 
 
 def run(folder, *options):
-    usual = ["--case=rnnt-librispeech", "--tiny", "--steps=3", "--repeats=1", "--growth-steps=20", "--commit=abc"]
-    assert main(["run", *usual, f"--out={folder}", *options]) == 0
+    main(["run", "--case=rnnt-librispeech", "--tiny", f"--out={folder}", *options])
     return Store(folder)
 
 
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("peers"))
+    folder = tmp_path_factory.mktemp("peers")
+    run(folder, "--epochs=2", "--arms", "memguard", "max_duration", "oomptimizer-2d")
+    return folder
 
 
 @pytest.fixture
 def folder(measured, tmp_path):
-    return shutil.copytree(measured.folder, tmp_path / "copy")
+    return shutil.copytree(measured, tmp_path / "copy")
 
 
 @pytest.fixture(scope="module")
@@ -52,49 +47,44 @@ def corpus():
     return Corpus(np.stack([rng.integers(100, 2000, 600), rng.integers(5, 100, 600)], axis=1), num_buckets=3)
 
 
-def test_every_arm_trains_under_the_cap(measured):
-    rows = {row["arm"]: row for row in measured.results()}
-    assert set(rows) == {*LABELS, "growth"}
-    for arm in LABELS:
-        assert (rows[arm]["error"], len(rows[arm]["steps"])) == (None, 8)
-        assert 0.4 < max(Step(*step).peak_share for step in rows[arm]["steps"]) <= 1
-        assert (rows[arm]["run"]["card"], rows[arm]["run"]["commit"]) == ("CPU meter", "abc")
-    padding = {arm: rows[arm]["mix"]["token_padding"] for arm in LABELS}
-    assert padding["memguard"] < padding["oomptimizer-2d"] < min(padding["max_duration"], padding["memguard-ungrouped"])
-    assert rows["halving"]["ooms"] > rows["memguard"]["ooms"] == 0
-    assert rows["halving"]["microbatch_size"] < max(step[0] for step in rows["halving"]["steps"])
-    assert rows["memguard"]["steps"][0][0] > 2 * rows["growth"]["steps"][0][0]
+def test_each_arm_trains_whole_epochs_under_the_cap(measured):
+    (row,) = Store(measured).read("epochs")
+    lengths = corpus_of(Setting("rnnt-librispeech", "librispeech", "6MiB", tiny=True)).lengths
+    assert list(row["arms"]) == ["memguard", "max_duration", "oomptimizer-2d"]
+    for arm in row["arms"].values():
+        steps = [Step(*step) for step in arm["steps"]]
+        assert arm["error"] is None
+        assert 0.5 < max(step.peak_share for step in steps) <= 1
+        for epoch in (0, 1):
+            assert sum(step.size for step in steps if step.epoch == epoch) == len(lengths) - arm["dropped"]
+    assert sum(Step(*step).real_frames for step in row["arms"]["memguard"]["steps"]) == 2 * lengths[:, 0].sum()
 
 
-def test_a_cut_off_run_goes_on_without_tuning_again(measured, folder):
-    with (folder / "results.jsonl").open("a") as file:
-        file.write('{"run":{"ca')
-    store = run(folder, "--repeats=2", "--arms", "oomptimizer-2d")
-    assert store.results()[:-1] == measured.results()
-    assert (store.results()[-1]["arm"], store.results()[-1]["repeat"]) == ("oomptimizer-2d", 1)
-    assert store.tunings() == measured.tunings()
+def with_too_large_a_budget(folder):
+    store = Store(folder)
+    tuning = next(row for row in store.read("tuning") if row["arm"] == "max_duration")
+    store.add("tuning", {**tuning, "recipe": {"max_duration": int(1.15 * tuning["recipe"]["max_duration"]) + 1}})
+    return store
 
 
-def test_a_budget_that_fails_is_backed_off_and_another_commit_is_kept_apart(folder):
-    tuning = next(row for row in Store(folder).tunings() if row["arm"] == "max_duration")
-    too_large = 3 * tuning["recipe"]["max_duration"] // 2
-    Store(folder).add_tuning({**tuning, "recipe": {"max_duration": too_large}})
-    (case,) = summarise(run(folder, "--commit=def", "--arms", "max_duration").results())
-    (arm,) = case.arms.values()
-    assert arm.crashes == len(arm.rows) - len(arm.finished) > 0
-    assert [row["tuning"]["recipe"]["max_duration"] for row in arm.rows[:2]] == [too_large, int(0.9 * too_large)]
+def test_a_saved_budget_is_used_and_backed_off_until_it_survives(folder):
+    known = len(with_too_large_a_budget(folder).read("tuning"))
+    store = run(folder, "--epochs=1", "--arms=max_duration")
+    budgets = [row["recipe"]["max_duration"] for row in store.read("tuning")[known - 1 :]]
+    arm = store.read("epochs")[-1]["arms"]["max_duration"]
+    assert budgets == sorted(set(budgets), reverse=True)
+    assert (arm["error"], arm["tuning"]["recipe"]["max_duration"]) == (None, budgets[-1])
+    assert budgets[-1] < budgets[0]
 
 
 def test_a_crash_beside_another_process_changes_no_tuning_and_is_no_result(folder, monkeypatch, capsys):
-    store, gpu = Store(folder), CpuMeter.gpu
-    tuning = next(row for row in store.tunings() if row["arm"] == "max_duration")
-    store.add_tuning({**tuning, "recipe": {"max_duration": 3 * tuning["recipe"]["max_duration"]}})
-    before = store.tunings(), store.results()
+    store, gpu = with_too_large_a_budget(folder), CpuMeter.gpu
+    before = store.read("tuning"), store.read("epochs")
     monkeypatch.setattr(CpuMeter, "gpu", lambda *args: replace(gpu(*args), other_process_bytes=2**20))
-    options = ["--case=rnnt-librispeech", "--tiny", "--arms=max_duration", "--commit=def"]
-    assert main(["run", *options, f"--out={folder}"]) == 1
-    assert "not measured. ValueError: Other processes hold 1.0 MiB" in capsys.readouterr().out
-    assert (store.tunings(), store.results()) == before
+    with pytest.raises(SystemExit):
+        run(folder, "--arms=max_duration")
+    assert "Other processes hold 1.0 MiB" in capsys.readouterr().err
+    assert (store.read("tuning"), store.read("epochs")) == before
 
 
 def test_what_a_library_writes_to_stderr_goes_to_the_log(tmp_path, capfd):
@@ -102,46 +92,43 @@ def test_what_a_library_writes_to_stderr_goes_to_the_log(tmp_path, capfd):
     assert ((tmp_path / "output.log").read_text(), capfd.readouterr().err) == ("frame #0", "")
 
 
-def test_a_stretch_ends_early_when_its_time_is_up(folder):
-    row = run(folder, "--arms=halving", "--steps=1000000", "--most-seconds=1").results()[-1]
-    assert (row["arm"], row["error"]) == ("halving", None)
-    assert WARM_UP_STEPS < len(row["steps"]) < 1000000
-    assert row["mix"]
+def result(case, source="a", **speeds):
+    """Each epoch is a step of one second and one of three, and all of its audio is in the first."""
+
+    def arm(by_epoch):
+        steps = [
+            Step(epoch, 1, 1, 1, frames, seconds, None, 0, 0)
+            for epoch, speed in enumerate(by_epoch)
+            for frames, seconds in ((400 * speed, 1), (0, 3))
+        ]
+        return {"steps": steps, "error": None if len(by_epoch) == 3 else "OutOfMemoryError"}
+
+    return {"conditions": {"case": case, "gpu": "g"}, "source": source, "arms": {k: arm(v) for k, v in speeds.items()}}
 
 
-def test_the_table_and_the_plot_come_from_the_raw_results(folder, capsys):
-    assert main(["table", str(folder)]) == 0
-    text = capsys.readouterr().out
-    assert text == (folder / "table.md").read_text(encoding="utf-8")
-    for words in ("OOMptimizer-style 2D†", "Re-implemented", "not its speed", "commit abc", "too little measured"):
-        assert words in text
-    assert (folder / "table.png").read_bytes().startswith(b"\x89PNG")
+def test_the_ratio_is_to_the_best_peer_that_finished(tmp_path):
+    store = Store(tmp_path)
+    store.add("epochs", result("rnnt-ami", "old", memguard=[1, 1, 1], max_duration=[9, 9, 9]))
+    store.add("epochs", result("rnnt-ami", memguard=[50, 380, 420], max_duration=[100] * 3, quadratic_duration=[999]))
+    store.add(
+        "epochs", result("aed-ami", memguard=[200] * 3, max_duration=[100] * 3, quadratic_duration=[90, 200, 200])
+    )
+    (table,) = tables(store)
+    assert table.splitlines()[2:] == [
+        "| rnnt-ami | 50 / 400 | 100 / 100 | crashed |  |  | 0.50 | **4.00** ± 0.20 |",
+        "| aed-ami | 200 / 200 | 100 / 100 | 90 / 200 |  |  | 2.00 | **1.00** ± 0.00 |",
+        "| geometric mean |  |  |  |  |  | 1.00 | **2.00** ± 0.05 |",
+    ]
+    store.add("epochs", result("aed-ami", "new", memguard=[1, 1, 1]))
+    with pytest.raises(ValueError, match="versions of memguard"):
+        list(tables(store))
 
 
-def test_cudnn_attention_is_a_row_of_its_own_and_no_part_of_the_targets(measured):
-    plain = measured.results()
-    other = [{**row, "run": {**row["run"], "cudnn_attention": True}, "ooms": 9} for row in plain]
-    cases = summarise([*plain, *other])
-    assert [case.name for case in cases] == ["rnnt-librispeech", "rnnt-librispeech, cuDNN attention"]
-    assert list(verdicts(cases)) == list(verdicts(summarise(plain)))
-
-
-def test_the_manuals_page_is_what_the_raw_results_give(tmp_path):
-    root, page = Path(__file__).parents[2], tmp_path / "benchmarks-results.md"
-    assert main(["table", str(root / "benchmarks/results"), f"--page={page}"]) == 0
-    assert page.read_text(encoding="utf-8") == (root / "docs" / page.name).read_text(encoding="utf-8")
-
-
-def test_targets_are_judged_on_ratios(measured):
-    rows, step = [], Step(10, 1000, 50, 10_000, 500)
-    for case in CASES:
-        for arm, speed in {"memguard": 1.3, "max_duration": 1, "oomptimizer-2d": 1.25}.items():
-            row = json.loads(json.dumps(next(row for row in measured.results() if row["arm"] == arm)))
-            row["run"]["case"] = case
-            rows.append({**row, "steps": [step._replace(seconds=1 / speed)] * 8, "mix": vars(Mix.of([step]))})
-    found = [(verdict.measured[:6], verdict.is_met) for verdict in verdicts(summarise(rows))]
-    assert found[:3] == [("1.300x", True), ("1.040x", False), ("1.040x", True)]
-    assert [verdict.is_met for verdict in verdicts(summarise(rows[:-3]))][:3] == [True, False, None]
+def test_the_manuals_tables_are_what_the_raw_results_give():
+    root = Path(__file__).parents[2]
+    page = (root / "docs/benchmarks.md").read_text(encoding="utf-8")
+    for table in tables(Store(root / "benchmarks/results")):
+        assert table in page
 
 
 @pytest.mark.parametrize("guess", [1, 90, 5000])
@@ -163,8 +150,8 @@ def test_the_budget_survives_the_batches_that_lhotse_does_not_think_pessimistic(
         share = len(lengths) * np.prod(np.max(lengths, axis=0)) / 3e6
         return share if share <= 1 else None
 
-    (budget,) = tune_budgets(trial, corpus, [None])
-    shares = [trial(corpus.lengths_of(batch.ids)) for batch in budget.sampler(corpus, seed=0)]
+    budget = tune_budget(trial, corpus, [None, 30])
+    shares = [trial(corpus.lengths_of(batch.ids)) for batch in budget.batches(corpus, epochs=3)]
     assert None not in shares
     assert max(shares) > 0.8
 
@@ -176,35 +163,18 @@ def test_corners_halve_the_tokens_and_leave_outliers_out():
 
 def test_a_cut_goes_to_the_first_bucket_that_holds_it_or_is_dropped():
     corpus = Corpus(np.array([(90, 5)] * 8 + [(90, 25)] * 2 + [(150, 8)] * 3 + [(90, 31)]), num_buckets=2)
-    sampler = BucketSizes([[100, 10, 4], [200, 10, 3], [200, 30, 2]], by_tokens=True).sampler(corpus, seed=0)
+    sampler = BucketSizes([[100, 10, 4], [200, 10, 3], [200, 30, 2]], by_tokens=True).sampler(corpus)
     batches = sorted(corpus.lengths_of(batch.ids) for batch in sampler)
     assert batches == [[(90, 5)] * 4, [(90, 5)] * 4, [(90, 25)] * 2, [(150, 8)] * 3]
-
-
-def test_token_groups_are_off_only_for_a_while(corpus):
-    def padding():
-        sampler = MemoryBucketingSampler(corpus.cuts, max_cuts=20, num_buckets=3, shuffle=True)
-        return Mix.of([Step.holding(corpus.lengths_of(batch.ids)) for batch in sampler]).token_padding
-
-    with without_token_groups():
-        assert padding() > 0.35
-    assert padding() < 0.15
-
-
-def test_a_lopsided_stretch_gives_the_speed_of_the_epoch():
-    quick, slow = Step(100, 200, 10, 20_000, 1000, seconds=0.1), Step(10, 2000, 100, 20_000, 1000, seconds=0.3)
-    stretch, epoch = [quick] * 9 + [slow], [quick, slow]
-    assert clock_speed(stretch) > 1.5 * clock_speed(epoch)
-    assert epoch_speed(stretch, Mix.of(epoch)) == pytest.approx(clock_speed(epoch))
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (["--lengths=missing.csv"], "missing.csv is not a file"),
-        (["--lengths=ami", "--case", "rnnt-ami", "ctc-librispeech"], "one corpus"),
-        (["--longest=1"], "buckets need at least"),
-        (["--steps=0"], "above 0"),
+        (["--librispeech=missing.csv"], "missing.csv is not a file"),
+        (["--memory-limit=much"], "much"),
+        (["--case=rnnt"], "rnnt is not of the form"),
+        (["--epochs=0"], "above 0"),
     ],
 )
 def test_bad_options_are_refused_at_once(tmp_path, capsys, options, words):

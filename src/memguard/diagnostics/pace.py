@@ -23,6 +23,9 @@ class StepTimes:
         self.work_squared += work * work
         self.work_by_seconds += work * seconds
 
+    def seconds_at(self, work: int) -> float:
+        return self.seconds_for(StepTimes(count=1, work=work))
+
     def seconds_for(self, others: "StepTimes") -> float:
         """How long ``others`` would have taken at the pace of these."""
         slope = self.seconds / self.work

@@ -46,6 +46,8 @@ class Recorder:
         notices = self._notices
         self._ledger.add(record)
         self._untimed.append((record, stopwatch))
+        if self._attention:
+            self._attention.end_step(record.count, has_updated=self._loop.step != record.step)
         self.flush()
         for finding in self.trends.add(record, is_resizing=is_resizing):
             where = f"on {notices.who.strip()}, " if notices.who else ""
@@ -67,7 +69,7 @@ class Recorder:
         if seconds is not None and record.count:
             self._price_offloading(record, seconds)
             if self._attention and (shape := record.signature) and not (record.ooms or record.offloaded_bytes):
-                self._attention.add(seconds, shape.batch_size * shape.frames, self.pace)
+                self._attention.add(record.count, seconds, shape.batch_size * shape.frames, self.pace)
         if seconds is not None and record.signature is not None and not (record.pieces or record.offloaded_bytes):
             is_new_shape = self._ledger.add_time(record.signature, seconds)
             if record.count:  # The first step also loads kernels and makes the optimizer's state.
