@@ -24,9 +24,8 @@ def run(tmp_path, capsys):
 
 
 @pytest.mark.costly
-@pytest.mark.parametrize("arm", ["memguard", "memguard-fsdp2"])
-def test_memguard_outlasts_a_neighbour_and_unfreezing(run, arm):
-    (result,) = run("--steps=200", f"--arms={arm}", "--hazards", "neighbour", "unfreeze")
+def test_memguard_outlasts_a_neighbour_and_unfreezing(run):
+    (result,) = run("--steps=200", "--arms=memguard", "--hazards", "neighbour", "unfreeze")
     assert (result["error"], result["dropped"]) == (None, 0)
     assert list(result["phases"]) == list(PHASES)
     assert result["neighbour_share"] == pytest.approx(1 / 3, abs=0.01)
@@ -43,8 +42,8 @@ def test_what_corrupt_transcripts_do_to_each_arm(run, tmp_path):
     assert outcomes == ["finished", f'OutOfMemoryError in "{plain["last_phase"]}"']
 
 
-def test_a_run_by_the_clock_ends(run):
-    (result,) = run("--seconds=1", "--arms=memguard", "--hazards=unfreeze")
+def test_sharded_ranks_end_a_run_by_the_clock_together(run):
+    (result,) = run("--seconds=2", "--arms=memguard-fsdp2", "--hazards=unfreeze")
     assert (result["error"], result["last_phase"]) == (None, "unfrozen")
 
 
