@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -241,9 +242,10 @@ class Run:
     @contextmanager
     def watching(self, batch: Any) -> Iterator[None]:
         """The stretch in which ``batch`` is on the device."""
+        tensors = chain.from_iterable(map(tensors_in, [batch]))  # Lazily, since only the CPU meter looks at them.
         with ExitStack() as stack:
             with self.notices.best_effort("measuring"):
-                stack.enter_context(self.meter.watching(tensors_in(batch)))
+                stack.enter_context(self.meter.watching(tensors))
             yield
 
     def state_dict(self) -> dict[str, Any]:

@@ -18,7 +18,11 @@ def tensors_in(batch: Any) -> list[Tensor]:
 
 
 def shapes_in(batch: Any) -> list[tuple[int, ...]]:
-    return [tuple(tensor.shape) for tensor in tensors_in(batch) if not tensor.is_nested]
+    return shapes_of(tensors_in(batch))
+
+
+def shapes_of(tensors: list[Tensor]) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in tensors if not tensor.is_nested]
 
 
 def map_tensors(batch: Any, fn: Callable[[Tensor], Any]) -> Any:
@@ -37,7 +41,8 @@ def copy_batch(batch: Any) -> Any:
 def copy_tensor(tensor: Tensor) -> Tensor:
     """An expanded tensor, or any other whose elements share memory, stays as small as it is."""
     source = tensor.detach() if tensor.requires_grad else tensor
-    if source.layout is torch.strided and not source.is_nested and (span := _span(source)) < source.numel():
+    may_overlap = source.layout is torch.strided and not source.is_nested and not source.is_contiguous()
+    if may_overlap and (span := _span(source)) < source.numel():
         twin = source.as_strided((span,), (1,)).clone().as_strided(source.shape, source.stride()).detach()
     else:
         twin = source.clone()

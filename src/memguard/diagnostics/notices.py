@@ -3,8 +3,8 @@
 import logging
 import traceback
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -59,29 +59,40 @@ class Notices:
         with self.best_effort("printing"):
             say(headline, *details, level=level)
 
-    @contextmanager
-    def best_effort(self, activity: str) -> Iterator[None]:
+    def best_effort(self, activity: str) -> "_Boundary":
         """The one boundary around measuring, logging, printing and planning: a failure is told once, and passed over.
 
         Nothing inside may send a collective or change the training. A ``MemGuardError`` is a decision to stop.
         """
-        try:
-            yield
-        except MemGuardError:
-            raise
-        except Exception as error:
-            if is_from_signal_handler(error):
-                raise
-            kind = f"failed_{activity.replace(' ', '_')}"
-            if not self._counts[kind]:
-                self._counts[kind] = 1  # First, since the notice may fail in the same way.
-                headline = f"warning: {self.who and f'on {self.who.strip()}, '}{activity} failed, and training goes on."
-                with suppress(Exception):
-                    self.notice(kind, headline, _describe(error), "Later failures of this kind are not reported.")
+        return _Boundary(activity, self._on_failure)
+
+    def _on_failure(self, activity: str, error: Exception) -> None:
+        kind = f"failed_{activity.replace(' ', '_')}"
+        if not self._counts[kind]:
+            self._counts[kind] = 1  # First, since the notice may fail in the same way.
+            headline = f"warning: {self.who and f'on {self.who.strip()}, '}{activity} failed, and training goes on."
+            with suppress(Exception):
+                self.notice(kind, headline, _describe(error), "Later failures of this kind are not reported.")
 
     def _on_log_error(self, error: OSError) -> None:
         if not self._counts["log_error"]:
             self.show("log_error", f"warning: could not write the run log ({error}). Training goes on.")
+
+
+class _Boundary:
+    """A step passes some twenty of these, and one made by ``contextmanager`` costs four times as much."""
+
+    def __init__(self, activity: str, on_failure: Callable[[str, Exception], None]) -> None:
+        self._activity, self._on_failure = activity, on_failure
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, MemGuardError) or is_from_signal_handler(error):
+            return False
+        self._on_failure(self._activity, error)
+        return True
 
 
 def is_from_signal_handler(error: BaseException) -> bool:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from memguard.batches.tensors import tensors_in
 from memguard.errors import MemGuardError
 from memguard.execution.attributes import is_in_backward
-from memguard.patches import Patches
 from memguard.ranks import collective_count
 
 UNSEEN = "the step talks to other ranks in a way that memguard cannot repeat, so one rank cannot run it again."
@@ -48,6 +47,16 @@ def syncs_lengths(module: nn.Module) -> bool:
     return any(vars(child).get("sync_max_audio_length") is True for child in module.modules())
 
 
+@cache
+def _method_names() -> list[str]:
+    return [name for name in vars(dist.ProcessGroup) if name.startswith((*_COLLECTIVES, *_POINT_TO_POINT))]
+
+
+def _install(methods: dict[str, Any]) -> None:
+    for name, method in methods.items():
+        setattr(dist.ProcessGroup, name, method)
+
+
 class Collectives:
     """However often this rank runs a batch, the others see each of its collectives once.
 
@@ -66,6 +75,8 @@ class Collectives:
         self._index = self._thread = 0
         self._may_send = self._is_in_backward = False
         self._counts: list[int] = []
+        self._originals: dict[str, Any] = {}
+        self._wrappers: dict[str, Any] = {}
 
     @contextmanager
     def watching(self, sent: list[Sent], *, may_send: bool) -> Iterator[None]:
@@ -76,16 +87,17 @@ class Collectives:
             return
         self._sent, self._index, self._may_send, self._thread = sent, 0, may_send, threading.get_ident()
         self._counts = collective_count()
-        with Patches() as patches:
-            for name, method in list(vars(dist.ProcessGroup).items()):
-                if name.startswith((*_COLLECTIVES, *_POINT_TO_POINT)):
-                    patches.callback(setattr, dist.ProcessGroup, name, method)
-                    setattr(dist.ProcessGroup, name, self._intercepted(name, getattr(dist.ProcessGroup, name)))
-            try:
-                yield
-            finally:
-                self._sent = None
-                self.were_unseen |= collective_count() != self._counts
+        originals = {name: vars(dist.ProcessGroup)[name] for name in _method_names()}
+        if originals != self._originals:  # They are wrapped once, unless someone else has patched one since.
+            self._originals = originals
+            self._wrappers = {name: self._intercepted(name, getattr(dist.ProcessGroup, name)) for name in originals}
+        try:
+            _install(self._wrappers)
+            yield
+        finally:
+            _install(originals)
+            self._sent = None
+            self.were_unseen |= collective_count() != self._counts
 
     @contextmanager
     def expecting(self) -> Iterator[None]:

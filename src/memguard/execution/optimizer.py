@@ -16,9 +16,22 @@ _MOMENTS = {"Adam": 2, "AdamW": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelt
 
 def size_of(tensors: Iterable[Tensor | None]) -> int:
     """The bytes that this rank holds of ``tensors``."""
-    dense: Iterator[Any] = (tensor for tensor in tensors if tensor is not None and tensor.layout is torch.strided)
-    local = (tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in dense)
-    return sum(tensor.numel() * tensor.element_size() for tensor in local)
+    dense: list[Any] = [tensor for tensor in tensors if tensor is not None and tensor.layout is torch.strided]
+    local = [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in dense]
+    return sum([tensor.numel() * tensor.element_size() for tensor in local])
+
+
+def parameters_of(module: nn.Module, optimizers: Sequence[Optimizer] = ()) -> list[Tensor]:
+    """Each once. It is for use in every step: ``module.parameters()`` builds names, and takes five times as long."""
+    modules, seen = [module], {None, module}
+    for parent in modules:
+        for child in parent._modules.values():
+            if child not in seen:
+                seen.add(child)
+                modules.append(child)  # type: ignore[arg-type]
+    found = [p for owner in modules for p in owner._parameters.values() if p is not None]
+    found += [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+    return list(dict(zip(map(id, found), found, strict=True)).values())
 
 
 def static_tensors(module: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[Tensor]:

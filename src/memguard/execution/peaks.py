@@ -3,7 +3,7 @@
 from torch import nn
 
 from memguard.batches.signature import Signature
-from memguard.execution.optimizer import size_of
+from memguard.execution.optimizer import parameters_of, size_of
 from memguard.memory.budget import Budget
 from memguard.memory.meter import Meter, Reading
 from memguard.memory.model import Fit, MemoryModel
@@ -191,4 +191,4 @@ class PeakTracker:
 
     def _count_gradients(self) -> int:
         assert self._trained is not None
-        return size_of(parameter.grad for parameter in self._trained.parameters())
+        return size_of(parameter.grad for parameter in parameters_of(self._trained))

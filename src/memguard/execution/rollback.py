@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors
 
 from memguard.execution.attributes import ListSizes, settings_of, without_trace
 from memguard.execution.generators import RandomSource, random_sources
@@ -147,8 +148,12 @@ class Rollback:
             yield
 
     def _bindings(self) -> list[Binding]:
-        found: Iterator[Any] = ((owner, *item) for owner in self._owners for item in owner._buffers.items())
-        return [binding for binding in found if type(binding[2]) is Tensor and binding[2].layout is torch.strided]
+        return [
+            (owner, name, buffer)
+            for owner in self._owners
+            for name, buffer in owner._buffers.items()
+            if type(buffer) is Tensor and buffer.layout is torch.strided
+        ]
 
     def _metric_state(self, metric: Any) -> dict[str, Any]:
         fields = {name: getattr(metric, name) for name in _METRIC_FIELDS if hasattr(metric, name)}
@@ -200,11 +205,7 @@ class Snapshot:
             groups[buffer.dtype, buffer.device].append(buffer)
         self._module, self._bindings, self._lists = module, bindings, lists
         self._settings = settings_of(module)
-        # One kernel for each dtype, rather than one for each buffer.
-        self._values = [
-            (group, [buffer.shape for buffer in group], torch.cat([buffer.reshape(-1) for buffer in group]))
-            for group in groups.values()
-        ]
+        self._values = [(group, [buffer.shape for buffer in group], _flat_copy(group)) for group in groups.values()]
         self._metrics = metrics
 
     @contextmanager
@@ -246,6 +247,12 @@ class Snapshot:
         for metric, state in self._metrics:
             for name, value in state.items():
                 setattr(metric, name, _fresh(value))
+
+
+def _flat_copy(tensors: list[Tensor]) -> Tensor:
+    """In one kernel and one call, rather than one of each for each tensor."""
+    flat: Tensor = _flatten_dense_tensors(tensors)  # type: ignore[no-untyped-call]
+    return flat.clone() if len(tensors) == 1 else flat  # Of one alone, it is a view.
 
 
 def _is_grown_cache(module: nn.Module, name: str, old: Tensor) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from memguard.batches.signature import Signature
-from memguard.batches.tensors import shapes_in, tensors_in
+from memguard.batches.tensors import shapes_in, shapes_of, tensors_in
 from memguard.batches.transfers import Transfers
 from memguard.diagnostics.ledger import Ledger, StepRecord
 from memguard.diagnostics.notices import Notices
@@ -157,13 +157,12 @@ class Stage:
         """Find the batch's signature and predict its peak. ``host_batch`` is the batch before it was moved."""
         step, batch_bytes = Step(facts, self.new_handler(facts), self._loop.step, self._ledger.stats.steps), 0
         with self._notices.best_effort("reading a batch"):
-            batch_bytes = size_of(
-                tensor for tensor in tensors_in(facts.batch) if tensor.device.type == self._device_type
-            )
+            tensors = tensors_in(facts.batch)
+            batch_bytes = size_of(tensor for tensor in tensors if tensor.device.type == self._device_type)
             if facts.batch is not None:
                 # Some layouts are told by their values, and reading those on the device would wait for it.
                 is_moved = type(host_batch) is type(facts.batch) and facts.batch is not host_batch
-                is_same = is_moved and shapes_in(host_batch) == shapes_in(facts.batch)
+                is_same = is_moved and shapes_in(host_batch) == shapes_of(tensors)
                 facts.signature = self.signature_of(host_batch if is_same else facts.batch)
         with self._notices.best_effort("measuring"):
             self.tracker.open_step(batch_bytes)

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from memguard.errors import MemGuardError
 from memguard.execution.aliases import Touch, aliased
 from memguard.execution.collectives import Collectives
+from memguard.execution.optimizer import parameters_of
 from memguard.patches import Patches
 
 _SHARDED = "the model is sharded, and one rank cannot repeat a step"
@@ -47,7 +48,7 @@ class NoSync:
 
     def parameters(self) -> list[Tensor]:
         """All whose gradients a step may touch."""
-        return [*self._module.parameters(), *self._optimized()]
+        return parameters_of(self._module, self._optimizers)
 
     def before_last_backward(self, loss: Tensor | None) -> Tensor | None:
         return loss

@@ -1,5 +1,6 @@
 """Knowing when an optimizer is changing the weights, and keeping signal handlers out of that stretch."""
 
+import _signal  # type: ignore[import-not-found]  # signal's own wrappers spend ten times as long on making enums.
 import inspect
 import signal
 import threading
@@ -58,8 +59,8 @@ class UpdateWatcher:
     def release_signals(self) -> None:
         """Run the handlers of the signals that came since the update began."""
         for number, handler in self._handlers.items():
-            if signal.getsignal(number) == self._note_signal:
-                signal.signal(number, handler)
+            if _signal.getsignal(number) == self._note_signal:
+                _signal.signal(number, handler)
         due = [(number, self._handlers[number]) for number in self._received]
         self._handlers, self._received = {}, []
         for number, handler in due:
@@ -97,9 +98,9 @@ class UpdateWatcher:
             return
         # A signal mask would not do: another thread then takes the signal, and Python runs the handler all the same.
         for number in _SIGNALS:
-            if callable(handler := signal.getsignal(number)):
+            if callable(handler := _signal.getsignal(number)):
                 self._handlers[number] = handler
-                signal.signal(number, self._note_signal)
+                _signal.signal(number, self._note_signal)
 
     def _note_signal(self, number: int, frame: FrameType | None) -> None:
         if number not in self._received:

@@ -19,6 +19,7 @@ from memguard.planning.buckets import Buckets
 Keys = dict[str, str]
 
 _R = TypeVar("_R")
+_SCALARS = frozenset({int, float, bool, str, NoneType})
 _hints = cache(get_type_hints)
 
 
@@ -80,6 +81,8 @@ def stored(record: Any, keys: Keys | None = None) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    if type(value) in _SCALARS:
+        return value
     if isinstance(value, list | tuple):
         return tuple(map(_plain, value))
     if is_dataclass(value):

@@ -161,7 +161,7 @@ class RunLog:
     def write(self, event: str, **fields: Any) -> None:
         now = time.time()
         fields = {"event": event, "time": round(now, 3), "run_id": self._run_id, **fields}
-        line = json.dumps(fields, separators=(",", ":"), default=_as_json).encode() + b"\n"
+        line = _ENCODER.encode(fields).encode() + b"\n"
         self._pending.append(line)
         if event == "sampler":
             self._header.pop("plan", None)
@@ -195,6 +195,9 @@ class RunLog:
 def _as_json(value: Any) -> Any:
     """NumPy's and torch's numbers as numbers, and anything else as text."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=_as_json)
 
 
 def _job_id() -> str:

@@ -6,12 +6,27 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import UninitializedTensorMixin
 
-from memguard.execution.optimizer import size_of
+from memguard.execution.optimizer import parameters_of, size_of
 from memguard.loop import Loop
 
-#: A tensor, and its count of in-place edits.
-_Mark = tuple[weakref.ref[Tensor], int]
+
+class _Marks:
+    """Some tensors, and their counts of in-place edits, which have no public reader. It keeps none of them alive."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._references = list(map(weakref.ref, tensors))
+        self._versions = [tensor._version for tensor in tensors]
+
+    def match(self, tensors: list[Tensor]) -> bool:
+        return self._versions == [tensor._version for tensor in tensors] and all(
+            reference() is tensor for reference, tensor in zip(self._references, tensors, strict=True)
+        )
+
+    def was_any_edited(self) -> bool:
+        pairs = zip(self._references, self._versions, strict=True)
+        return any((tensor := reference()) is not None and tensor._version != version for reference, version in pairs)
 
 
 class Gradients:
@@ -20,38 +35,39 @@ class Gradients:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         #: Of the gradients that the backward left, and of the weights that it trained.
-        self._marks: list[_Mark] | None = None
-        self._weight_marks: list[_Mark] = []
+        self._marks: _Marks | None = None
+        self._weight_marks = _Marks([])
         self._were_reduced = False
-        self._of_model: list[nn.Parameter] = []
+        #: All whose gradients a recovery clears. An optimizer that the guard was not given may train some.
+        self._parameters: list[Tensor] = []
 
     def refresh(self) -> None:
-        """List the model's parameters, which takes too long to do for every question."""
-        self._of_model = list(self._loop.model.parameters())
+        """List the parameters, which takes too long to do for every question."""
+        self._parameters = parameters_of(self._loop.model, self._loop.optimizers)
 
     def note(self) -> None:
-        self._marks, self._weight_marks = _marks(self._present().values()), _marks(self._trained())
+        self._marks, self._weight_marks = _Marks(self._present()), _Marks(self._trained())
         ddp = self._loop.ddp
         self._were_reduced = ddp is not None and ddp.require_backward_grad_sync and ddp.process_group.size() > 1
 
     def forget(self) -> None:
-        self._marks, self._weight_marks = None, []
+        self._marks, self._weight_marks = None, _Marks([])
 
     def close(self) -> None:
         self.forget()
-        self._of_model = []
+        self._parameters = []
 
     @property
     def size_bytes(self) -> int:
-        return size_of(self._present().values())
+        return size_of(self._present())
 
     def have_ended(self) -> bool:
         """Whether the accumulation has ended without a step of an optimizer that the guard knows."""
         if self._marks is None:
             return False
-        if not self._loop.optimizers and any(map(_was_edited, self._weight_marks)):
+        if not self._loop.optimizers and self._weight_marks.was_any_edited():
             return True
-        return not _match(self._marks, self._present().values()) and _largest(self._optimized()) == 0
+        return not self._marks.match(self._present()) and _largest(self._optimized()) == 0
 
     def have_overflowed(self) -> bool:
         return self._marks is not None and not math.isfinite(_largest(self._optimized()))
@@ -60,13 +76,14 @@ class Gradients:
         """Whether running the accumulation's batches again on this rank would give the gradients that there are."""
         if self._marks is None or self._were_reduced:
             return False
-        return _match(self._marks, self._present().values()) and _match(self._weight_marks, self._trained())
+        return self._marks.match(self._present()) and self._weight_marks.match(self._trained())
 
     def copies(self) -> dict[Tensor, Tensor]:
         """What to go back to if the next backward fails half-way."""
-        present = self._present()
-        is_untouched = self._marks is not None and _match(self._marks, present.values())
-        return {p: gradient.clone() for p, gradient in present.items()} if is_untouched or _largest(present) else {}
+        present = {p: gradient for p in self._parameters if (gradient := p.grad) is not None}
+        is_untouched = self._marks is not None and self._marks.match(list(present.values()))
+        is_worth_copying = present and (is_untouched or _largest(present))
+        return {p: gradient.clone() for p, gradient in present.items()} if is_worth_copying else {}
 
     def fill_if_missing(self) -> None:
         """A GradScaler refuses to step an optimizer that has no gradient at all."""
@@ -82,39 +99,19 @@ class Gradients:
             children = {child for child, _ in node.next_functions if child is not None} - seen
             seen |= children
             nodes += children
-        known = set(map(id, [*self._loop.model.parameters(), *self._parameters()]))
+        known = set(map(id, parameters_of(self._loop.model, self._loop.optimizers)))
         leaves = (getattr(node, "variable", None) for node in nodes)
         return sum(isinstance(leaf, nn.Parameter) and id(leaf) not in known for leaf in leaves)
 
     def _optimized(self) -> list[Tensor]:
         groups = (group for optimizer in self._loop.optimizers for group in optimizer.param_groups)
-        return [parameter for group in groups for parameter in group["params"]] or list(self._of_model)
-
-    def _parameters(self) -> Iterable[Tensor]:
-        """All whose gradients a recovery clears. An optimizer that the guard was not given may train some."""
-        return {id(parameter): parameter for parameter in (*self._of_model, *self._optimized())}.values()
+        return [parameter for group in groups for parameter in group["params"]] or self._parameters
 
     def _trained(self) -> list[Tensor]:
-        return [p for p in self._parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+        return [p for p in self._parameters if p.requires_grad and not isinstance(p, UninitializedTensorMixin)]
 
-    def _present(self) -> dict[Tensor, Tensor]:
-        return {p: gradient for p in self._parameters() if (gradient := p.grad) is not None}
-
-
-def _marks(tensors: Iterable[Tensor]) -> list[_Mark]:
-    return [(weakref.ref(tensor), tensor._version) for tensor in tensors]  # The count has no public reader.
-
-
-def _was_edited(mark: _Mark) -> bool:
-    return (tensor := mark[0]()) is not None and tensor._version != mark[1]
-
-
-def _match(marks: list[_Mark], tensors: Iterable[Tensor]) -> bool:
-    tensors = list(tensors)
-    return len(tensors) == len(marks) and all(
-        reference() is tensor and version == tensor._version
-        for (reference, version), tensor in zip(marks, tensors, strict=True)
-    )
+    def _present(self) -> list[Tensor]:
+        return [gradient for p in self._parameters if (gradient := p.grad) is not None]
 
 
 def _largest(parameters: Iterable[Tensor]) -> float:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,7 +35,9 @@ class HeldLogs:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._attempt: list[LogCall] = []
-        self._undo: ExitStack | None = None
+        self._results: Any = None
+        #: Lightning's tables, each with a copy from before the attempt.
+        self._undo: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._hold: _Uncompiled | None = None
         self._last: list[LogCall] | None = None
         self._do_syncs_vary = False
@@ -43,17 +45,21 @@ class HeldLogs:
     @contextmanager
     def holding(self, calls: list[LogCall]) -> Iterator[None]:
         """Collect in ``calls`` what is logged. A new list begins a new attempt, and the last one is taken back."""
-        module, results = self._trainer.lightning_module, self._trainer._results
         if calls is not self._attempt:
             self._take_back()
-        hook, self._attempt = module._current_fx_name, calls
+            self._attempt, self._results = calls, self._trainer._results
+        module, results = self._trainer.lightning_module, self._results
+        hook = module._current_fx_name
         with Patches() as patches:
             if results is not None:
                 # One object for the whole run, or torch.compile would compile anew for each.
                 self._hold = self._hold or _Uncompiled(results.log, self._hold_call)
                 patches.set(results, "log", self._hold)
-            patches.callback(setattr, module, "_current_fx_name", hook)  # Lightning does not restore it on an error.
-            yield
+            try:
+                yield
+            except BaseException:
+                module._current_fx_name = hook  # Lightning does not restore it on an error.
+                raise
 
     def publish(self, results: Sequence[Result], *, is_split: bool) -> None:
         """Every rank does so at the same point, so that the collectives of ``sync_dist`` keep their order."""
@@ -72,7 +78,7 @@ class HeldLogs:
                 "waiting to sync. Stopping rather than risk a hang. Cut the examples shorter, or change the seed."
             )
         if calls is self._attempt and not any(map(self._is_synced, calls)):
-            self._undo = None
+            self._undo = []
         else:  # All of them, since the order in which names were first logged is that of the epoch's collectives.
             self._take_back()
             for call in calls:
@@ -80,13 +86,10 @@ class HeldLogs:
         self._attempt = []
 
     def _hold_call(self, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
-        results, connector = self._trainer._results, self._trainer._logger_connector
-        if self._undo is None:  # Shallow copies are enough: Lightning replaces its tensors, and never edits them.
-            self._undo = ExitStack()
+        results, connector = self._results, self._trainer._logger_connector
+        if not self._undo:  # Shallow copies are enough: Lightning replaces its tensors, and never edits them.
             shown = connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics
-            for table in (results, *(metric.__dict__ for metric in results.values()), *shown):
-                self._undo.callback(table.update, dict(table))
-                self._undo.callback(table.clear)
+            self._undo = [(table, dict(table)) for table in (results, *map(vars, results.values()), *shown)]
         self._attempt.append(call := LogCall(hook, name, value, options))
         if not self._is_synced(call):
             log(hook, name, value, **options)
@@ -100,9 +103,10 @@ class HeldLogs:
         return bool(call.options.get("sync_dist")) and self._trainer.world_size > 1
 
     def _take_back(self) -> None:
-        undo, self._undo = self._undo, None
-        if undo is not None:
-            undo.close()
+        undo, self._undo = self._undo, []
+        for table, copy in undo:
+            table.clear()
+            table.update(copy)
 
 
 def merge_logs(results: Sequence[Result]) -> list[LogCall]:
