@@ -15,7 +15,8 @@ from memguard.planning.proposal import Proposal, Reason
 from tests.planning.test_model import GIB, measured_steps, model_of
 
 V100 = GpuMemory(int(31.75 * GIB), int(1.2 * GIB))
-LAG = 9  # Four workers, two batches each, and Lightning's one.
+H100 = GpuMemory(79 * GIB, int(1.2 * GIB))
+LAG = 17  # Eight workers, two batches each, and Lightning's one.
 
 
 @dataclass
@@ -34,10 +35,12 @@ def simulate(
     retries=None,
     count=40_000,
     buffer_size=40_000,
+    needs=None,
 ):
-    real, rng = model_of(measured_steps(workload)), np.random.default_rng(0)
+    real, rng, gpu = model_of(measured_steps(workload)), np.random.default_rng(0), card_at(0)
+    needs = needs or real.fit.step_bytes
     sampler = MemoryBatchSampler(*draw_lengths(lengths, count).T, shuffle=True, buffer_size=buffer_size)
-    feed, budget = sampler.feed, Budget(0.85, V100)
+    feed, budget = sampler.feed, Budget(0.85, gpu)
     feed.steer()
     planner, batches = Planner(feed.buckets, feed.plan, budget), iter(sampler)
     history, changes = [], []
@@ -48,9 +51,9 @@ def simulate(
                 feed.draws.extend(waiting)
         draw = feed.draws.popleft()
         budget.update(card_at(step), real.start_bytes)
-        step_bytes = int(real.fit.step_bytes(draw.shape) * rng.normal(1, noise))
-        used_bytes = V100.capacity_bytes - budget.hard_room_bytes + step_bytes
-        history.append(Step(draw, used_bytes / (0.85 * V100.capacity_bytes), step_bytes <= budget.hard_room_bytes))
+        step_bytes = int(needs(draw.shape) * rng.normal(1, noise))
+        used_bytes = gpu.capacity_bytes - budget.hard_room_bytes + step_bytes
+        history.append(Step(draw, used_bytes / (0.85 * gpu.capacity_bytes), step_bytes <= budget.hard_room_bytes))
         budget.note_step(retried=retries is not None and retries(step, history[-1].budget_use))
         planner.observe(draw.shape, step_bytes)
         if (step % 2 == 0 or planner.is_urgent) and (change := planner.adopt(planner.propose())):
@@ -71,15 +74,28 @@ def use(history):
         pytest.param("ami", {"count": 85_000, "buffer_size": None}, 0.18, id="ami", marks=pytest.mark.slow),
     ],
 )
-def test_it_grows_within_a_hundred_steps_packs_well_and_then_rests(lengths, corpus, most_padding):
+def test_it_grows_within_sixty_steps_packs_well_and_then_rests(lengths, corpus, most_padding):
     history, changes = simulate(lengths=lengths, steps=220, **corpus)
     assert max(step.budget_use for step in history) <= 1
-    assert use(history[85:100]) > 0.94
+    assert use(history[60:75]) > 0.9
     assert use(history[100:]) > 0.95
     assert sum(step > 110 for step, _ in changes) <= 1
     draws = [step.draw for step in history[100:]]
     padded = sum(draw.shape.batch_size * draw.shape.tokens for draw in draws)
     assert 1 - sum(sum(draw.tokens) for draw in draws) / padded < most_padding
+
+
+@pytest.mark.parametrize(
+    "needs",
+    [
+        pytest.param(lambda shape: 2**27 + shape.batch_size * shape.frames * 30_000, id="1,500 examples a batch"),
+        pytest.param(lambda shape: max(GIB, shape.batch_size * shape.frames * 400_000), id="hidden by gradients"),
+    ],
+)
+def test_so_does_a_small_model_on_a_whole_gpu(needs):
+    history, _ = simulate("ctc", steps=70, card_at=lambda step: H100, count=100_000, buffer_size=20_000, needs=needs)
+    assert max(step.budget_use for step in history) <= 1
+    assert use(history[60:]) > 0.9
 
 
 @pytest.mark.slow
@@ -99,7 +115,7 @@ def test_it_makes_way_for_another_process_and_moves_back():
     assert [change.reason for step, change in changes if step >= 110] == [Reason.OTHER_PROCESS] * 2
 
 
-def test_when_steps_come_to_need_far_less_it_grows_by_doubling_again():
+def test_when_steps_come_to_need_far_less_it_grows_by_stages_again():
     feed = MemoryBatchSampler([1000] * 500, [60] * 500).feed
     feed.steer()
     budget, example_bytes = Budget(0.85, V100), GIB // 2
@@ -111,7 +127,7 @@ def test_when_steps_come_to_need_far_less_it_grows_by_doubling_again():
         planner.observe(Signature(50, 1000, 60), 50 * example_bytes // 8)
     planner.adopt(planner.propose())
     assert planner.model.falls == 1
-    assert 80 <= planner.plan.batch_size(1000, 60) <= 100
+    assert 0.35 < planner.plan.batch_size(1000, 60) * example_bytes / 8 / budget.room_bytes <= 0.5
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from memguard.planning.proposal import Proposal, Reason
 _YOUNG_STEPS = 6
 _FAILURE_STEPS = 2000  # How long a bucket remembers a batch that did not fit.
 _UNFIT_FACTOR = 1.3
+_MOST_GROWTH = 32  # Times a measured batch. A term in the square of the batch size would not show in a far smaller one.
 _PAIR = 2.1  # Two examples, and enough to leave the band within which sizes stay.
 
 
@@ -108,8 +109,8 @@ class Planner:
         largest_bytes = max(observation.step_bytes for observation in observations)
         room_bytes = self.budget.room_bytes
         is_growing = self._is_growing
-        if is_growing:
-            room_bytes = min(room_bytes, 2 * largest_bytes)
+        if is_growing:  # A long jump aims at half of the budget, so that the model may be wrong by as much again.
+            room_bytes = min(room_bytes, max(room_bytes // 2, 3 * largest_bytes))
         limit_bytes = np.array([self._limit_bytes(bucket, fit, room_bytes) for bucket in range(len(self.buckets))])
         if limit_bytes[0] < _PAIR * cost_bytes[0] and self._should_try_a_pair(fit, cost_bytes[0]):
             limit_bytes[0] = _PAIR * cost_bytes[0]
@@ -229,13 +230,16 @@ class Planner:
         """How large a batch can get without trusting the model.
 
         A batch that is at most k times a measured one in every term needs at most k times its memory. So k is held to
-        what the GPU could take, which is what protects a model whose first batches hide under its gradients.
+        what the GPU could take, which is what protects a model whose first batches hide under its gradients. As with
+        the budget, a long jump has only half of that.
         """
         measured = np.array([observation.to_row()[:4] for observation in observations], dtype=np.float64)
-        factors = np.minimum(self._safe_bytes / measured[:, 3], 4.0)
-        if np.sum(measured[:, 3] > 0.85 * self.budget.room_bytes) >= 3:  # The model has been seen right at full size.
-            factors = np.maximum(factors, 3.0)
-        vouched = terms(*measured[:, :3].T) * np.maximum(factors, 1.0)[:, None]
+        step_bytes, room_bytes = measured[:, 3], self.budget.room_bytes
+        worst_bytes = min(self._safe_bytes, max(self._safe_bytes / 2, 4 * step_bytes.max()))
+        # The model earns trust from large steps, unless they are only large by what every step needs.
+        if np.sum(step_bytes > min(max(room_bytes / 3, 2 * step_bytes.min()), 0.85 * room_bytes)) >= 3:
+            worst_bytes = 3 * room_bytes
+        vouched = terms(*measured[:, :3].T) * np.clip(worst_bytes / step_bytes, 1.0, _MOST_GROWTH)[:, None]
         ratios = np.where(self._usual_terms[:, None] > 0, vouched / np.maximum(self._usual_terms[:, None], 1), np.inf)
         sizes = ratios.min(axis=2).max(axis=1)
         # Rounded up, or a batch of one or two could never grow.

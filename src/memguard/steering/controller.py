@@ -20,7 +20,7 @@ from memguard.steering.channel import SamplerChannel
 from memguard.units import format_bytes
 
 _BUSY_STEPS, _CALM_STEPS = 2, 16  # Between plans, while they move and once they have settled.
-_BUSY_FOR = 12
+_MOVING_STEPS = 36
 _NOTED_SHARE = 0.97
 _SETTLED_STEPS, _WIDE_MARGIN = 150, 0.08
 
@@ -57,7 +57,7 @@ class BatchSizeController:
     @property
     def is_moving(self) -> bool:
         """Whether batches from a new plan may still be arriving."""
-        return self._steps - self._moved_at < 3 * _BUSY_FOR
+        return self._steps - self._moved_at < _MOVING_STEPS
 
     def after_batch(self, info: BatchInfo, *, is_last: bool) -> None:
         """Every rank calls this once for each of its batches, whatever became of it: it may send a collective."""
@@ -92,7 +92,8 @@ class BatchSizeController:
             self._replan(index, planner)
         with self._notices.best_effort("planning"):
             self._note_smaller_batches()
-        self._next_at = self._steps + (_BUSY_STEPS if self._steps - self._moved_at < _BUSY_FOR else _CALM_STEPS)
+        # A new plan's batches come after all that were prefetched, however many, and need an answer soon.
+        self._next_at = self._steps + min(max((self._steps - self._moved_at) // 8, _BUSY_STEPS), _CALM_STEPS)
 
     def _replan(self, index: int, planner: Planner) -> None:
         feed, buckets = self.channel.feeds[index], len(planner.buckets)
