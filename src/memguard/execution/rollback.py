@@ -251,7 +251,7 @@ class Snapshot:
 
 def _flat_copy(tensors: list[Tensor]) -> Tensor:
     """In one kernel and one call, rather than one of each for each tensor."""
-    flat: Tensor = _flatten_dense_tensors(tensors)  # type: ignore[no-untyped-call]
+    flat: Tensor = _flatten_dense_tensors(tensors)
     return flat.clone() if len(tensors) == 1 else flat  # Of one alone, it is a view.
 
 

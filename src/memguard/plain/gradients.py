@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedTensorMixin
 
 from memguard.execution.optimizer import parameters_of, size_of
 from memguard.loop import Loop
@@ -108,7 +107,7 @@ class Gradients:
         return [parameter for group in groups for parameter in group["params"]] or self._parameters
 
     def _trained(self) -> list[Tensor]:
-        return [p for p in self._parameters if p.requires_grad and not isinstance(p, UninitializedTensorMixin)]
+        return [p for p in self._parameters if p.requires_grad and not isinstance(p, nn.UninitializedParameter)]
 
     def _present(self) -> list[Tensor]:
         return [gradient for p in self._parameters if (gradient := p.grad) is not None]

@@ -37,7 +37,7 @@ class HeldLogs:
         self._attempt: list[LogCall] = []
         self._results: Any = None
         #: Lightning's tables, each with a copy from before the attempt.
-        self._undo: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._undo: list[tuple[Any, dict[str, Any]]] = []
         self._hold: _Uncompiled | None = None
         self._last: list[LogCall] | None = None
         self._do_syncs_vary = False
