@@ -101,7 +101,7 @@ class GradientCheck:
 
     @property
     def is_in_lockstep(self) -> bool:
-        return self._trials.is_true_on_any is not None
+        return self._trials.is_in_lockstep
 
     def enter_lockstep(self, is_true_on_any: Callable[[bool], bool]) -> None:
         """From now on every rank calls ``verdict`` at the same point, and their trial runs send collectives."""
@@ -125,7 +125,7 @@ class GradientCheck:
         """On running ``job`` as ``parts``. ``count`` is the number of batches so far."""
         verdict = self._last or Verdict(True)
         is_due = self._last is None or count >= self._due_at or bool(self._rival(verdict, job, parts))
-        if self._reduction.may_run_trials and self._on_any_rank(is_due):
+        if self._reduction.may_run_trials and self._trials.on_any_rank(is_due):
             verdict = self._renew(job, parts, count)
         elif verdict.has_passed and self._trusted_at is None:
             self._trusted_at = count
@@ -137,13 +137,10 @@ class GradientCheck:
             return replace(verdict, has_passed=False, reason=f"the step edits a parameter ({name})")
         return verdict
 
-    def _on_any_rank(self, condition: bool) -> bool:
-        return (self._trials.is_true_on_any or bool)(condition)
-
     def _renew(self, job: Job, parts: Sequence[Microbatch], count: int) -> Verdict:
         earlier, self._outline = self._last, None
         verdict = _narrowed(self._measure(job, has_outliers=False), earlier)
-        is_open = self._on_any_rank(bool(self._rival(verdict, job, parts)))
+        is_open = self._trials.on_any_rank(bool(self._rival(verdict, job, parts)))
         if is_open and (wider := self._measure(job, has_outliers=True)).error is not None:
             verdict = _narrowed(wider, verdict)
         longest_gap = _LONGEST_GAP_KEEPING if self._keeps_batches else _LONGEST_GAP
@@ -179,7 +176,7 @@ class GradientCheck:
             elif sample is not None and sample[0].rows not in tried:
                 tried.add(sample[0].rows)
                 verdicts.append(self._try_precisions(job, *sample))
-            if verdicts and not self._on_any_rank(verdicts[-1].wants_another_sample):
+            if verdicts and not self._trials.on_any_rank(verdicts[-1].wants_another_sample):
                 break
         measured = [verdict for verdict in verdicts if verdict.error is not None]
         settled = (verdict for verdict in verdicts if not verdict.wants_another_sample)
@@ -219,7 +216,7 @@ class GradientCheck:
         is_clear = not any(_differ(weightings[kind], weightings[rival], 0.25) for rival in rivals)
         has_passed = error <= TOLERANCE or (is_rounded and error <= _ROUNDED_TOLERANCE and is_clear)
         is_near = has_gradient and not has_passed and not is_rounded and error < _MOST_NOISE
-        if self._on_any_rank(is_near):
+        if self._trials.on_any_rank(is_near):
             nudged = replace(together, build=lambda: map_tensors(together.build(), _nudged))
             again = self._trials.sketches(job, [nudged], keeps_autocast=keeps_autocast)
             has_passed |= is_near and error <= 4 * _worst_module(whole, again, [1.0], floor)[0]

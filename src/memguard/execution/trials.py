@@ -59,8 +59,9 @@ class Trials:
         *,
         quiets_batch_norm: bool,
     ) -> None:
-        #: Whether a condition holds on any rank. Set once all ranks run their trials together, collectives included.
-        self.is_true_on_any: Callable[[bool], bool] | None = None
+        #: All ranks run their trials together, collectives included.
+        self.is_in_lockstep = False
+        self._is_true_on_any: Callable[[bool], bool] = bool
         #: The latest trials computed in 16 bits.
         self.were_rounded = False
         #: With the same random numbers, the step gave another loss the second time.
@@ -71,8 +72,12 @@ class Trials:
         self._quieting = 0
 
     def enter_lockstep(self, is_true_on_any: Callable[[bool], bool]) -> None:
-        self.is_true_on_any, self._quieting = is_true_on_any, 0
-        self._knows_draws = False
+        self.is_in_lockstep, self._is_true_on_any = True, is_true_on_any
+        self._quieting, self._knows_draws = 0, False
+
+    def on_any_rank(self, condition: bool) -> bool:
+        """Whether it holds on any of the ranks that run these trials. In lockstep, that takes a collective."""
+        return self._is_true_on_any(condition)
 
     def sketches(self, job: Job, microbatches: Sequence[Microbatch], *, keeps_autocast: bool) -> list[Sketch]:
         has_16_bits = any(p.element_size() < 4 for p in self._module.parameters() if p.is_floating_point())
@@ -119,15 +124,14 @@ class Trials:
 
     def _find_quieting(self, job: Job, sample: Microbatch) -> None:
         """Augmentation must be off, but a term of the loss that exists only in training should stay."""
-        on_any_rank = self.is_true_on_any or bool
         while True:
             with self._quieted(), self._restoring() as snapshot, torch.no_grad():
                 first, second = self._forward(job, sample), self._forward(job, sample)
-                is_noisy = on_any_rank(not torch.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True))
+                is_noisy = self.on_any_rank(not torch.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True))
                 snapshot.restore_generators()
                 third = self._forward(job, sample) if is_noisy else first
             self.is_stateful = not torch.allclose(first, third, rtol=_DRIFT, atol=0, equal_nan=True)
-            if not is_noisy or on_any_rank(self.is_stateful) or self._quieting == len(_QUIETING) - 1:
+            if not is_noisy or self.on_any_rank(self.is_stateful) or self._quieting == len(_QUIETING) - 1:
                 return
             self._quieting += 1
 
@@ -142,7 +146,7 @@ class Trials:
             torch.clear_autocast_cache()
 
     def _watching_collectives(self) -> AbstractContextManager[None]:
-        return self._sync.collectives.watching([], may_send=self.is_true_on_any is not None)
+        return self._sync.collectives.watching([], may_send=self.is_in_lockstep)
 
     def _forward(self, job: Job, microbatch: Microbatch) -> Tensor:
         with self._rollback.resetting_switches(), self._watching_collectives():
