@@ -124,10 +124,10 @@ class Run:
         result, job, executor = self.training.execute(step, adapter), step.job, self.training.executor
         if job is not None and executor is not None:
             if may_accumulate:
-                executor.accumulate(job, result.loss if result else None)
+                executor.accumulation.add(job, result.loss if result else None)
             else:
                 job.batch = None
-            if executor.has_rerun_differently:
+            if executor.accumulation.has_rerun_differently:
                 self.notices.notice(
                     "rerun_differs",
                     "warning: this update's gradient is not exact: an earlier batch of its accumulation had to be run "
@@ -141,7 +141,7 @@ class Run:
 
     def start_accumulation(self, base_gradients: dict[torch.Tensor, torch.Tensor] | None) -> None:
         if self.training.executor is not None:
-            self.training.executor.start_accumulation(base_gradients)
+            self.training.executor.accumulation.start(base_gradients)
 
     def begin_update_phase(self, optimizer: Any) -> None:
         """The gradients are complete, and ``optimizer`` is about to use them."""

@@ -2,14 +2,15 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.notices import Notices, is_from_signal_handler
 from memguard.errors import MemGuardError
+from memguard.execution.accumulation import Accumulation
 from memguard.execution.adapter import Result
 from memguard.execution.arming import OffloadPolicy
 from memguard.execution.attempts import Attempts, Context, EditsGradientsError, UncheckedLossError
@@ -60,6 +61,7 @@ class StepExecutor:
         group: RankGroup | None = None,
     ) -> None:
         self.rollback = rollback = Rollback(module, tracker.budget.gpu.capacity_bytes, trains=trains)
+        self.accumulation = Accumulation(sync, can_rerun=obstacle is None)
         self._module, self._tracker, self._splitter, self._reduction = module, tracker, splitter, reduction
         self._sync, self._offload, self._notices, self._trains = sync, offload, notices, trains
         self._collectives, self._standing_obstacle = sync.collectives, obstacle and f"{obstacle}."
@@ -84,11 +86,6 @@ class StepExecutor:
                 module, tracker, splitter, sizer, check, group, notices, options, sees_collectives=obstacle is None
             )
         self._has_met_graph = self._edits_gradients = False
-        #: An earlier batch of an accumulation gave another loss when it was run again.
-        self.has_rerun_differently = False
-        #: The earlier batches whose gradients are being accumulated, and a copy of the gradients from before those.
-        self._accumulated: list[Job] = []
-        self._base_gradients: dict[Tensor, Tensor] | None = {}
 
     def run(self, job: Job, handler: OOMHandler) -> None:
         """Leaves in ``job.results`` what each micro-batch gave."""
@@ -115,16 +112,6 @@ class StepExecutor:
             with self._sync.splitting(has_backward=job.step.has_backward), self.rollback.splitting():
                 self._run_microbatches(job, handler, is_spoiled=is_spoiled)
             job.is_mixed = bool(job.skipped) and self._sync.has_sent_gradients
-
-    def start_accumulation(self, base_gradients: dict[Tensor, Tensor] | None) -> None:
-        """Forget the batches so far. ``base_gradients`` are copies of any that stay, or None if those are unknown."""
-        self._accumulated, self._base_gradients = [], base_gradients
-
-    def accumulate(self, job: Job, loss: Tensor | None) -> None:
-        """Keep ``job``, whose gradients the next batch may add to."""
-        job.first_run = len(job.microbatches) or 1, None if loss is None else loss.detach()
-        if self._standing_obstacle is None:
-            self._accumulated.append(job)
 
     def can_split(self, batch: Any) -> bool:
         with self._tracker.meter.unwatched():
@@ -264,7 +251,8 @@ class StepExecutor:
     def _run_microbatches(self, job: Job, handler: OOMHandler, *, is_spoiled: bool) -> None:
         if self._trains:
             self._find_reductions(job, handler)
-        while not ((not is_spoiled or self._start_over(job, handler)) and self._run_in_turn(job, handler)):
+        start_over = partial(self.accumulation.start_over, job, partial(self._rerun, handler=handler))
+        while not ((not is_spoiled or start_over()) and self._run_in_turn(job, handler)):
             is_spoiled = job.step.has_backward
         self._metrics.check_all_were_sent()
         # Evaluation needs the weights only now, and a step that gives no number is spared the extra runs.
@@ -351,30 +339,14 @@ class StepExecutor:
         if not self._fallbacks.apply(job, 0, None, handler):
             handler.stop_unsplit(job.no_split, None if is_ours else error, has_offloaded=bool(job.failed_offloaded))
 
-    def _start_over(self, job: Job, handler: OOMHandler) -> bool:
-        """Clear the gradients, and run the accumulation's earlier batches again as they ran before."""
-        if (self._accumulated or [job])[0].step.has_kept_gradients:
-            raise MemGuardError(
-                "memguard cannot finish this batch: it has to clear the gradients, and optimizer_zero_grad has kept "
-                "those of earlier batches in them. Accumulate with Trainer(accumulate_grad_batches=...) instead."
-            )
-        if self._base_gradients is None:
-            raise MemGuardError(
-                "memguard cannot finish this batch: it has to clear the gradients, and could not copy those that "
-                "earlier batches left. Under DDP, accumulate inside no_sync()."
-            )
-        self._sync.reset_gradients(self._base_gradients)
-        for earlier in self._accumulated:
-            if obstacle := self._obstacle(earlier):
-                raise MemGuardError(f"memguard cannot run an earlier batch of this accumulation again: {obstacle}")
-            assert earlier.snapshot is not None
-            self._read(earlier)
-            with earlier.snapshot.revisited(), earlier.running():
-                if not self._run_in_turn(earlier, handler, is_earlier=True):
-                    return False
-            self.has_rerun_differently |= _has_another_loss(earlier)
-            earlier.results = []
-        return True
+    def _rerun(self, earlier: Job, handler: OOMHandler) -> bool:
+        """An earlier batch of the accumulation, as it ran before."""
+        if obstacle := self._obstacle(earlier):
+            raise MemGuardError(f"memguard cannot run an earlier batch of this accumulation again: {obstacle}")
+        assert earlier.snapshot is not None
+        self._read(earlier)
+        with earlier.snapshot.revisited(), earlier.running():
+            return self._run_in_turn(earlier, handler, is_earlier=True)
 
     def _find_reductions(self, job: Job, handler: OOMHandler) -> None:
         """Of the step's other values, and of its loss where the gradient check has not told."""
@@ -396,12 +368,3 @@ class StepExecutor:
                 replace(result, weight=weights[i], value_weights={name: each[i] for name, each in others.items()})
                 for i, result in enumerate(job.results)
             ]
-
-
-def _has_another_loss(job: Job) -> bool:
-    """Than in its first run. Other micro-batches than then draw other noise, so those are not compared."""
-    count, first = job.first_run
-    if first is None or count != len(job.results):
-        return False
-    again = sum(float(each.loss) * each.weight for each in job.results if each.loss is not None and each.weight)
-    return abs(again - float(first)) > max(1e-3, 2 * count * torch.finfo(first.dtype).eps) * abs(again)

@@ -241,7 +241,7 @@ class PlainLoop(Loop):
         gradients, executor = self.gradients, run.training.executor
         gradients.refresh()
         if executor is not None and (
-            executor.has_rerun_differently
+            executor.accumulation.has_rerun_differently
             or self._batches_since_update % _MOST_RERUN_BATCHES == 0
             or not gradients.are_reproducible()
             or gradients.size_bytes < self.copied_share * run.training.tracker.budget.gpu.capacity_bytes
