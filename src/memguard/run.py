@@ -33,7 +33,7 @@ from memguard.patches import Patches
 from memguard.ranks import announce_stop, announced_stop
 from memguard.steering.channel import Arrival
 from memguard.steering.data import TrainingData
-from memguard.units import format_bytes
+from memguard.units import format_compared
 
 _TORN = "An optimizer's step cannot be run again, and some weights may be updated. No checkpoint is saved."
 
@@ -271,10 +271,11 @@ class Run:
         if state["memory_fraction"] == budget.fraction and abs(was_bytes - capacity_bytes) < capacity_bytes / 100:
             budget.backoff = state["backoff"]
         elif state["sampler"] is not None:
+            was, now = format_compared(was_bytes, capacity_bytes)
             self.notices.notice(
                 "resume",
-                f"the checkpoint was made at {state['memory_fraction']:.0%} of {format_bytes(was_bytes)}, and this run "
-                f"is at {budget.fraction:.0%} of {format_bytes(capacity_bytes)}.",
+                f"the checkpoint was made at {state['memory_fraction']:.0%} of {was}, and this run "
+                f"is at {budget.fraction:.0%} of {now}.",
                 "Batch sizes are planned anew from what was learned. The rest of the epoch keeps its examples, and "
                 "takes a different number of steps.",
                 by_all_ranks=True,

@@ -68,3 +68,12 @@ def format_bytes(size_bytes: float, decimals: int = 1) -> str:
         if abs(size_bytes) >= unit:
             return f"{size_bytes / unit:.{decimals}f} {name}"
     return f"{size_bytes:.0f} B"
+
+
+def format_compared(first_bytes: int, second_bytes: int) -> tuple[str, str]:
+    """Two sizes that a sentence compares, with as many decimals as it takes to show that they differ."""
+    for decimals in (1, 2, 3):
+        first, second = format_bytes(first_bytes, decimals), format_bytes(second_bytes, decimals)
+        if first != second or first_bytes == second_bytes:
+            return first, second
+    return f"{first_bytes:,} B", f"{second_bytes:,} B"

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memguard.diagnostics.message import ABSURD_BYTES, Figures, parse_figures
-from memguard.units import GIB, MIB
+from memguard.units import GIB, MIB, format_compared
 from tests.diagnostics.messages import ASYNC, HOST, oom, process, this_process
 
 FULL = Figures(2 * GIB, 40 * GIB, GIB, 38 * GIB, 38 * GIB + 512 * MIB, device=0)
@@ -69,3 +69,16 @@ def test_a_cut_anywhere_loses_figures_but_never_changes_one():
     for length in range(len(oom())):
         known = {name: value for name, value in vars(parse_figures(oom()[:length])).items() if value is not None}
         assert known.items() <= vars(FULL).items()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        (7 * MIB, 6 * MIB, ("7.0 MiB", "6.0 MiB")),
+        (6 * MIB + 20_000, 6 * MIB, ("6.02 MiB", "6.00 MiB")),
+        (GIB + 1, GIB, ("1,073,741,825 B", "1,073,741,824 B")),
+        (GIB, GIB, ("1.0 GiB", "1.0 GiB")),
+    ],
+)
+def test_sizes_that_a_sentence_compares_look_alike_only_if_they_are(first, second, expected):
+    assert format_compared(first, second) == expected

@@ -6,7 +6,7 @@ from memguard.diagnostics.message import Figures, phrase, squeeze
 from memguard.diagnostics.oom import ErrorKind
 from memguard.diagnostics.setup import UNKNOWN_SETUP, Setup
 from memguard.formats.causes import Cause, Diagnosis
-from memguard.units import GIB, MIB, format_bytes
+from memguard.units import GIB, MIB, format_bytes, format_compared
 
 #: The causes that fill a GPU with tensors. They all give the same message.
 TENSOR_CAUSES: tuple[Cause, ...] = ("batch_too_large", "outlier", "many_short", "static", "leak")
@@ -165,9 +165,10 @@ def _diagnose_figures(figures: Figures, setup: Setup) -> Diagnosis:
             candidates=(*TENSOR_CAUSES, "fragmentation", "other_process", "outside_allocator"),
         )
     if requested > capacity:
+        tensor, gpu = format_compared(requested, capacity)
         return Diagnosis(
             "unknown",
-            f"One tensor of {format_bytes(requested)} is larger than the whole GPU ({format_bytes(capacity)}).",
+            f"One tensor of {tensor} is larger than the whole GPU ({gpu}).",
             "Look in the failing batch for a very long recording or transcript. If it has none, lower the batch size.",
             candidates=("outlier", "batch_too_large", "many_short", "static"),
         )
@@ -181,7 +182,7 @@ def _diagnose_shortage(figures: Figures, requested: int, capacity: int, allocate
         free = max(0, capacity - (figures.process_bytes or reserved))
     room = free if figures.allowed_bytes is None else min(free, max(0, figures.allowed_bytes - reserved))
     capped = room < min(free, requested)
-    state = f"{format_bytes(requested)} was requested with {format_bytes(room)} free"
+    state = "{} was requested with {} free".format(*format_compared(requested, room))
     if capped:
         state += f" under a cap of {format_bytes(reserved + room)}"
 

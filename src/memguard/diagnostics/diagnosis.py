@@ -12,7 +12,7 @@ from memguard.diagnostics.outliers import find_outliers, is_ordinary, name_of
 from memguard.diagnostics.setup import UNKNOWN_SETUP, Setup
 from memguard.formats.causes import Diagnosis
 from memguard.formats.incident import Footprint, Incident, PastStep
-from memguard.units import GIB, format_bytes
+from memguard.units import GIB, format_bytes, format_compared
 
 # Shares of the GPU from which something is worth blaming.
 _LEAK_SHARE, _FOREIGN_SHARE, _IDLE_SHARE, _KEPT_SHARE = 0.05, 0.1, 0.08, 0.25
@@ -239,10 +239,11 @@ def _many_short(incident: Incident, setup: Setup) -> Diagnosis | None:
 
 def _too_large(incident: Incident, setup: Setup) -> Diagnosis:
     memory, batch = incident.memory, incident.signature
-    needed, usable = format_bytes(memory.needed_bytes), format_bytes(memory.usable_bytes)
+    needed, usable = format_compared(memory.needed_bytes, memory.usable_bytes)
     sizes = f"it needs at least {needed}, and there is {usable}."
     if memory.needed_bytes <= memory.usable_bytes < (memory.predicted_bytes or 0):
-        sizes = f"by the memory model it needs {format_bytes(memory.predicted_bytes or 0)}, and there is {usable}."
+        predicted, usable = format_compared(memory.predicted_bytes or 0, memory.usable_bytes)
+        sizes = f"by the memory model it needs {predicted}, and there is {usable}."
     elif memory.needed_bytes <= memory.usable_bytes:  # The error did not give its request, or the rest was fragmented.
         sizes = f"it took {needed} of the {usable} that there is, and needed more."
     earlier = _larger_step_that_fitted(incident)

@@ -12,7 +12,7 @@ from memguard.memory.host import available_host_bytes
 from memguard.memory.limits import GPUS
 from memguard.memory.meter import GpuMemory, Reading
 from memguard.memory.nvml import Processes
-from memguard.units import GIB, MIB, format_bytes
+from memguard.units import GIB, MIB, format_compared
 
 # Without NVML, memory outside the allocator counts as this process's own against a limit only up to this.
 _USUAL_CONTEXT_BYTES = int(1.5 * GIB)
@@ -196,7 +196,8 @@ def _checked_limit(limit_bytes: int | None, total_bytes: int, name: str) -> int 
         return limit_bytes
     if limit_bytes in GPUS.values() and limit_bytes < 1.02 * total_bytes:  # GPUs of one name differ a little.
         return total_bytes
+    limit, total = format_compared(limit_bytes, total_bytes)
     raise ValueError(
-        f"memory_limit is {format_bytes(limit_bytes)}, more than the {format_bytes(total_bytes)} of this GPU "
+        f"memory_limit is {limit}, more than the {total} of this GPU "
         f"({name}). Lower it, or leave it out to use the whole GPU."
     )
