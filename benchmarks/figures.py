@@ -10,6 +10,7 @@ from memguard.sampling.cuts import FRAMES_PER_SECOND
 from memguard.units import GIB
 
 _LAST_STEPS = 200
+_NEAR_SHARE, _NEAR_STEPS = 0.1, 9
 # A step is logged once the device has timed it. For the last ones, that is after the Trainer's teardown.
 _LATE_STEPS = 3
 
@@ -34,7 +35,7 @@ def figures_of(folder: Path, *, settled_after: int = 100) -> dict[str, Any]:
         "splits": end["splits"],
         "skipped_examples": end["skipped_examples"],
         "plan_changes": end["plan_changes"],
-        "first_step_near_budget": next((s["count"] for s in whole if abs(_budget_use(s) - 1) <= 0.05), None),
+        "first_step_near_budget": _first_near_budget(whole),
         "median_step_seconds": {
             "whole": _median_seconds(whole),
             "split_ahead": _median_seconds([step for step in split if not step["ooms"]]),
@@ -42,6 +43,13 @@ def figures_of(folder: Path, *, settled_after: int = 100) -> dict[str, Any]:
         },
         "settled": _settled(settled) if len(settled) > 1 else None,
     }
+
+
+def _first_near_budget(steps: Sequence[Event]) -> int | None:
+    """The first step within a tenth of the budget, from which on most of the next few are too."""
+    is_near = [abs(_budget_use(step) - 1) <= _NEAR_SHARE for step in steps]
+    firsts = (at for at, near in enumerate(is_near) if near and sum(is_near[at : at + _NEAR_STEPS]) > _NEAR_STEPS / 2)
+    return next((steps[at]["count"] for at in firsts), None)
 
 
 def _settled(steps: Sequence[Event]) -> dict[str, Any]:

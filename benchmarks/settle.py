@@ -12,6 +12,7 @@ import tempfile
 import warnings
 from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
+from heapq import nlargest
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -19,6 +20,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from benchmarks.figures import figures_of
+from benchmarks.host_clock import GUARD, SAMPLER, HostClock, timing
 from benchmarks.largest_batch import largest_max_duration
 from benchmarks.lengths import BUILT_IN, Lengths, NoiseDataset, load_lengths, make_cuts
 from benchmarks.workloads import MODELS, SIZES, build, precision_on
@@ -42,7 +44,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--settled-after", type=int, default=100, help="the steps left out of the settled figures")
     parser.add_argument("--allocator", choices=("auto", "keep"), default="auto")
     parser.add_argument("--cudnn-attention", action="store_true", help="allow that kernel, as torch does by default")
-    parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--workers", type=int, default=8)
     parser.add_argument("--out", type=Path, help="keep the run log and the dumps in this folder")
     return parser
 
@@ -58,7 +60,9 @@ def find_max_duration(args: argparse.Namespace, lengths: Lengths, device: torch.
         return round(args.oversize * largest_max_duration(model, lengths, meter), 2)
 
 
-def train(args: argparse.Namespace, sampler: MemoryBucketingSampler, guard: MemGuard, device: torch.device) -> None:
+def train(
+    args: argparse.Namespace, sampler: MemoryBucketingSampler, guard: MemGuard, device: torch.device, clock: HostClock
+) -> None:
     model = build(args.model, args.size, device, cudnn_attention=args.cudnn_attention)
     loader = DataLoader(
         NoiseDataset(model.vocabulary),
@@ -73,11 +77,17 @@ def train(args: argparse.Namespace, sampler: MemoryBucketingSampler, guard: MemG
         devices=1,
         precision=precision_on(device),
         max_steps=args.steps,
-        callbacks=[guard],
+        callbacks=[guard, pl.callbacks.LambdaCallback(on_train_batch_end=lambda *_: clock.end_step())],
         use_distributed_sampler=False,
         barebones=True,
     )
     trainer.fit(model, loader)
+
+
+def longest_pauses(clock: HostClock, count: int = 4) -> dict[int, int]:
+    """By step, the milliseconds for which the sampler and the guard held the host. The first step reads the data."""
+    pauses = {step: round(1000 * (spent[GUARD] + spent[SAMPLER])) for step, spent in enumerate(clock.steps) if step}
+    return {step: pauses[step] for step in sorted(nlargest(count, pauses, key=pauses.__getitem__))}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -101,8 +111,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             sampler = MemoryBucketingSampler(make_cuts(lengths), max_duration=max_duration, shuffle=True)
         except ValueError as error:
             parser.error(str(error))
-        train(args, sampler, guard, device)
-        figures = figures_of(folder, settled_after=args.settled_after)
+        gc.freeze()  # Or a collection would walk the corpus, in whichever account happened to run.
+        with timing(clock := HostClock()):
+            train(args, sampler, guard, device, clock)
+        figures = figures_of(folder, settled_after=args.settled_after) | {"longest_pauses_ms": longest_pauses(clock)}
     setting = {"model": args.model, "size": args.size, "lengths": Path(args.lengths).name, "allocator": args.allocator}
     print(json.dumps({**setting, "max_duration": max_duration, **figures}, separators=(",", ":")))
 
