@@ -65,7 +65,7 @@ class StepExecutor:
         self._module, self._tracker, self._splitter, self._reduction = module, tracker, splitter, reduction
         self._sync, self._offload, self._notices, self._trains = sync, offload, notices, trains
         self._collectives, self._standing_obstacle = sync.collectives, obstacle and f"{obstacle}."
-        self._sizer = sizer = MicrobatchSizer(tracker)
+        self.sizer = sizer = MicrobatchSizer(tracker)
         self._attempts = Attempts(tracker, splitter, rollback, sync, notices)
         self._probe = Probe(module, splitter, sync.collectives, rollback, reduction)
         trials = Trials(
@@ -126,8 +126,8 @@ class StepExecutor:
             job.snapshot = self.rollback.take()
         with self._notices.best_effort("measuring"):
             signature = job.signature
-            is_worth_asking = signature is not None and (signature.batch_size > 1 or self._offload.is_on)
-            return signature is not None and is_worth_asking and self._sizer.expects_failure(signature)
+            if signature is not None and (signature.batch_size > 1 or self._offload.is_on):
+                return self.sizer.expects_failure(signature, can_retry=self._can_retry(job))
         return False
 
     def _obstacle(self, job: Job | None) -> str | None:
@@ -168,7 +168,7 @@ class StepExecutor:
         if job.is_rerun:
             handler.on_success()
         if job.signature is not None and not self._offload.has_moved:
-            self._sizer.learn_from_success(job.signature)
+            self.sizer.learn_from_success(job.signature)
         if self._standing_obstacle is None and (obstacle := self._obstacle(None)):
             handler.on_obstacle(None, obstacle)
         return outcome
@@ -229,7 +229,7 @@ class StepExecutor:
             job.failed_offloaded.add(failed.rows)
         if signature is not None:
             with self._notices.best_effort("measuring"):
-                self._sizer.learn_from_failure(
+                self.sizer.learn_from_failure(
                     failure, signature, is_whole=not job.is_split, was_offloaded=was_offloaded
                 )
         if failure.phase == "backward" and (job.sent or (failed and failed.sent)) and self._collectives.has_comm_hook:
@@ -293,7 +293,7 @@ class StepExecutor:
                 job.results.append(outcome)
                 handler.on_success()
                 if microbatch.signature is not None and not microbatch.is_offloaded:
-                    self._sizer.learn_from_success(microbatch.signature)
+                    self.sizer.learn_from_success(microbatch.signature)
                 continue
             count = len(job.microbatches)
             snapshot.restore()

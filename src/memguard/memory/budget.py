@@ -97,11 +97,11 @@ class IndexLimit:
     def note_success(self, signature: Signature) -> None:
         self._most_passed = max(self._most_passed, signature.batch_size * signature.frames)
 
-    def note_failure(self, signature: Signature) -> None:
+    def note_failure(self, signature: Signature, safe_share: float = 1) -> None:
         if signature.batch_size == 1:  # It says nothing of batches of shorter examples.
             return
         frames = signature.batch_size * signature.frames
         # If a batch with more frames has passed, the tensor also grows with something else, such as tokens.
         safe_frames = max(self._most_passed, frames // 2) if self._most_passed < frames else frames * 3 // 4
         self._least_failed = min(self._least_failed, frames)
-        self.most_frames = max(min(self.most_frames or frames, safe_frames), 1)
+        self.most_frames = max(min(self.most_frames or frames, safe_frames, int(safe_share * frames)), 1)

@@ -93,9 +93,9 @@ class Planner:
             self._event = min(self._event, Reason.OOM if oom else Reason.OVER_BUDGET)
             self.is_urgent = True
 
-    def observe_index_limit(self, shape: Signature) -> None:
-        """A kernel refused a batch of this shape as too large to index."""
-        self._index_limit.note_failure(shape)
+    def observe_index_limit(self, shape: Signature, safe_share: float) -> None:
+        """A kernel refused a batch of this shape as too large to index, and perhaps its first micro-batches too."""
+        self._index_limit.note_failure(shape, safe_share)
         self._over.update(range(len(self.buckets)))
         self._event, self.is_urgent = min(self._event, Reason.OOM), True
 

@@ -147,8 +147,11 @@ class TrainingData:
             planner.model.fixed_bytes = stage.tracker.model.fixed_bytes
         if any(planner.model.knows_only_singles for planner in planners) or info.shape.batch_size == 1:
             self._can_split = stage.executor is not None and stage.executor.can_split(step.facts.batch)
-        for draw in info.draws if ErrorKind.INDEX_LIMIT in failures else ():
-            planners[draw.sampler].observe_index_limit(draw.shape)
+        if ErrorKind.INDEX_LIMIT in failures:
+            signature, executor = step.facts.signature, stage.executor
+            share = executor.sizer.indexable_share(signature) if executor and signature else 1
+            for draw in info.draws:
+                planners[draw.sampler].observe_index_limit(draw.shape, share)
         if (step_bytes := stage.bytes_needed(step)) is not None:
             is_rough = step.is_rerun or step.has_offloaded or not stage.tracker.is_usual
             self.controller.observe(info, step_bytes, rough=is_rough, oom=bool(failures))
