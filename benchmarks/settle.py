@@ -14,19 +14,21 @@ from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
 from heapq import nlargest
 from pathlib import Path
+from unittest import mock
 
 import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader
 
 from benchmarks.figures import figures_of
-from benchmarks.host_clock import GUARD, SAMPLER, HostClock, timing
+from benchmarks.host_clock import SAMPLER, HostClock, timing
 from benchmarks.largest_batch import largest_max_duration
 from benchmarks.lengths import BUILT_IN, Lengths, NoiseDataset, load_lengths, make_cuts
 from benchmarks.workloads import MODELS, SIZES, build, precision_on
 from memguard import MemGuard, MemoryBucketingSampler
 from memguard.memory.choose import default_device, open_meter
 from memguard.memory.limits import parse_limit
+from memguard.steering.controller import BatchSizeController
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -84,10 +86,10 @@ def train(
     trainer.fit(model, loader)
 
 
-def longest_pauses(clock: HostClock, count: int = 4) -> dict[int, int]:
-    """By step, the milliseconds for which the sampler and the guard held the host. The first step reads the data."""
-    pauses = {step: round(1000 * (spent[GUARD] + spent[SAMPLER])) for step, spent in enumerate(clock.steps) if step}
-    return {step: pauses[step] for step in sorted(nlargest(count, pauses, key=pauses.__getitem__))}
+def longest_pauses(clock: HostClock, first_step: int) -> dict[int, int]:
+    """By step, the milliseconds for which planning and packing held the host. The first step also reads the data."""
+    pauses = {step: round(1000 * spent[SAMPLER]) for step, spent in enumerate(clock.steps) if step >= first_step}
+    return {step: pauses[step] for step in sorted(nlargest(3, pauses, key=pauses.__getitem__))}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -112,9 +114,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         except ValueError as error:
             parser.error(str(error))
         gc.freeze()  # Or a collection would walk the corpus, in whichever account happened to run.
-        with timing(clock := HostClock()):
+        clock = HostClock()
+        replan = clock.timed(SAMPLER, BatchSizeController.replan)
+        with timing(clock), mock.patch.object(BatchSizeController, "replan", replan):
             train(args, sampler, guard, device, clock)
-        figures = figures_of(folder, settled_after=args.settled_after) | {"longest_pauses_ms": longest_pauses(clock)}
+        figures = figures_of(folder, settled_after=args.settled_after)
+        figures["longest_pauses_ms"] = longest_pauses(clock, 1)
+        figures["longest_settled_pauses_ms"] = longest_pauses(clock, args.settled_after)
     setting = {"model": args.model, "size": args.size, "lengths": Path(args.lengths).name, "allocator": args.allocator}
     print(json.dumps({**setting, "max_duration": max_duration, **figures}, separators=(",", ":")))
 
