@@ -127,7 +127,7 @@ class StepExecutor:
         with self._notices.best_effort("measuring"):
             signature = job.signature
             if signature is not None and (signature.batch_size > 1 or self._offload.is_on):
-                return self.sizer.expects_failure(signature, can_retry=self._can_retry(job))
+                return self.sizer.expects_failure(signature)
         return False
 
     def _obstacle(self, job: Job | None) -> str | None:
