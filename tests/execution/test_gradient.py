@@ -417,6 +417,24 @@ def test_an_unknown_layout_says_what_to_give_then_dumps_and_raises(tmp_path, cap
     assert len(dumps(tmp_path)) == 1
 
 
+@pytest.mark.parametrize("unfreezes", [True, False])
+def test_layers_that_are_frozen_or_unfrozen_inside_an_accumulation(tmp_path, unfreezes):
+    class Switching(Toy):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.block.requires_grad_(unfreezes == bool(batch_idx))
+
+    def spike(batch):
+        return ("late", 2**31) if "8" in batch["ids"] and len(batch["ids"]) > 4 else None
+
+    guarded, plain = Switching(spike=spike), Switching()
+    guard = fit(tmp_path, guarded, loader(lengths(16)), "1GiB", accumulate_grad_batches=2)
+    trainer(tmp_path, accumulate_grad_batches=2).fit(plain, loader(lengths(16)))
+    assert guard.stats.ooms == 1
+    assert gradient_error(guarded, plain) < 1e-5
+    assert torch.allclose(guarded.block.weight, plain.block.weight, rtol=0, atol=1e-7)
+    assert guarded.block.weight.requires_grad == unfreezes
+
+
 def test_hundreds_of_ooms_leave_memory_where_it_began(tmp_path):
     class Flaky(Toy):
         """Every batch but the first two fails once, in turn at each place."""

@@ -1,13 +1,14 @@
 """Bringing back the gradients of an accumulation's earlier batches, once a recovery has had to clear them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from memguard.errors import MemGuardError
 from memguard.execution.job import Job
-from memguard.execution.sync import NoSync
+from memguard.execution.sync import DDPSync, NoSync
 
 
 class Accumulation:
@@ -18,18 +19,23 @@ class Accumulation:
         self.has_rerun_differently = False
         self._sync, self._can_rerun = sync, can_rerun
         self._jobs: list[Job] = []
+        #: The parameters, and for each of those batches which of them it trained.
+        self._parameters: list[Tensor] = []
+        self._trained: list[list[bool]] = []
         #: A copy of the gradients from before those batches.
         self._base_gradients: dict[Tensor, Tensor] | None = {}
 
     def start(self, base_gradients: dict[Tensor, Tensor] | None) -> None:
         """Forget the batches so far. ``base_gradients`` are copies of any that stay, or None if those are unknown."""
-        self._jobs, self._base_gradients = [], base_gradients
+        self._jobs, self._parameters, self._trained, self._base_gradients = [], [], [], base_gradients
 
     def add(self, job: Job, loss: Tensor | None) -> None:
         """Keep ``job``, whose gradients the next batch may add to."""
         job.first_run = len(job.microbatches) or 1, None if loss is None else loss.detach()
         if self._can_rerun:
             self._jobs.append(job)
+            self._parameters = self._parameters or self._sync.parameters()
+            self._trained.append([parameter.requires_grad for parameter in self._parameters])
 
     def start_over(self, job: Job, rerun: Callable[[Job], bool]) -> bool:
         """Clear the gradients, and ``rerun`` each batch before ``job``. Returns False as soon as that does."""
@@ -44,12 +50,32 @@ class Accumulation:
                 "earlier batches left. Under DDP, accumulate inside no_sync()."
             )
         self._sync.reset_gradients(self._base_gradients)
-        for earlier in self._jobs:
-            if not rerun(earlier):
-                return False
+        for earlier, trained in zip(self._jobs, self._trained, strict=True):
+            with self._training_only(trained):
+                if not rerun(earlier):
+                    return False
             self.has_rerun_differently |= _has_another_loss(earlier)
             earlier.results = []
         return True
+
+    @contextmanager
+    def _training_only(self, trained: list[bool]) -> Iterator[None]:
+        """Layers may have been frozen or unfrozen since."""
+        changed = [
+            p for p, was_trained in zip(self._parameters, trained, strict=True) if p.requires_grad != was_trained
+        ]
+        if changed and isinstance(self._sync, DDPSync):
+            raise MemGuardError(
+                "memguard cannot finish this batch: it has to run earlier ones of the accumulation again, and layers "
+                "were frozen or unfrozen since. Under DDP, do that only between updates."
+            )
+        for parameter in changed:
+            parameter.requires_grad_(not parameter.requires_grad)
+        try:
+            yield
+        finally:
+            for parameter in changed:
+                parameter.requires_grad_(not parameter.requires_grad)
 
 
 def _has_another_loss(job: Job) -> bool:
