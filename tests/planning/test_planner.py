@@ -10,6 +10,7 @@ from benchmarks.lengths import draw_lengths
 from memguard import MemoryBatchSampler, Signature
 from memguard.memory.budget import Budget
 from memguard.memory.meter import GpuMemory
+from memguard.planning.plan import Plan
 from memguard.planning.planner import Planner
 from memguard.planning.proposal import Proposal, Reason
 from tests.planning.test_model import GIB, measured_steps, model_of
@@ -36,10 +37,12 @@ def simulate(
     count=40_000,
     buffer_size=40_000,
     needs=None,
+    rows=None,
 ):
     real, rng, gpu = model_of(measured_steps(workload)), np.random.default_rng(0), card_at(0)
     needs = needs or real.fit.step_bytes
-    sampler = MemoryBatchSampler(*draw_lengths(lengths, count).T, shuffle=True, buffer_size=buffer_size)
+    rows = draw_lengths(lengths, count) if rows is None else rows
+    sampler = MemoryBatchSampler(*rows.T, shuffle=True, buffer_size=buffer_size)
     feed, budget = sampler.feed, Budget(0.85, gpu)
     feed.steer()
     planner, batches = Planner(feed.buckets, feed.plan, budget), iter(sampler)
@@ -96,6 +99,32 @@ def test_so_does_a_small_model_on_a_whole_gpu(needs):
     history, _ = simulate("ctc", steps=70, card_at=lambda step: H100, count=100_000, buffer_size=20_000, needs=needs)
     assert max(step.budget_use for step in history) <= 1
     assert use(history[60:]) > 0.9
+
+
+@pytest.mark.parametrize("gradient_gib", [15, 22])
+def test_batches_that_hid_under_large_gradients_neither_cap_their_bucket_nor_earn_trust(gradient_gib):
+    def needs(shape):
+        return max(gradient_gib * GIB, shape.batch_size * shape.frames * 1_500_000)
+
+    history, _ = simulate("ctc", steps=400, count=10_000, buffer_size=2000, needs=needs)
+    assert all(step.fits for step in history)
+    late = [step.draw.shape for step in history[-40:]]
+    assert statistics.mean(shape.batch_size * shape.frames * 1_500_000 for shape in late) > 21 * GIB
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_growth_allows_for_tokens_that_no_step_has_shown_to_cost_anything(seed):
+    def needs(shape):
+        return max(2 * GIB, shape.batch_size * shape.frames * (50_000 + 3000 * shape.tokens))
+
+    rng = np.random.default_rng(seed)
+    rows = np.stack([rng.integers(200, 1200, 6000), (50 * (1 + rng.pareto(1.5, 6000))).clip(max=3000)], 1).astype(int)
+    history, changes = simulate("ctc", steps=120, buffer_size=6000, needs=needs, rows=rows)
+    assert all(step.fits for step in history)
+    assert use(history[100:]) > 0.85
+    early, last = changes[0][1].plan, changes[-1][1].plan
+    assert early.batch_size(500, 3000) < early.batch_size(500, 50) / 2
+    assert (Plan.from_dict(early.to_dict()), last.reach_tokens) == (early, ())
 
 
 @pytest.mark.slow

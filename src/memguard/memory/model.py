@@ -16,6 +16,7 @@ Floats = NDArray[np.float64]
 
 _KEPT_PER_SIZE = 128  # Observations are kept by order of magnitude, so that a long run remembers its small batches.
 _ROUGH_WEIGHT = 0.02
+_LEVEL = 1.01  # Peaks within this factor are alike.
 _STEPS_FOR_A_SHIFT = 3
 _USUAL_SPREAD = 2  # Up to this many times the median of a term, for each byte measured, a step is like any other.
 _ODD_TOKENS = 3  # Times the median for its frames.
@@ -194,20 +195,25 @@ class MemoryModel:
         if observation.rough:
             self._rough.append(observation)
             return
-        size = observation.step_bytes.bit_length()
+        size = (observation.signature.batch_size * observation.signature.frames).bit_length()
         self._by_size.setdefault(size, deque(maxlen=_KEPT_PER_SIZE)).append(observation)
         if self._bounds:
             standing = [bound for bound in self._bounds if not observation.signature.covers(bound.signature)]
             self._bounds = deque(standing, maxlen=self._bounds.maxlen)
 
     def _follow_shift(self, new: Observation) -> None:
-        """After a run of steps that all contradict earlier ones of like length, keep the past only as a hint of shape.
+        """After a run of steps that all contradict earlier ones like them, keep the past only as a hint of shape.
 
-        A surprise at a length never or seldom seen, or one that its neighbours share, is the fit's fault and no change.
+        A surprise at a size never or seldom seen, or one that its neighbours share, is the fit's fault and no change.
+        So is a step that peaks on the floor, as others have.
         """
+        if new.step_bytes / _LEVEL <= self._fit.floor_bytes <= new.step_bytes * _LEVEL:
+            return
         run = [observation for observation, _ in self._changes]
         usual = (old for kept in self._by_size.values() for old in kept if old not in run)
         near = [old for old in usual if abs(old.signature.frames - new.signature.frames) < new.signature.frames / 8]
+        if not new.rough:
+            near = [old for old in near if 1 / 2 <= old.signature.batch_size / new.signature.batch_size <= 2]
         if not near or self._fitted < 4 * _STEPS_FOR_A_SHIFT:
             return
         if new.signature.tokens > _ODD_TOKENS * median(old.signature.tokens for old in near):
@@ -239,7 +245,7 @@ class MemoryModel:
 
 def _fit(observations: list[Observation], bounds: list[Observation], fixed_bytes: int) -> Fit:
     floor_bytes = _floor(observations)
-    observations = [observation for observation in observations if observation.step_bytes > 1.01 * floor_bytes]
+    observations = [observation for observation in observations if observation.step_bytes > _LEVEL * floor_bytes]
     if not observations and not bounds:
         return Fit(floor_bytes, floor_bytes=floor_bytes, margin=0.1)
     fit = _solve(observations or bounds, fixed_bytes)
@@ -253,7 +259,7 @@ def _floor(observations: list[Observation]) -> float:
     if len(observations) < 3:
         return 0.0
     least_bytes = min(observation.step_bytes for observation in observations)
-    level = [o for o in observations if o.step_bytes <= 1.01 * least_bytes]
+    level = [o for o in observations if o.step_bytes <= _LEVEL * least_bytes]
     shapes = sorted({o.signature for o in level}, key=lambda shape: shape.batch_size * shape.frames)
     doubled = [replace(small, batch_size=2 * small.batch_size) for small in shapes[:4]]
     nested = any(large.covers(small) for small in doubled for large in shapes)

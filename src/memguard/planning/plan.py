@@ -73,6 +73,8 @@ class Plan:
     #: The most frames and tokens that were measured.
     measured: tuple[int, ...] = (0, 0)
     ceiling: Ceiling = field(default_factory=Ceiling)
+    #: Until the memory model has earned trust: a cap on batch size times tokens in each bucket.
+    reach_tokens: tuple[int, ...] = ()
 
     @classmethod
     def opening(cls, edges: tuple[int, ...], ceiling: Ceiling) -> "Plan":
@@ -92,6 +94,7 @@ class Plan:
             self.limit_bytes[bucket] * COST_SCALE // self.cost(frames, tokens),
             self.reach_frames[bucket] // frames,
             self.reach_size,
+            self.reach_tokens[bucket] // tokens if tokens and self.reach_tokens else UNLIMITED,
         )
         if size >= (allowed := self.ceiling.batch_size(bucket, frames)):
             return max(allowed, 1)
@@ -122,6 +125,7 @@ class Plan:
             "limit_bytes": list(self.limit_bytes),
             "reach_frames": list(self.reach_frames),
             "reach_size": self.reach_size,
+            **({"reach_tokens": list(self.reach_tokens)} if self.reach_tokens else {}),
             "costs": list(self.costs),
             "unfit_bytes": self.unfit_bytes,
             "measured": list(self.measured),
@@ -142,6 +146,7 @@ class Plan:
             limit_bytes=_integers(data, "limit_bytes"),
             reach_frames=_integers(data, "reach_frames"),
             reach_size=_integer(data, "reach_size"),
+            reach_tokens=_integers(data, "reach_tokens") if "reach_tokens" in data else (),
             costs=_integers(data, "costs", count=6),
             unfit_bytes=_integer(data, "unfit_bytes"),
             measured=_integers(data, "measured", count=2),
@@ -157,6 +162,7 @@ class Plan:
         lengths = {
             "limit_bytes": len(plan.limit_bytes),
             "reach_frames": len(plan.reach_frames),
+            "reach_tokens": len(plan.reach_tokens) or count,
             "ceiling.bucket_sizes": len(plan.ceiling.bucket_sizes) or count,
         }
         for key, length in lengths.items():

@@ -18,6 +18,8 @@ _YOUNG_STEPS = 6
 _FAILURE_STEPS = 2000  # How long a bucket remembers a batch that did not fit.
 _UNFIT_FACTOR = 1.3
 _MOST_GROWTH = 32  # Times a measured batch. A term in the square of the batch size would not show in a far smaller one.
+_ALIKE = 1.05
+_CLOSE_MARGIN = 0.1  # Of a fit that explains its steps.
 _PAIR = 2.1  # Two examples, and enough to leave the band within which sizes stay.
 
 
@@ -111,10 +113,13 @@ class Planner:
         is_growing = self._is_growing
         if is_growing:  # A long jump aims at half of the budget, so that the model may be wrong by as much again.
             room_bytes = min(room_bytes, max(room_bytes // 2, 3 * largest_bytes))
-        limit_bytes = np.array([self._limit_bytes(bucket, fit, room_bytes) for bucket in range(len(self.buckets))])
+        base_bytes = _ALIKE * min(observation.step_bytes for observation in observations)
+        buckets = range(len(self.buckets))
+        limit_bytes = np.array([self._limit_bytes(bucket, fit, room_bytes, base_bytes) for bucket in buckets])
         if limit_bytes[0] < _PAIR * cost_bytes[0] and self._should_try_a_pair(fit, cost_bytes[0]):
             limit_bytes[0] = _PAIR * cost_bytes[0]
-        reach_frames, reach_size = self._reach(observations) if is_growing else (np.inf * cost_bytes, np.inf)
+        unlimited = np.inf * cost_bytes, np.inf * cost_bytes, np.inf
+        reach_frames, reach_tokens, reach_size = self._reach(observations, fit) if is_growing else unlimited
         reach_frames = np.minimum(reach_frames, self._index_limit.most_frames or np.inf)
 
         is_trusted = self._sets_aside and sum(not observation.rough for observation in observations) >= 2 * _YOUNG_STEPS
@@ -122,8 +127,9 @@ class Planner:
         alone_bytes = self.budget.hard_room_bytes + self.budget.gpu.other_process_bytes - fit.constant_bytes
         return Proposal(
             sizes=limit_bytes / cost_bytes,
-            slack=np.array([bucket not in self._over for bucket in range(len(self.buckets))], dtype=np.float64),
+            slack=np.array([bucket not in self._over for bucket in buckets], dtype=np.float64),
             reach_frames=reach_frames,
+            reach_tokens=reach_tokens,
             slopes=np.array(fit.slopes) if leads else np.full(6, np.inf),
             reach_size=reach_size,
             unfit_bytes=-(_UNFIT_FACTOR + fit.margin) * (alone_bytes + self._offload_bytes)
@@ -144,6 +150,7 @@ class Planner:
             old,
             costs=tuple(round(slope * COST_SCALE) for slope in proposal.slopes),
             reach_frames=tuple(_whole(frames) for frames in proposal.reach_frames),
+            reach_tokens=tuple(map(_whole, proposal.reach_tokens)) if np.isfinite(proposal.reach_tokens).any() else (),
             reach_size=_whole(proposal.reach_size),
             unfit_bytes=_whole(-proposal.unfit_bytes),
             measured=(int(-proposal.measured_frames), int(-proposal.measured_tokens)),
@@ -154,7 +161,8 @@ class Planner:
         band = -proposal.margin / 2
         moves = (ratio < 1 - band * proposal.slack) | (ratio > 1.015 + band)
         is_capped = max(old.reach_frames) == UNLIMITED > max(new.reach_frames)
-        if not moves.any() and not is_capped and new.sets_aside == old.sets_aside:
+        is_same_kind = new.sets_aside == old.sets_aside and len(new.reach_tokens) == len(old.reach_tokens)
+        if not moves.any() and not is_capped and is_same_kind:
             return None
         held = self._sizes(replace(old, reach_frames=(UNLIMITED,) * len(self.buckets), reach_size=UNLIMITED))
         holds = ~moves & (held <= self._sizes(old))
@@ -189,7 +197,8 @@ class Planner:
             observation = Observation.from_row(row)
             self._failures[self.buckets.index(observation.signature.frames)] = (step, observation)
 
-    def _limit_bytes(self, bucket: int, fit: Fit, room_bytes: int) -> float:
+    def _limit_bytes(self, bucket: int, fit: Fit, room_bytes: int, base_bytes: float) -> float:
+        """``base_bytes`` is about the least that any step has needed."""
         own = list(self._recent[bucket])
         if bucket in self._failures and self._steps - self._failures[bucket][0] < _FAILURE_STEPS:
             own.append(self._failures[bucket][1])
@@ -203,9 +212,12 @@ class Planner:
         for observation in own:
             # A small batch's miss is mostly in the constant, and says little about a full one.
             measured_bytes = observation.step_bytes - fit.constant_bytes
-            if measured_bytes > max(room_bytes - fit.constant_bytes, 0) / 2:
+            batch_bytes = fit.batch_bytes(observation.signature)
+            # Nor does one that hid under something else's peak, such as the gradients'.
+            is_hidden = observation.step_bytes <= min(base_bytes, room_bytes) and batch_bytes < 0.8 * measured_bytes
+            if measured_bytes > max(room_bytes - fit.constant_bytes, 0) / 2 and not is_hidden:
                 scale = (0.995 * room_bytes - fit.constant_bytes) / measured_bytes
-                limit_bytes = min(limit_bytes, fit.batch_bytes(observation.signature) * scale)
+                limit_bytes = min(limit_bytes, batch_bytes * scale)
         return max(limit_bytes, 1.0)
 
     @property
@@ -226,24 +238,32 @@ class Planner:
         # If the pair fails, its second example has to fit on top of the gradients of the first.
         return single_bytes + self.model.fixed_bytes <= self._safe_bytes and self._can_split()
 
-    def _reach(self, observations: list[Observation]) -> tuple[Floats, float]:
-        """How large a batch can get without trusting the model.
+    def _reach(self, observations: list[Observation], fit: Fit) -> tuple[Floats, Floats, float]:
+        """How large a batch can get without trusting the model: in frames and tokens for each bucket, and in examples.
 
         A batch that is at most k times a measured one in every term needs at most k times its memory. So k is held to
         what the GPU could take, which is what protects a model whose first batches hide under its gradients. As with
         the budget, a long jump has only half of that.
         """
         measured = np.array([observation.to_row()[:4] for observation in observations], dtype=np.float64)
-        step_bytes, room_bytes = measured[:, 3], self.budget.room_bytes
+        step_bytes, usual = measured[:, 3], self._usual_terms
+        is_trusted = self._has_earned_trust(step_bytes, fit)
         worst_bytes = min(self._safe_bytes, max(self._safe_bytes / 2, 4 * step_bytes.max()))
-        # The model earns trust from large steps, unless they are only large by what every step needs.
-        if np.sum(step_bytes > min(max(room_bytes / 3, 2 * step_bytes.min()), 0.85 * room_bytes)) >= 3:
-            worst_bytes = 3 * room_bytes
-        vouched = terms(*measured[:, :3].T) * np.clip(worst_bytes / step_bytes, 1.0, _MOST_GROWTH)[:, None]
-        ratios = np.where(self._usual_terms[:, None] > 0, vouched / np.maximum(self._usual_terms[:, None], 1), np.inf)
-        sizes = ratios.min(axis=2).max(axis=1)
-        # Rounded up, or a batch of one or two could never grow.
-        return np.ceil(sizes) * self._usual_terms[:, 1], float(np.ceil(vouched[:, 0].max()))
+        factors = np.clip((3 * self.budget.room_bytes if is_trusted else worst_bytes) / step_bytes, 1.0, _MOST_GROWTH)
+        vouched = terms(*measured[:, :3].T) * factors[:, None]
+        ratios = np.where(usual[:, None] > 0, vouched / np.maximum(usual[:, None], 1), np.inf).min(axis=2)
+        sizes = np.ceil(ratios.max(axis=1))  # Rounded up, or a batch of one or two could never grow.
+        _, _, tokens, _, products, _ = vouched[ratios.argmax(axis=1)].T
+        reach_tokens = np.maximum(np.minimum(tokens, products / usual[:, 1]), sizes * usual[:, 2])
+        return sizes * usual[:, 1], np.where(is_trusted, np.inf, reach_tokens), float(np.ceil(vouched[:, 0].max()))
+
+    def _has_earned_trust(self, step_bytes: Floats, fit: Fit) -> bool:
+        """It takes three large steps, and not ones that are only large by what every step needs."""
+        room_bytes, least_bytes = self.budget.room_bytes, step_bytes.min()
+        large_bytes = max(0.85 * room_bytes, _ALIKE * least_bytes)
+        if fit.margin <= _CLOSE_MARGIN:
+            large_bytes = min(large_bytes, max(room_bytes / 3, 2 * least_bytes))
+        return bool(np.sum(step_bytes > large_bytes) >= 3)
 
     def _sizes(self, plan: Plan) -> Floats:
         """Each bucket's batch size by memory alone, not rounded."""

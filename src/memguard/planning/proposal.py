@@ -45,6 +45,7 @@ class Proposal:
     #: For each bucket: 0 where a batch was measured over the budget, so that any shrinking is due, else 1.
     slack: Floats
     reach_frames: Floats
+    reach_tokens: Floats
     #: The fit's slopes from the first rank, and infinity from the others.
     slopes: Floats
     reach_size: float
@@ -57,12 +58,12 @@ class Proposal:
 
     @staticmethod
     def length(buckets: int) -> int:
-        return 3 * buckets + 12
+        return 4 * buckets + 12
 
     def to_array(self) -> Floats:
         return np.concatenate([np.atleast_1d(np.asarray(value, dtype=np.float64)) for value in vars(self).values()])
 
     @classmethod
     def from_array(cls, array: Floats, buckets: int) -> "Proposal":
-        sizes, slack, reach_frames, slopes, rest = np.split(array, np.cumsum([buckets, buckets, buckets, 6]))
-        return cls(sizes, slack, reach_frames, slopes, *rest.tolist())
+        sizes, slack, reach_frames, reach_tokens, slopes, rest = np.split(array, np.cumsum([*[buckets] * 4, 6]))
+        return cls(sizes, slack, reach_frames, reach_tokens, slopes, *rest.tolist())
