@@ -102,7 +102,7 @@ def test_the_example_on_two_ranks(tmp_path, small):
 )
 @pytest.mark.one_in(2)
 def test_an_adopted_sampler_trains_each_example_once(tmp_path, small, loader):
-    guard = MemGuard(memory_limit=LIMIT, adopt_sampler="shrink")
+    guard = MemGuard(memory_limit="11MiB", adopt_sampler="shrink")
     fitter = trainer(tmp_path, guard, limit_train_batches=1000, limit_val_batches=0)
     fitter.fit(build([*small, *loader, "model.train_ds.force_finite=true"], fitter))
     assert (guard.stats.examples, guard.stats.skipped_examples) == (COUNT, 0)

@@ -127,7 +127,9 @@ class StepExecutor:
         with self._notices.best_effort("measuring"):
             signature = job.signature
             if signature is not None and (signature.batch_size > 1 or self._offload.is_on):
-                return self.sizer.expects_failure(signature)
+                # After a failure in DDP's backward, a second attempt has less room than a first would have had.
+                may_try = self._notices.world_size == 1 and self._can_retry(job)
+                return self.sizer.expects_failure(signature, may_try=may_try)
         return False
 
     def _obstacle(self, job: Job | None) -> str | None:

@@ -15,6 +15,7 @@ from memguard.memory.model import Fit
 _FAILURE_STEPS = 1000  # How long a signature that failed is split without being tried.
 # The same, for its first few failures, if a batch as large has fitted before. They may be accidents.
 _DOUBTED_STEPS = (0, 16, 64, 256)
+_UNSURE_STEPS = 7  # As many as the memory model has terms.
 #: Relative sizes, until something has been measured.
 GUESS = Fit(slopes=(0.0, 1.0, 0.0, 0.0, 0.02, 0.0))
 
@@ -38,15 +39,16 @@ class MicrobatchSizer:
         self._falls = 0
         self._index_limit = IndexLimit()
 
-    def expects_failure(self, signature: Signature) -> bool:
-        """Whether trying this batch whole would only waste a step."""
+    def expects_failure(self, signature: Signature, *, may_try: bool = False) -> bool:
+        """Whether trying this batch whole would only waste a step. With ``may_try``, a young fit is doubted."""
         tracker = self._tracker
         room_bytes = tracker.budget.hard_room_bytes
         if self.has_failed(signature):
             return True
         is_guess = signature.batch_size == 2 and tracker.model.knows_only_singles
-        is_too_large = not is_guess and (tracker.predict(signature) or 0) - tracker.resting_bytes > room_bytes
-        return is_too_large and not tracker.model.has_held(signature, room_bytes)
+        doubt = tracker.model.margin if may_try and tracker.steps <= _UNSURE_STEPS else 0
+        is_too_large = (tracker.predict(signature) or 0) - tracker.resting_bytes > (1 + doubt) * room_bytes
+        return is_too_large and not is_guess and not tracker.model.has_held(signature, room_bytes)
 
     def indexable_share(self, signature: Signature) -> float:
         """How much of such a batch is known to stay within the kernels' index limits."""
