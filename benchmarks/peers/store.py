@@ -38,13 +38,18 @@ def source_checksum() -> str:
 
 class Store:
     def __init__(self, folder: Path) -> None:
+        if folder.exists() and not folder.is_dir():
+            raise ValueError(f"{folder} is a file. Give a folder for the results.")
         self._folder = folder
         #: What the guard and the failed runs printed.
         self.log = folder / "output.log"
 
     def read(self, name: str) -> list[Row]:
         path = self._folder / f"{name}.jsonl"
-        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        try:
+            return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged, or was cut off. Delete the line at fault: {error}") from None
 
     def add(self, name: str, row: Row) -> None:
         with (self._folder / f"{name}.jsonl").open("a") as file:

@@ -124,6 +124,14 @@ def test_the_ratio_is_to_the_best_peer_that_finished(tmp_path):
         list(tables(store))
 
 
+def test_results_that_cannot_be_read_are_named(tmp_path):
+    (tmp_path / "epochs.jsonl").write_text('{"arms": {"memg')
+    with pytest.raises(ValueError, match=r"epochs\.jsonl is damaged"):
+        Store(tmp_path).read("epochs")
+    with pytest.raises(ValueError, match=r"epochs\.jsonl is a file"):
+        Store(tmp_path / "epochs.jsonl")
+
+
 def test_the_manuals_tables_are_what_the_raw_results_give():
     root = Path(__file__).parents[2]
     page = (root / "docs/benchmarks.md").read_text(encoding="utf-8")

@@ -565,6 +565,7 @@ def test_data_parallel_and_other_trainers_are_refused(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.costly
 def test_whisper_is_fine_tuned_through_an_oom(tmp_path):
     from examples.huggingface.whisper import make_trainer
 
