@@ -1,5 +1,6 @@
 """NeMo's ASR models under DDP. By default their encoders and their WERs send collectives inside the step."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -69,6 +70,7 @@ def compare(rank, folder, corpus, build, syncs_length):
     steps = events(folder / "roomy", "step", rank)
     resting_bytes, peak_bytes = steps[-1]["resting_bytes"], min(step["batch_peak_bytes"] for step in steps)
     limit = ROOMY if rank else resting_bytes + int(0.85 * (peak_bytes - resting_bytes))
+    gc.disable()  # A micro-batch that was given up must not depend on it to be freed.
     stats, *found = train(folder, corpus, build, limit, syncs_length=syncs_length)
     return stats, found, expected
 

@@ -16,7 +16,7 @@ from memguard.execution.arming import OffloadPolicy
 from memguard.execution.attempts import Attempts, Context, EditsGradientsError, UncheckedLossError
 from memguard.execution.check import GradientCheck
 from memguard.execution.collectives import UNSEEN
-from memguard.execution.failures import Failure, drop_traceback, examine, release
+from memguard.execution.failures import Failure, collect_leftovers, drop_traceback, examine, release
 from memguard.execution.fallbacks import HOLDS_COLLECTIVE, Fallbacks
 from memguard.execution.handler import OOMHandler
 from memguard.execution.job import Job
@@ -225,8 +225,7 @@ class StepExecutor:
     def _learn_from(self, failure: Failure, job: Job, failed: Microbatch | None, handler: OOMHandler) -> None:
         signature, was_offloaded = (failed.signature, failed.is_offloaded) if failed else (job.signature, False)
         is_single = signature is not None and signature.batch_size == 1 and not (failed and failed.is_retry)
-        kept = (self._module, self._attempts.graph_mark) if self._trains else None
-        release(failure, self._tracker, kept, thoroughly=is_single and not was_offloaded)
+        release(failure, self._tracker, self._kept, thoroughly=is_single and not was_offloaded)
         if failed is not None and was_offloaded:
             job.failed_offloaded.add(failed.rows)
         if signature is not None:
@@ -237,6 +236,11 @@ class StepExecutor:
         if failure.phase == "backward" and (job.sent or (failed and failed.sent)) and self._collectives.has_comm_hook:
             job.obstacle = "the step holds collectives, and those of its backward cannot be told from DDP's hook's."
         handler.on_failure(failure, job.batch)
+
+    @property
+    def _kept(self) -> tuple[nn.Module, int] | None:
+        """Where the latest attempt may have stored some of its graph."""
+        return (self._module, self._attempts.graph_mark) if self._trains else None
 
     def _keep_edited_parameters(self, job: Job) -> None:
         """Those that the batch's snapshot lacks are taken as they are now, so that no further attempt adds an edit."""
@@ -281,13 +285,15 @@ class StepExecutor:
                 context = self._context(job, microbatch)
                 outcome = self._attempts.microbatch(job, weights[index], context, parameters, may_send=may_send)
             except Exception as error:
-                if isinstance(error, UncheckedLossError):
-                    drop_traceback(error)
-                    snapshot.restore()
-                    self._check_again(job, handler)
-                else:
+                outcome, is_unchecked = None, isinstance(error, UncheckedLossError)
+                if not is_unchecked:
                     self._give_up_splitting(job, error, handler)
-                    snapshot.restore()
+                drop_traceback(error)
+            if outcome is None:
+                collect_leftovers(self._tracker, self._kept)
+                snapshot.restore()
+                if is_unchecked:
+                    self._check_again(job, handler)
                 return False
             if not job.is_on_plan:
                 self._collectives.check_all_were_seen()

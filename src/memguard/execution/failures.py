@@ -72,6 +72,14 @@ def drop_traceback(exception: BaseException) -> None:
         links += [cause for cause in causes if isinstance(cause, BaseException) and cause not in links]
 
 
+def collect_leftovers(tracker: PeakTracker, kept: tuple[nn.Module, int] | None, *, thoroughly: bool = False) -> None:
+    """What an unfinished attempt has left in cycles, or in the module. Call once its error has been handled."""
+    if thoroughly or tracker.holds_failed_attempt():
+        if kept is not None:
+            detach_kept(*kept)
+        gc.collect()  # It takes as long as a step, so only when something is left.
+
+
 def release(
     failure: Failure, tracker: PeakTracker, kept: tuple[nn.Module, int] | None = None, *, thoroughly: bool = False
 ) -> None:
@@ -83,10 +91,7 @@ def release(
     if failure.phase == "backward":
         with tracker.meter.unwatched(), torch.enable_grad():
             torch.zeros((), requires_grad=True).backward()
-    if thoroughly or tracker.holds_failed_attempt():
-        if kept is not None:
-            detach_kept(*kept)
-        gc.collect()  # It takes as long as a step, so only when something is left.
+    collect_leftovers(tracker, kept, thoroughly=thoroughly)
     if thoroughly or not tracker.allocator_has_failed():
         tracker.meter.release_cache()  # The request was a library's own, which the cache cannot serve.
     else:
