@@ -1,6 +1,5 @@
 """What is done with a batch or a micro-batch that does not fit: the first of an ordered list that applies."""
 
-import gc
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -86,8 +85,7 @@ class Fallbacks:
         is_hopeless = signature is not None and signature.batch_size > 1 and self._sizer.has_failed_offloaded(signature)
         if is_too_large or (is_hopeless and job.no_split is None and not job.sent):
             return False
-        if failure is not None:  # It may be the last try, and an error that a step caught keeps its frames in a cycle.
-            gc.collect()
+        self._tracker.collect_garbage(is_due=failure is not None)  # This may be the batch's last try.
         job.microbatches[index] = replace(microbatch, is_offloaded=True)
         return True
 

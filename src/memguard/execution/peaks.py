@@ -1,5 +1,7 @@
 """Measuring each step of one stage, and teaching the memory model."""
 
+import gc
+
 from torch import nn
 
 from memguard.batches.signature import Signature
@@ -36,6 +38,8 @@ class PeakTracker:
         self._forward_peak_bytes = 0
         self._trained = trained
         self._batch_bytes = self._gradient_bytes = self._opening_gradient_bytes = self._counted_at_bytes = 0
+        #: Resting memory, as it was after garbage was last collected.
+        self._clean_bytes = 0
         self._attempt_start = self._opening
         self._is_untried = self._is_mend_due = self._is_cache_unfit = False
         self._may_mend_at, self._mend_wait = 0, _FIRST_MEND_WAIT
@@ -161,6 +165,13 @@ class PeakTracker:
         start_bytes = max(self._attempt_start.allocated_bytes, self._opening.allocated_bytes)
         spare_bytes = 2 * self._batch_bytes + self.model.fixed_bytes + self.budget.gpu.capacity_bytes // 50
         return self.meter.read().allocated_bytes > start_bytes + spare_bytes
+
+    def collect_garbage(self, *, is_due: bool) -> None:
+        """An error that a step has caught keeps its frames in a cycle. This is slow, so it waits for a sign of that."""
+        if is_due or self.resting_bytes > 1.01 * self._clean_bytes:
+            before_bytes = self.meter.read().allocated_bytes
+            gc.collect()
+            self._clean_bytes = self.resting_bytes - (before_bytes - self.meter.read().allocated_bytes)
 
     def fit_cache_to_next_attempt(self) -> None:
         self._is_cache_unfit = True
