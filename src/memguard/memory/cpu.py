@@ -103,9 +103,11 @@ class CpuMeter:
         return resize()
 
     def _set_size(self, storage: UntypedStorage, size_bytes: int, *, enforce: bool) -> None:
-        key, size_bytes = id(storage), _round(size_bytes)
-        self._charge(size_bytes - self._sizes.get(key, 0), enforce=enforce)
-        if key not in self._sizes:
+        size_bytes, known_bytes = _round(size_bytes), self._sizes.get(key := id(storage))
+        if size_bytes == known_bytes:
+            return
+        self._charge(size_bytes - (known_bytes or 0), enforce=enforce)
+        if known_bytes is None:
             self._finalizers[key] = weakref.ref(storage, partial(self._free, key))
         self._sizes[key] = size_bytes
 
@@ -153,8 +155,9 @@ class _CountOutputs(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if result is None and func.__name__.startswith("_foreach_"):  # Under a mode it would not count its edits.
             torch.autograd.graph.increment_version(args[0])
-        # On a GPU a collective fails before it has sent anything, and this one is already sent.
-        is_new, enforce = _allocates(func), not is_collective(func)
+        is_view, is_new, enforce = _traits(func)
+        if is_view:
+            return result
         for output in result if isinstance(result, tuple | list) else (result,):
             for tensor in output if isinstance(output, list) else (output,):
                 if isinstance(tensor, Tensor):
@@ -163,12 +166,15 @@ class _CountOutputs(TorchDispatchMode):
 
 
 @cache
-def _allocates(operator: Any) -> bool:
-    """False for views and in-place operators, whose result is memory that existed before."""
+def _traits(operator: Any) -> tuple[bool, bool, bool]:
+    """Whether its results are only views, whether they are new memory, and whether it may fail for want of that."""
     if operator is torch.ops.aten.lift_fresh.default:  # torch.tensor(...) shows up only as this.
-        return True
-    # An operator's schema is the only record of what its results alias.
-    return all(result.alias_info is None for result in operator._schema.returns)
+        return False, True, True
+    # An operator's schema is the only record of what its results alias. One that writes in place may resize.
+    aliases = [result.alias_info for result in operator._schema.returns]
+    is_view = all(alias is not None and not alias.is_write for alias in aliases)
+    # On a GPU a collective fails before it has sent anything, and this one is already sent.
+    return is_view, all(alias is None for alias in aliases), not is_collective(operator)
 
 
 def _round(size_bytes: int) -> int:
