@@ -47,18 +47,19 @@ def test_the_wheel_has_every_file_of_the_package(wheel):
     assert {"memguard/py.typed", "memguard/tools/report/page.html", "memguard/tools/report/page.css"} <= shipped
 
 
-def test_from_the_wheel_the_demo_runs_and_is_reported(wheel, tmp_path):
+def test_from_the_wheel_help_loads_nothing_slow_and_the_demo_runs_and_is_reported(wheel, tmp_path):
     commands = install(wheel, tmp_path)
+    output = run(commands / "python", "-X", "importtime", "-m", "memguard", "--help", folder=tmp_path)
+    imported = {line.rpartition("|")[2].strip() for line in output.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "pytorch_lightning", "lhotse", "scipy", "matplotlib"}
     assert "ran out of memory" in run(commands / "memguard", "demo", folder=tmp_path)
     run(commands / "memguard", "report", "memguard-demo", folder=tmp_path)
     assert "<style>" in next(tmp_path.glob("memguard-demo/*.html")).read_text()
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
-def test_from_a_git_url_the_demo_runs_and_help_loads_nothing_slow(tmp_path):
+@pytest.mark.costly
+def test_from_a_git_url_the_demo_runs(tmp_path):
     commands = install(f"git+{ROOT.as_uri()}", tmp_path)
-    output = run(commands / "python", "-X", "importtime", "-m", "memguard", "--help", folder=tmp_path)
-    imported = {line.rpartition("|")[2].strip() for line in output.splitlines()}
-    assert "typer" in imported
-    assert not imported & {"torch", "pytorch_lightning", "lhotse", "scipy", "matplotlib"}
     assert "ran out of memory" in run(commands / "memguard", "demo", folder=tmp_path)

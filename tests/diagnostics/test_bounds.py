@@ -12,6 +12,7 @@ from memguard.formats.runlog import is_logged
 from tests.toy import Toy, fit, loader
 
 
+@pytest.mark.slow
 def test_a_third_of_a_million_signatures():
     ledger, model, rng, sizes = Ledger(), MemoryModel(), random.Random(0), []
     for count in range(330_000):

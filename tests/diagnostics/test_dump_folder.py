@@ -74,6 +74,7 @@ def trains_on_a_full_disk(rank, folder):
     return model.times_trained[:64].tolist()
 
 
+@pytest.mark.slow
 def test_a_full_disk(tmp_path):
     (outcome,) = run_ranks(trains_on_a_full_disk, tmp_path, world_size=1)
     assert outcome.value == [1] * 64

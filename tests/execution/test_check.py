@@ -49,6 +49,7 @@ class Recorded(Deep):
 
 
 @pytest.mark.parametrize("guard", [{"offload": False}, {"max_offload_bytes": "4KiB"}, {"on_oom": "split"}])
+@pytest.mark.one_in(2)
 def test_an_inexact_split_says_how_far_off_it_is_and_where(tmp_path, capsys, guard):
     reference, model, stats = compare(tmp_path, lambda: Recorded("ctc_and_attention"), guard=guard)
     said = re.search(r"gradient is approximate: .* is ([\d.]+)% off in network\.\w+", capsys.readouterr().out)
@@ -95,6 +96,7 @@ def test_an_explicit_mean_runs_no_trial_and_is_trusted_but_for_batch_norm(tmp_pa
 
 @pytest.mark.parametrize(("loss", "kind"), [("ctc", "mean"), ("ctc_sum", "sum"), ("attention", "token_mean")])
 @pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed"])
+@pytest.mark.one_in(2)
 def test_the_reduction_is_found_in_bf16(tmp_path, capsys, loss, kind, precision):
     _, _, stats = compare(tmp_path, lambda: Deep(loss, layers=6), share=0.7, precision=precision)
     output = capsys.readouterr().out

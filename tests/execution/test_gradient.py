@@ -435,6 +435,7 @@ def test_layers_that_are_frozen_or_unfrozen_inside_an_accumulation(tmp_path, unf
     assert guarded.block.weight.requires_grad == unfreezes
 
 
+@pytest.mark.costly
 def test_hundreds_of_ooms_leave_memory_where_it_began(tmp_path):
     class Flaky(Toy):
         """Every batch but the first two fails once, in turn at each place."""

@@ -78,6 +78,7 @@ def test_like_examples_go_together_and_a_batch_that_is_fastest_whole_runs_whole(
 
 
 @pytest.mark.parametrize("is_torchs_mode", [False, True])
+@pytest.mark.one_in(2)
 def test_repeatable_cuts_do_not_depend_on_timing(tmp_path, monkeypatch, is_torchs_mode):
     models, generator = [small(cls=Watched, dropout=0.1) for _ in range(2)], torch.Generator().manual_seed(0)
     noise = iter(torch.rand(10**4, generator=generator).pow(8).tolist())

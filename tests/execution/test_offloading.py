@@ -51,6 +51,7 @@ class Checkpointed(Deep):
     ],
     ids=["checkpointing", "reentrant", "mixed_precision", "accumulation"],
 )
+@pytest.mark.one_in(2)
 def test_beside_other_features(tmp_path, make_model, options):
     reference, model, stats = compare(tmp_path, make_model, share=0.7, **options)
     assert (stats.splits, stats.offloads) == (0, 1)

@@ -503,6 +503,7 @@ def _two_ranks(rank, folder):
     return weights(trainer).tolist(), runs[0].seen
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     (first, batches), (second, others) = (outcome.value for outcome in run_ranks(_two_ranks, tmp_path))
     assert first == second

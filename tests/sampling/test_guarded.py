@@ -267,6 +267,7 @@ def test_a_data_module_that_reloads_keeps_what_was_learned(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*dataloader_iter")
+@pytest.mark.slow
 def test_a_step_that_fetches_its_own_batches_is_planned_for(tmp_path):
     class Fetching(Toy):
         def training_step(self, dataloader_iter):

@@ -57,8 +57,12 @@ def test_memory_that_any_batch_needs_does_not_hold_batches_at_one(tmp_path, step
 @pytest.mark.parametrize(("example_mib", "ooms"), [pytest.param(14, 0, marks=pytest.mark.slow), (22, 2)])
 def test_a_pair_that_is_too_large_is_given_up_for_good(tmp_path, example_mib, ooms, workers):
     model = Burdened(example_mib=example_mib)
-    _, steps = run(tmp_path, model, workers=workers, steps=300)
-    assert [step["ooms"] for step in steps if step["ooms"]] == [ooms] * (ooms > 0)  # Whole, and then offloaded.
+    _, steps = run(tmp_path, model, workers=workers, steps=150)
+    failed = [step for step in steps if step["ooms"]]
+    assert [step["ooms"] for step in failed[:1]] == [ooms] * (ooms > 0)  # Whole, and then offloaded.
+    for step in failed[1:]:  # A smaller pair that was already prefetched is only tried offloaded.
+        assert (workers, step["ooms"]) == (2, 1)
+        assert not Signature(**step["signature"]).covers(Signature(**failed[0]["signature"]))
     assert max(step["shape"]["batch_size"] for step in steps[:40]) == 2
     assert {step["shape"]["batch_size"] for step in steps[40:]} == {1}
     assert model.times_trained.sum() == sum(map(len, model.batches))
@@ -128,6 +132,7 @@ def train_on_a_rank(rank, folder, burden):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("grows", [True, False])
+@pytest.mark.one_in(2)
 def test_ranks_try_a_pair_together(tmp_path, grows):
     for outcome in run_ranks(train_on_a_rank, tmp_path, {"step_mib" if grows else "example_mib": 22}):
         sizes, stats = outcome.value

@@ -462,6 +462,7 @@ class Logbook(Toy):
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("place", [None, "forward", "middle"])
+@pytest.mark.one_in(2)
 def test_every_attempt_reads_the_metrics_of_an_unguarded_step_and_counts_once(tmp_path, place, accumulate):
     plain, guarded = Logbook(), Logbook(spike=place and too_many(4, place))
     unguarded(tmp_path, plain, loader(SIZES), accumulate_grad_batches=accumulate)
@@ -498,6 +499,7 @@ def test_a_strategys_step_that_is_called_with_keywords(tmp_path):
 
 
 @pytest.mark.parametrize("event", ["start", "footprint", "sampler", "plan", "notice", "step", "end"])
+@pytest.mark.one_in(2)
 def test_an_event_that_cannot_be_logged(tmp_path, capsys, monkeypatch, event):
     write = RunLog.write
     monkeypatch.setattr(RunLog, "write", lambda log, kind, /, **f: (broken if kind == event else write)(log, kind, **f))
