@@ -1,5 +1,6 @@
 """A small model whose memory grows like a transducer's, and whose loss does not depend on padding."""
 
+import gc
 import json
 import logging
 import os
@@ -187,3 +188,11 @@ def events(folder, kind, rank=0):
 
 def dumps(folder):
     return sorted((folder / "memguard").glob("oom-*.pt"))
+
+
+def empty_gpu_cache():
+    """cuBLAS's workspaces may lie in a large segment and keep it, so they are made anew, for forward and backward."""
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    nn.Linear(16, 16, device="cuda")(torch.ones(16, 16, device="cuda", requires_grad=True)).sum().backward()

@@ -1,6 +1,5 @@
 """A plain loop with fp16 and a GradScaler, under a cap that its batches really pass. It runs on the CPU meter too."""
 
-import gc
 import statistics
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import torch
 from memguard import MemoryBatchSampler, load_dump
 from memguard.memory.cuda import CudaMeter
 from tests.loops.parts import Net, Unguarded, guarded, times_trained, weights_of
-from tests.toy import MOST_EXAMPLES, dumps, events, lengths, loader
+from tests.toy import MOST_EXAMPLES, dumps, empty_gpu_cache, events, lengths, loader
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,7 @@ class Machine:
     def limit_bytes(self):
         if self.device == "cpu":
             return self.room_bytes
-        gc.collect()
-        torch.cuda.empty_cache()
+        empty_gpu_cache()
         with closing(CudaMeter(torch.device("cuda", 0))) as meter:
             reserved_bytes = meter.read().reserved_bytes
             return reserved_bytes + meter.gpu(reserved_bytes).outside_bytes + self.room_bytes

@@ -1,4 +1,3 @@
-import gc
 import weakref
 from contextlib import closing, contextmanager, nullcontext
 from datetime import timedelta
@@ -14,6 +13,7 @@ from memguard.memory.cpu import CpuMeter
 from memguard.memory.cuda import CudaMeter
 from memguard.memory.offload import Offloader
 from memguard.units import GIB, KIB, MIB
+from tests.toy import empty_gpu_cache
 
 NO_LIMIT = 2**50
 
@@ -29,8 +29,7 @@ class Rig:
     @contextmanager
     def metered(self, units=24, max_host_bytes=4 * GIB):
         if self.device.type == "cuda":
-            gc.collect()
-            torch.cuda.empty_cache()
+            empty_gpu_cache()
             cap_bytes = torch.cuda.memory_reserved() + units * self.unit
             torch.cuda.set_per_process_memory_fraction(cap_bytes / torch.cuda.mem_get_info()[1])
         self.meter = CudaMeter(self.device) if self.device.type == "cuda" else CpuMeter(units * self.unit)
