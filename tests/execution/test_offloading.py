@@ -139,6 +139,7 @@ def test_raise_never_offloads(tmp_path):
             compare(tmp_path, make_model, guard={"on_oom": "raise", "offload": "always"})
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="a saved tensor does not show its hook")
 def test_a_step_that_is_not_at_risk_is_not_armed(tmp_path):
     class Looks(Adversarial):
         def training_step(self, batch, batch_idx):

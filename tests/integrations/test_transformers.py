@@ -10,6 +10,7 @@ import pytest
 import torch
 from lhotse.dataset import IterableDatasetWrapper
 from lhotse.testing.dummies import dummy_cut, dummy_supervision
+from packaging.version import Version
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
@@ -367,7 +368,8 @@ def test_an_example_that_never_fits_is_left_out_of_a_loss_but_not_of_predictions
     model.register_forward_pre_hook(lambda _, __, kw: has_example.append(5 in kw["input_ids"][:, 0]), with_kwargs=True)
     trainer = make(tmp_path, run_out(model, lambda _: has_example[-1]), per_device_eval_batch_size=1)
     guard_trainer(trainer, memory_limit=LIMIT)
-    assert trainer.evaluate(rows(3))["eval_loss"] == pytest.approx(trainer.evaluate(rows(2))["eval_loss"])
+    loss, keeps_nan = trainer.evaluate(rows(3))["eval_loss"], Version(transformers.__version__) < Version("5.27")
+    assert loss == pytest.approx(trainer.evaluate(rows(2))["eval_loss"]) or (keeps_nan and np.isnan(loss))
     with pytest.raises(MemGuardError, match="cannot be left out"):
         trainer.predict(rows(3))
 

@@ -13,9 +13,11 @@ from memguard.memory.cpu import CpuMeter
 from memguard.memory.cuda import CudaMeter
 from memguard.memory.offload import Offloader
 from memguard.units import GIB, KIB, MIB
+from tests.ranks import FSDP2_ON_A_CPU, run_ranks
 from tests.toy import empty_gpu_cache
 
 NO_LIMIT = 2**50
+COMPILES = pytest.mark.skipif(torch.__version__ < "2.7", reason="a dispatch mode turns torch.compile off")
 
 
 class Rig:
@@ -404,6 +406,7 @@ def test_host_buffers_are_reused_and_a_live_graph_keeps_its_own(rig):
     assert (len(sizes), offloader.host_bytes) == (1, 0)
 
 
+@COMPILES
 def test_compiled_layers_are_compiled_once_and_offloaded_between(rig):
     from torch._dynamo.testing import CompileCounterWithBackend
     from torch._dynamo.utils import counters
@@ -432,6 +435,7 @@ def test_compiled_layers_are_compiled_once_and_offloaded_between(rig):
     assert counters["frames"]["total"] <= frames[1] + 2
 
 
+@COMPILES
 def test_it_says_that_it_cannot_reach_into_a_model_compiled_whole(rig):
     model = torch.compile(rig.model(), backend="aot_eager")
     with rig.metered(), pytest.raises(torch.OutOfMemoryError), rig.armed(model, units=8, retry=True):
@@ -504,10 +508,8 @@ def train_distributed(rank, folder, strategy):
     return results
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp2", marks=FSDP2_ON_A_CPU)])
 def test_one_rank_offloads_and_both_get_the_weights_of_an_uncapped_run(tmp_path, strategy):
-    from tests.ranks import run_ranks
-
     roomy, capped = (outcome.value for outcome in run_ranks(train_distributed, tmp_path, strategy))
     for plain, limited, retried in (roomy, capped):
         assert plain[0] == limited[0] == retried[0]

@@ -64,7 +64,8 @@ class Pipeline:
         copier = _Copier(_is_layer)
         root = copier.copy(self.root)
         paths = [Path(path) for layer in copier.layers if isinstance(path := attributes(layer).get("path"), str | Path)]
-        with suppress(TypeError, NotImplementedError, OSError):  # As of a filter, an endless repeat, or a URL.
+        # As of a filter, an endless repeat, or a URL.
+        with suppress(TypeError, NotImplementedError, AttributeError, OSError):
             is_small = sum(path.stat().st_size for path in paths) < _MAX_COUNTED_BYTES
             if paths and all(map(Path.is_file, paths)) and (is_small or getattr(root, "is_indexed", False)):
                 return len(root)
