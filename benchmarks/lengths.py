@@ -50,7 +50,7 @@ def draw_lengths(name: str, count: int = 85_000, seed: int = 0) -> Lengths:
 def _read(path: Path) -> Lengths:
     if not path.is_file():
         raise ValueError(f"{path} is not a file. Give a CSV file of lengths, or one of: {', '.join(BUILT_IN)}.")
-    with path.open(newline="") as file:
+    with path.open(newline="", encoding="utf-8-sig") as file:
         try:
             rows = [(int(row["frames"]), int(row["tokens"])) for row in csv.DictReader(file)]
         except (KeyError, TypeError, ValueError):

@@ -18,7 +18,7 @@ from memguard.memory.limits import parse_limit
 from memguard.memory.meter import Meter
 from memguard.sampling.cuts import FRAMES_PER_SECOND
 
-#: The published ones. A case is named model-corpus, and may end in -compiled.
+#: The default ones. A case is named model-corpus, and may end in -compiled.
 CASES = ("wav2vec2-librispeech", "rnnt-librispeech-compiled", "speechlm-librispeech", "aed-ami")
 #: The peers'. With more, each bucket's part-filled last batch costs a short epoch more than is saved in padding.
 BUCKETS = {"librispeech": 16, "ami": 30}

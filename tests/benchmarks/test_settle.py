@@ -96,7 +96,7 @@ def test_every_model_gives_all_its_weights_a_gradient(name, device):
 
 
 def test_lengths_come_back_as_a_batch_that_owns_its_memory(tmp_path):
-    (tmp_path / "characters.csv").write_text("frames,tokens\n29,10\n113,0\n")
+    (tmp_path / "characters.csv").write_text("frames,tokens\n29,10\n113,0\n", encoding="utf-8-sig")
     batch = NoiseDataset(50)[make_cuts(load_lengths(tmp_path / "characters.csv", divide_tokens=3))]
     assert (batch["feature_lens"].tolist(), batch["token_lens"].tolist()) == ([29, 113], [4, 1])
     assert (batch["tokens"] > 0).sum(1).tolist() == [4, 1]
