@@ -105,7 +105,7 @@ def test_all_ranks_use_the_default_group_if_gloo_fails_on_one(tmp_path, failing_
 
 
 def left_alone(rank, folder):
-    start_as_if_nccl()
+    start_as_if_nccl(timeout_seconds=30)  # gloo may notice a peer's exit only by its timeout.
     group = RankGroup(CPU)
     dist.barrier()
     if rank == 0:
