@@ -105,7 +105,7 @@ def test_all_ranks_use_the_default_group_if_gloo_fails_on_one(tmp_path, failing_
 
 
 def left_alone(rank, folder):
-    start_as_if_nccl(timeout_seconds=30)  # gloo may notice a peer's exit only by its timeout.
+    start_as_if_nccl()
     group = RankGroup(CPU)
     dist.barrier()
     if rank == 0:
@@ -116,6 +116,20 @@ def left_alone(rank, folder):
 
 def test_a_rank_that_has_stopped_is_reported(tmp_path):
     run_ranks(left_alone, tmp_path)
+
+
+def closing_at_once(rank, folder):
+    start_as_if_nccl()
+    for _ in range(100):
+        group = RankGroup(CPU)
+        group.minimum(np.zeros(3))
+        group.close()
+    dist.barrier()
+    return len(groups())
+
+
+def test_a_group_that_is_closed_right_after_a_message_does_not_hang(tmp_path):
+    assert [outcome.value for outcome in run_ranks(closing_at_once, tmp_path)] == [1, 1]
 
 
 def with_two_backends(rank, folder):
