@@ -1,6 +1,6 @@
 """The parts of one guarded run, and the calls with which an adapter takes a step through them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
@@ -139,9 +139,11 @@ class Run:
                 )
         return result
 
-    def start_accumulation(self, base_gradients: dict[torch.Tensor, torch.Tensor] | None) -> None:
+    def start_accumulation(
+        self, base_gradients: dict[torch.Tensor, torch.Tensor] | None, parameters: Sequence[torch.Tensor] = ()
+    ) -> None:
         if self.training.executor is not None:
-            self.training.executor.accumulation.start(base_gradients)
+            self.training.executor.accumulation.start(base_gradients, parameters)
 
     def begin_update_phase(self, optimizer: Any) -> None:
         """The gradients are complete, and ``optimizer`` is about to use them."""

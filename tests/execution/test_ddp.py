@@ -259,6 +259,13 @@ def test_layers_that_are_frozen_after_ddp_was_made_and_unfrozen_later(tmp_path, 
     assert second.ooms >= 2
 
 
+def test_a_recovery_stops_all_ranks_if_layers_were_unfrozen_inside_its_accumulation(tmp_path):
+    options = {"ddp": {"find_unused_parameters": True}, "accumulate": 4, "model_class": UnfrozenLater}
+    outcomes = run_ranks(guarded, tmp_path, Case({(1, 2): "late"}, **options), may_fail=True)
+    assert "Under DDP, do that only between updates" in outcomes[1].error
+    assert outcomes[0].error
+
+
 class Listed(Synced):
     def __init__(self, **options):
         super().__init__(**options)

@@ -1,6 +1,6 @@
 """Bringing back the gradients of an accumulation's earlier batches, once a recovery has had to clear them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -20,14 +20,17 @@ class Accumulation:
         self._sync, self._can_rerun = sync, can_rerun
         self._jobs: list[Job] = []
         #: The parameters, and for each of those batches which of them it trained.
-        self._parameters: list[Tensor] = []
+        self._parameters: Sequence[Tensor] = []
         self._trained: list[list[bool]] = []
         #: A copy of the gradients from before those batches.
         self._base_gradients: dict[Tensor, Tensor] | None = {}
 
-    def start(self, base_gradients: dict[Tensor, Tensor] | None) -> None:
-        """Forget the batches so far. ``base_gradients`` are copies of any that stay, or None if those are unknown."""
-        self._jobs, self._parameters, self._trained, self._base_gradients = [], [], [], base_gradients
+    def start(self, base_gradients: dict[Tensor, Tensor] | None, parameters: Sequence[Tensor] = ()) -> None:
+        """Forget the batches so far. ``base_gradients`` are copies of any that stay, or None if those are unknown.
+
+        A loop that has just listed the ``parameters`` saves another walk through the model.
+        """
+        self._jobs, self._parameters, self._trained, self._base_gradients = [], parameters, [], base_gradients
 
     def add(self, job: Job, loss: Tensor | None) -> None:
         """Keep ``job``, whose gradients the next batch may add to."""

@@ -16,7 +16,7 @@ from memguard.execution.arming import OffloadPolicy
 from memguard.execution.attempts import Attempts, Context, EditsGradientsError, UncheckedLossError
 from memguard.execution.check import GradientCheck
 from memguard.execution.collectives import UNSEEN
-from memguard.execution.failures import Failure, collect_leftovers, drop_traceback, examine, release
+from memguard.execution.failures import Failure, Stash, collect_leftovers, drop_traceback, examine, release
 from memguard.execution.fallbacks import HOLDS_COLLECTIVE, Fallbacks
 from memguard.execution.handler import OOMHandler
 from memguard.execution.job import Job
@@ -128,8 +128,8 @@ class StepExecutor:
             signature = job.signature
             if signature is not None and (signature.batch_size > 1 or self._offload.is_on):
                 # After a failure in DDP's backward, a second attempt has less room than a first would have had.
-                may_try = self._notices.world_size == 1 and self._can_retry(job)
-                return self.sizer.expects_failure(signature, may_try=may_try)
+                can_afford_failure = self._notices.world_size == 1 and self._can_retry(job)
+                return self.sizer.expects_failure(signature, can_afford_failure=can_afford_failure)
         return False
 
     def _obstacle(self, job: Job | None) -> str | None:
@@ -225,7 +225,7 @@ class StepExecutor:
     def _learn_from(self, failure: Failure, job: Job, failed: Microbatch | None, handler: OOMHandler) -> None:
         signature, was_offloaded = (failed.signature, failed.is_offloaded) if failed else (job.signature, False)
         is_single = signature is not None and signature.batch_size == 1 and not (failed and failed.is_retry)
-        release(failure, self._tracker, self._kept, thoroughly=is_single and not was_offloaded)
+        release(failure, self._tracker, self._stash, thoroughly=is_single and not was_offloaded)
         if failed is not None and was_offloaded:
             job.failed_offloaded.add(failed.rows)
         if signature is not None:
@@ -238,8 +238,7 @@ class StepExecutor:
         handler.on_failure(failure, job.batch)
 
     @property
-    def _kept(self) -> tuple[nn.Module, int] | None:
-        """Where the latest attempt may have stored some of its graph."""
+    def _stash(self) -> Stash | None:
         return (self._module, self._attempts.graph_mark) if self._trains else None
 
     def _keep_edited_parameters(self, job: Job) -> None:
@@ -290,7 +289,7 @@ class StepExecutor:
                     self._give_up_splitting(job, error, handler)
                 drop_traceback(error)
             if outcome is None:
-                collect_leftovers(self._tracker, self._kept)
+                collect_leftovers(self._tracker, self._stash)
                 snapshot.restore()
                 if is_unchecked:
                     self._check_again(job, handler)

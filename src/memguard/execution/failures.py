@@ -1,6 +1,5 @@
 """Telling whether an error is about memory, and freeing what the attempt that raised it still holds."""
 
-import gc
 import traceback
 from dataclasses import dataclass
 
@@ -13,6 +12,9 @@ from memguard.diagnostics.oom import ErrorKind, classify, error_text
 from memguard.execution.attributes import detach_kept
 from memguard.execution.peaks import PeakTracker
 from memguard.formats.incident import ErrorRecord, MemoryState
+
+#: A module that may have stored some of an attempt's graph, and the ``graph_mark`` from before the attempt.
+Stash = tuple[nn.Module, int]
 
 
 @dataclass(frozen=True)
@@ -72,26 +74,21 @@ def drop_traceback(exception: BaseException) -> None:
         links += [cause for cause in causes if isinstance(cause, BaseException) and cause not in links]
 
 
-def collect_leftovers(tracker: PeakTracker, kept: tuple[nn.Module, int] | None, *, thoroughly: bool = False) -> None:
+def collect_leftovers(tracker: PeakTracker, stash: Stash | None, *, thoroughly: bool = False) -> None:
     """What an unfinished attempt has left in cycles, or in the module. Call once its error has been handled."""
     if thoroughly or tracker.holds_failed_attempt():
-        if kept is not None:
-            detach_kept(*kept)
-        gc.collect()  # It takes as long as a step, so only when something is left.
+        if stash is not None:
+            detach_kept(*stash)
+        tracker.collect_garbage()
 
 
-def release(
-    failure: Failure, tracker: PeakTracker, kept: tuple[nn.Module, int] | None = None, *, thoroughly: bool = False
-) -> None:
-    """Free the failed attempt's graph, which its traceback and autograd's queue still hold.
-
-    ``kept`` is a module that may have stored some of it, and the ``graph_mark`` from before the attempt.
-    """
+def release(failure: Failure, tracker: PeakTracker, stash: Stash | None = None, *, thoroughly: bool = False) -> None:
+    """Free the failed attempt's graph, which its traceback and autograd's queue still hold."""
     drop_traceback(failure.exception)
     if failure.phase == "backward":
         with tracker.meter.unwatched(), torch.enable_grad():
             torch.zeros((), requires_grad=True).backward()
-    collect_leftovers(tracker, kept, thoroughly=thoroughly)
+    collect_leftovers(tracker, stash, thoroughly=thoroughly)
     if thoroughly or not tracker.allocator_has_failed():
         tracker.meter.release_cache()  # The request was a library's own, which the cache cannot serve.
     else:

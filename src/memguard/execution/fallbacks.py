@@ -85,7 +85,8 @@ class Fallbacks:
         is_hopeless = signature is not None and signature.batch_size > 1 and self._sizer.has_failed_offloaded(signature)
         if is_too_large or (is_hopeless and job.no_split is None and not job.sent):
             return False
-        self._tracker.collect_garbage(is_due=failure is not None)  # This may be the batch's last try.
+        if failure is not None or self._tracker.may_hold_garbage():
+            self._tracker.collect_garbage()  # This may be the batch's last try.
         job.microbatches[index] = replace(microbatch, is_offloaded=True)
         return True
 

@@ -166,12 +166,15 @@ class PeakTracker:
         spare_bytes = 2 * self._batch_bytes + self.model.fixed_bytes + self.budget.gpu.capacity_bytes // 50
         return self.meter.read().allocated_bytes > start_bytes + spare_bytes
 
-    def collect_garbage(self, *, is_due: bool) -> None:
-        """An error that a step has caught keeps its frames in a cycle. This is slow, so it waits for a sign of that."""
-        if is_due or self.resting_bytes > 1.01 * self._clean_bytes:
-            before_bytes = self.meter.read().allocated_bytes
-            gc.collect()
-            self._clean_bytes = self.resting_bytes - (before_bytes - self.meter.read().allocated_bytes)
+    def may_hold_garbage(self) -> bool:
+        """Whether resting memory has grown since the last collection, as when a step catches errors of its own."""
+        return self.resting_bytes > 1.01 * self._clean_bytes
+
+    def collect_garbage(self) -> None:
+        """Free the tensors in reference cycles. It takes as long as a step, so call it only on a sign of some."""
+        before_bytes = self.meter.read().allocated_bytes
+        gc.collect()
+        self._clean_bytes = self.resting_bytes - (before_bytes - self.meter.read().allocated_bytes)
 
     def fit_cache_to_next_attempt(self) -> None:
         self._is_cache_unfit = True

@@ -14,7 +14,7 @@ from torch._utils import _flatten_dense_tensors
 
 from memguard.execution.attributes import ListSizes, settings_of, without_trace
 from memguard.execution.generators import RandomSource, random_sources
-from memguard.execution.optimizer import size_of
+from memguard.execution.optimizer import size_of, versions_of
 from memguard.patches import Patches
 from memguard.units import MIB
 
@@ -271,9 +271,9 @@ def _fresh(saved: Any) -> Any:
 
 
 def _versions(parameters: Iterable[Tensor]) -> list[Any] | None:
-    """The counts of in-place edits, which have no public reader. None while a lazy layer has no parameters yet."""
+    """None while a lazy layer has no parameters yet."""
     with suppress(ValueError, RuntimeError):
-        return [parameter._version for parameter in parameters]
+        return versions_of(parameters)
     return None
 
 

@@ -39,14 +39,14 @@ class MicrobatchSizer:
         self._falls = 0
         self._index_limit = IndexLimit()
 
-    def expects_failure(self, signature: Signature, *, may_try: bool = False) -> bool:
-        """Whether trying this batch whole would only waste a step. With ``may_try``, a young fit is doubted."""
+    def expects_failure(self, signature: Signature, *, can_afford_failure: bool = False) -> bool:
+        """Whether trying this batch whole would only waste a step. If it can afford to, it doubts a young fit."""
         tracker = self._tracker
         room_bytes = tracker.budget.hard_room_bytes
         if self.has_failed(signature):
             return True
         is_guess = signature.batch_size == 2 and tracker.model.knows_only_singles
-        doubt = tracker.model.margin if may_try and tracker.steps <= _UNSURE_STEPS else 0
+        doubt = tracker.model.margin if can_afford_failure and tracker.steps <= _UNSURE_STEPS else 0
         is_too_large = (tracker.predict(signature) or 0) - tracker.resting_bytes > (1 + doubt) * room_bytes
         return is_too_large and not is_guess and not tracker.model.has_held(signature, room_bytes)
 

@@ -1,31 +1,26 @@
 """Finding out what the loop has done to the gradients and weights between two calls of the guard."""
 
 import math
+import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from memguard.execution.optimizer import parameters_of, size_of
+from memguard.execution.optimizer import parameters_of, size_of, versions_of
 from memguard.loop import Loop
 
 
 class _Marks:
-    """Some tensors, and their counts of in-place edits, which have no public reader. It keeps none of them alive."""
+    """Some gradients, and their counts of in-place edits. It keeps none of them alive."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self._references = list(map(weakref.ref, tensors))
-        self._versions = [tensor._version for tensor in tensors]
+        self._versions = versions_of(tensors)
 
     def match(self, tensors: list[Tensor]) -> bool:
-        return self._versions == [tensor._version for tensor in tensors] and all(
-            reference() is tensor for reference, tensor in zip(self._references, tensors, strict=True)
-        )
-
-    def was_any_edited(self) -> bool:
-        pairs = zip(self._references, self._versions, strict=True)
-        return any((tensor := reference()) is not None and tensor._version != version for reference, version in pairs)
+        return self._versions == versions_of(tensors) and _are_same([ref() for ref in self._references], tensors)
 
 
 class Gradients:
@@ -33,28 +28,31 @@ class Gradients:
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        #: Of the gradients that the backward left, and of the weights that it trained.
-        self._marks: _Marks | None = None
-        self._weight_marks = _Marks([])
-        self._were_reduced = False
         #: All whose gradients a recovery clears. An optimizer that the guard was not given may train some.
-        self._parameters: list[Tensor] = []
+        self.parameters: list[Tensor] = []
+        #: Of the gradients that the backward left.
+        self._marks: _Marks | None = None
+        #: Those that it trained.
+        self._weights: list[Tensor] = []
+        self._weight_versions: list[int] = []
+        self._were_reduced = False
 
     def refresh(self) -> None:
         """List the parameters, which takes too long to do for every question."""
-        self._parameters = parameters_of(self._loop.model, self._loop.optimizers)
+        self.parameters = parameters_of(self._loop.model, self._loop.optimizers)
 
     def note(self) -> None:
-        self._marks, self._weight_marks = _Marks(self._present()), _Marks(self._trained())
+        self._marks, self._weights = _Marks(self._present()), self._trained()
+        self._weight_versions = versions_of(self._weights)
         ddp = self._loop.ddp
         self._were_reduced = ddp is not None and ddp.require_backward_grad_sync and ddp.process_group.size() > 1
 
     def forget(self) -> None:
-        self._marks, self._weight_marks = None, _Marks([])
+        self._marks, self._weights, self._weight_versions = None, [], []
 
     def close(self) -> None:
         self.forget()
-        self._parameters = []
+        self.parameters = []
 
     @property
     def size_bytes(self) -> int:
@@ -64,7 +62,7 @@ class Gradients:
         """Whether the accumulation has ended without a step of an optimizer that the guard knows."""
         if self._marks is None:
             return False
-        if not self._loop.optimizers and self._weight_marks.was_any_edited():
+        if not self._loop.optimizers and self._were_weights_edited():
             return True
         return not self._marks.match(self._present()) and _largest(self._optimized()) == 0
 
@@ -73,13 +71,13 @@ class Gradients:
 
     def are_reproducible(self) -> bool:
         """Whether running the accumulation's batches again on this rank would give the gradients that there are."""
-        if self._marks is None or self._were_reduced:
+        if self._marks is None or self._were_reduced or not self._marks.match(self._present()):
             return False
-        return self._marks.match(self._present()) and self._weight_marks.match(self._trained())
+        return _are_same(self._weights, self._trained()) and not self._were_weights_edited()
 
     def copies(self) -> dict[Tensor, Tensor]:
         """What to go back to if the next backward fails half-way."""
-        present = {p: gradient for p in self._parameters if (gradient := p.grad) is not None}
+        present = {p: gradient for p in self.parameters if (gradient := p.grad) is not None}
         is_untouched = self._marks is not None and self._marks.match(list(present.values()))
         is_worth_copying = present and (is_untouched or _largest(present))
         return {p: gradient.clone() for p, gradient in present.items()} if is_worth_copying else {}
@@ -102,15 +100,22 @@ class Gradients:
         leaves = (getattr(node, "variable", None) for node in nodes)
         return sum(isinstance(leaf, nn.Parameter) and id(leaf) not in known for leaf in leaves)
 
+    def _were_weights_edited(self) -> bool:
+        return versions_of(self._weights) != self._weight_versions
+
     def _optimized(self) -> list[Tensor]:
         groups = (group for optimizer in self._loop.optimizers for group in optimizer.param_groups)
-        return [parameter for group in groups for parameter in group["params"]] or self._parameters
+        return [parameter for group in groups for parameter in group["params"]] or self.parameters
 
     def _trained(self) -> list[Tensor]:
-        return [p for p in self._parameters if p.requires_grad and not isinstance(p, nn.UninitializedParameter)]
+        return [p for p in self.parameters if p.requires_grad and not nn.parameter.is_lazy(p)]
 
     def _present(self) -> list[Tensor]:
-        return [gradient for p in self._parameters if (gradient := p.grad) is not None]
+        return [gradient for p in self.parameters if (gradient := p.grad) is not None]
+
+
+def _are_same(first: Sequence[Tensor | None], second: Sequence[Tensor]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def _largest(parameters: Iterable[Tensor]) -> float:

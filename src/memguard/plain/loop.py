@@ -248,7 +248,7 @@ class PlainLoop(Loop):
         ):
             run.start_accumulation(None)
             with run.notices.best_effort("copying the gradients"):
-                run.start_accumulation(gradients.copies())
+                run.start_accumulation(gradients.copies(), gradients.parameters)
         gradients.forget()
 
     def check_loss(self, run: Run | None, loss: Tensor | None) -> None:

@@ -18,7 +18,7 @@ _YOUNG_STEPS = 6
 _FAILURE_STEPS = 2000  # How long a bucket remembers a batch that did not fit.
 _UNFIT_FACTOR = 1.3
 _MOST_GROWTH = 32  # Times a measured batch. A term in the square of the batch size would not show in a far smaller one.
-_ALIKE = 1.05
+_ALIKE = 1.05  # Up to this many times the smallest peak, a step may show only what every step needs.
 _CLOSE_MARGIN = 0.1  # Of a fit that explains its steps.
 _PAIR = 2.1  # Two examples, and enough to leave the band within which sizes stay.
 
