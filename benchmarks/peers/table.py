@@ -66,8 +66,9 @@ def _hostile(runs: Iterable[Row]) -> str:
         error, seconds = run["error"], sum(Step(*step).seconds for step in run["steps"])
         outcome = f'{error.partition(":")[0]} in "{run["last_phase"]}"' if error else "finished"
         counts = len(run["steps"]), run["ooms"], run["dropped"]
-        rows.append([run["arm"], outcome, f"{seconds:.0f}", *map(str, counts)])
-    return _table(["arm", "outcome", "seconds", "steps", "OOMs", "examples dropped"], rows)
+        last_speed = "" if error else run["phases"][run["last_phase"]]["audio_seconds_per_second"]
+        rows.append([run["arm"], outcome, f"{seconds:.0f}", *map(str, counts), str(last_speed)])
+    return _table(["arm", "outcome", "seconds", "steps", "OOMs", "examples dropped", "speed at the end"], rows)
 
 
 def _speeds(by_epoch: Sequence[float]) -> str:

@@ -40,6 +40,8 @@ def test_what_corrupt_transcripts_do_to_each_arm(run, tmp_path):
     (table,) = tables(Store(tmp_path))
     outcomes = [line.split(" | ")[1] for line in table.splitlines()[2:]]
     assert outcomes == ["finished", f'OutOfMemoryError in "{plain["last_phase"]}"']
+    speeds = [line.split("|")[-2].strip() for line in table.splitlines()[2:]]
+    assert speeds == [str(guarded["phases"]["unfrozen"]["audio_seconds_per_second"]), ""]
 
 
 def test_sharded_ranks_end_a_run_by_the_clock_together(run):
