@@ -38,6 +38,8 @@ def simulate(
     buffer_size=40_000,
     needs=None,
     rows=None,
+    gradient_bytes=0,
+    accumulation=1,
 ):
     real, rng, gpu = model_of(measured_steps(workload)), np.random.default_rng(0), card_at(0)
     needs = needs or real.fit.step_bytes
@@ -45,7 +47,9 @@ def simulate(
     sampler = MemoryBatchSampler(*rows.T, shuffle=True, buffer_size=buffer_size)
     feed, budget = sampler.feed, Budget(0.85, gpu)
     feed.steer()
-    planner, batches = Planner(feed.buckets, feed.plan, budget), iter(sampler)
+    planner, batches = Planner(feed.buckets, feed.plan, budget, can_split=lambda: accumulation > 1), iter(sampler)
+    planner.model.fixed_bytes = gradient_bytes
+    budget.set_accumulation(accumulation)
     history, changes = [], []
     for step in range(steps):
         while len(feed.draws) <= LAG:
@@ -54,11 +58,12 @@ def simulate(
                 feed.draws.extend(waiting)
         draw = feed.draws.popleft()
         budget.update(card_at(step), real.start_bytes)
-        step_bytes = int(needs(draw.shape) * rng.normal(1, noise))
+        is_opening = accumulation > 1 and step % accumulation == 0
+        step_bytes = int(needs(draw.shape) * rng.normal(1, noise)) + gradient_bytes * (not is_opening)
         used_bytes = gpu.capacity_bytes - budget.hard_room_bytes + step_bytes
         history.append(Step(draw, used_bytes / (0.85 * gpu.capacity_bytes), step_bytes <= budget.hard_room_bytes))
         budget.note_step(retried=retries is not None and retries(step, history[-1].budget_use))
-        planner.observe(draw.shape, step_bytes)
+        planner.observe(draw.shape, step_bytes, rough=is_opening, is_opening=is_opening)
         if (step % 2 == 0 or planner.is_urgent) and (change := planner.adopt(planner.propose())):
             feed.schedule(change.plan)
             changes.append((step, change))
@@ -110,6 +115,22 @@ def test_batches_that_hid_under_large_gradients_neither_cap_their_bucket_nor_ear
     assert all(step.fits for step in history)
     late = [step.draw.shape for step in history[-40:]]
     assert statistics.mean(shape.batch_size * shape.frames * 1_500_000 for shape in late) > 21 * GIB
+
+
+@pytest.mark.parametrize(("gradient_gib", "accumulation"), [(5, 4), (7, 2), (9, 4), (11, 2), (11, 4)])
+def test_an_accumulation_neither_stalls_growth_nor_makes_it_overshoot(gradient_gib, accumulation):
+    """One large layer has most of the weights, so backward holds its gradient beside the accumulated one."""
+
+    def needs(shape):
+        return max(
+            gradient_gib * GIB + shape.batch_size * shape.frames * 20_000,
+            shape.batch_size * (shape.frames * 20_000 + shape.tokens * 3_000_000),
+        )
+
+    options = {"gradient_bytes": gradient_gib * GIB, "accumulation": accumulation}
+    history, _ = simulate("ctc", steps=400, count=10_000, buffer_size=2000, needs=needs, **options)
+    assert all(step.fits for step in history)
+    assert statistics.median(step.draw.shape.batch_size for step in history[-40:]) > 15
 
 
 @pytest.mark.parametrize("seed", range(3))

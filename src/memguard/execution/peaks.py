@@ -136,7 +136,11 @@ class PeakTracker:
             if is_whole and signature is not None:
                 optimizer_bytes = self.optimizer_peak_bytes if self.is_usual and self.optimizer_peak_bytes else None
                 self.model.observe(
-                    signature, self.batch_peak_bytes, optimizer_peak_bytes=optimizer_bytes, rough=not self.is_usual
+                    signature,
+                    self.batch_peak_bytes,
+                    optimizer_peak_bytes=optimizer_bytes,
+                    rough=not self.is_usual,
+                    is_opening=not self.is_usual,
                 )
 
     def predict(self, signature: Signature | None) -> int | None:

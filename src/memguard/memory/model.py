@@ -1,7 +1,9 @@
 """Predicting a step's peak memory from its signature."""
 
 from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from statistics import median
 from typing import Any
 
@@ -35,6 +37,8 @@ class Observation:
     step_bytes: int
     #: Measured in other conditions than a usual step, or only a lower bound.
     rough: bool = False
+    #: It began without the gradients that a usual step begins with, as the first of an accumulation does.
+    is_opening: bool = False
 
     def to_row(self) -> list[int]:
         signature = self.signature
@@ -101,6 +105,7 @@ class MemoryModel:
         optimizer_peak_bytes: int | None = None,
         oom: bool = False,
         rough: bool = False,
+        is_opening: bool = False,
     ) -> None:
         """Learn from one step.
 
@@ -111,6 +116,7 @@ class MemoryModel:
             optimizer_peak_bytes: The peak of the optimizer's phase, if it was measured apart.
             oom: The step failed, so ``peak_bytes`` is only a lower bound.
             rough: The step was not a usual one (the first, or a micro-batch of a batch), so it counts for little.
+            is_opening: It is rough since it began without gradients, as the first of an accumulation does.
         """
         if peak_bytes < 0 or signature.batch_size < 1:
             raise ValueError(f"Cannot learn from a peak of {peak_bytes} bytes for a batch of {signature}.")
@@ -118,8 +124,11 @@ class MemoryModel:
             self.start_bytes = int(start_bytes)
         if optimizer_peak_bytes is not None:
             self.optimizer_bytes = int(optimizer_peak_bytes) - self.start_bytes
-        observation = Observation(signature, max(int(peak_bytes) - self.start_bytes, 1), rough or oom)
-        self._has_seen_several |= signature.batch_size > 1 and (not rough or self.has_usual_steps)
+        observation = Observation(signature, max(int(peak_bytes) - self.start_bytes, 1), rough or oom, is_opening)
+        if signature.batch_size > 1 and not self._has_seen_several:
+            # What a larger batch would have needed may be estimated from singles. A pair has been tried.
+            is_tried = bool(self._comparable([observation])) if is_opening else oom or signature.batch_size == 2
+            self._has_seen_several = not rough or (self.has_usual_steps and is_tried)
         predicted_bytes = self._fit.step_bytes(signature)
         is_surprise = abs(observation.step_bytes - predicted_bytes) > (0.04 + 2 * self._fit.margin) * predicted_bytes
         if oom:
@@ -142,8 +151,7 @@ class MemoryModel:
 
     def has_held(self, signature: Signature, within_bytes: float = float("inf")) -> bool:
         """Whether a usual step has fitted with a batch at least as large."""
-        usual = (seen for kept in self._by_size.values() for seen in kept)
-        return any(seen.step_bytes <= within_bytes and seen.signature.covers(signature) for seen in usual)
+        return any(seen.step_bytes <= within_bytes and seen.signature.covers(signature) for seen in self._usual())
 
     @property
     def has_usual_steps(self) -> bool:
@@ -174,7 +182,7 @@ class MemoryModel:
     @property
     def observations(self) -> list[Observation]:
         """The steps that fitted, as far as they are remembered."""
-        return [*self._rough, *(observation for kept in self._by_size.values() for observation in kept)]
+        return [*self._comparable(self._rough), *self._usual()]
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -190,6 +198,22 @@ class MemoryModel:
             self._keep(Observation.from_row(row))
         self._has_seen_several = self.has_held(Signature(2, 0, 0))
         self._unfitted = self._fitted + 1
+
+    def _usual(self) -> Iterator[Observation]:
+        return chain.from_iterable(self._by_size.values())
+
+    def _comparable(self, rough: Iterable[Observation]) -> list[Observation]:
+        """An opening step that needed less than any usual one would hide what every step needs.
+
+        On top of gradients it would have needed at most those more. It counts as that, or if that is more, not at all.
+        """
+        least_bytes, kept = min((seen.step_bytes for seen in self._usual()), default=0), []
+        for seen in rough:
+            if not seen.is_opening or _LEVEL * seen.step_bytes >= least_bytes:
+                kept.append(seen)
+            elif (most_bytes := seen.step_bytes + self.fixed_bytes) <= _LEVEL * least_bytes:
+                kept.append(Observation(seen.signature, most_bytes, rough=True))
+        return kept
 
     def _keep(self, observation: Observation) -> None:
         if observation.rough:
@@ -210,7 +234,7 @@ class MemoryModel:
         if new.step_bytes / _LEVEL <= self._fit.floor_bytes <= new.step_bytes * _LEVEL:
             return
         run = [observation for observation, _ in self._changes]
-        usual = (old for kept in self._by_size.values() for old in kept if old not in run)
+        usual = (old for old in self._usual() if old not in run)
         near = [old for old in usual if abs(old.signature.frames - new.signature.frames) < new.signature.frames / 8]
         if not new.rough:
             near = [old for old in near if 1 / 2 <= old.signature.batch_size / new.signature.batch_size <= 2]
@@ -236,7 +260,7 @@ class MemoryModel:
         for store in (self._by_size, self._bounds, self._rough, self._changes):
             store.clear()
         for old in past[:: max(len(past) // 24, 1)]:
-            self._keep(replace(old, step_bytes=round(old.step_bytes * scale), rough=True))
+            self._keep(Observation(old.signature, round(old.step_bytes * scale), rough=True))
         for observation in run[1 - _STEPS_FOR_A_SHIFT :]:
             self._keep(observation)
         self.shifts += 1

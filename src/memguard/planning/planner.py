@@ -71,13 +71,15 @@ class Planner:
         """Too little is measured to resize any bucket but those that were."""
         return self._steps < _YOUNG_STEPS
 
-    def observe(self, shape: Signature, step_bytes: int, *, rough: bool = False, oom: bool = False) -> None:
+    def observe(
+        self, shape: Signature, step_bytes: int, *, rough: bool = False, oom: bool = False, is_opening: bool = False
+    ) -> None:
         """Learn what a drawn batch needed above resting memory. For one that was split, that is an estimate."""
         self._steps += 1
         if not rough:
             self._index_limit.note_success(shape)
         shifts = self.model.shifts
-        self.model.observe(shape, step_bytes, 0, rough=rough or oom)
+        self.model.observe(shape, step_bytes, 0, rough=rough or oom, is_opening=is_opening)
         if self.model.shifts > shifts:
             self._forget_buckets()
             self.is_urgent = True
@@ -236,7 +238,8 @@ class Planner:
         if fit.constant_bytes + _PAIR * example_bytes <= self._safe_bytes:
             return True
         # If the pair fails, its second example has to fit on top of the gradients of the first.
-        return single_bytes + self.model.fixed_bytes <= self._safe_bytes and self._can_split()
+        gradient_bytes = 0 if self.budget.accumulates else self.model.fixed_bytes
+        return single_bytes + gradient_bytes <= self._safe_bytes and self._can_split()
 
     def _reach(self, observations: list[Observation], fit: Fit) -> tuple[Floats, Floats, float]:
         """How large a batch can get without trusting the model: in frames and tokens for each bucket, and in examples.
@@ -247,9 +250,12 @@ class Planner:
         """
         measured = np.array([observation.to_row()[:4] for observation in observations], dtype=np.float64)
         step_bytes, usual = measured[:, 3], self._usual_terms
-        is_trusted = self._has_earned_trust(step_bytes, fit)
+        is_trusted = self._has_earned_trust(observations, fit)
         worst_bytes = min(self._safe_bytes, max(self._safe_bytes / 2, 4 * step_bytes.max()))
-        factors = np.clip((3 * self.budget.room_bytes if is_trusted else worst_bytes) / step_bytes, 1.0, _MOST_GROWTH)
+        most_bytes = 3 * self.budget.room_bytes if is_trusted else worst_bytes
+        # The same batch later in an accumulation has the gradients beside it.
+        lacks = np.array([observation.is_opening and self.budget.accumulates for observation in observations])
+        factors = np.clip((most_bytes - lacks * self.model.fixed_bytes) / step_bytes, 1.0, _MOST_GROWTH)
         vouched = terms(*measured[:, :3].T) * factors[:, None]
         ratios = np.where(usual[:, None] > 0, vouched / np.maximum(usual[:, None], 1), np.inf).min(axis=2)
         sizes = np.ceil(ratios.max(axis=1))  # Rounded up, or a batch of one or two could never grow.
@@ -257,13 +263,18 @@ class Planner:
         reach_tokens = np.maximum(np.minimum(tokens, products / usual[:, 1]), sizes * usual[:, 2])
         return sizes * usual[:, 1], np.where(is_trusted, np.inf, reach_tokens), float(np.ceil(vouched[:, 0].max()))
 
-    def _has_earned_trust(self, step_bytes: Floats, fit: Fit) -> bool:
-        """It takes three large steps, and not ones that are only large by what every step needs."""
-        room_bytes, least_bytes = self.budget.room_bytes, step_bytes.min()
+    def _has_earned_trust(self, observations: list[Observation], fit: Fit) -> bool:
+        """It takes three steps that are large, and not just by what every step needs. The fit must explain most."""
+        room_bytes, least_bytes = self.budget.room_bytes, min(observation.step_bytes for observation in observations)
         large_bytes = max(0.85 * room_bytes, _ALIKE * least_bytes)
         if fit.margin <= _CLOSE_MARGIN:
             large_bytes = min(large_bytes, max(room_bytes / 3, 2 * least_bytes))
-        return bool(np.sum(step_bytes > large_bytes) >= 3)
+        are_explained = [
+            seen.step_bytes - fit.constant_bytes <= (1 + _CLOSE_MARGIN) * fit.batch_bytes(seen.signature)
+            for seen in observations
+            if seen.step_bytes > large_bytes
+        ]
+        return len(are_explained) >= 3 and 2 * sum(are_explained) > len(are_explained)
 
     def _sizes(self, plan: Plan) -> Floats:
         """Each bucket's batch size by memory alone, not rounded."""

@@ -75,7 +75,7 @@ class BatchSizeController:
         if self._end_check is not None:
             self._end_check.check_was_agreed()
 
-    def observe(self, info: BatchInfo, step_bytes: int, *, rough: bool, oom: bool) -> None:
+    def observe(self, info: BatchInfo, step_bytes: int, *, rough: bool, oom: bool, is_opening: bool) -> None:
         """Samplers whose batches are zipped share a step's memory as their ceilings share its examples, or equally.
 
         Each learns what the step would have needed if all had gone as far past their share as it did.
@@ -85,7 +85,8 @@ class BatchSizeController:
         shares = np.ones(len(draws)) if shares.max() >= UNLIMITED // max(info.frames) else shares
         for draw, share in zip(draws, shares / shares.sum(), strict=True):
             scale = draw.shape.batch_size / info.shape.batch_size / share
-            self.planners[draw.sampler].observe(draw.shape, round(step_bytes * scale), rough=rough, oom=oom)
+            planner = self.planners[draw.sampler]
+            planner.observe(draw.shape, round(step_bytes * scale), rough=rough, oom=oom, is_opening=is_opening)
 
     def replan(self) -> None:
         for index, planner in enumerate(self.planners):

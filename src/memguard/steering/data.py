@@ -153,8 +153,10 @@ class TrainingData:
             for draw in info.draws:
                 planners[draw.sampler].observe_index_limit(draw.shape, share)
         if (step_bytes := stage.bytes_needed(step)) is not None:
-            is_rough = step.is_rerun or step.has_offloaded or not stage.tracker.is_usual
-            self.controller.observe(info, step_bytes, rough=is_rough, oom=bool(failures))
+            is_estimate = step.is_rerun or step.has_offloaded
+            is_opening = not is_estimate and not stage.tracker.is_usual
+            is_rough = is_estimate or is_opening
+            self.controller.observe(info, step_bytes, rough=is_rough, oom=bool(failures), is_opening=is_opening)
 
     def replan(self, step: Step) -> None:
         """All ranks do this together."""
