@@ -121,7 +121,10 @@ class Run:
 
     def execute(self, step: Step, adapter: StepAdapter, *, may_accumulate: bool) -> Result | None:
         """Forward and backward, whole or by a fallback. None if no example of the batch could be trained."""
-        result, job, executor = self.training.execute(step, adapter), step.job, self.training.executor
+        if (executor := self.training.executor) is not None:
+            with self.notices.best_effort("measuring"):
+                executor.accumulation.note_gradients()
+        result, job = self.training.execute(step, adapter), step.job
         if job is not None and executor is not None:
             if may_accumulate:
                 executor.accumulation.add(job, result.loss if result else None)
@@ -130,9 +133,10 @@ class Run:
             if executor.accumulation.has_rerun_differently:
                 self.notices.notice(
                     "rerun_differs",
-                    "warning: this update's gradient is not exact: an earlier batch of its accumulation had to be run "
-                    "again, and gave another loss.",
-                    f"Something that {self.loop.step_name('train')} reads has changed since, such as a loop variable."
+                    "warning: this update's gradient may be wrong: earlier batches of its accumulation had to be run "
+                    "again, and gave another loss or other gradients.",
+                    f"Something that {self.loop.step_name('train')} reads has changed since, such as a loop variable, "
+                    "or a hook has edited the gradients."
                     + " From now on the gradients are copied before each batch instead, which takes their memory once "
                     "more." * self.loop.can_copy_gradients,
                     once=True,

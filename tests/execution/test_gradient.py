@@ -435,6 +435,26 @@ def test_layers_that_are_frozen_or_unfrozen_inside_an_accumulation(tmp_path, unf
     assert guarded.block.weight.requires_grad == unfreezes
 
 
+@pytest.mark.parametrize("change", ["flag", "cleared", None])
+def test_gradients_that_a_rerun_does_not_bring_back_are_warned_of_though_the_loss_is_the_same(tmp_path, change):
+    class Switching(Toy):
+        def token_losses(self, batch):
+            return nn.functional.dropout(super().token_losses(batch), 0.3)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx and change == "flag":
+                self.embed.register_forward_hook(lambda module, inputs, output: output.detach())
+            if batch_idx and change == "cleared":
+                self.block.zero_grad()
+
+    def spike(batch):
+        return ("late", 2**31) if "8" in batch["ids"] and len(batch["ids"]) > 4 else None
+
+    guard = fit(tmp_path, Switching(spike=spike), loader(lengths(16)), "1GiB", accumulate_grad_batches=2)
+    assert guard.stats.ooms == 1
+    assert any(event["kind"] == "rerun_differs" for event in events(tmp_path, "notice")) == bool(change)
+
+
 @pytest.mark.costly
 def test_hundreds_of_ooms_leave_memory_where_it_began(tmp_path):
     class Flaky(Toy):
