@@ -80,6 +80,7 @@ def run(args: argparse.Namespace) -> None:
     tuner = Tuner(clean, isolation, store)
     tuner.tune(*(arm for arm in args.arms if arm in TUNED_PEERS))
     provenance = {"conditions": conditions_of(hostile, isolation.gpu), "source": source_checksum()}
+    provenance["length"] = f"{args.steps} steps" if args.steps else f"{args.seconds} s"
     for arm in args.arms:
         tuning = None if arm in GUARDED else tuner.tuning_of(arm)
         work = partial(endure, arm, hostile, tuning and tuning.recipe, args, free_port())

@@ -51,13 +51,24 @@ def _read(path: Path) -> Lengths:
     if not path.is_file():
         raise ValueError(f"{path} is not a file. Give a CSV file of lengths, or one of: {', '.join(BUILT_IN)}.")
     with path.open(newline="", encoding="utf-8-sig") as file:
+        reader = csv.DictReader(file, skipinitialspace=True)
         try:
-            rows = [(int(row["frames"]), int(row["tokens"])) for row in csv.DictReader(file)]
+            rows = [_lengths_in(row) for row in reader if any(row.values())]
         except (KeyError, TypeError, ValueError):
             rows = []
     if not rows:
-        raise ValueError(f"{path} needs the header frames,tokens and then two whole numbers on each line.")
+        raise ValueError(
+            f"{path}, line {reader.line_num or 1}: it needs the header frames,tokens and then two whole numbers on "
+            "each line, in UTF-8."
+        )
     return np.array(rows, dtype=np.int64)
+
+
+def _lengths_in(row: dict[Any, Any]) -> tuple[int, int]:
+    frames, tokens = float(row["frames"]), float(row["tokens"])
+    if None in row or not all(value.is_integer() and value >= 0 for value in (frames, tokens)):
+        raise ValueError
+    return int(frames), int(tokens)
 
 
 def make_cuts(lengths: Lengths) -> CutSet:

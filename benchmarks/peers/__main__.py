@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks.peers.arms import CUDNN, MAX_DURATION, MEMGUARD, OOMPTIMIZER_2D, QUADRATIC, TUNED, TUNED_PEERS
+from benchmarks.peers.arms import CUDNN, MAX_DURATION, MEMGUARD, OOMPTIMIZER_2D, PEERS, QUADRATIC, TUNED, TUNED_PEERS
 from benchmarks.peers.cases import CASES, Setting, corpus_of
 from benchmarks.peers.isolation import Isolation
 from benchmarks.peers.options import add_shared_options, case_name, positive, setting_of
@@ -20,7 +20,7 @@ from benchmarks.peers.training import train
 from benchmarks.peers.tuning import Tuner
 from memguard.memory.limits import parse_limit
 
-_ARMS = (MEMGUARD, *TUNED_PEERS, CUDNN, TUNED)
+_ARMS = (MEMGUARD, *PEERS, CUDNN, TUNED)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -39,17 +39,17 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def arms_for(setting: Setting) -> list[str]:
-    is_ctc = setting.model in ("ctc", "wav2vec2")  # Tokens take no memory there, so 2D buckets are only more buckets.
-    arms = [arm for arm in (MEMGUARD, *TUNED_PEERS) if not (is_ctc and arm == OOMPTIMIZER_2D)]
+    arms = [arm for arm in (MEMGUARD, *PEERS) if not (setting.is_ctc and arm == OOMPTIMIZER_2D)]
     return arms + [CUDNN, TUNED] * (setting.model == "speechlm")
 
 
 def measure(arm: str, setting: Setting, isolation: Isolation, tuner: Tuner, epochs: int) -> Row:
-    tuning, started = tuner.tuning_of(arm) if arm in TUNED_PEERS else None, time.perf_counter()
+    tuning, started = tuner.tuning_of(arm) if arm in PEERS else None, time.perf_counter()
     outcome = isolation.run(train, arm, setting, tuning and tuning.recipe, max_epochs=epochs)
     row = {"tuning": tuning and asdict(tuning), "seconds": round(time.perf_counter() - started, 1), **vars(outcome)}
     result = outcome.error or f"{[round(speed) for speed in epoch_speeds(row)]} audio s/s"
-    print(f"{setting.case} {arm}: {result}; {outcome.ooms} OOMs; took {row['seconds']} s", flush=True)
+    counts = f"{outcome.ooms} OOMs, {outcome.retries} allocator retries"
+    print(f"{setting.case} {arm}: {result}; {counts}; took {row['seconds']} s", flush=True)
     if outcome.error and outcome.ooms and arm in (MAX_DURATION, QUADRATIC):
         tuner.back_off(arm)
         return measure(arm, setting, isolation, tuner, epochs)

@@ -30,6 +30,9 @@ MAX_DURATION, QUADRATIC, OOMPTIMIZER_1D, OOMPTIMIZER_2D = TUNED_PEERS = (
     "oomptimizer-2d",
 )
 HALVING = "halving"
+#: The finest of a case's OOMptimizer arms, with smaller batches. The largest that fit may not be the fastest.
+HEADROOM = "oomptimizer-85"
+PEERS = (*TUNED_PEERS, HEADROOM)
 
 #: What tuning found for a peer.
 Recipe = DurationBudget | BucketSizes

@@ -19,7 +19,7 @@ from memguard.memory.meter import Meter
 from memguard.sampling.cuts import FRAMES_PER_SECOND
 
 #: The default ones. A case is named model-corpus, and may end in -compiled.
-CASES = ("wav2vec2-librispeech", "rnnt-librispeech-compiled", "speechlm-librispeech", "aed-ami")
+CASES = ("wav2vec2-librispeech", "rnnt-librispeech-compiled", "speechlm-librispeech")
 #: The peers'. With more, each bucket's part-filled last batch costs a short epoch more than is saved in padding.
 BUCKETS = {"librispeech": 16, "ami": 30}
 LONGEST_SECONDS = 40
@@ -46,6 +46,11 @@ class Setting:
     @property
     def model(self) -> str:
         return self.case.split("-")[0]
+
+    @property
+    def is_ctc(self) -> bool:
+        """Tokens take no memory there, so 2D buckets are only more buckets."""
+        return self.model in ("ctc", "wav2vec2")
 
     @property
     def device(self) -> torch.device:

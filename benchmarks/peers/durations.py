@@ -61,7 +61,10 @@ def _tune(trial: Trial, corpus: Corpus, quadratic_duration: int | None, guess: f
 
     def try_pessimistic(max_duration: int) -> float | None:
         batches = DurationBudget(max_duration, quadratic_duration).batches(corpus)
-        return try_all(find_pessimistic_batches(batches)[0].values())
+        share = try_all(find_pessimistic_batches(batches)[0].values())
+        if share is not None and len(batches) <= len(corpus.duration_bins) + 1:
+            raise ValueError("Each bucket fits in one batch, so there is nothing to tune. Lower --memory-limit.")
+        return share
 
     found = largest(try_pessimistic, _START_SECONDS, guess)
     budget = DurationBudget(max(found, 1), quadratic_duration)

@@ -4,6 +4,7 @@ import gc
 import logging
 import multiprocessing
 import os
+import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -31,8 +32,15 @@ class Isolation:
         return self.run_together(partial(function, *args, **kwargs))[0]
 
     def run_together(self, *works: Callable[[], T]) -> list[T]:
-        with ProcessPoolExecutor(len(works), mp_context=multiprocessing.get_context("fork")) as pool:
+        with ProcessPoolExecutor(len(works), multiprocessing.get_context("fork"), _end_with_parent) as pool:
             return list(pool.map(partial(_quietly, log=self._log), works))
+
+
+def _end_with_parent() -> None:
+    """A Trainer handles SIGTERM itself, and its process would then wait for more work and keep its memory."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    threading.Thread(target=lambda: parent.join() or os._exit(1), daemon=True).start()
 
 
 def _quietly(work: Callable[[], T], log: Path) -> T:

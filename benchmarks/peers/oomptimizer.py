@@ -37,6 +37,10 @@ class BucketSizes:
         axes = 2 if self.by_tokens else 1
         return (lengths[:, None, :axes] <= np.array(self.buckets)[:, :axes]).all(axis=2).any(axis=1).tolist()
 
+    def scaled(self, share: float) -> "BucketSizes":
+        buckets = [[frames, tokens, max(int(share * size), 1)] for frames, tokens, size in self.buckets]
+        return BucketSizes(buckets, self.by_tokens)
+
     def sampler(self, corpus: Corpus) -> DynamicBucketingSampler:
         sizes = [size for _, _, size in self.buckets]
         if self.by_tokens:

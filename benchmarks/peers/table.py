@@ -4,9 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from statistics import fmean, geometric_mean
 
-from benchmarks.peers.arms import CUDNN, MEMGUARD, TUNED, TUNED_PEERS
+from benchmarks.peers.arms import CUDNN, MEMGUARD, PEERS, TUNED
 from benchmarks.peers.store import Row, Store
 from benchmarks.peers.training import Step, speed
+
+_OF_ALL_CASES = ("gpu", "memory_limit", "hours")
+_OF_A_HOSTILE_RUN = ("conditions", "hazards", "length")
 
 
 def epoch_speeds(arm: Row) -> list[float]:
@@ -15,14 +18,15 @@ def epoch_speeds(arm: Row) -> list[float]:
 
 
 def tables(store: Store) -> Iterator[str]:
-    """Of each case's latest run, whose arms all ran on one machine, and of each arm's latest hostile run."""
+    """Of each case's latest run, whose arms all ran on one machine, and of the hostile runs like the latest."""
     latest = {row["conditions"]["case"]: row for row in store.read("epochs")}
     cases = {case: row["arms"] for case, row in latest.items()}
-    hostile = {row["arm"]: row for row in store.read("hostile")}
+    runs = store.read("hostile")
+    hostile = {row["arm"]: row for row in runs if all(row.get(key) == runs[-1].get(key) for key in _OF_A_HOSTILE_RUN)}
     if not cases and not hostile:
         raise ValueError("That folder holds no results. Give the one that was --out.")
-    if len({(row["source"], row["conditions"]["gpu"]) for row in latest.values()}) > 1:
-        raise ValueError("The cases come from different GPUs or versions of memguard. Run them again, together.")
+    if len({(row["source"], *map(row["conditions"].get, _OF_ALL_CASES)) for row in latest.values()}) > 1:
+        raise ValueError("The cases differ in GPU, limit, hours or versions of memguard. Run them again, together.")
     if cases:
         yield _against_peers(cases)
     if attention := [(case, arms) for case, arms in cases.items() if {MEMGUARD, CUDNN, TUNED} <= arms.keys()]:
@@ -35,18 +39,16 @@ def _against_peers(cases: dict[str, Row]) -> str:
     rows, ratios = [], []
     for case, arms in cases.items():
         speeds = {name: epoch_speeds(arm) for name, arm in arms.items() if arm["error"] is None}
-        peers = [speeds[name] for name in TUNED_PEERS if name in speeds]
-        cells = [
-            _speeds(speeds[name]) if name in speeds else "crashed" * (name in arms) for name in (MEMGUARD, *TUNED_PEERS)
-        ]
+        peers = [speeds[name] for name in PEERS if name in speeds]
+        cells = [_speeds(speeds[name]) if name in speeds else "crashed" * (name in arms) for name in (MEMGUARD, *PEERS)]
         by_epoch = [
             ours / max(theirs) for ours, *theirs in zip(speeds.get(MEMGUARD, ()), *peers, strict=False) if theirs
         ]
         rows.append([case, *cells, *_ratios(by_epoch)])
         ratios.append(by_epoch)
     means = [geometric_mean(epoch) for epoch in zip(*ratios, strict=False)]
-    rows.append(["geometric mean", *[""] * (1 + len(TUNED_PEERS)), *_ratios(means)])
-    return _table(["case", MEMGUARD, *TUNED_PEERS, "over the best: first", "later"], rows)
+    rows.append(["geometric mean", *[""] * (1 + len(PEERS)), *_ratios(means)])
+    return _table(["case", MEMGUARD, *PEERS, "over the best: first", "later"], rows)
 
 
 def _attention(cases: Iterable[tuple[str, Row]]) -> str:

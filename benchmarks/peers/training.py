@@ -48,6 +48,8 @@ def speed(steps: Sequence[Step]) -> float:
 class Outcome:
     steps: list[Step] = field(default_factory=list)
     ooms: int = 0
+    #: How often the allocator had to empty its cache to find room.
+    retries: int = 0
     #: Examples of the corpus that the arm leaves out.
     dropped: int = 0
     error: str | None = None
@@ -120,6 +122,7 @@ def train(
                 run.check_is_alone()
         outcome.steps, outcome.notices = timeline.steps(corpus_of(setting)), run.notices()
         outcome.ooms, outcome.dropped = max(outcome.ooms, run.ooms), run.dropped
+        outcome.retries = torch.cuda.memory_stats(device)["num_alloc_retries"] if device.type == "cuda" else 0
         return outcome
 
 

@@ -6,13 +6,24 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from benchmarks.peers.arms import HALVING, MAX_DURATION, OOMPTIMIZER_2D, QUADRATIC, Recipe, peers_allocator
+from benchmarks.peers.arms import (
+    HALVING,
+    HEADROOM,
+    MAX_DURATION,
+    OOMPTIMIZER_1D,
+    OOMPTIMIZER_2D,
+    QUADRATIC,
+    Recipe,
+    peers_allocator,
+)
 from benchmarks.peers.cases import Setting, corpus_of
 from benchmarks.peers.durations import QUADRATIC_DURATIONS, DurationBudget, tune_budget
 from benchmarks.peers.isolation import Isolation
 from benchmarks.peers.oomptimizer import SEARCH_SHARE, BucketSizes, tune_sizes
 from benchmarks.peers.store import Store, conditions_of
 from benchmarks.trial import Trial
+
+_HEADROOM_SHARE = 0.85
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,10 @@ class Tuner:
             budget = self.tuning_of(MAX_DURATION).recipe
             assert isinstance(budget, DurationBudget)
             return Tuning(DurationBudget(2 * budget.max_duration), seconds=0)
+        if arm == HEADROOM:
+            finest = self.tuning_of(OOMPTIMIZER_1D if self._setting.is_ctc else OOMPTIMIZER_2D)
+            assert isinstance(finest.recipe, BucketSizes)
+            return replace(finest, recipe=finest.recipe.scaled(_HEADROOM_SHARE))
         self.tune(arm)
         return self._saved()[arm]
 

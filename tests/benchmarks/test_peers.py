@@ -1,5 +1,8 @@
 import os
 import shutil
+import signal
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.lengths import load_lengths
 from benchmarks.peers.__main__ import main
 from benchmarks.peers.cases import Corpus, Setting, corpus_of
 from benchmarks.peers.durations import tune_budget
@@ -32,7 +36,7 @@ def run(folder, *options):
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
     folder = tmp_path_factory.mktemp("peers")
-    run(folder, "--epochs=2", "--arms", "memguard", "max_duration", "oomptimizer-2d")
+    run(folder, "--epochs=2", "--arms", "memguard", "max_duration", "oomptimizer-85")
     return folder
 
 
@@ -50,7 +54,7 @@ def corpus():
 def test_each_arm_trains_whole_epochs_under_the_cap(measured):
     (row,) = Store(measured).read("epochs")
     lengths = corpus_of(Setting("rnnt-librispeech", "librispeech", "6MiB", tiny=True)).lengths
-    assert list(row["arms"]) == ["memguard", "max_duration", "oomptimizer-2d"]
+    assert list(row["arms"]) == ["memguard", "max_duration", "oomptimizer-85"]
     for arm in row["arms"].values():
         steps = [Step(*step) for step in arm["steps"]]
         assert arm["error"] is None
@@ -58,6 +62,12 @@ def test_each_arm_trains_whole_epochs_under_the_cap(measured):
         for epoch in (0, 1):
             assert sum(step.size for step in steps if step.epoch == epoch) == len(lengths) - arm["dropped"]
     assert sum(Step(*step).real_frames for step in row["arms"]["memguard"]["steps"]) == 2 * lengths[:, 0].sum()
+
+
+def test_the_arm_with_headroom_has_smaller_batches_than_the_search_found(measured):
+    found = next(row for row in Store(measured).read("tuning") if row["arm"] == "oomptimizer-2d")["recipe"]
+    used = Store(measured).read("epochs")[0]["arms"]["oomptimizer-85"]["tuning"]["recipe"]
+    assert used["buckets"] == [[frames, tokens, max(size * 85 // 100, 1)] for frames, tokens, size in found["buckets"]]
 
 
 def with_too_large_a_budget(folder):
@@ -115,13 +125,49 @@ def test_the_ratio_is_to_the_best_peer_that_finished(tmp_path):
     )
     (table,) = tables(store)
     assert table.splitlines()[2:] == [
-        "| rnnt-ami | 50 / 400 | 100 / 100 | crashed |  |  | 0.50 | **4.00** ± 0.20 |",
-        "| aed-ami | 200 / 200 | 100 / 100 | 90 / 200 |  |  | 2.00 | **1.00** ± 0.00 |",
-        "| geometric mean |  |  |  |  |  | 1.00 | **2.00** ± 0.05 |",
+        "| rnnt-ami | 50 / 400 | 100 / 100 | crashed |  |  |  | 0.50 | **4.00** ± 0.20 |",
+        "| aed-ami | 200 / 200 | 100 / 100 | 90 / 200 |  |  |  | 2.00 | **1.00** ± 0.00 |",
+        "| geometric mean |  |  |  |  |  |  | 1.00 | **2.00** ± 0.05 |",
     ]
-    store.add("epochs", result("aed-ami", "new", memguard=[1, 1, 1]))
-    with pytest.raises(ValueError, match="versions of memguard"):
-        list(tables(store))
+    under_another_limit = result("aed-ami", memguard=[1, 1, 1])
+    under_another_limit["conditions"]["memory_limit"] = "1GiB"
+    for row in (result("aed-ami", "new", memguard=[1, 1, 1]), under_another_limit):
+        store.add("epochs", row)
+        with pytest.raises(ValueError, match="The cases differ"):
+            list(tables(store))
+
+
+@pytest.mark.parametrize("other", [{"hazards": ["corrupt"]}, {"length": "5 s"}, {"conditions": {"gpu": "h"}}])
+def test_hostile_runs_of_another_kind_stay_out_of_the_table(tmp_path, other):
+    store, crash = Store(tmp_path), {"error": "OOM", "last_phase": "calm", "steps": [], "ooms": 1, "dropped": 0}
+    for arm, changes in (("first", {}), ("other", other), ("last", {})):
+        store.add("hostile", {"arm": arm, "conditions": {}, "hazards": [], "length": "60 s", **crash, **changes})
+    (table,) = tables(store)
+    assert [line.split()[1] for line in table.splitlines()[2:]] == ["first", "last"]
+
+
+def test_a_worker_ends_when_its_parent_is_killed(tmp_path):
+    code = (
+        "import os, pathlib, signal, sys, time, torch; from benchmarks.peers.isolation import Isolation\n"
+        "def work(): os.kill(os.getppid(), signal.SIGKILL); time.sleep(100)\n"
+        "Isolation(torch.device('cpu'), pathlib.Path(sys.argv[1])).run(work)"
+    )
+    # It returns once the worker has let go of the pipe too.
+    command = [sys.executable, "-c", code, str(tmp_path / "log")]
+    assert subprocess.run(command, stdout=subprocess.PIPE, timeout=60, check=False).returncode == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("text", ["frames, tokens\n1463, 66\n", "frames,tokens\r\n1463.0,66\r\n,\r\n"])
+def test_lengths_as_people_save_them(tmp_path, text):
+    (tmp_path / "lengths.csv").write_bytes(text.encode("utf-8-sig"))
+    assert load_lengths(tmp_path / "lengths.csv").tolist() == [[1463, 66]]
+
+
+@pytest.mark.parametrize("line", ["1,463,66", "-5,3", "1.5,3", "7"])
+def test_a_line_that_is_not_two_lengths_is_named(tmp_path, line):
+    (tmp_path / "lengths.csv").write_text(f"frames,tokens\n100,5\n{line}\n100,5\n")
+    with pytest.raises(ValueError, match="line 3"):
+        load_lengths(tmp_path / "lengths.csv")
 
 
 def test_results_that_cannot_be_read_are_named(tmp_path):
@@ -162,6 +208,11 @@ def test_the_budget_survives_the_batches_that_lhotse_does_not_think_pessimistic(
     shares = [trial(corpus.lengths_of(batch.ids)) for batch in budget.batches(corpus, epochs=3)]
     assert None not in shares
     assert max(shares) > 0.8
+
+
+def test_the_search_ends_if_any_budget_fits(corpus):
+    with pytest.raises(ValueError, match="nothing to tune"):
+        tune_budget(lambda lengths: 0.01, corpus, [None])
 
 
 def test_corners_halve_the_tokens_and_leave_outliers_out():
