@@ -167,3 +167,14 @@ def test_odd_transcripts_in_a_row_are_no_change():
 def test_it_needs_a_step():
     with pytest.raises(ValueError, match="observe"):
         MemoryModel().predict(Signature(1, 1, 1))
+
+
+def test_one_step_above_the_floor_does_not_make_those_on_it_look_large():
+    model, floor_bytes = MemoryModel(), 14 * GIB
+    model.fixed_bytes = 7 * GIB
+    hidden = [Signature(size, frames, frames // 2) for size in (1, 2, 3) for frames in (40, 100, 150)]
+    for signature in hidden:
+        model.observe(signature, floor_bytes, 0)
+    model.observe(Signature(20, 34, 6), int(1.06 * floor_bytes), 0)
+    assert model.fit.floor_bytes == floor_bytes
+    assert max(map(model.predict, hidden)) < 1.1 * floor_bytes

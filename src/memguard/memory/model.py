@@ -158,6 +158,11 @@ class MemoryModel:
         return bool(self._by_size)
 
     @property
+    def least_bytes(self) -> int:
+        """What the smallest usual step has needed, or 0 before there is one."""
+        return min((seen.step_bytes for seen in self._usual()), default=0)
+
+    @property
     def has_measurements(self) -> bool:
         return bool(self._by_size or self._rough)
 
@@ -207,7 +212,7 @@ class MemoryModel:
 
         On top of gradients it would have needed at most those more. It counts as that, or if that is more, not at all.
         """
-        least_bytes, kept = min((seen.step_bytes for seen in self._usual()), default=0), []
+        least_bytes, kept = self.least_bytes, []
         for seen in rough:
             if not seen.is_opening or _LEVEL * seen.step_bytes >= least_bytes:
                 kept.append(seen)
@@ -269,11 +274,15 @@ class MemoryModel:
 
 def _fit(observations: list[Observation], bounds: list[Observation], fixed_bytes: int) -> Fit:
     floor_bytes = _floor(observations)
+    hidden = [observation for observation in observations if observation.step_bytes <= _LEVEL * floor_bytes]
     observations = [observation for observation in observations if observation.step_bytes > _LEVEL * floor_bytes]
     if not observations and not bounds:
         return Fit(floor_bytes, floor_bytes=floor_bytes, margin=0.1)
     fit = _solve(observations or bounds, fixed_bytes)
-    if observations and (broken := [bound for bound in bounds if fit.step_bytes(bound.signature) < bound.step_bytes]):
+    # A step that failed needs more than it got, and one on the floor no more. They count where the fit says otherwise.
+    broken = [bound for bound in bounds if fit.step_bytes(bound.signature) < bound.step_bytes]
+    broken += [seen for seen in hidden if fit.step_bytes(seen.signature) > _LEVEL * seen.step_bytes]
+    if observations and broken:
         fit = _solve(observations + broken, fixed_bytes)
     return replace(fit, floor_bytes=floor_bytes, margin=_margin(fit, observations))
 

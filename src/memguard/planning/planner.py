@@ -78,6 +78,8 @@ class Planner:
         self._steps += 1
         if not rough:
             self._index_limit.note_success(shape)
+        elif not is_opening:  # An estimate under every measurement would pass for what every step needs.
+            step_bytes = max(step_bytes, self.model.least_bytes)
         shifts = self.model.shifts
         self.model.observe(shape, step_bytes, 0, rough=rough or oom, is_opening=is_opening)
         if self.model.shifts > shifts:
