@@ -209,11 +209,12 @@ def test_many_ranks_reach_one_plan_that_the_smallest_can_hold(ranks):
         assert 0.85 < step_bytes / planners[37].budget.room_bytes <= 1
 
 
-def test_an_estimate_under_every_measurement_earns_the_model_no_trust():
+@pytest.mark.parametrize(("fixed_gib", "example_gib"), [(12, 0.05), (22, 0.14)])
+def test_neither_what_every_step_needs_nor_a_low_estimate_earns_the_model_trust(fixed_gib, example_gib):
     feed, budget = MemoryBatchSampler(*draw_lengths("librispeech", 2000).T).feed, Budget(0.85, V100)
     feed.steer()
     planner = Planner(feed.buckets, feed.plan, budget)
     for size in range(1, 13):
-        planner.observe(Signature(size, 1000, 50), 12 * GIB + size * GIB // 20)
+        planner.observe(Signature(size, 1000, 50), int((fixed_gib + size * example_gib) * GIB))
     planner.observe(Signature(6, 1000, 50), 5 * GIB, rough=True)
     assert np.isfinite(planner.propose().reach_tokens).all()

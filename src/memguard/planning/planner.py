@@ -268,7 +268,7 @@ class Planner:
     def _has_earned_trust(self, observations: list[Observation], fit: Fit) -> bool:
         """It takes three steps that are large, and not just by what every step needs. The fit must explain most."""
         room_bytes, least_bytes = self.budget.room_bytes, min(observation.step_bytes for observation in observations)
-        large_bytes = max(0.85 * room_bytes, _ALIKE * least_bytes)
+        large_bytes = max(0.85 * room_bytes, (least_bytes + room_bytes) / 2)
         if fit.margin <= _CLOSE_MARGIN:
             large_bytes = min(large_bytes, max(room_bytes / 3, 2 * least_bytes))
         are_explained = [
