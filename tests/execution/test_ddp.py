@@ -109,6 +109,7 @@ def check(folder, case, *, is_exact=True):
     (reference, first), (_, second) = (outcome.value for outcome in outcomes)
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     if is_exact:
+        assert not any("may be wrong" in outcome.output for outcome in outcomes)
         torch.testing.assert_close(first["weights"], reference["weights"], rtol=1e-6, atol=1e-7)
         for ours, theirs in zip(first["logged"], reference["logged"], strict=True):
             assert ours == pytest.approx(theirs, rel=1e-5)

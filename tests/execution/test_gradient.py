@@ -455,6 +455,13 @@ def test_gradients_that_a_rerun_does_not_bring_back_are_warned_of_though_the_los
     assert any(event["kind"] == "rerun_differs" for event in events(tmp_path, "notice")) == bool(change)
 
 
+def test_an_oom_is_diagnosed_beside_a_lazy_layer_that_never_ran(tmp_path):
+    model = Toy(spike=lambda batch: ("forward", 2**31) if len(batch["ids"]) > 4 else None)
+    model.unused = nn.LazyLinear(3)
+    assert fit(tmp_path, model, loader(lengths(8)), "1GiB").stats.ooms
+    assert "failed_diagnosing" not in [event["kind"] for event in events(tmp_path, "notice")]
+
+
 @pytest.mark.costly
 def test_hundreds_of_ooms_leave_memory_where_it_began(tmp_path):
     class Flaky(Toy):

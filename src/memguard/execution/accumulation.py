@@ -1,7 +1,7 @@
 """Bringing back the gradients of an accumulation's earlier batches, once a recovery has had to clear them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -77,7 +77,7 @@ class Accumulation:
                 is_comparable = False
             earlier.results = []
         if is_comparable and self._norms is not None:
-            self.has_rerun_differently |= _differ(self._norms, _gradient_norms(self._parameters))
+            self.has_rerun_differently |= _differ(self._norms, self._sync.gradient_holders())
         return True
 
     @contextmanager
@@ -101,14 +101,15 @@ class Accumulation:
 
 
 @torch.no_grad()
-def _gradient_norms(parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+def _gradient_norms(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     """They stay on the device, so that a usual step does not wait for it."""
     dense = {p: gradient for p in parameters if type(gradient := p.grad) is Tensor and not gradient.is_sparse}
     return dict(zip(dense, torch._foreach_norm(list(dense.values())), strict=True)) if dense else {}
 
 
-def _differ(before: dict[Tensor, Tensor], after: dict[Tensor, Tensor]) -> bool:
-    pairs = [(float(before.get(p, 0)), float(after.get(p, 0))) for p in before | after]
+def _differ(before: dict[Tensor, Tensor], holders: dict[Tensor, Tensor]) -> bool:
+    after = _gradient_norms(holders.values())
+    pairs = [(float(before.get(parameter, 0)), float(after.get(holder, 0))) for parameter, holder in holders.items()]
     least = _TOTAL_SHARE * math.hypot(*map(max, pairs))
     return any(abs(old - new) > max(_OWN_SHARE * old, least) for old, new in pairs)
 

@@ -197,7 +197,7 @@ class OOMReporter:
 
     def _setup(self, stage: str) -> Setup:
         modules = list(self._loop.model.modules())
-        is_halved = any(parameter.element_size() < 4 for parameter in self._loop.model.parameters())
+        is_halved = any(parameter.dtype.itemsize < 4 for parameter in self._loop.model.parameters())
         return Setup(
             has_expandable_segments=self._meter.has_expandable_segments,
             has_auto_allocator=self._options.allocator == "auto",

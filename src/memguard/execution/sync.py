@@ -70,6 +70,10 @@ class NoSync:
     def splitting(self, *, has_backward: bool) -> Iterator[None]:
         yield
 
+    def gradient_holders(self) -> dict[Tensor, Tensor]:
+        """Each parameter whose gradient a recovery computes again, and the tensor that gets it meanwhile."""
+        return {parameter: parameter for parameter in self.parameters()}
+
     def reset_gradients(self, base: dict[Tensor, Tensor]) -> None:
         """To the copies in ``base``, and the others to nothing."""
         for parameter in self.parameters():
@@ -108,8 +112,8 @@ class DDPSync(NoSync):
         self._last_ready: Sequence[Tensor] = self._parameters
         #: After a failure in a syncing backward: the parameters that the reducer still waits for.
         self._awaited: list[nn.Parameter] | None = None
-        #: Each parameter whose gradient is being computed again, and the tensor that gets it meanwhile.
-        self._to_clear: list[tuple[Tensor, Tensor]] | None = None
+        #: The gradients' holders, while the reducer is part-way through.
+        self._holders: dict[Tensor, Tensor] | None = None
         self._is_open = self._is_closed = False
         self._sent_count = 0
         self._close_forward: Callable[[Any], Any] = ddp._post_forward
@@ -204,22 +208,23 @@ class DDPSync(NoSync):
             unreduced = [p for p in self._module.parameters() if p.requires_grad and id(p) not in reduced]
             unregistered = self._unregistered()  # Now, since among stand-ins every real parameter would look like one.
             with aliased(self._module, [*self._awaited, *unreduced]) as stand_ins:
-                self._to_clear = list(
+                self._holders = dict(
                     zip([*self._awaited, *unreduced, *unregistered], [*stand_ins, *unregistered], strict=True)
                 )
                 yield
-            self._to_clear = None
+            self._holders = None
             _backward(_touching(self._awaited))
         try:
             ddp._check_reducer_finalized()
         except RuntimeError:
             raise self._stuck() from None
 
+    def gradient_holders(self) -> dict[Tensor, Tensor]:
+        return self._holders or super().gradient_holders()
+
     def reset_gradients(self, base: dict[Tensor, Tensor]) -> None:
         # In place: the reducer has noted which parameters had a gradient, and a bucket may be their storage.
-        for parameter, holder in self._to_clear or [
-            (p, p) for p in (*self._module.parameters(), *self._unregistered())
-        ]:
+        for parameter, holder in self.gradient_holders().items():
             if holder.grad is not None:
                 holder.grad.copy_(base[parameter]) if parameter in base else holder.grad.zero_()
 
