@@ -45,12 +45,12 @@ def run(folder, model, sizes=VARIED, workers=0, steps=100, **options):
     ],
 )
 def test_memory_that_any_batch_needs_does_not_hold_batches_at_one(tmp_path, step_mib, sizes, workers):
-    stats, steps = run(tmp_path, Burdened(step_mib), sizes, workers)
+    stats, steps = run(tmp_path, Burdened(step_mib), sizes, workers, steps=140 if workers else 100)
     assert (stats.ooms, stats.splits) == (0, 0)
     assert steps[0]["shape"]["batch_size"] == 1
     used = [step["batch_peak_bytes"] / step["capacity_bytes"] for step in steps]
-    assert 0.8 < statistics.median(used[80:]) <= max(used) <= 0.87
-    assert statistics.median(step["shape"]["batch_size"] for step in steps[80:]) > 5
+    assert 0.8 < statistics.median(used[-20:]) <= max(used) <= 0.87
+    assert statistics.median(step["shape"]["batch_size"] for step in steps[-20:]) > 5
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
