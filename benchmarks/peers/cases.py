@@ -103,7 +103,8 @@ class Corpus:
         self._by_id = dict(zip(self.cuts.ids, map(tuple, lengths.tolist()), strict=True))
 
     def lengths_of(self, ids: Iterable[str]) -> list[tuple[int, int]]:
-        return [self._by_id[name] for name in ids]
+        """Lhotse fills the ranks' last batches with copies, whose ids end in _dup and a number."""
+        return [self._by_id[name.partition("_dup")[0]] for name in ids]
 
     def only(self, is_kept: Iterable[bool]) -> CutSet:
         return CutSet.from_cuts(cut for cut, keep in zip(self.cuts, is_kept, strict=True) if keep)

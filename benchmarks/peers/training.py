@@ -1,5 +1,6 @@
 """One arm under a real Trainer, timed by the clock."""
 
+import re
 import time
 import traceback
 from collections.abc import Sequence
@@ -127,4 +128,5 @@ def train(
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:160]
+    """Its first line, without the folders that torch was built in."""
+    return re.sub(r"/\S*/", "", f"{type(error).__name__}: {error}".splitlines()[0])[:160]
