@@ -45,8 +45,8 @@ def _against_peers(cases: dict[str, Row]) -> str:
             ours / max(theirs) for ours, *theirs in zip(speeds.get(MEMGUARD, ()), *peers, strict=False) if theirs
         ]
         rows.append([case, *cells, *_ratios(by_epoch)])
-        ratios.append(by_epoch)
-    means = [geometric_mean(epoch) for epoch in zip(*ratios, strict=False)]
+        ratios.append(_first_and_later(by_epoch))
+    means = [geometric_mean(column) for column in zip(*ratios, strict=False)]
     rows.append(["geometric mean", *[""] * (1 + len(PEERS)), *_ratios(means)])
     return _table(["case", MEMGUARD, *PEERS, "over the best: first", "later"], rows)
 
@@ -73,8 +73,12 @@ def _hostile(runs: Iterable[Row]) -> str:
     return _table(["arm", "outcome", "seconds", "steps", "OOMs", "examples dropped", "speed at the end"], rows)
 
 
+def _first_and_later(by_epoch: Sequence[float]) -> list[float]:
+    return [fmean(part) for part in (by_epoch[:1], by_epoch[1:]) if part]
+
+
 def _speeds(by_epoch: Sequence[float]) -> str:
-    return " / ".join(f"{fmean(part):.0f}" for part in (by_epoch[:1], by_epoch[1:]) if part)
+    return " / ".join(f"{speed:.0f}" for speed in _first_and_later(by_epoch))
 
 
 def _ratios(by_epoch: Sequence[float]) -> list[str]:

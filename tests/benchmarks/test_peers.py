@@ -127,7 +127,7 @@ def test_the_ratio_is_to_the_best_peer_that_finished(tmp_path):
     assert table.splitlines()[2:] == [
         "| rnnt-ami | 50 / 400 | 100 / 100 | crashed |  |  |  | 0.50 | **4.00** ± 0.20 |",
         "| aed-ami | 200 / 200 | 100 / 100 | 90 / 200 |  |  |  | 2.00 | **1.00** ± 0.00 |",
-        "| geometric mean |  |  |  |  |  |  | 1.00 | **2.00** ± 0.05 |",
+        "| geometric mean |  |  |  |  |  |  | 1.00 | **2.00** |",
     ]
     under_another_limit = result("aed-ami", memguard=[1, 1, 1])
     under_another_limit["conditions"]["memory_limit"] = "1GiB"
@@ -135,6 +135,16 @@ def test_the_ratio_is_to_the_best_peer_that_finished(tmp_path):
         store.add("epochs", row)
         with pytest.raises(ValueError, match="The cases differ"):
             list(tables(store))
+
+
+def test_the_mean_counts_every_epoch_when_one_case_has_fewer(tmp_path):
+    store, shorter = Store(tmp_path), result("aed-ami", memguard=[100] * 3, max_duration=[100] * 3)
+    for arm in shorter["arms"].values():
+        del arm["steps"][-2:]
+    store.add("epochs", shorter)
+    store.add("epochs", result("rnnt-ami", memguard=[100, 700, 100], max_duration=[100] * 3))
+    (table,) = tables(store)
+    assert table.endswith("| 1.00 | **2.00** |")
 
 
 @pytest.mark.parametrize("other", [{"hazards": ["corrupt"]}, {"length": "5 s"}, {"conditions": {"gpu": "h"}}])
