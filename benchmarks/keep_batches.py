@@ -25,7 +25,7 @@ from benchmarks.lengths import FEATURES, Lengths, load_lengths, make_cuts
 from benchmarks.peers.cases import LONGEST_SECONDS, Setting
 from benchmarks.peers.search import largest
 from benchmarks.trial import Trial, fits
-from benchmarks.workloads import Workload, precision_on
+from benchmarks.workloads import Workload, precision_on, require_gpu
 from memguard import MemGuard
 from memguard.sampling.cuts import FRAMES_PER_SECOND
 
@@ -255,6 +255,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--ami", help="a CSV file of frames and characters")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to check the benchmark itself")
     args = parser.parse_args(argv)
+    if not args.tiny:
+        require_gpu(parser, "--tiny")
     logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
     logging.getLogger("memguard").setLevel(logging.WARNING)
     for case in args.cases or CASES:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from benchmarks.lengths import FEATURES, draw_lengths
-from benchmarks.workloads import build
+from benchmarks.workloads import build, require_gpu
 from memguard import Guard
 from memguard.memory.choose import default_device
 
@@ -62,6 +62,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("plot", help="the PNG file to write")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to check the benchmark itself")
     args = parser.parse_args(argv)
+    if not args.tiny:
+        require_gpu(parser, "--tiny")
     limits, steps, batch_size = (("64MiB", "2MiB"), 4, 8) if args.tiny else (("32GiB", "10GiB"), 60, 48)
     runs = {limit: train(limit, steps, batch_size, is_tiny=args.tiny) for limit in limits}
     figure = Figure(figsize=(6.4, 3.2), layout="constrained")

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.workloads import build
+from benchmarks.workloads import build, require_gpu
 from memguard.memory.choose import default_device, open_meter
 from memguard.memory.limits import parse_limit
 from memguard.memory.meter import Meter
@@ -154,6 +154,8 @@ def main(argv: list[str] | None = None) -> None:
     if args.tiny:
         device, size, frames = torch.device("cpu"), "tiny", 200
         args.memory_limit, args.max_offload_bytes, args.repeats = 8 * MIB, 16 * MIB, 1
+    else:
+        require_gpu(parser, "--tiny")
     meter = open_meter(device, args.memory_limit)
     assert meter is not None
     with closing(meter), meter.watching(()):

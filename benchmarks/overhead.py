@@ -28,7 +28,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.host_clock import GUARD, LOOP, MODEL, SAMPLER, HostClock, timing
 from benchmarks.lengths import NoiseDataset, load_lengths, make_cuts
-from benchmarks.workloads import MODELS, SIZES, Workload, build, precision_on
+from benchmarks.workloads import MODELS, SIZES, Workload, build, precision_on, require_gpu
 from memguard import Guard, MemGuard, MemoryBucketingSampler
 from memguard.memory.choose import default_device
 
@@ -217,6 +217,8 @@ def main(argv: list[str] | None = None) -> None:
     command.add_argument("--steps", type=int, default=12)
     command.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args(argv)
+    if args.measure is recovered and args.size == "full":
+        require_gpu(parser, "--size tiny --memory-limit 256MiB --batch-size 2")
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         result = args.measure(args, folder)
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU meter"

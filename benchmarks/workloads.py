@@ -1,5 +1,6 @@
 """Speech models whose memory grows in different ways with batch size, frames and tokens."""
 
+from argparse import ArgumentParser
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -204,3 +205,9 @@ def build(model: str, size: str, device: torch.device, *, cudnn_attention: bool 
 
 def precision_on(device: torch.device) -> str:
     return "bf16-mixed" if device.type == "cuda" else "32-true"
+
+
+def require_gpu(parser: ArgumentParser, instead: str) -> None:
+    """On a CPU, a full-size model takes a GPU's worth of the host's memory, and hours."""
+    if not torch.cuda.is_available():
+        parser.error(f"There is no GPU here. Give {instead} to run on the CPU.")

@@ -20,7 +20,7 @@ from memguard.sampling.cuts import FRAMES_PER_SECOND
 
 #: The default ones. A case is named model-corpus, and may end in -compiled.
 CASES = ("wav2vec2-librispeech", "rnnt-librispeech-compiled", "speechlm-librispeech")
-#: The peers'. With more, each bucket's part-filled last batch costs a short epoch more than is saved in padding.
+#: The peers'. Each further bucket adds a part-filled batch to a short epoch.
 BUCKETS = {"librispeech": 16, "ami": 30}
 LONGEST_SECONDS = 40
 

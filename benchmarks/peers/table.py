@@ -8,7 +8,7 @@ from benchmarks.peers.arms import CUDNN, MEMGUARD, PEERS, TUNED
 from benchmarks.peers.store import Row, Store
 from benchmarks.peers.training import Step, speed
 
-_OF_ALL_CASES = ("gpu", "memory_limit", "hours")
+_OF_ALL_CASES = ("gpu", "memory_limit", "hours", "versions")
 _OF_A_HOSTILE_RUN = ("conditions", "hazards", "length")
 
 
@@ -25,11 +25,11 @@ def tables(store: Store) -> Iterator[str]:
     hostile = {row["arm"]: row for row in runs if all(row.get(key) == runs[-1].get(key) for key in _OF_A_HOSTILE_RUN)}
     if not cases and not hostile:
         raise ValueError("That folder holds no results. Give the one that was --out.")
-    if len({(row["source"], *map(row["conditions"].get, _OF_ALL_CASES)) for row in latest.values()}) > 1:
-        raise ValueError("The cases differ in GPU, limit, hours or versions of memguard. Run them again, together.")
+    if len({str([row["source"], *map(row["conditions"].get, _OF_ALL_CASES)]) for row in latest.values()}) > 1:
+        raise ValueError("The cases differ in GPU, limit, hours or versions. Run them again, together.")
     if cases:
         yield _against_peers(cases)
-    if attention := [(case, arms) for case, arms in cases.items() if {MEMGUARD, CUDNN, TUNED} <= arms.keys()]:
+    if attention := [(case, arms) for case, arms in cases.items() if {CUDNN, TUNED} & arms.keys()]:
         yield _attention(attention)
     if hostile:
         yield _hostile(hostile.values())
@@ -38,7 +38,7 @@ def tables(store: Store) -> Iterator[str]:
 def _against_peers(cases: dict[str, Row]) -> str:
     rows, ratios = [], []
     for case, arms in cases.items():
-        speeds = {name: epoch_speeds(arm) for name, arm in arms.items() if arm["error"] is None}
+        speeds = _of_finished(arms)
         peers = [speeds[name] for name in PEERS if name in speeds]
         cells = [_speeds(speeds[name]) if name in speeds else "crashed" * (name in arms) for name in (MEMGUARD, *PEERS)]
         by_epoch = [
@@ -48,18 +48,18 @@ def _against_peers(cases: dict[str, Row]) -> str:
         ratios.append(_first_and_later(by_epoch))
     means = [geometric_mean(column) for column in zip(*ratios, strict=False)]
     rows.append(["geometric mean", *[""] * (1 + len(PEERS)), *_ratios(means)])
-    return _table(["case", MEMGUARD, *PEERS, "over the best: first", "later"], rows)
+    return _table(["case", MEMGUARD, *PEERS, "ratio, first", "ratio, later"], rows)
 
 
 def _attention(cases: Iterable[tuple[str, Row]]) -> str:
     rows = []
     for case, arms in cases:
-        without = epoch_speeds(arms[MEMGUARD])
-        for name in (CUDNN, TUNED):
-            speeds = epoch_speeds(arms[name])
-            ratios = [ours / theirs for ours, theirs in zip(speeds, without, strict=False)]
-            rows.append([case, name, arms[name]["error"] or _speeds(speeds), *_ratios(ratios)])
-    return _table(["case", "arm", "speed", "over the kernel off: first", "later"], rows)
+        speeds = _of_finished(arms)
+        for name in filter(arms.__contains__, (CUDNN, TUNED)):
+            pairs = zip(speeds.get(name, ()), speeds.get(MEMGUARD, ()), strict=False)
+            ratios = _ratios([ours / without for ours, without in pairs])
+            rows.append([case, name, _speeds(speeds[name]) if name in speeds else "crashed", *ratios])
+    return _table(["case", "arm", "speed", "ratio, first", "ratio, later"], rows)
 
 
 def _hostile(runs: Iterable[Row]) -> str:
@@ -71,6 +71,11 @@ def _hostile(runs: Iterable[Row]) -> str:
         last_speed = "" if error else run["phases"][run["last_phase"]]["audio_seconds_per_second"]
         rows.append([run["arm"], outcome, f"{seconds:.0f}", *map(str, counts), str(last_speed)])
     return _table(["arm", "outcome", "seconds", "steps", "OOMs", "examples dropped", "speed at the end"], rows)
+
+
+def _of_finished(arms: Row) -> dict[str, list[float]]:
+    """The speed in each epoch, of the arms that did not crash."""
+    return {name: epoch_speeds(arm) for name, arm in arms.items() if arm["error"] is None}
 
 
 def _first_and_later(by_epoch: Sequence[float]) -> list[float]:

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from benchmarks import overhead, padding, sampler_scale, sampler_speed
+from benchmarks import keep_batches, loss_curves, offload, overhead, padding, sampler_scale, sampler_speed
 from benchmarks.host_clock import GUARD, SAMPLER, HostClock
 
 pytestmark = pytest.mark.slow
@@ -16,6 +16,17 @@ def test_the_overhead_benchmark_meets_the_ooms_that_it_times(capsys):
     overhead.main(["recovered", *TINY, "--steps=3"])
     result = json.loads(capsys.readouterr().out)
     assert [case["ooms"] for case in result.values() if isinstance(case, dict)] == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("benchmark_module", "argv"),
+    [(overhead, ["recovered"]), (offload, []), (keep_batches, []), (loss_curves, ["a.png"])],
+)
+def test_a_full_size_benchmark_is_refused_without_a_gpu(benchmark_module, argv, capsys, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(SystemExit):
+        benchmark_module.main(argv)
+    assert "There is no GPU here. Give --" in capsys.readouterr().err
 
 
 def test_the_overhead_benchmark_misses_none_of_the_guards_work(capsys, monkeypatch):

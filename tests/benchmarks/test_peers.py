@@ -131,10 +131,27 @@ def test_the_ratio_is_to_the_best_peer_that_finished(tmp_path):
     ]
     under_another_limit = result("aed-ami", memguard=[1, 1, 1])
     under_another_limit["conditions"]["memory_limit"] = "1GiB"
-    for row in (result("aed-ami", "new", memguard=[1, 1, 1]), under_another_limit):
+    with_another_torch = result("aed-ami", memguard=[1, 1, 1])
+    with_another_torch["conditions"]["versions"] = {"torch": "2.6"}
+    for row in (result("aed-ami", "new", memguard=[1, 1, 1]), under_another_limit, with_another_torch):
         store.add("epochs", row)
         with pytest.raises(ValueError, match="The cases differ"):
             list(tables(store))
+
+
+@pytest.mark.parametrize(
+    ("without", "with_cudnn", "cells"),
+    [
+        ([100] * 3, [50, 80, 80], "50 / 80 | 0.50 | **0.80** ± 0.00"),
+        ([1], [50, 80, 80], "50 / 80 |  | "),
+        ([100] * 3, [1], "crashed |  | "),
+    ],
+)
+def test_the_attention_kernels_ratio_is_of_two_runs_that_finished(tmp_path, without, with_cudnn, cells):
+    store = Store(tmp_path)
+    store.add("epochs", result("aed-ami", **{"memguard": without, "memguard-cudnn": with_cudnn}))
+    _, table = tables(store)
+    assert table.splitlines()[2:] == [f"| aed-ami | memguard-cudnn | {cells} |"]
 
 
 def test_the_mean_counts_every_epoch_when_one_case_has_fewer(tmp_path):
