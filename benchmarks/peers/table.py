@@ -40,7 +40,7 @@ def _against_peers(cases: dict[str, Row]) -> str:
     for case, arms in cases.items():
         speeds = _of_finished(arms)
         peers = [speeds[name] for name in PEERS if name in speeds]
-        cells = [_speeds(speeds[name]) if name in speeds else "crashed" * (name in arms) for name in (MEMGUARD, *PEERS)]
+        cells = [_speeds(speeds.get(name)) if name in arms else "" for name in (MEMGUARD, *PEERS)]
         by_epoch = [
             ours / max(theirs) for ours, *theirs in zip(speeds.get(MEMGUARD, ()), *peers, strict=False) if theirs
         ]
@@ -58,7 +58,7 @@ def _attention(cases: Iterable[tuple[str, Row]]) -> str:
         for name in filter(arms.__contains__, (CUDNN, TUNED)):
             pairs = zip(speeds.get(name, ()), speeds.get(MEMGUARD, ()), strict=False)
             ratios = _ratios([ours / without for ours, without in pairs])
-            rows.append([case, name, _speeds(speeds[name]) if name in speeds else "crashed", *ratios])
+            rows.append([case, name, _speeds(speeds.get(name)), *ratios])
     return _table(["case", "arm", "speed", "ratio, first", "ratio, later"], rows)
 
 
@@ -82,7 +82,9 @@ def _first_and_later(by_epoch: Sequence[float]) -> list[float]:
     return [fmean(part) for part in (by_epoch[:1], by_epoch[1:]) if part]
 
 
-def _speeds(by_epoch: Sequence[float]) -> str:
+def _speeds(by_epoch: Sequence[float] | None) -> str:
+    if by_epoch is None:
+        return "crashed"
     return " / ".join(f"{speed:.0f}" for speed in _first_and_later(by_epoch))
 
 
