@@ -10,6 +10,9 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+# The guard passes over its own failures in measuring and logging. Here they fail the test, in child processes too.
+os.environ["MEMGUARD_STRICT"] = "1"
+
 # The models are tiny, and several test processes share the cores.
 torch.set_num_threads(1)
 
@@ -19,6 +22,12 @@ def _own_environment():
     """Lightning's launchers leave their variables behind."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture
+def forgiving(monkeypatch):
+    """The guard as users have it, which goes on after a failure of its own."""
+    monkeypatch.delenv("MEMGUARD_STRICT")
 
 
 def pytest_collection_finish():

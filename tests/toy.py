@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from memguard import MemGuard
-from memguard.execution.sizer import MicrobatchSizer
+from memguard.splitting.sizer import MicrobatchSizer
 
 pl = import_module(os.environ.get("MEMGUARD_TEST_LIGHTNING", "pytorch_lightning"))
 for package in ("pytorch_lightning", "lightning.pytorch"):

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from memguard.diagnostics.oom import is_oom as is_oom
     from memguard.errors import MemGuardError as MemGuardError
     from memguard.errors import UnknownLayoutError as UnknownLayoutError
-    from memguard.execution.job import whole_batch as whole_batch
     from memguard.formats.dump import Dump as Dump
     from memguard.formats.dump import load_dump as load_dump
     from memguard.guard import Guard as Guard
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
     from memguard.plain.steps import StepResult as StepResult
     from memguard.sampling.cuts import MemoryBucketingSampler as MemoryBucketingSampler
     from memguard.sampling.indices import MemoryBatchSampler as MemoryBatchSampler
+    from memguard.splitting.job import whole_batch as whole_batch
 
 _HOMES = {
     "Dump": "formats.dump",
@@ -48,7 +48,7 @@ _HOMES = {
     "register_layout": "batches.registry",
     "signature_of": "batches.registry",
     "split_batch": "batches.registry",
-    "whole_batch": "execution.job",
+    "whole_batch": "splitting.job",
 }
 __all__ = list(_HOMES)
 

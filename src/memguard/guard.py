@@ -12,19 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from memguard.diagnostics.ledger import Ledger, SignatureRow, Stats
+from memguard.diagnostics.reporter import BatchFacts
 from memguard.errors import MemGuardError
-from memguard.execution.adapter import Result, StepAdapter
-from memguard.execution.peaks import OUTSIDE
-from memguard.execution.reporter import BatchFacts
 from memguard.execution.stage import Step
 from memguard.formats.versions import GUARD_STATE_VERSION, check_version
 from memguard.log import say
 from memguard.loop import Loop
 from memguard.memory.choose import open_meter
+from memguard.memory.peaks import OUTSIDE
 from memguard.options import checked_options
 from memguard.plain.loop import PlainLoop
 from memguard.plain.steps import InferenceStep, LossStep, StepResult
 from memguard.run import Run
+from memguard.splitting.adapter import Result, StepAdapter
 from memguard.steering.channel import Arrival
 
 

@@ -22,6 +22,7 @@ class Options:
     on_oom: str
     offload: str
     max_offload_bytes: int | None
+    recompute: bool
     keep_batches: bool
     #: ``keep_batches`` cuts by memory alone, and not by measured times.
     is_repeatable: bool
@@ -49,6 +50,7 @@ def checked_options(
     on_oom: object = "auto",
     offload: object = "auto",
     max_offload_bytes: object = None,
+    recompute: object = True,
     keep_batches: object = False,
     tune_attention: object = False,
     on_unfit: object = "skip",
@@ -78,6 +80,7 @@ def checked_options(
         on_oom=choice("on_oom", on_oom, ("auto", "split", "raise")),
         offload=offloading(offload),
         max_offload_bytes=None if max_offload_bytes is None else size("max_offload_bytes", max_offload_bytes),
+        recompute=flag("recompute", recompute),
         keep_batches=keeping != "false",
         is_repeatable=keeping == "repeatable",
         tune_attention=flag("tune_attention", tune_attention),

@@ -14,26 +14,26 @@ from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import is_oom
 from memguard.diagnostics.recorder import Recorder
+from memguard.diagnostics.reporter import BatchFacts, OOMReporter, versions
+from memguard.diagnostics.skips import SkipCounter
 from memguard.diagnostics.summary import print_summary
 from memguard.errors import MemGuardError
-from memguard.execution.adapter import Result, StepAdapter
-from memguard.execution.microbatches import Splitter
-from memguard.execution.optimizer import make_lean, size_of, static_tensors
-from memguard.execution.peaks import OUTSIDE
-from memguard.execution.reporter import BatchFacts, OOMReporter, versions
-from memguard.execution.skips import SkipCounter
 from memguard.execution.stage import Stage, Step
-from memguard.execution.updates import UpdateWatcher
 from memguard.formats.versions import GUARD_STATE_VERSION
 from memguard.loop import Loop
+from memguard.memory.footprint import make_lean, size_of, static_tensors
 from memguard.memory.meter import Meter
 from memguard.memory.offload import Offloader
+from memguard.memory.peaks import OUTSIDE
 from memguard.options import Options
 from memguard.patches import Patches
 from memguard.ranks import announce_stop, announced_stop
+from memguard.splitting.adapter import Result, StepAdapter
+from memguard.splitting.microbatches import Splitter
 from memguard.steering.channel import Arrival
 from memguard.steering.data import TrainingData
 from memguard.units import format_compared
+from memguard.updates import UpdateWatcher
 
 _TORN = "An optimizer's step cannot be run again, and some weights may be updated. No checkpoint is saved."
 

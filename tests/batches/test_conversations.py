@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from memguard import Signature, UnknownLayoutError, signature_of, split_batch
 from memguard.batches.registry import examples_of, reader_of
-from memguard.execution.microbatches import Splitter
+from memguard.splitting.microbatches import Splitter
 from tests.batches.helpers import assert_same, assert_takes, lengths, pad, padded, utterances
 
 PLACEHOLDER = 9999

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from memguard import Signature
-from memguard.execution.cuts import Cutter
-from memguard.execution.timing import TimeFit, TimeModel
 from memguard.memory.model import Fit
+from memguard.splitting.cuts import Cutter
+from memguard.splitting.timing import TimeFit, TimeModel
 
 MEMORY = Fit(slopes=(0, 2e5, 2e5, 50, 0, 0))
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from memguard.execution.optimizer import make_lean
+from memguard.memory.footprint import make_lean
 from memguard.patches import Patches
 
 WEIGHT_BYTES = 4000

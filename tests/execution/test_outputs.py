@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from memguard import MemGuard
-from memguard.execution.adapter import Result
-from memguard.execution.outputs import Merger
 from memguard.memory.cpu import CpuMeter
+from memguard.splitting.adapter import Result
+from memguard.splitting.outputs import Merger
 from tests.toy import ROOMY, Toy, events, fit, lengths, loader, pl, too_many, trainer
 
 SIZES = lengths(8)

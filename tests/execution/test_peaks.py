@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from memguard.execution.peaks import PeakTracker
 from memguard.memory.cpu import CpuMeter
+from memguard.memory.peaks import PeakTracker
 from tests.toy import Toy, events, fit, loader
 
 

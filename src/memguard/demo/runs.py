@@ -17,9 +17,9 @@ from lhotse.dataset import DynamicBucketingSampler
 from torch.utils.data import DataLoader
 
 from memguard.batches.tensors import tensors_in
-from memguard.callback import MemGuard
 from memguard.demo.corpus import NamedBatches
 from memguard.demo.model import make_model
+from memguard.integrations.lightning.callback import MemGuard
 from memguard.memory.choose import open_meter
 from memguard.memory.meter import Meter
 from memguard.sampling.cuts import MemoryBucketingSampler

@@ -15,8 +15,9 @@ class Stats:
 
     #: Training batches, whether whole or in micro-batches.
     steps: int = 0
+    #: Steps that passed the GPU's capacity without that being predicted, survived or not.
     ooms: int = 0
-    #: Batches run in micro-batches, after an OOM or ahead of one.
+    #: Batches run in micro-batches.
     splits: int = 0
     skipped_examples: int = 0
     peak_allocated_bytes: int = 0
@@ -24,10 +25,12 @@ class Stats:
     examples: int = 0
     allocator_retries: int = 0
     plan_changes: int = 0
-    #: Batches that moved saved tensors to the host.
+    #: Steps that used the host reserve.
     offloads: int = 0
     #: Those that the split training batches ran as.
     microbatches: int = 0
+    #: Steps with recomputed blocks.
+    recomputes: int = 0
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,14 @@ class StepRecord:
     real_tokens: int = 0
     #: The most that it kept on the host at once.
     offloaded_bytes: int = 0
+    #: How many calls of blocks it recomputed.
+    recomputed_blocks: int = 0
+    #: What it would have peaked at on an endless GPU. The peaks above are what was on this one. 0 in older logs.
+    needed_bytes: int = 0
+
+    @property
+    def was_rescued(self) -> bool:
+        return bool(self.offloaded_bytes or self.recomputed_blocks)
 
     @property
     def peak_allocated_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """Telling the user, in the terminal and the run log, and keeping the guard's own failures from ending the run."""
 
 import logging
+import os
 import traceback
 from collections import Counter
 from collections.abc import Callable
@@ -63,6 +64,7 @@ class Notices:
         """The one boundary around measuring, logging, printing and planning: a failure is told once, and passed over.
 
         Nothing inside may send a collective or change the training. A ``MemGuardError`` is a decision to stop.
+        With ``MEMGUARD_STRICT=1``, which the tests set, nothing is passed over.
         """
         return _Boundary(activity, self._on_failure)
 
@@ -90,6 +92,8 @@ class _Boundary:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         if not isinstance(error, Exception) or isinstance(error, MemGuardError) or is_from_signal_handler(error):
+            return False
+        if os.environ.get("MEMGUARD_STRICT") == "1":
             return False
         self._on_failure(self._activity, error)
         return True

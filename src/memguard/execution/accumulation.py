@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from memguard.errors import MemGuardError
-from memguard.execution.job import Job
-from memguard.execution.sync import DDPSync, NoSync
+from memguard.splitting.job import Job
+from memguard.splitting.sync import DDPSync, NoSync
 
 #: A parameter's gradient has changed if its norm moves by both shares: of itself, and of all parameters' together.
 _OWN_SHARE, _TOTAL_SHARE = 0.05, 1e-3

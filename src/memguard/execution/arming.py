@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from torch import nn
 
 from memguard.batches.signature import Signature
-from memguard.execution.peaks import PeakTracker
 from memguard.memory.offload import Offloader
+from memguard.memory.peaks import PeakTracker
 
 _FIRST_STEPS = 3
 _WARY_STEPS = 16  # After a surprise.

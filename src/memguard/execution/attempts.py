@@ -13,17 +13,17 @@ from memguard.batches.tensors import copy_batch, tensors_in
 from memguard.diagnostics.notices import Notices, is_from_signal_handler
 from memguard.diagnostics.oom import ErrorKind, is_allocation_failure
 from memguard.errors import MemGuardError
-from memguard.execution.adapter import Result
-from memguard.execution.attributes import graph_mark
-from memguard.execution.collectives import CollectiveRefusedError, Sent
 from memguard.execution.failures import Failure, examine
-from memguard.execution.job import Job
-from memguard.execution.microbatches import Microbatch, Splitter
-from memguard.execution.optimizer import size_of
-from memguard.execution.outputs import park
-from memguard.execution.peaks import PeakTracker
-from memguard.execution.rollback import Rollback
-from memguard.execution.sync import NoSync
+from memguard.memory.footprint import size_of
+from memguard.memory.peaks import PeakTracker
+from memguard.splitting.adapter import Result
+from memguard.splitting.attributes import graph_mark
+from memguard.splitting.collectives import CollectiveRefusedError, Sent
+from memguard.splitting.job import Job
+from memguard.splitting.microbatches import Microbatch, Splitter
+from memguard.splitting.outputs import park
+from memguard.splitting.rollback import Rollback
+from memguard.splitting.sync import NoSync
 
 #: What a try runs inside, such as offloading.
 Context = AbstractContextManager[object]

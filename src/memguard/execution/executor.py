@@ -11,27 +11,27 @@ from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.notices import Notices, is_from_signal_handler
 from memguard.errors import MemGuardError
 from memguard.execution.accumulation import Accumulation
-from memguard.execution.adapter import Result
 from memguard.execution.arming import OffloadPolicy
 from memguard.execution.attempts import Attempts, Context, EditsGradientsError, UncheckedLossError
-from memguard.execution.check import GradientCheck
-from memguard.execution.collectives import UNSEEN
 from memguard.execution.failures import Failure, Stash, collect_leftovers, drop_traceback, examine, release
 from memguard.execution.fallbacks import HOLDS_COLLECTIVE, Fallbacks
 from memguard.execution.handler import OOMHandler
-from memguard.execution.job import Job
-from memguard.execution.keeper import BatchKeeper
-from memguard.execution.metric_sync import MetricSync
-from memguard.execution.microbatches import Microbatch, Splitter
-from memguard.execution.peaks import PeakTracker
-from memguard.execution.probe import Probe
-from memguard.execution.reduction import Reduction
-from memguard.execution.rollback import Rollback
-from memguard.execution.sizer import MicrobatchSizer
-from memguard.execution.sync import NoSync
-from memguard.execution.trials import Trials
+from memguard.memory.peaks import PeakTracker
 from memguard.options import Options
 from memguard.ranks import RankGroup
+from memguard.splitting.adapter import Result
+from memguard.splitting.check import GradientCheck
+from memguard.splitting.collectives import UNSEEN
+from memguard.splitting.job import Job
+from memguard.splitting.keeper import BatchKeeper
+from memguard.splitting.metric_sync import MetricSync
+from memguard.splitting.microbatches import Microbatch, Splitter
+from memguard.splitting.probe import Probe
+from memguard.splitting.reduction import Reduction
+from memguard.splitting.rollback import Rollback
+from memguard.splitting.sizer import MicrobatchSizer
+from memguard.splitting.sync import NoSync
+from memguard.splitting.trials import Trials
 
 _IN_A_GRAPH = "the batch comes out of trained layers, which its micro-batches could not train. Run those in the step."
 _NOT_COPIED = "memguard could not copy the batch or the model's buffers before the step."

@@ -9,9 +9,9 @@ from torch import nn
 from memguard.batches.signature import Signature
 from memguard.diagnostics.message import parse_figures
 from memguard.diagnostics.oom import ErrorKind, classify, error_text
-from memguard.execution.attributes import detach_kept
-from memguard.execution.peaks import PeakTracker
 from memguard.formats.incident import ErrorRecord, MemoryState
+from memguard.memory.peaks import PeakTracker
+from memguard.splitting.attributes import detach_kept
 
 #: A module that may have stored some of an attempt's graph, and the ``graph_mark`` from before the attempt.
 Stash = tuple[nn.Module, int]

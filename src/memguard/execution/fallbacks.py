@@ -8,16 +8,16 @@ from torch import nn
 from memguard.diagnostics.oom import ErrorKind
 from memguard.errors import UnknownLayoutError
 from memguard.execution.arming import OffloadPolicy
-from memguard.execution.check import GradientCheck
-from memguard.execution.collectives import Collectives
 from memguard.execution.failures import Failure
 from memguard.execution.handler import OOMHandler
-from memguard.execution.job import Job
-from memguard.execution.microbatches import Microbatch, Splitter
-from memguard.execution.peaks import PeakTracker
-from memguard.execution.reduction import Reduction
-from memguard.execution.sizer import MicrobatchSizer
-from memguard.execution.trials import batch_norm_in
+from memguard.memory.peaks import PeakTracker
+from memguard.splitting.check import GradientCheck
+from memguard.splitting.collectives import Collectives
+from memguard.splitting.job import Job
+from memguard.splitting.microbatches import Microbatch, Splitter
+from memguard.splitting.reduction import Reduction
+from memguard.splitting.sizer import MicrobatchSizer
+from memguard.splitting.trials import batch_norm_in
 
 #: Changes how a job's micro-batch is run, and returns whether it applied. With no failure, one is predicted.
 Fallback = Callable[[Job, int, Failure | None, OOMHandler], bool]

@@ -12,17 +12,17 @@ from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind
 from memguard.diagnostics.outliers import is_ordinary, name_of
+from memguard.diagnostics.reporter import BatchFacts, OOMReporter, SavedDump
+from memguard.diagnostics.skips import DoesNotFitError, SkipCounter
 from memguard.errors import MemGuardError
-from memguard.execution.check import Verdict
 from memguard.execution.failures import Failure, examine
-from memguard.execution.job import Job
-from memguard.execution.microbatches import Microbatch
-from memguard.execution.peaks import PeakTracker
-from memguard.execution.reduction import Reduction
-from memguard.execution.reporter import BatchFacts, OOMReporter, SavedDump
-from memguard.execution.skips import DoesNotFitError, SkipCounter
 from memguard.formats.causes import Diagnosis
 from memguard.formats.incident import Incident, PastStep
+from memguard.memory.peaks import PeakTracker
+from memguard.splitting.check import Verdict
+from memguard.splitting.job import Job
+from memguard.splitting.microbatches import Microbatch
+from memguard.splitting.reduction import Reduction
 from memguard.units import counted
 
 _HOST_FULL = "\nOffloading reached max_offload_bytes."

@@ -14,27 +14,27 @@ from memguard.batches.transfers import Transfers
 from memguard.diagnostics.ledger import Ledger, StepRecord
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind
+from memguard.diagnostics.reporter import BatchFacts, OOMReporter
+from memguard.diagnostics.skips import SkipCounter
 from memguard.errors import MemGuardError, UnknownLayoutError
-from memguard.execution.adapter import Result, StepAdapter
 from memguard.execution.arming import OffloadPolicy
-from memguard.execution.collectives import Collectives
 from memguard.execution.executor import StepExecutor
 from memguard.execution.handler import OOMHandler
-from memguard.execution.job import Job
-from memguard.execution.microbatches import Splitter
-from memguard.execution.optimizer import size_of
-from memguard.execution.outputs import Merger
-from memguard.execution.peaks import PeakTracker
-from memguard.execution.reduction import Reduction
-from memguard.execution.reporter import BatchFacts, OOMReporter
-from memguard.execution.skips import SkipCounter
-from memguard.execution.sync import DDPSync, NoSync, accumulation_obstacle, reduced_by, sync_obstacle
 from memguard.formats.incident import PastStep
 from memguard.loop import Loop
+from memguard.memory.footprint import size_of
 from memguard.memory.meter import Meter, Stopwatch
 from memguard.memory.offload import Offloader
+from memguard.memory.peaks import PeakTracker
 from memguard.options import Options
 from memguard.ranks import RankGroup
+from memguard.splitting.adapter import Result, StepAdapter
+from memguard.splitting.collectives import Collectives
+from memguard.splitting.job import Job
+from memguard.splitting.microbatches import Splitter
+from memguard.splitting.outputs import Merger
+from memguard.splitting.reduction import Reduction
+from memguard.splitting.sync import DDPSync, NoSync, accumulation_obstacle, reduced_by, sync_obstacle
 
 # The budget answers these causes, or nothing should: they say nothing against the batch's bucket.
 _NOT_THE_BUCKET = ("outlier", "other_process", "outside_allocator", "leak", "fragmentation")

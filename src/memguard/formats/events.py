@@ -85,6 +85,7 @@ class Totals:
     offloads: int = 0
     #: Those that the split training batches ran as.
     microbatches: int = 0
+    recomputes: int = 0
 
 
 @dataclass(frozen=True)

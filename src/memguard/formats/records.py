@@ -27,14 +27,17 @@ def _keys(*same: str, **renamed: str) -> Keys:
     return {key: key for key in same} | renamed
 
 
-_TOTALS = _keys("steps", "ooms", "splits", "skipped_examples", "allocator_retries", "offloads", "microbatches")
+_TOTALS = _keys(
+    "steps", "ooms", "splits", "skipped_examples", "allocator_retries", "offloads", "microbatches", "recomputes"
+)
 
 #: For ``Stats`` and ``StepRecord``, which are defined in a higher layer.
 STATS_KEYS = _TOTALS | _keys("peak_allocated_bytes", "peak_reserved_bytes", "examples", "plan_changes")
 STEP_KEYS = _keys(
     *("count", "step", "signature", "resting_bytes", "batch_peak_bytes", "optimizer_peak_bytes", "peak_reserved_bytes"),
     *("predicted_bytes", "outside_bytes", "other_process_bytes", "capacity_bytes", "target_bytes", "retries", "ooms"),
-    *("pieces", "bucket", "shape", "real_frames", "real_tokens", "offloaded_bytes"),
+    *("pieces", "bucket", "shape", "real_frames", "real_tokens", "offloaded_bytes", "recomputed_blocks"),
+    "needed_bytes",
 )
 
 KEYS: dict[type, Keys] = {

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from memguard.execution.optimizer import parameters_of, size_of, versions_of
 from memguard.loop import Loop
+from memguard.memory.footprint import parameters_of, size_of, versions_of
 
 
 class _Marks:

@@ -14,16 +14,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from memguard.errors import MemGuardError
-from memguard.execution.adapter import Result, StepAdapter
-from memguard.execution.outputs import emptied
-from memguard.execution.updates import has_hooks, innermost
 from memguard.loop import Loop
 from memguard.plain.fetched import FetchedBatches
 from memguard.plain.gradients import Gradients
 from memguard.run import Run
+from memguard.splitting.adapter import Result, StepAdapter
+from memguard.splitting.outputs import emptied
 from memguard.steering.channel import Arrival
 from memguard.steering.loaders import has_sampler
 from memguard.units import counted
+from memguard.updates import has_hooks, innermost
 
 #: Past this many batches of one accumulation, a copy of the gradients is kept instead of the batches.
 _MOST_RERUN_BATCHES = 64

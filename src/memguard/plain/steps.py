@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memguard.execution.adapter import Result, StepAdapter
+from memguard.splitting.adapter import Result, StepAdapter
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 
 from memguard.batches.signature import Example
 from memguard.diagnostics.notices import Notices
+from memguard.diagnostics.skips import SkipCounter
 from memguard.errors import MemGuardError
-from memguard.execution.skips import SkipCounter
 from memguard.loop import Loop
 from memguard.patches import Patches
 from memguard.planning.plan import Plan

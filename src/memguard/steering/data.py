@@ -11,8 +11,7 @@ from typing import Any
 from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind
-from memguard.execution.collectives import syncs_lengths
-from memguard.execution.skips import SkipCounter
+from memguard.diagnostics.skips import SkipCounter
 from memguard.execution.stage import Stage, Step
 from memguard.loop import Loop
 from memguard.options import Options
@@ -23,6 +22,7 @@ from memguard.planning.planner import Planner
 from memguard.ranks import RankGroup
 from memguard.sampling.feed import Feed
 from memguard.sampling.plan_file import PlanFile
+from memguard.splitting.collectives import syncs_lengths
 from memguard.steering.channel import Arrival, SamplerChannel
 from memguard.steering.controller import BatchSizeController
 from memguard.steering.loaders import SamplerSite, check_loader, find_sampler, why_unsteered

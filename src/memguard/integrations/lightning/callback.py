@@ -8,8 +8,6 @@ from typing import Any
 
 from memguard.diagnostics.ledger import SignatureRow, Stats
 from memguard.errors import MemGuardError
-from memguard.execution.peaks import OUTSIDE
-from memguard.execution.updates import has_hooks, innermost
 from memguard.guard import Guard
 from memguard.integrations.lightning.base import Callback
 from memguard.integrations.lightning.counters import Counters
@@ -17,6 +15,8 @@ from memguard.integrations.lightning.epochs import UnfinishedEpoch
 from memguard.integrations.lightning.loop import LightningLoop
 from memguard.integrations.lightning.loop_patches import LoopPatches, close_on_teardown
 from memguard.integrations.lightning.saves import Saves
+from memguard.memory.peaks import OUTSIDE
+from memguard.updates import has_hooks, innermost
 
 
 class MemGuard(Callback):
@@ -60,6 +60,7 @@ class MemGuard(Callback):
         on_oom: str = "auto",
         offload: str | bool = "auto",
         max_offload_bytes: int | float | str | None = None,
+        recompute: bool = True,
         keep_batches: bool | str = False,
         tune_attention: bool = False,
         on_unfit: str = "skip",

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from memguard.errors import MemGuardError
-from memguard.execution.adapter import Result
-from memguard.execution.outputs import average
 from memguard.patches import Patches, Wrapped
+from memguard.splitting.adapter import Result
+from memguard.splitting.outputs import average
 
 
 @dataclass(frozen=True)

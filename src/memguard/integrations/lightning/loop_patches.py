@@ -16,10 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from memguard.batches.transfers import Transfers
+from memguard.diagnostics.reporter import BatchFacts
 from memguard.errors import MemGuardError
-from memguard.execution.reporter import BatchFacts
 from memguard.execution.stage import Step
-from memguard.execution.sync import reduced_by
 from memguard.guard import Guard
 from memguard.integrations.lightning.epoch_length import EpochLength
 from memguard.integrations.lightning.logs import HeldLogs
@@ -27,6 +26,7 @@ from memguard.integrations.lightning.loop import HOOKS, LightningLoop
 from memguard.integrations.lightning.steps import EvaluationStep, TrainingStep
 from memguard.patches import Patches
 from memguard.run import Run
+from memguard.splitting.sync import reduced_by
 from memguard.steering.channel import Arrival
 from memguard.steering.loaders import SamplerSite, check_evaluation_loader, has_sampler, sampler_names, why_unsteered
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from memguard.execution.adapter import Result, StepAdapter
 from memguard.integrations.lightning.logs import HeldLogs, LogCall
 from memguard.patches import Patches
+from memguard.splitting.adapter import Result, StepAdapter
 
 
 class _LoggingStep(StepAdapter):

@@ -9,9 +9,9 @@ from torch import Tensor
 from memguard.batches.containers import children, rebuild
 from memguard.batches.roles import IGNORED_LABEL
 from memguard.errors import MemGuardError
-from memguard.execution.adapter import Result, StepAdapter
 from memguard.integrations.transformers.loop import TransformersLoop
 from memguard.patches import Patches
+from memguard.splitting.adapter import Result, StepAdapter
 
 
 class TrainerStep(StepAdapter):

@@ -9,10 +9,10 @@ import torch
 from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.oom import ErrorKind
 from memguard.execution.failures import examine, release
-from memguard.execution.optimizer import footprint_of, make_lean, static_tensors
-from memguard.execution.peaks import PeakTracker
 from memguard.formats.incident import Footprint, Incident
+from memguard.memory.footprint import footprint_of, make_lean, static_tensors
 from memguard.memory.meter import Meter
+from memguard.memory.peaks import PeakTracker
 from memguard.patches import Patches
 from memguard.tools.replay.bench import Bench
 

@@ -21,20 +21,20 @@ from memguard.diagnostics.oom import ErrorKind, without_quotes
 from memguard.diagnostics.setup import Setup
 from memguard.diagnostics.trends import Trends
 from memguard.execution.failures import Failure
-from memguard.execution.microbatches import Splitter
-from memguard.execution.optimizer import footprint_of, size_of, without_gradient
-from memguard.execution.peaks import OUTSIDE
-from memguard.execution.sync import is_sharded, sync_obstacle
 from memguard.formats.causes import Diagnosis
 from memguard.formats.dump import dump_document
 from memguard.formats.dump_folder import DumpFolder, NoRoomError
 from memguard.formats.incident import Footprint, Incident, PastStep
 from memguard.loop import Loop
 from memguard.memory.budget import Budget
+from memguard.memory.footprint import footprint_of, size_of, without_gradient
 from memguard.memory.meter import Meter
 from memguard.memory.model import MemoryModel
+from memguard.memory.peaks import OUTSIDE
 from memguard.options import Options
 from memguard.sampling.stream import BatchInfo
+from memguard.splitting.microbatches import Splitter
+from memguard.splitting.sync import is_sharded, sync_obstacle
 from memguard.units import KIB, format_bytes
 
 _METADATA_BYTES = 32 * KIB

@@ -8,10 +8,10 @@ import numpy as np
 
 from memguard.batches.cost import example_cost
 from memguard.batches.signature import Example, Signature
-from memguard.execution.cuts import Floats
-from memguard.execution.peaks import PeakTracker
-from memguard.execution.sizer import GUESS
 from memguard.memory.model import Fit, MemoryModel
+from memguard.memory.peaks import PeakTracker
+from memguard.splitting.cuts import Floats
+from memguard.splitting.sizer import GUESS
 
 _FIRST_ROWS = 8
 _GROWTH = 3  # A micro-batch is at most this many times the largest that has been measured.

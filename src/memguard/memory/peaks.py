@@ -5,8 +5,8 @@ import gc
 from torch import nn
 
 from memguard.batches.signature import Signature
-from memguard.execution.optimizer import parameters_of, size_of
 from memguard.memory.budget import Budget
+from memguard.memory.footprint import parameters_of, size_of
 from memguard.memory.meter import Meter, Reading
 from memguard.memory.model import Fit, MemoryModel
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from memguard.batches.signature import Signature
 from memguard.diagnostics.oom import ErrorKind
 from memguard.execution.failures import Failure
-from memguard.execution.microbatches import Cost
-from memguard.execution.peaks import PeakTracker
 from memguard.memory.budget import IndexLimit
 from memguard.memory.model import Fit
+from memguard.memory.peaks import PeakTracker
+from memguard.splitting.microbatches import Cost
 
 _FAILURE_STEPS = 1000  # How long a signature that failed is split without being tried.
 # The same, for its first few failures, if a batch as large has fitted before. They may be accidents.

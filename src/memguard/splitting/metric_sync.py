@@ -14,9 +14,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from memguard.errors import MemGuardError
-from memguard.execution.collectives import Collectives
-from memguard.execution.job import Job
 from memguard.patches import Patches
+from memguard.splitting.collectives import Collectives
+from memguard.splitting.job import Job
 
 State = dict[str, Tensor]
 #: A metric's id, and which of a step's syncs of it is meant.

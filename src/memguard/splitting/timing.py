@@ -8,9 +8,9 @@ from scipy.optimize import nnls
 
 from memguard.batches.cost import example_cost
 from memguard.batches.signature import Signature
-from memguard.execution.cuts import Floats
 from memguard.memory.meter import Stopwatch
 from memguard.memory.model import Fit, terms
+from memguard.splitting.cuts import Floats
 from memguard.units import GIB
 
 _KEPT_PER_SIZE = 48

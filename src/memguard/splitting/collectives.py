@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from memguard.batches.tensors import tensors_in
 from memguard.errors import MemGuardError
-from memguard.execution.attributes import is_in_backward
 from memguard.ranks import collective_count
+from memguard.splitting.attributes import is_in_backward
 
 UNSEEN = "the step talks to other ranks in a way that memguard cannot repeat, so one rank cannot run it again."
 # Every function of torch.distributed ends in one of these methods, however it was imported.

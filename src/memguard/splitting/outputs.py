@@ -14,8 +14,8 @@ from torch import Tensor
 
 from memguard.batches.containers import Kind, children, kind, rebuild
 from memguard.batches.tensors import map_tensors
-from memguard.execution.adapter import Result
 from memguard.memory.meter import Meter
+from memguard.splitting.adapter import Result
 
 _LARGE_SHARE = 0.002  # Of the GPU.
 _DEEPEST = 4

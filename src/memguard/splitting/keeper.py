@@ -12,18 +12,18 @@ from torch import nn
 from memguard.batches.signature import Signature
 from memguard.diagnostics.notices import Notices
 from memguard.errors import MemGuardError
-from memguard.execution.check import GradientCheck, Verdict
-from memguard.execution.cuts import Cutter
-from memguard.execution.job import Job
-from memguard.execution.microbatches import Microbatch, Splitter
-from memguard.execution.peaks import PeakTracker
-from memguard.execution.reach import Reach
-from memguard.execution.sizer import MicrobatchSizer
-from memguard.execution.timing import TimeFit, TimeModel
-from memguard.execution.trials import batch_norm_in
 from memguard.memory.model import Fit
+from memguard.memory.peaks import PeakTracker
 from memguard.options import Options
 from memguard.ranks import RankGroup
+from memguard.splitting.check import GradientCheck, Verdict
+from memguard.splitting.cuts import Cutter
+from memguard.splitting.job import Job
+from memguard.splitting.microbatches import Microbatch, Splitter
+from memguard.splitting.reach import Reach
+from memguard.splitting.sizer import MicrobatchSizer
+from memguard.splitting.timing import TimeFit, TimeModel
+from memguard.splitting.trials import batch_norm_in
 
 _MOST_FAILED_CHECKS = 3  # In a row, after one that passed. A single one may be its sample's fault.
 _MOST_DEFERRED_CHECKS = 20  # A GradScaler may overflow nearly so often at first.

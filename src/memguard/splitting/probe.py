@@ -7,15 +7,15 @@ from numbers import Real
 from torch import Tensor, nn
 
 from memguard.diagnostics.notices import is_from_signal_handler
-from memguard.execution.adapter import Result
-from memguard.execution.attributes import trial_run
-from memguard.execution.collectives import Collectives
 from memguard.execution.failures import drop_traceback
-from memguard.execution.job import Job
-from memguard.execution.microbatches import Microbatch, Splitter
-from memguard.execution.outputs import scalars_in
-from memguard.execution.reduction import LOSS, Reduction, Sample, infer
-from memguard.execution.rollback import Rollback
+from memguard.splitting.adapter import Result
+from memguard.splitting.attributes import trial_run
+from memguard.splitting.collectives import Collectives
+from memguard.splitting.job import Job
+from memguard.splitting.microbatches import Microbatch, Splitter
+from memguard.splitting.outputs import scalars_in
+from memguard.splitting.reduction import LOSS, Reduction, Sample, infer
+from memguard.splitting.rollback import Rollback
 
 _PAIRS, _MOST_TRIED = 3, 6
 

@@ -16,10 +16,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from memguard.errors import MemGuardError
-from memguard.execution.aliases import Touch, aliased
-from memguard.execution.collectives import Collectives
-from memguard.execution.optimizer import parameters_of
+from memguard.memory.footprint import parameters_of
 from memguard.patches import Patches
+from memguard.splitting.aliases import Touch, aliased
+from memguard.splitting.collectives import Collectives
 
 _SHARDED = "the model is sharded, and one rank cannot repeat a step"
 

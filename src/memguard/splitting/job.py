@@ -9,13 +9,13 @@ from torch import Tensor
 
 from memguard.batches.signature import Signature
 from memguard.batches.transfers import Transfers
-from memguard.execution.adapter import Result, StepAdapter
-from memguard.execution.collectives import Sent
-from memguard.execution.microbatches import Microbatch
-from memguard.execution.rollback import Snapshot
+from memguard.splitting.adapter import Result, StepAdapter
+from memguard.splitting.collectives import Sent
+from memguard.splitting.microbatches import Microbatch
+from memguard.splitting.rollback import Snapshot
 
 if TYPE_CHECKING:
-    from memguard.execution.check import Verdict
+    from memguard.splitting.check import Verdict
 
 _Batch = TypeVar("_Batch")
 # Not a context variable: activation checkpointing runs parts of the step again in autograd's own thread.

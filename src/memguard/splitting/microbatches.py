@@ -14,7 +14,7 @@ from memguard.batches.tensors import copy_batch
 from memguard.batches.transfers import Transfers
 from memguard.diagnostics.notices import is_from_signal_handler
 from memguard.errors import MemGuardError, UnknownLayoutError
-from memguard.execution.collectives import Sent
+from memguard.splitting.collectives import Sent
 
 Cost = Callable[[Signature], float]
 

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from memguard.batches.tensors import map_tensors
 from memguard.diagnostics.notices import is_from_signal_handler
 from memguard.diagnostics.oom import is_oom
-from memguard.execution.attributes import outline_of
-from memguard.execution.collectives import Collectives
 from memguard.execution.failures import drop_traceback
-from memguard.execution.job import Job
-from memguard.execution.microbatches import Microbatch, Splitter
-from memguard.execution.reduction import Reduction
-from memguard.execution.rollback import Rollback
-from memguard.execution.trials import Sketch, Trials, batch_norm_in
 from memguard.memory.meter import Meter
+from memguard.splitting.attributes import outline_of
+from memguard.splitting.collectives import Collectives
+from memguard.splitting.job import Job
+from memguard.splitting.microbatches import Microbatch, Splitter
+from memguard.splitting.reduction import Reduction
+from memguard.splitting.rollback import Rollback
+from memguard.splitting.trials import Sketch, Trials, batch_norm_in
 
 TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.15
 # Rounding alone moves the gradient of a long CTC or transducer lattice past the tolerance. An error up to this passes

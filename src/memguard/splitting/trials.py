@@ -13,16 +13,16 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from memguard.execution.aliases import aliased
-from memguard.execution.attributes import without_trace
-from memguard.execution.job import Job
-from memguard.execution.microbatches import Microbatch
-from memguard.execution.noise import without_noise
-from memguard.execution.rollback import Rollback, Snapshot
-from memguard.execution.sync import NoSync, fsdp2_modules
 from memguard.memory.meter import Meter
-from memguard.memory.precision import full_precision
 from memguard.patches import Patches
+from memguard.splitting.aliases import aliased
+from memguard.splitting.attributes import without_trace
+from memguard.splitting.job import Job
+from memguard.splitting.microbatches import Microbatch
+from memguard.splitting.noise import without_noise
+from memguard.splitting.precision import full_precision
+from memguard.splitting.rollback import Rollback, Snapshot
+from memguard.splitting.sync import NoSync, fsdp2_modules
 
 _DRIFT = 1e-3  # Of the loss, from one call to the next.
 _PROJECTIONS, _WHOLE_ELEMENTS = 32, 4096

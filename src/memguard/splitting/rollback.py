@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors
 
-from memguard.execution.attributes import ListSizes, settings_of, without_trace
-from memguard.execution.generators import RandomSource, random_sources
-from memguard.execution.optimizer import size_of, versions_of
+from memguard.memory.footprint import size_of, versions_of
 from memguard.patches import Patches
+from memguard.rescue.generators import RandomSource, random_sources
+from memguard.splitting.attributes import ListSizes, settings_of, without_trace
 from memguard.units import MIB
 
 # Buffers are copied at every step while they are small, alone or as a share of the GPU. Large ones are masks, position

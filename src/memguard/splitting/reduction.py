@@ -8,7 +8,7 @@ from typing import Any
 
 from memguard.batches.signature import Example
 from memguard.errors import MemGuardError
-from memguard.execution.microbatches import Microbatch
+from memguard.splitting.microbatches import Microbatch
 
 #: What an example weighs in each kind of mean, and its name in a notice. Of kinds that fit alike, the first is taken.
 _MEANS: dict[str, tuple[Callable[[Example], float], str]] = {

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from memguard.execution.attributes import is_in_backward
 from memguard.patches import Patches
+from memguard.splitting.attributes import is_in_backward
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 

@@ -1,0 +1,1 @@
+"""Finishing a step that does not fit, without calling it again."""

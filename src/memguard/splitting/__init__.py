@@ -1,0 +1,1 @@
+"""Running a batch as micro-batches that are chosen ahead."""
