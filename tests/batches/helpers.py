@@ -85,10 +85,33 @@ def assert_takes(collate, examples, rows):
     assert_same(batch, collate(examples))
     storages = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(batch) if tensor.numel()}
     assert all(t.is_contiguous() and t.untyped_storage().data_ptr() not in storages for t in tensors_in(microbatch))
+    assert_keeps_padding(reader, batch, rows)
     # A cycle in the reader would keep the batch on the device until the next garbage collection.
     freed = weakref.ref(reader)
     del reader
     assert freed() is None
+
+
+def assert_keeps_padding(reader, batch, rows):
+    """Untrimmed rows are the same examples in tensors as wide as the batch's, and all of them make up the batch."""
+    assert reader.can_keep_padding
+    examples = reader.examples()
+    assert_same(tensors_in(reader.take(range(len(examples)), trims=False)), tensors_in(batch))
+    singles = [reader.take([row], trims=False) for row in range(len(examples))]
+    untrimmed, trimmed = reader.take(rows, trims=False), reader.take(rows)
+    storages = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(batch) if tensor.numel()}
+    assert not storages & {tensor.untyped_storage().data_ptr() for tensor in tensors_in(untrimmed)}
+    for single in singles:
+        if len(tensors_in(single)) != len(tensors_in(batch)):  # Rows of a list, or no row of one of several loaders.
+            return
+    for whole, kept, cut, *parts in zip(*map(tensors_in, (batch, untrimmed, trimmed, *singles)), strict=True):
+        # Flat tensors and offsets have no padding. Of any other, only the axis of the rows may differ.
+        if whole.ndim > 1 and all(part.numel() for part in parts):
+            axes = [axis for axis in range(whole.ndim) if any(part.shape[axis] != whole.shape[axis] for part in parts)]
+            assert len(axes) <= 1
+            if axes and kept.shape != cut.shape:
+                assert_same(kept, torch.cat([parts[row] for row in rows], axes[0]))
+                assert_same(whole, torch.cat(parts, axes[0]))
 
 
 def round_trip(batch):

@@ -1,7 +1,6 @@
 """Every layout against one oracle: taking rows gives what collating those examples alone would."""
 
-from collections import namedtuple
-from contextlib import suppress
+from collections import Counter, namedtuple
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence
 
-from memguard.batches.registry import examples_of, signature_of, split_batch, take
+from memguard.batches.registry import examples_of, reader_of, signature_of, split_batch, take
 from memguard.batches.signature import Signature
 from memguard.batches.tensors import tensors_in
 from memguard.errors import UnknownLayoutError
@@ -131,12 +130,30 @@ def test_rows_are_what_collating_them_alone_gives(collate, case):
 
 
 @pytest.mark.parametrize("collate", [flat_targets, time_major_ctc, shifted])
-@given(case=utterances_and_rows())
-def test_where_sizes_coincide_a_batch_may_be_refused_or_keep_padding_but_loses_nothing(collate, case):
-    examples, rows = case
-    with suppress(UnknownLayoutError):
-        microbatch, alone = take(collate(examples), rows), collate([examples[row] for row in rows])
+def test_where_sizes_coincide_a_batch_may_be_refused_or_keep_padding_but_loses_nothing(collate):
+    outcomes = Counter()
+
+    @given(case=utterances_and_rows())
+    def check(case):
+        examples, rows = case
+        try:
+            microbatch = take(collate(examples), rows)
+        except UnknownLayoutError:
+            outcomes["refused"] += 1
+            return
+        outcomes["taken"] += len(rows) < len(examples)
+        alone = collate([examples[row] for row in rows])
         assert_same(*([tensor[tensor != 0] for tensor in tensors_in(batch)] for batch in (microbatch, alone)))
+
+    check()
+    assert outcomes["taken"] > outcomes["refused"]
+
+
+def test_untrimmed_rows_keep_the_longest_length_and_count_their_own_tokens():
+    batch = {**named(utterances(SIZES)), "max_len": 30, "num_tokens": 21, "batch_size": 6}
+    microbatch = reader_of(batch).take([2, 4], trims=False)
+    assert_same(microbatch["feats"], batch["feats"][[2, 4]])
+    assert [microbatch[key] for key in ("max_len", "num_tokens", "batch_size")] == [30, 8, 2]
 
 
 @pytest.mark.parametrize("collate", EVERY)

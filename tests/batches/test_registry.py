@@ -32,6 +32,14 @@ def test_three_methods_make_a_layout(layout):
     assert split_batch("a quick ox jumped", 2) == ["quick jumped", "a ox"]
 
 
+def test_a_users_layout_cannot_keep_padding():
+    register_layout(Words)
+    for reader in (registry.reader_of("an ox"), registry.reader_of(["an ox", torch.ones(2, 3)], is_combined=True)):
+        assert not reader.can_keep_padding
+        with pytest.raises(ValueError, match=r"Words\.take trims"):
+            reader.take([0], trims=False)
+
+
 def test_a_registered_layout_comes_before_the_built_in_ones():
     @register_layout
     class Tensors(Words):

@@ -46,6 +46,7 @@ class _CombinedReader:
     def __init__(self, batch: Any, readers: dict[Any, Reader]) -> None:
         self._batch, self._readers = batch, readers
         self._examples = {key: reader.examples() for key, reader in readers.items()}
+        self.can_keep_padding = all(reader.can_keep_padding for reader in readers.values())
 
     def examples(self) -> list[Example]:
         size = max(map(len, self._examples.values()))
@@ -53,11 +54,11 @@ class _CombinedReader:
             _joined({key: rows[row] for key, rows in self._examples.items() if row < len(rows)}) for row in range(size)
         ]
 
-    def take(self, rows: Sequence[int], *, trims_start: bool = True) -> Any:
+    def take(self, rows: Sequence[int], *, trims_start: bool = True, trims: bool = True) -> Any:
         taken = dict.fromkeys(key for key, _ in children(self._batch))
         for key, reader in self._readers.items():
             if own := [row for row in rows if row < len(self._examples[key])]:
-                taken[key] = reader.take(own, trims_start=trims_start)
+                taken[key] = reader.take(own, trims_start=trims_start, trims=trims)
         return rebuild(self._batch, taken)
 
 

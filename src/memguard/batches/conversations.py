@@ -42,6 +42,8 @@ class ConversationLayout(ReadingLayout):
 
 
 class _ConversationReader:
+    can_keep_padding = True
+
     def __init__(self, batch: Mapping[str, Any]) -> None:
         self._batch, self._audio_lengths = batch, [int(length) for length in batch["audio_lens"].tolist()]
         self._is_packed = batch.get("text_cu_seqlens") is not None
@@ -65,12 +67,12 @@ class _ConversationReader:
         rows = zip(self._extents(self._text_lengths), self._text.tokens(), names, strict=True)
         return [Example(sum(extent.inputs), tokens, name, extents=(extent,)) for extent, tokens, name in rows]
 
-    def take(self, rows: Sequence[int], *, trims_start: bool = True) -> Any:
-        taken = self._text.take(rows, trims_start=trims_start)
+    def take(self, rows: Sequence[int], *, trims_start: bool = True, trims: bool = True) -> Any:
+        taken = self._text.take(rows, trims_start=trims_start, trims=trims)
         if self._conversations:
             taken["conversations"] = take_items(self._batch["conversations"], rows)
         if audios := [audio for row in rows for audio in self._audios[row]]:
-            taken |= self._audio.take(audios)
+            taken |= self._audio.take(audios, trims=trims)
         else:
             taken |= {key: _without_rows(key, value) for key, value in self._by_audio.items()}
         return rebuild(self._batch, {key: taken[key] for key in self._batch})

@@ -48,6 +48,8 @@ class K2Layout(ReadingLayout):
 
 
 class _K2Reader:
+    can_keep_padding = True
+
     def __init__(self, batch: Any) -> None:
         self._batch, self._size, self._owners = batch, len(batch["inputs"]), _owners(batch)
         self._ends = _ends(batch, self._owners)
@@ -66,14 +68,14 @@ class _K2Reader:
         segments = np.bincount(owners, minlength=size).tolist()
         return [Example(*row) for row in zip(self._ends.tolist(), tokens, ids, segments, strict=True)]
 
-    def take(self, rows: Sequence[int], *, trims_start: bool = True) -> Any:
+    def take(self, rows: Sequence[int], *, trims_start: bool = True, trims: bool = True) -> Any:
         """The inputs are padded on the right, so ``trims_start`` has no bearing."""
         batch, supervisions = self._batch, self._batch["supervisions"]
         kept = [np.flatnonzero(self._owners == row).tolist() for row in rows]
         chosen = [index for indices in kept for index in indices]
-        microbatch = self._row_reader.take(rows)
+        microbatch = self._row_reader.take(rows, trims=trims)
         if self._by_supervision:
-            microbatch.update(self._supervision_reader.take(chosen))
+            microbatch.update(self._supervision_reader.take(chosen, trims=trims))
 
         taken = microbatch["supervisions"]
         taken.update({key: take_rows(supervisions[key], chosen) for key in _POSITIONS & supervisions.keys()})

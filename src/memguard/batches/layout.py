@@ -32,10 +32,14 @@ class Layout(ABC):
 class Reader(Protocol):
     """One batch, whose layout is worked out once for all the micro-batches that are taken from it."""
 
+    @property
+    def can_keep_padding(self) -> bool:
+        """Whether ``take`` accepts ``trims=False``. A user's ``Layout`` always trims."""
+
     def examples(self) -> list[Example]: ...
 
-    def take(self, rows: Sequence[int], *, trims_start: bool = True) -> Any:
-        """Without ``trims_start``, padding on the left stays on."""
+    def take(self, rows: Sequence[int], *, trims_start: bool = True, trims: bool = True) -> Any:
+        """Without ``trims_start``, padding on the left stays on. Without ``trims``, all the batch's padding does."""
 
 
 class ReadingLayout(Layout):

@@ -85,8 +85,8 @@ class PackedReader(PaddedReader):
             return [int((row != IGNORED_LABEL).sum()) for row in labels.data.on_host()]
         return super().tokens()
 
-    def take(self, rows: Sequence[int], *, trims_start: bool = True) -> Any:
-        taken = super().take(rows, trims_start=trims_start)
+    def take(self, rows: Sequence[int], *, trims_start: bool = True, trims: bool = True) -> Any:
+        taken = super().take(rows, trims_start=trims_start, trims=trims)
         for key, value in self._batch.items():
             if key in self._row_lengths:
                 taken[key] = value.new_tensor([0, *accumulate(self._row_lengths[key][row] for row in rows)])

@@ -27,6 +27,8 @@ class PaddedReader:
     With ``has_input=False`` the batch holds only what goes with an input that is kept elsewhere.
     """
 
+    can_keep_padding = True
+
     def __init__(
         self, batch: Any, *, size: int | None = None, known: Mapping[Path, Span] | None = None, has_input: bool = True
     ) -> None:
@@ -92,20 +94,22 @@ class PaddedReader:
                 return [str(item) for item in field.data.tolist()]
         return [None] * self.size
 
-    def take(self, rows: Sequence[int], *, trims_start: bool = True) -> Any:
+    def take(self, rows: Sequence[int], *, trims_start: bool = True, trims: bool = True) -> Any:
         rows = list(rows)
-        axes, values = self._axes, self._recount(rows, trims_start)
+        axes, values = self._axes, self._recount(rows, trims_start, trims)
         for path, items in self._fields.lists.items():
             values[path] = take_items(items, rows)
         for field in self._fields.arrays:
             if field.is_ragged:
-                values[field.path] = field.data.take(rows)
+                values[field.path] = field.data.take(rows, trims=trims)
             elif isinstance(field.value, list | tuple):
                 values[field.path] = take_items(field.value, rows)
             elif field in axes.flat or field in axes.batch_axis:
-                microbatch = (
-                    self._take_flat(field, rows) if field in axes.flat else self._take_padded(field, rows, trims_start)
-                )
+                if field in axes.flat:
+                    microbatch = Flat(field.data, 0, self._lengths(field)).take(rows)
+                else:
+                    tensor = self._trimmed(field, rows, trims_start) if trims else field.data
+                    microbatch = take_rows(tensor, rows, axes.batch_axis[field])
                 is_array = isinstance(field.value, np.ndarray)
                 values[field.path] = (
                     microbatch.numpy().astype(field.value.dtype, copy=False) if is_array else microbatch
@@ -199,29 +203,26 @@ class PaddedReader:
                     texts[path] = [sum(map(len, filter(None, row))) for row in rows]
         return texts
 
-    def _take_padded(self, field: Field, rows: list[int], trims_start: bool) -> Tensor:
+    def _trimmed(self, field: Field, rows: list[int], trims_start: bool) -> Tensor:
         tensor = field.data
         for axis, span in self._spans.get(field, {}).items():
             tensor = tensor.narrow(axis, *span.kept(rows, trims_start))
-        return take_rows(tensor, rows, self._axes.batch_axis[field])
+        return tensor
 
-    def _take_flat(self, field: Field, rows: list[int]) -> Tensor:
-        return Flat(field.data, 0, self._lengths(field)).take(rows)
-
-    def _recount(self, rows: list[int], trims_start: bool) -> dict[Path, Any]:
+    def _recount(self, rows: list[int], trims_start: bool, trims: bool) -> dict[Path, Any]:
         """The numbers that describe the whole batch, for a micro-batch of it."""
         values = {}
         for path, number in self._fields.numbers.items():
-            if path and (count := self._recounted(path, number, rows, trims_start)) is not None:
+            if path and (count := self._recounted(path, number, rows, trims_start, trims)) is not None:
                 values[path] = number.new_tensor(count) if isinstance(number, Tensor) else type(number)(count)
         return values
 
-    def _recounted(self, path: Path, number: Any, rows: list[int], trims_start: bool) -> int | None:
+    def _recounted(self, path: Path, number: Any, rows: list[int], trims_start: bool, trims: bool) -> int | None:
         words = name_of(path[-1:]).words
         if path[-1] == BATCH_SIZE_ATTRIBUTE or words in _BATCH_SIZE_NAMES:
             return len(rows) if number == self.size else None
         is_total, is_longest = words in ({"num", "token"}, {"total", "token"}), words >= {"max", "len"}
-        if not is_total and not is_longest:
+        if not is_total and not (is_longest and trims):
             return None
         tokens = np.array(self.tokens())
         for counts in (tokens, np.array(self._frames()), *(hint.lengths for hint in self._hints), tokens + 1):

@@ -29,7 +29,8 @@ class Ragged(ABC):
     def lengths(self) -> list[int]: ...
 
     @abstractmethod
-    def take(self, rows: Sequence[int]) -> Any: ...
+    def take(self, rows: Sequence[int], *, trims: bool = True) -> Any:
+        """``trims`` has a bearing only where the field holds padding."""
 
 
 class Listed(Ragged):
@@ -59,7 +60,7 @@ class Listed(Ragged):
     def lengths(self) -> list[int]:
         return self._lengths
 
-    def take(self, rows: Sequence[int]) -> Any:
+    def take(self, rows: Sequence[int], *, trims: bool = True) -> Any:
         return take_items(self._items, rows)
 
 
@@ -77,7 +78,7 @@ class Flat(Ragged):
     def on_host(self) -> Sequence[Tensor]:
         return torch.split(self._tensor.cpu(), self._lengths, self._axis)
 
-    def take(self, rows: Sequence[int]) -> Tensor:
+    def take(self, rows: Sequence[int], *, trims: bool = True) -> Tensor:
         parts = self._tensor.detach().split(self._lengths, self._axis)
         return torch.cat([parts[row] for row in rows], self._axis).requires_grad_(self._tensor.requires_grad)
 
@@ -117,7 +118,7 @@ class Packed(Ragged):
         order = self._packed.unsorted_indices
         return (lengths if order is None else lengths[order.cpu()]).tolist()
 
-    def take(self, rows: Sequence[int]) -> PackedSequence:
+    def take(self, rows: Sequence[int], *, trims: bool = True) -> PackedSequence:
         with torch.no_grad():
             padded, every = pad_packed_sequence(self._packed, batch_first=True)
             lengths = every[list(rows)]
@@ -149,8 +150,10 @@ class PaddedData(Ragged):
     def lengths(self) -> list[int]:
         return self._lengths
 
-    def take(self, rows: Sequence[int]) -> Any:
+    def take(self, rows: Sequence[int], *, trims: bool = True) -> Any:
         data, shares = self._pair
+        if not trims:
+            return self._pair._make((take_rows(data, rows), take_rows(shares, rows)))
         lengths = [self._lengths[row] for row in rows]
         longest = max(*lengths, 1)
         shares = sent_to(shares.device, [length / longest for length in lengths], shares.dtype)

@@ -50,11 +50,14 @@ class _LayoutReader:
 
     layout: Layout
     batch: Any
+    can_keep_padding = False
 
     def examples(self) -> list[Example]:
         return self.layout.examples(self.batch)
 
-    def take(self, rows: Sequence[int], *, trims_start: bool = True) -> Any:
+    def take(self, rows: Sequence[int], *, trims_start: bool = True, trims: bool = True) -> Any:
+        if not trims:
+            raise ValueError(f"{type(self.layout).__name__}.take trims its rows, and cannot keep the batch's padding.")
         return self.layout.take(self.batch, list(rows))  # A tensor would take a tuple for one index an axis.
 
 

@@ -63,12 +63,16 @@ class _HostReader:
     gather: _GatherOnDevice
     device: torch.device
 
+    @property
+    def can_keep_padding(self) -> bool:
+        return self.on_host.can_keep_padding
+
     def examples(self) -> list[Example]:
         return self.on_host.examples()
 
-    def take(self, rows: Sequence[int], *, trims_start: bool = True) -> Any:
+    def take(self, rows: Sequence[int], *, trims_start: bool = True, trims: bool = True) -> Any:
         with self.gather:
-            batch = self.on_host.take(rows, trims_start=trims_start)
+            batch = self.on_host.take(rows, trims_start=trims_start, trims=trims)
         return map_tensors(batch, lambda tensor: tensor.to(self.device, non_blocking=True))
 
 
