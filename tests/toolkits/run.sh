@@ -1,0 +1,24 @@
+#!/bin/sh
+# Runs the tests on ESPnet, SpeechBrain and TRL, in an environment laid over the active one, whose torch it shares.
+# TOOLKITS_VENV says where to keep it. Arguments go to pytest.
+set -eu
+cd "$(dirname "$0")/../.."
+venv="${TOOLKITS_VENV:-${TMPDIR:-/tmp}/memguard-toolkits}"
+
+if [ ! -e "$venv/ready" ]; then
+    packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+    python -m venv --without-pip "$venv"
+    own=$("$venv/bin/python" -c "$packages")
+    python -c "$packages" > "$own/active-environment.pth"
+    install() { "$venv/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts "$@"; }
+    # Their own requirements would bring another torch, and much that these tests never import.
+    install --no-deps espnet==202511 speechbrain==1.1.2 trl==1.21.0 peft==0.22.0
+    install datasets hyperpyyaml joblib typeguard
+    # SpeechBrain imports torchaudio, which has no build for this torch, and its encoders use none of it.
+    echo '__version__ = "2.9.0"' > "$own/torchaudio.py"
+    touch "$venv/ready"
+fi
+
+export PYTHONPATH="$PWD/src" OMP_NUM_THREADS=1
+"$venv/bin/python" -c "import espnet2, speechbrain, trl" # Or the tests would be skipped, and that would pass.
+exec "$venv/bin/python" -m pytest tests/toolkits "$@"
