@@ -33,10 +33,10 @@ def random_sources(modules: Iterable[nn.Module], device: torch.device) -> list[R
         get_state, set_state = partial(backend.get_rng_state, device), partial(backend.set_rng_state, device=device)
         sources.append(RandomSource(get_state, set_state, True))
     owned = {id(value): value for module in modules for value in vars(module).values()}
-    return sources + [source for value in owned.values() if (source := _as_source(value))]
+    return sources + [source for value in owned.values() if (source := as_source(value))]
 
 
-def _as_source(value: object) -> RandomSource | None:
+def as_source(value: object) -> RandomSource | None:
     if isinstance(value, torch.Generator):
         return RandomSource(value.get_state, value.set_state, True)
     if isinstance(value, np.random.RandomState):

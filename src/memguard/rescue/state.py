@@ -1,0 +1,201 @@
+"""A snapshot of what some code may read and change, which can be put back.
+
+It starts from a few roots, such as a module or a call's arguments, and keeps three kinds of things:
+
+1. The attributes of every module that it reaches, and the values of their buffers and other small tensors.
+2. The objects that those hold, a few levels deep: lists, dicts, sets, arrays and instances of plain classes.
+3. The random generators: the global ones, and any among the above.
+
+Parameters and large tensors are not copied. An edit of one is seen, and cannot be put back.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from operator import is_
+from types import ModuleType
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from memguard.rescue.generators import RandomSource, as_source, random_sources
+from memguard.units import MIB
+
+_MOST_COPIED_BYTES = 4 * MIB
+_DEEPEST = 3
+_MOST_OPENED = 1000  # A container with more items holds data, such as a vocabulary, and not further state.
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_MODULE_MACHINERY = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Something that differs from the snapshot."""
+
+    #: An ``"attribute"`` of a module, a copied ``"tensor"``, a held ``"object"``, or a ``"parameter"`` or large tensor.
+    kind: Literal["attribute", "tensor", "object", "parameter"]
+    #: The module or root that holds it, and under which name.
+    owner: object
+    name: str
+
+
+class State:
+    """What ``roots`` reach now. With a ``device``, also the global generators of the host and of that device.
+
+    Instances of the ``opaque`` classes are not looked into.
+    """
+
+    def __init__(
+        self, roots: Iterable[object], device: torch.device | None = None, *, opaque: tuple[type, ...] = ()
+    ) -> None:
+        self._opaque, self._seen = opaque, set[int]()
+        self._tables: list[tuple[dict[str, Any], dict[str, Any], nn.Module]] = []
+        self._held: list[tuple[Any, Any, object, str]] = []
+        self._copied: list[tuple[Tensor, Tensor, object, str]] = []
+        self._versions: list[tuple[Tensor, int, object, str]] = []
+        self._sources: list[RandomSource] = [] if device is None else random_sources((), device)
+        for root in roots:
+            self._add(root, root, "", 0)
+        self._random = [source.get_state() for source in self._sources]
+
+    @property
+    def uncopied_tensors(self) -> list[Tensor]:
+        """Those for which ``edits`` goes by the version counter, which an edit through ``.data`` does not move."""
+        return [tensor for tensor, *_ in self._versions]
+
+    def restore(self) -> None:
+        """Put everything back, in place. It can be done more than once."""
+        for table, copy, _ in self._tables:
+            if not _is_same(table, copy):
+                table.clear()
+                table.update(copy)
+        for held, copy, _, _ in self._held:
+            if not _is_same(held, copy):
+                _refill(held, copy)
+        for tensor, value, _, _ in self._copied:
+            # Through .data, since autograd may have saved the tensor, and checks its version.
+            if tensor.shape == value.shape:
+                tensor.data.copy_(value)
+            else:
+                tensor.data = value.clone()
+        self.restore_generators()
+
+    def restore_generators(self) -> None:
+        for source, state in zip(self._sources, self._random, strict=True):
+            source.set_state(state)
+
+    def lasting_edits(self) -> Iterator[Edit]:
+        """Of held objects and parameters. It does not wait for the device."""
+        for held, copy, owner, name in self._held:
+            if not _is_same(held, copy):
+                yield Edit("object", owner, name)
+        yield from self.edited_parameters()
+
+    def edited_parameters(self) -> Iterator[Edit]:
+        for tensor, version, owner, name in self._versions:
+            if tensor._version != version:
+                yield Edit("parameter", owner, name)
+
+    def edits(self) -> Iterator[Edit]:
+        """All of them, the generators aside. Comparing tensors waits for the device."""
+        for table, copy, module in self._tables:
+            for name in {**copy, **table}:
+                if name not in table or name not in copy or not _is_same_value(table[name], copy[name]):
+                    yield Edit("attribute", module, name)
+        yield from self.lasting_edits()
+        for tensor, value, owner, name in self._copied:
+            if tensor.shape != value.shape or not bool(((tensor == value) | (value != value)).all()):
+                yield Edit("tensor", owner, name)
+
+    def _add(self, value: Any, owner: object, name: str, depth: int) -> None:
+        if type(value) in _SCALARS or id(value) in self._seen or isinstance(value, self._opaque):
+            return
+        self._seen.add(id(value))
+        if isinstance(value, Tensor):
+            self._add_tensor(value, owner, name)
+        elif isinstance(value, nn.Module):
+            self._add_module(value)
+        elif (source := as_source(value)) is not None:
+            self._sources.append(source)
+        elif isinstance(value, np.ndarray):
+            if value.nbytes <= _MOST_COPIED_BYTES and value.flags.writeable:
+                self._held.append((value, value.copy(), owner, name))
+        elif (contents := _contents(value)) is not None:
+            if not isinstance(contents, tuple):
+                self._held.append((contents, _copy(contents), owner, name))
+            if depth < _DEEPEST and len(contents) <= _MOST_OPENED:
+                for item in list(contents.values() if isinstance(contents, dict) else contents):
+                    if type(item) not in _SCALARS:
+                        self._add(item, owner, name, depth + 1)
+
+    def _add_module(self, module: nn.Module) -> None:
+        attributes = vars(module)
+        self._tables.append((attributes, dict(attributes), module))
+        items = [item for item in attributes.items() if item[0] not in _MODULE_MACHINERY]
+        for table in (attributes[name] for name in _MODULE_TABLES):
+            items += table.items()
+            if isinstance(table, dict):  # TorchScript's are views of its own module.
+                self._tables.append((table, dict(table), module))
+        for name, value in items:
+            if type(value) not in _SCALARS:
+                self._add(value, module, name, 0)
+
+    def _add_tensor(self, tensor: Tensor, owner: object, name: str) -> None:
+        if nn.parameter.is_lazy(tensor) or tensor.is_inference():
+            return
+        is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.requires_grad
+        # A constant may be an expanded view, which cannot be written.
+        if is_plain and tensor.is_contiguous() and tensor.nbytes <= _MOST_COPIED_BYTES and isinstance(owner, nn.Module):
+            self._copied.append((tensor, tensor.clone(), owner, name))
+        else:
+            self._versions.append((tensor, tensor._version, owner, name))
+
+
+def _contents(value: Any) -> Any:
+    """The container that holds its state, or None if it has none that a step could change."""
+    if isinstance(value, dict | list | tuple | set | deque):
+        return value
+    return vars(value) if _has_state(type(value)) else None
+
+
+@lru_cache(maxsize=1024)
+def _has_state(cls: type) -> bool:
+    is_code = cls.__module__ == "builtins" or issubclass(cls, type | ModuleType | logging.Logger)
+    return bool(cls.__dictoffset__) and not is_code
+
+
+def _copy(contents: Any) -> Any:
+    return dict(contents) if isinstance(contents, dict) else list(contents)
+
+
+def _is_same(contents: Any, copy: Any) -> bool:
+    if isinstance(contents, np.ndarray):
+        return bool(contents.tobytes() == copy.tobytes())
+    if len(contents) != len(copy) or not all(map(is_, contents, copy)):
+        return False
+    if not isinstance(contents, dict):
+        return True
+    return all(map(is_, contents.values(), copy.values())) or all(map(_is_same_value, contents.values(), copy.values()))
+
+
+def _is_same_value(value: object, other: object) -> bool:
+    return value is other or (type(value) is type(other) and type(value) in _SCALARS and value == other)
+
+
+def _refill(contents: Any, copy: Any) -> None:
+    if isinstance(contents, np.ndarray):
+        contents[...] = copy
+        return
+    contents.clear()
+    if isinstance(contents, dict):
+        for key, value in copy.items():  # Not update(), with which a Counter adds.
+            contents[key] = value
+    elif isinstance(contents, set):
+        contents.update(copy)
+    else:
+        contents.extend(copy)
