@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from memguard.batches.registry import examples_of, signature_of, split_batch, take
 from memguard.batches.signature import Signature
+from memguard.errors import UnknownLayoutError
 from tests.batches.helpers import assert_same, assert_takes, pad, round_trip, utterances, utterances_and_rows
 
 TEXTS = ["a b c d e f", "b a", "c c a b", "d"]
@@ -144,3 +145,42 @@ def test_flattened(options, case):
     assert signature_of(batch) == Signature(len(sizes), max(sizes), max(sizes))
     assert [(e.frames, e.tokens + 1) for e in examples_of(batch)] == [(size, size) for size in sizes]
     assert len(split_batch(batch, 9)) == len(sizes)
+
+
+def collate_packs(packs):
+    """Like TRL's packed batches: each row is a list of sequences, and the offsets run over all rows."""
+    sizes = torch.tensor([len(sequence) for pack in packs for sequence in pack])
+    ids = torch.tensor([[token for sequence in pack for token in sequence] for pack in packs])
+    positions = torch.cat([torch.arange(size) for size in sizes]).view_as(ids)
+    offsets = torch.tensor([0, *sizes.cumsum(0), *[ids.numel()] * (15 - len(sizes))], dtype=torch.int32)
+    return {
+        "input_ids": ids,
+        "labels": ids.masked_fill(positions == 0, -100),
+        "position_ids": positions,
+        "cu_seq_lens_q": offsets,
+        "max_length_q": int(sizes.max()),
+        "seq_idx": torch.arange(len(sizes)).repeat_interleave(sizes).view_as(ids),
+    }
+
+
+PACKS = [[[1, 2, 3], [4, 5]], [[6, 7, 8, 9, 10]], [[11], [12, 13], [14, 15]]]
+
+
+@pytest.mark.parametrize("rows", [[2, 0], [0], [1, 2]])
+def test_packed_rows_stay_whole(rows):
+    assert_takes(collate_packs, PACKS, rows)
+    assert signature_of(collate_packs(PACKS)) == Signature(3, 5, 5)
+    assert [e.tokens for e in examples_of(collate_packs(PACKS))] == [3, 4, 2]
+
+
+def test_empty_sequences_that_pad_the_offsets_are_no_examples():
+    assert signature_of(collate_packs(PACKS[:1])) == Signature(2, 3, 3)
+    assert_takes(lambda sequences: collate_packs([sequences]), PACKS[2], [2, 0])
+
+
+@pytest.mark.parametrize(
+    ("offsets", "words"), [([0, 7, 15], "from one row into the next"), ([0, 5, 10], "rise"), ([0, 10, 5, 15], "rise")]
+)
+def test_offsets_that_do_not_fit_the_rows(offsets, words):
+    with pytest.raises(UnknownLayoutError, match=words):
+        examples_of({**collate_packs(PACKS), "cu_seq_lens_q": torch.tensor(offsets)})

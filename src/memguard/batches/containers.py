@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
 from functools import lru_cache
 from inspect import isfunction
+from operator import attrgetter
 from types import MappingProxyType, MemberDescriptorType
 from typing import Any
 
@@ -54,7 +55,7 @@ def children(node: Any) -> Iterable[tuple[Any, Any]]:
     """The keys, indices or attribute names of a container, each with its value."""
     node_kind = kind(node)
     if node_kind is Kind.MAPPING:
-        return node.items()  # type: ignore[no-any-return]
+        return (node.data if isinstance(node, UserDict) else node).items()
     if node_kind is Kind.SEQUENCE:
         return enumerate(node)
     if node_kind is Kind.NAMEDTUPLE:
@@ -62,6 +63,21 @@ def children(node: Any) -> Iterable[tuple[Any, Any]]:
         # torch keeps `batch_sizes` on the host whatever happens to the rest.
         return [pair for pair in pairs if pair[0] != "batch_sizes"] if isinstance(node, PackedSequence) else pairs
     return attributes(node).items() if node_kind is Kind.OBJECT else ()
+
+
+def _find_opener(cls: type) -> Callable[[Any], Any] | None:
+    if issubclass(cls, UserDict):
+        return attrgetter("data")
+    if issubclass(cls, PackedSequence):
+        return lambda node: [value for _, value in children(node)]
+    if kind_of(cls) is Kind.OBJECT:
+        return attributes if _slots(cls) else vars
+    return None
+
+
+#: For walks that run on every step: what gives the dict of a mapping's or an object's ``children``, or the values of
+#: any other's, mostly with no call in Python. It is None where a container is that itself.
+opener_of: Callable[[type], Callable[[Any], Any] | None] = lru_cache(maxsize=1024)(_find_opener)
 
 
 def attributes(node: Any) -> dict[str, Any]:

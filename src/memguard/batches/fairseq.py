@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from memguard.batches.lengths import Span, bounds_of
-from memguard.batches.padded import PaddedLayout, PaddedReader
+from memguard.batches.padded import PaddedReader
+from memguard.batches.structure import PaddedLayout
 
 
 class FairseqLayout(PaddedLayout):

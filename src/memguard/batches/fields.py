@@ -12,30 +12,10 @@ from memguard.batches.containers import Kind, children, kind, rebuild
 from memguard.batches.layout import unknown_layout
 from memguard.batches.names import Name, Path, format_path, name_of
 from memguard.batches.ragged import BOOKKEEPING_PREFIX, Listed, Packed, PaddedData, Ragged, is_cut_set
+from memguard.batches.roles import Field
 from memguard.batches.tensors import copy_batch, holds_only_leaves, tensors_in
 
 _MAX_DEPTH = 16
-
-
-class Field:
-    """A tensor or array of one or more axes, or a ragged field. ``data`` is ``value`` in the form that is measured."""
-
-    __slots__ = ("data", "is_integer", "name", "path", "shape", "value")
-
-    def __init__(self, path: Path, value: Any, data: Any) -> None:
-        self.path, self.value, self.data = path, value, data
-        self.name = name_of(path)
-        self.shape: tuple[int, ...] = data.shape
-        dtype = data.dtype
-        self.is_integer = not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
-
-    @property
-    def is_ragged(self) -> bool:
-        return not isinstance(self.data, Tensor)
-
-    @property
-    def is_companion(self) -> bool:
-        return self.name.is_companion or self.data.dtype is torch.bool
 
 
 class Fields:

@@ -10,10 +10,11 @@ from torch import Tensor
 from memguard.batches.containers import rebuild
 from memguard.batches.extents import Extent
 from memguard.batches.layout import Reader, ReadingLayout, unknown_layout
-from memguard.batches.padded import PaddedLayout, PaddedReader
+from memguard.batches.padded import PaddedReader
 from memguard.batches.ragged import Flat, take_items, take_rows
 from memguard.batches.roles import IGNORED_LABEL
 from memguard.batches.signature import Example, Signature
+from memguard.batches.structure import PaddedLayout
 
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k")
 _LONGEST = ("max_length_q", "max_length_k")
@@ -22,10 +23,10 @@ _OFFSETS_MULTIPLE = 16
 
 
 class EncodingLayout(PaddedLayout):
-    """A fast tokenizer's ``BatchEncoding``, which keeps an ``Encoding`` for each row beside its tensors."""
+    """A ``BatchEncoding``. That of a fast tokenizer keeps an ``Encoding`` for each row beside its tensors."""
 
     def matches(self, batch: Any) -> bool:
-        return isinstance(batch, UserDict) and bool(vars(batch).get("_encodings"))
+        return isinstance(batch, UserDict) and "_encodings" in vars(batch)
 
     def reader(self, batch: Any) -> PaddedReader:
         return _EncodingReader(batch)
@@ -34,8 +35,8 @@ class EncodingLayout(PaddedLayout):
 class _EncodingReader(PaddedReader):
     def take(self, rows: Sequence[int], *, trims_start: bool = True, trims: bool = True) -> Any:
         microbatch = super().take(rows, trims_start=trims_start, trims=trims)
-        # The public `encodings` has no setter.
-        microbatch._encodings = take_items(self._fields.batch.encodings, rows)
+        if encodings := self._fields.batch._encodings:
+            microbatch._encodings = take_items(encodings, rows)  # The public `encodings` has no setter.
         return microbatch
 
 
@@ -45,10 +46,16 @@ class FlattenedLayout(ReadingLayout):
     In a batch of a single row, each sequence is an example. In one of several rows, each row is, and stays whole.
     """
 
-    def matches(self, batch: Any) -> bool:
+    @staticmethod
+    def may_match(batch: Any) -> bool:
+        """Whether a batch of this structure matches at some sizes."""
         if not isinstance(batch, Mapping) or not isinstance(ids := batch.get("input_ids"), Tensor):
             return False
-        if ids.ndim != 2 or not ids.numel() or batch.get("attention_mask") is not None:
+        is_marked = any(batch.get(key) is not None for key in ("position_ids", "seq_idx", "cu_seq_lens_q"))
+        return is_marked and ids.ndim == 2 and batch.get("attention_mask") is None
+
+    def matches(self, batch: Any) -> bool:
+        if not self.may_match(batch) or not (ids := batch["input_ids"]).numel():
             return False
         has_marks = ids.shape in [getattr(batch.get(key), "shape", None) for key in ("position_ids", "seq_idx")]
         has_offsets = isinstance(batch.get("cu_seq_lens_q"), Tensor)
@@ -128,11 +135,11 @@ def _extent(length: int) -> Extent:
 
 def _lengths(batch: Any) -> list[int]:
     if isinstance(boundaries := batch.get("cu_seq_lens_q"), Tensor):
-        lengths = [end - start for start, end in pairwise(boundaries.tolist())]
+        lengths = [end - start for start, end in pairwise(boundaries.flatten().tolist())]
         if sum(lengths) != batch["input_ids"].numel() or min(lengths) < 0:
             raise unknown_layout(batch, "its cu_seq_lens_q does not rise from 0 to the number of its input_ids")
         return lengths
-    if isinstance(positions := batch.get("position_ids"), Tensor):
+    if getattr(positions := batch.get("position_ids"), "shape", None) == batch["input_ids"].shape:
         restarts = positions[0].diff() <= 0
     else:
         restarts = batch["seq_idx"][0].diff() != 0

@@ -13,6 +13,7 @@ from memguard.batches.lengths import Span
 from memguard.batches.padded import PaddedReader
 from memguard.batches.ragged import sent_to, take_rows
 from memguard.batches.signature import Example, Signature
+from memguard.batches.structure import remembered_signature
 
 _INTERVALS = {"frames": ("start_frame", "num_frames"), "samples": ("start_sample", "num_samples")}
 _POSITIONS = frozenset({"sequence_idx", *_INTERVALS["frames"], *_INTERVALS["samples"]})
@@ -40,7 +41,8 @@ class K2Layout(ReadingLayout):
         elif len(batch) == 2 and supervisions.keys() <= _STANDARD:
             tokens = max(map(len, filter(None, supervisions.get("text", ()))), default=0)
         else:
-            tokens = _annotations(batch, shape[0]).padded_tokens()
+            remembered = remembered_signature(_without_inputs(batch), size=shape[0], has_input=False)
+            tokens = remembered.tokens if remembered else _annotations(batch, shape[0]).padded_tokens()
         return Signature(shape[0], shape[_time_axis(batch)], tokens, unit=_unit(supervisions))
 
     def reader(self, batch: Any) -> Reader:
@@ -140,9 +142,13 @@ def _count(value: Any) -> int | None:
 
 
 def _annotations(fields: Mapping[str, Any], size: int) -> PaddedReader:
+    return PaddedReader(_without_inputs(fields), size=size, has_input=False)
+
+
+def _without_inputs(fields: Mapping[str, Any]) -> dict[str, Any]:
     """What a batch says about its inputs, without what could be mistaken for tokens."""
     rest = {key: value for key, value in fields.items() if key != "inputs"}
     if "supervisions" in rest:
         hidden = _POSITIONS | _ALIGNMENTS
         rest["supervisions"] = {key: value for key, value in rest["supervisions"].items() if key not in hidden}
-    return PaddedReader(rest, size=size, has_input=False)
+    return rest

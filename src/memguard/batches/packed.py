@@ -10,13 +10,12 @@ from torch import Tensor
 
 from memguard.batches.containers import rebuild
 from memguard.batches.extents import Extent
-from memguard.batches.fields import Field
 from memguard.batches.layout import ReadingLayout, unknown_layout
 from memguard.batches.lengths import Span
 from memguard.batches.names import Path, name_of
 from memguard.batches.padded import PaddedReader
 from memguard.batches.ragged import Flat
-from memguard.batches.roles import IGNORED_LABEL
+from memguard.batches.roles import IGNORED_LABEL, Field
 from memguard.batches.signature import Example, Signature
 
 _ABOUT_OFFSETS = frozenset({"cu", "seq", "max", "packed"})

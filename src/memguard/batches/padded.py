@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from memguard.batches.fields import Field, Fields
-from memguard.batches.layout import ReadingLayout, unknown_layout
+from memguard.batches.fields import Fields
+from memguard.batches.layout import unknown_layout
 from memguard.batches.lengths import Axes, LengthHint, Span, bounds_of, find_axes, is_mask, length_hints_in
 from memguard.batches.names import Path, format_path, name_of
 from memguard.batches.ragged import BATCH_SIZE_ATTRIBUTE, Flat, is_cut_set, take_items, take_rows
-from memguard.batches.roles import IGNORED_LABEL, USUAL_FEATURE_SIZES, is_causal, likely_time_axis, main_input, unit_of
+from memguard.batches.roles import IGNORED_LABEL, Field, is_causal, likely_time_axis, main_input, time_axis, unit_of
 from memguard.batches.signature import Example, Signature
 from memguard.batches.spans import find_spans
 from memguard.errors import UnknownLayoutError
@@ -35,7 +35,8 @@ class PaddedReader:
         self._fields = fields = Fields(batch, size)
         self._known = known or {}
         self.size = fields.size
-        sequences = [
+        #: The fields with a length. One is the input, and the others of integers are targets.
+        self.sequences = sequences = [
             field
             for field in fields.arrays
             if (len(field.shape) > 1 or field.shape[0] != self.size)
@@ -43,6 +44,9 @@ class PaddedReader:
         ]
         self._input = main_input(sequences) if sequences and has_input else None
         self._targets = [field for field in sequences if field.is_integer and field is not self._input]
+        self.masks = [field for field in fields.arrays if len(field.shape) == 2 and field.is_companion]
+        #: The fields that may hold lengths.
+        self.vectors = [f for f in fields.arrays if f.shape == (self.size,) and f.is_integer and not f.name.is_class]
 
     def signature(self) -> Signature:
         self._check_rows()
@@ -53,7 +57,7 @@ class PaddedReader:
     def padded_tokens(self) -> int:
         if self._targets:
             return max(map(self._width, self._targets))
-        return max(map(max, self._texts.values()), default=0)
+        return max(map(max, self.texts.values()), default=0)
 
     def examples(self) -> list[Example]:
         return [Example(*row) for row in zip(self._frames(), self.tokens(), self.ids(), strict=True)]
@@ -156,24 +160,12 @@ class PaddedReader:
         return shape[0] if hint is None else int(hint.lengths.max())
 
     def _time_axis(self, field: Field) -> int:
-        """For a tensor of three or more axes. Lengths on the host cost nothing to read; others would synchronise."""
-        longest = set()
-        for other in self._fields.arrays:
-            if len(other.shape) == 2 and other.is_companion:
-                longest.add(other.shape[1])
-            elif other.shape == (self.size,) and other.is_integer and not other.name.is_class and other.data.is_cpu:
-                longest.add(max(other.data.tolist()))
-        axes = range(1, len(field.shape))
-        likely, tight = likely_time_axis(field, axes), [axis for axis in axes if field.shape[axis] in longest]
-        if not tight or tight == [likely]:
-            return likely
-        if len(tight) == 1 and field.shape[tight[0]] not in USUAL_FEATURE_SIZES:
-            return tight[0]
-        # A length that equals a usual number of features may be a coincidence, which only the padding can show.
+        if axis := time_axis(field, [mask.data for mask in self.masks], [vector.data for vector in self.vectors]):
+            return axis
         with suppress(UnknownLayoutError):
             if field.data.is_cpu and field in self._spans:
                 return next(iter(self._spans[field]))
-        return likely
+        return likely_time_axis(field, range(1, len(field.shape)))
 
     def _frames(self) -> list[int]:
         return [1] * self.size if self._input is None else self._lengths(self._input)
@@ -189,11 +181,11 @@ class PaddedReader:
 
     def _characters(self) -> list[int]:
         """Of the translation, where there is one beside the transcript."""
-        path = max(self._texts, key=lambda path: name_of(path).is_target, default=None)
-        return [0] * self.size if path is None else self._texts[path]
+        path = max(self.texts, key=lambda path: name_of(path).is_target, default=None)
+        return [0] * self.size if path is None else self.texts[path]
 
     @cached_property
-    def _texts(self) -> dict[Path, list[int]]:
+    def texts(self) -> dict[Path, list[int]]:
         """The characters in each row of each field of text. A row may have a text for each speaker."""
         texts = {}
         for path, items in self._fields.lists.items():
@@ -204,7 +196,7 @@ class PaddedReader:
         return texts
 
     def _trimmed(self, field: Field, rows: list[int], trims_start: bool) -> Tensor:
-        tensor = field.data
+        tensor: Tensor = field.data
         for axis, span in self._spans.get(field, {}).items():
             tensor = tensor.narrow(axis, *span.kept(rows, trims_start))
         return tensor
@@ -251,16 +243,3 @@ def _count_unpadded(labels: Tensor) -> list[int]:
         if not real.all() and (bounds_of(real)[1] == real.sum(axis=1)).all():
             return real.sum(axis=1).tolist()  # type: ignore[no-any-return]
     return [labels.shape[1]] * len(labels)
-
-
-class PaddedLayout(ReadingLayout):
-    """The fallback layout. It matches anything, and says why when it cannot read a batch."""
-
-    def matches(self, batch: Any) -> bool:
-        return True
-
-    def signature(self, batch: Any) -> Signature:
-        return PaddedReader(batch).signature()
-
-    def reader(self, batch: Any) -> PaddedReader:
-        return PaddedReader(batch)

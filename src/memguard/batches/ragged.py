@@ -133,6 +133,8 @@ class Packed(Ragged):
 class PaddedData(Ragged):
     """A field of SpeechBrain's ``PaddedBatch``, whose lengths are fractions of the padded length."""
 
+    FIELDS = ("data", "lengths")
+
     def __init__(self, pair: Any) -> None:
         self._pair = pair
         self.dtype = pair.data.dtype
@@ -141,7 +143,7 @@ class PaddedData(Ragged):
     @staticmethod
     def accepts(value: Any) -> bool:
         return (
-            value._fields == ("data", "lengths")
+            value._fields == PaddedData.FIELDS
             and all(isinstance(part, torch.Tensor) for part in value)
             and value.data.ndim >= 2
             and value.lengths.is_floating_point()

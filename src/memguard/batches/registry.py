@@ -1,6 +1,6 @@
 """Finding a batch's layout, and the functions that work on a batch of any known one."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypeVar
@@ -14,8 +14,8 @@ from memguard.batches.huggingface import EncodingLayout, FlattenedLayout
 from memguard.batches.k2 import K2Layout
 from memguard.batches.layout import Layout, Reader, ReadingLayout
 from memguard.batches.packed import PackedLayout
-from memguard.batches.padded import PaddedLayout
 from memguard.batches.signature import Example, Signature
+from memguard.batches.structure import MOST_STRUCTURES, PaddedLayout, structure_of
 
 _L = TypeVar("_L", bound=Layout | type[Layout])
 
@@ -34,8 +34,18 @@ def layout_of(batch: Any, *, is_combined: bool = False) -> Layout:
 
     ``is_combined`` is for a loop that knows that each item of ``batch`` comes from a loader of its own.
     """
-    layout = next(layout for layout in _layouts if layout.matches(batch))
-    return _COMBINED if is_combined and layout is _layouts[-1] else layout
+    for layout in _layouts:
+        if layout.matches(batch):
+            return layout
+    structure = structure_of(batch)
+    built_in = _by_structure.get(structure.key) if structure else None
+    if built_in is None:
+        built_in = next(layout for layout in _BUILT_IN if layout.matches(batch))
+        if structure and not FlattenedLayout.may_match(batch):
+            if len(_by_structure) >= MOST_STRUCTURES:
+                _by_structure.clear()
+            _by_structure[structure.key] = built_in
+    return _COMBINED if is_combined and built_in is _BUILT_IN[-1] else built_in
 
 
 def reader_of(batch: Any, *, is_combined: bool = False) -> Reader:
@@ -100,7 +110,11 @@ def split_batch(batch: Any, pieces: int) -> list[Any]:
 _WHOLE_BATCHES = [K2Layout(), ConversationLayout()]
 _COMBINED = CombinedLayout(signature_of, reader_of, lambda _: True)
 
-_layouts: list[Layout] = [
+#: The user's, the latest first.
+_layouts: list[Layout] = []
+_by_structure: dict[Hashable, Layout] = {}
+#: Whether one of these matches follows from a batch's structure, except for ``FlattenedLayout``.
+_BUILT_IN: list[Layout] = [
     *_WHOLE_BATCHES,
     FlattenedLayout(),
     PackedLayout(),

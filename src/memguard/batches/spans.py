@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from memguard.batches.fields import Field, Fields
+from memguard.batches.fields import Fields
 from memguard.batches.lengths import (
     Axes,
     AxisMatch,
@@ -22,7 +22,14 @@ from memguard.batches.lengths import (
     match_axis,
 )
 from memguard.batches.names import Path
-from memguard.batches.roles import IGNORED_LABEL, USUAL_FEATURE_SIZES, is_causal, is_whisper_input, likely_time_axis
+from memguard.batches.roles import (
+    IGNORED_LABEL,
+    USUAL_FEATURE_SIZES,
+    Field,
+    is_causal,
+    is_whisper_input,
+    likely_time_axis,
+)
 
 _Axis = tuple[Field, int]
 

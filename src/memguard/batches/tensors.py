@@ -7,13 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memguard.batches.containers import Kind, children, kind, kind_of, rebuild, sequence_like
+from memguard.batches.containers import Kind, children, kind, kind_of, opener_of, rebuild, sequence_like
 
 
 def tensors_in(batch: Any) -> list[Tensor]:
     """Every tensor in ``batch``, each once, in the order in which ``map_tensors`` meets them."""
     found: list[Tensor] = []
-    _collect(batch, found, set())
+    seen, pending = set(), [batch]
+    while pending:
+        node = pending.pop()
+        node_kind = kind_of(type(node))
+        if node_kind is Kind.LEAF or id(node) in seen:
+            continue
+        seen.add(id(node))
+        if node_kind is Kind.TENSOR:
+            found.append(node)
+        elif node_kind is not Kind.SEQUENCE or not holds_only_leaves(node):
+            contents = opener(node) if (opener := opener_of(type(node))) else node
+            pending += [*(contents.values() if node_kind in (Kind.MAPPING, Kind.OBJECT) else contents)][::-1]
     return found
 
 
@@ -51,24 +62,13 @@ def copy_tensor(tensor: Tensor) -> Tensor:
 
 def holds_only_leaves(items: Any) -> bool:
     """A shortcut for long lists of strings, numbers or cuts, which looks at each class once."""
-    return all(kind_of(cls) is Kind.LEAF for cls in set(map(type, items)))
+    kinds = list(map(kind_of, set(map(type, items))))
+    return kinds.count(Kind.LEAF) == len(kinds)
 
 
 def _span(tensor: Tensor) -> int:
     """How many places of its storage lie between its first element and its last."""
     return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-
-
-def _collect(node: Any, found: list[Tensor], seen: set[int]) -> None:
-    node_kind = kind(node)
-    if node_kind is Kind.LEAF or id(node) in seen:
-        return
-    seen.add(id(node))
-    if node_kind is Kind.TENSOR:
-        found.append(node)
-    elif node_kind is not Kind.SEQUENCE or not holds_only_leaves(node):
-        for _, child in children(node):
-            _collect(child, found, seen)
 
 
 def _map(node: Any, fn: Callable[[Tensor], Any], done: dict[int, Any], *, copies_arrays: bool) -> Any:
