@@ -30,7 +30,7 @@ LAYERS = [
     {"memory"},
     {"batches"},
     {"log", "loop", "patches", "ranks"},
-    {"errors", "units", "_version"},
+    {"errors", "records", "units", "_version"},
 ]
 
 

@@ -5,7 +5,7 @@ import logging
 import re
 import shutil
 from ast import literal_eval
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,10 +17,9 @@ from torch.utils.data import DataLoader
 import memguard
 from memguard import MemGuard
 from memguard.batches import registry
-from memguard.diagnostics.ledger import SignatureRow, Stats
+from memguard.diagnostics.ledger import SignatureRow, Stats, StepRecord
 from memguard.formats.events import OomEvent, StartEvent
 from memguard.formats.incident import Incident, MemoryState
-from memguard.formats.records import KEYS, STEP_KEYS
 from tests.sampling.data import FromCuts, make_cuts
 from tests.toy import Toy, Utterances, collate, lengths, loader, pl, trainer
 
@@ -139,8 +138,8 @@ def test_the_reference_names_every_metric(tmp_path):
 
 
 def test_the_stored_keys_are_documented():
-    assert missing_from("report.md", [*STEP_KEYS, *KEYS[StartEvent], *KEYS[OomEvent]]) == []
-    assert missing_from("dumps.md", [*KEYS[Incident], *KEYS[MemoryState]]) == []
+    for page, records in {"report.md": (StepRecord, StartEvent, OomEvent), "dumps.md": (Incident, MemoryState)}.items():
+        assert missing_from(page, [field.name for record in records for field in fields(record)]) == []
 
 
 def test_the_architecture_page_names_files_that_exist():

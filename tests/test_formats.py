@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from dataclasses import fields, replace
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +14,14 @@ from memguard import Example, MemGuard, MemoryBucketingSampler, Signature, load_
 from memguard.cli.output import BAD_INPUT
 from memguard.diagnostics.ledger import Stats, StepRecord
 from memguard.errors import FileFormatError
-from memguard.formats.dump import dump_document
-from memguard.formats.files import MAX_DEPTH, atomic_write
+from memguard.formats.dump import MAX_DEPTH, dump_document
+from memguard.formats.files import atomic_write
 from memguard.formats.incident import Footprint
-from memguard.formats.records import KEYS, STATS_KEYS, STEP_KEYS, read_record, stored
 from memguard.formats.runlog import RunLog, read_events
 from memguard.formats.versions import check_version
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import COST_SCALE, Ceiling, Plan
+from memguard.records import read_record, stored
 from tests.cli.evidence import run, run_json
 from tests.sampling.data import lazy_cuts, make_cuts
 from tests.sampling.test_guarded import LIMIT, SIZES, cut_loader
@@ -56,9 +57,24 @@ def test_a_checkpoints_state(tmp_path):
     assert guard.stats.ooms == 0
 
 
-def test_every_field_has_a_stored_key():
-    for cls, keys in {**KEYS, Stats: STATS_KEYS, StepRecord: STEP_KEYS}.items():
-        assert sorted(keys.values()) == sorted(field.name for field in fields(cls)), cls
+def test_lengths_with_a_fraction_are_read_and_huge_numbers_are_not():
+    assert read_record(Example, stored(Example(12.5, id="caf\udce9"))) == Example(12, id="caf\udce9")
+    for frames in (10**400, float("inf"), float("nan")):
+        with pytest.raises(FileFormatError, match="frames cannot be"):
+            read_record(Example, {"frames": frames})
+
+
+def test_a_step_is_logged_in_a_few_calls(tmp_path):
+    log, shape, calls = started(tmp_path), Signature(8, 90, 9), []
+    record = StepRecord(0, 0, shape, np.int64(10), 500, 20, 600, 480, 0, 0, 1000, 850, shape=shape)
+    log._flushed_at = float("inf")
+    sys.setprofile(lambda frame, event, _: calls.append(event))
+    log.step(record, seconds=0.1, is_new_shape=False)
+    sys.setprofile(None)
+    finish(log, 1)
+    (step,) = (event for event in read_events(log.path) if event["event"] == "step")
+    assert stored(record).items() <= step.items()
+    assert calls.count("call") <= 5
 
 
 def test_records_are_stored_as_built_in_types():
@@ -255,14 +271,35 @@ def test_edits_of_a_plan_of_release_0_1(tmp_path):
 
 
 @pytest.mark.parametrize("text", ["[" * 200_000, '{"a":' * 150 + "1" + "}" * 150], ids=["unclosed", "whole"])
-def test_deep_json_is_refused_in_one_line(tmp_path, text):
-    with pytest.raises(FileFormatError, match=f"more than {MAX_DEPTH} levels"):
+def test_deep_json_is_no_plan_and_no_event(tmp_path, text):
+    with pytest.raises(FileFormatError, match="is not a plan"):
         largest_batch(tmp_path, text)
     (tmp_path / "run-rank0.jsonl").write_text((RUN / "run-rank0.jsonl").read_text() + text)
-    for command in ("report", "export"):
-        result = run(command, tmp_path)
-        (line,) = result.stderr.splitlines()
-        assert (result.exit_code, f"more than {MAX_DEPTH} levels" in line) == (BAD_INPUT, True)
+    assert run_json("report", tmp_path)["steps"] == 10
+
+
+def test_the_events_on_both_sides_of_a_hole_are_read(tmp_path):
+    lines = (RUN / "run-rank0.jsonl").read_bytes().splitlines(keepends=True)
+    (tmp_path / "holed").write_bytes(b"".join([*lines[:9], bytes(40 * 2**20), *lines[9:]]))
+    assert list(read_events(tmp_path / "holed")) == list(read_events(RUN / "run-rank0.jsonl"))
+
+
+@pytest.mark.parametrize("key", ["batch", "outline", "examples"])
+def test_a_small_dump_that_unfolds_without_end_is_refused(tmp_path, key):
+    lists = ["a"]
+    for _ in range(40):
+        lists = [lists, lists]
+    one_long_id = "x" * 100_000
+    parts = {"batch": lists, "outline": lists, "examples": [{"frames": 1, "id": one_long_id} for _ in range(5000)]}
+    torch.save(torch.load(RELEASE / "oom-outlier.pt") | {key: parts[key]}, tmp_path / "shared.pt")
+    result = run("inspect", tmp_path / "shared.pt", "--json")
+    assert (result.exit_code, "repeats its own parts" in result.stderr) == (BAD_INPUT, True)
+
+
+def test_a_dump_is_not_called_damaged_when_ram_is_short(monkeypatch):
+    monkeypatch.setattr(torch, "load", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    (line,) = run("inspect", RELEASE / "oom-outlier.pt").stderr.splitlines()
+    assert "not enough free RAM" in line
 
 
 def test_a_deep_dump_is_refused_in_one_line_and_never_written(tmp_path):

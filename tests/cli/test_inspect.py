@@ -100,7 +100,7 @@ def test_metadata_has_ids_but_no_text(tmp_path):
         (lambda dump, path: path.write_text("hello"), "is not a memguard dump"),
         (lambda dump, path: torch.save({"weight": torch.ones(1)}, path), "not a memguard dump"),
         (lambda dump, path: edited(dump, path, version=2), "Upgrade memguard"),
-        (lambda dump, path: edited(dump, path, step="four"), "step cannot be this str"),
+        (lambda dump, path: edited(dump, path, step="four"), "step cannot be 'four'"),
         (lambda dump, path: edited(dump, path, memory={}), "capacity_bytes is missing"),
         (lambda dump, path: edited(dump, path, failed_alone=(99,)), "blames a row"),
     ],

@@ -216,7 +216,7 @@ def test_a_plan_as_editors_save_it(tmp_path, encoding):
         (PLAN.replace('"frames_per_second": 100', '"frames_per_second": null'), "another unit"),
         (PLAN.replace('"size": 7', '"size": -7'), "-7 is not a whole number"),
         (PLAN.replace("50", "50, 60", 1), "2 edges need 3 limits"),
-        (PLAN.replace('"costs"', '"prices"'), "lacks 'costs'"),
+        (PLAN.replace('"costs"', '"prices"'), "plan.costs is missing"),
     ],
 )
 def test_a_bad_plan(tmp_path, text, words):

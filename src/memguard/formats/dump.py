@@ -1,7 +1,10 @@
 """The dump: a failing batch with its evidence, as one file that plain ``torch.load(weights_only=True)`` opens."""
 
+import errno
 import os
+import re
 import zipfile
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,13 +17,15 @@ from memguard.batches.plain import from_plain, to_plain
 from memguard.batches.signature import Signature
 from memguard.errors import FileFormatError
 from memguard.formats.causes import Diagnosis
-from memguard.formats.files import TooDeepError, is_too_deep
 from memguard.formats.incident import Incident
-from memguard.formats.records import read_record, stored
 from memguard.formats.versions import DUMP_VERSION, check_version
-from memguard.units import MIB
+from memguard.records import read_record, stored
+from memguard.units import MIB, format_bytes
 
 FORMAT = "memguard-dump"
+MAX_DEPTH = 100
+_MOST_REPEATS, _CHARACTERS_PER_ITEM = 1_000_000, 32
+_NO_MEMORY = re.compile("DefaultCPUAllocator|bad_alloc|not allocate|allocation failed")
 _NOT_THE_EXAMPLES = ("static", "leak", "other_process", "outside_allocator", "fragmentation")
 
 
@@ -67,7 +72,7 @@ def dump_document(
         "batch": to_plain(batch) if with_batch and batch is not None else None,
         "snapshot": snapshot,
     }
-    return document | {"batch": None} if is_too_deep([document["batch"]]) else document
+    return document | {"batch": None} if _excess(document) else document
 
 
 def load_dump(path: str | os.PathLike[str]) -> Dump:
@@ -84,8 +89,8 @@ def open_dump(path: Path) -> Dump:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise FileFormatError(f"{path} is a torch file, but not a memguard dump.")
     check_version(document.get("version"), DUMP_VERSION, path)
-    if is_too_deep(document):
-        raise TooDeepError(path)
+    if excess := _excess(document):
+        raise FileFormatError(f"{path} {excess}, which is past memguard's limit.")
     try:
         return _dump(path, document)
     except KeyError as error:
@@ -105,7 +110,35 @@ def _read(path: Path) -> Any:
             file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # torch raises half a dozen types here, with advice to turn the safety off.
+            if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+                size = format_bytes(path.stat().st_size)
+                raise OSError(
+                    errno.ENOMEM, f"There is not enough free RAM to open this dump of {size}", str(path)
+                ) from None
             raise FileFormatError(f"{path} is damaged, or is not a memguard dump ({type(error).__name__}).") from None
+
+
+def _excess(document: dict[str, Any]) -> str | None:
+    """Why walking or printing ``document`` would not end: a small file can hold one list or text many times over."""
+    level: list[tuple[Any, int]] = [({**document, "snapshot": None}, 1)]  # The snapshot is only handed on.
+    seen: set[int] = set()
+    repeats = 0
+    for _ in range(MAX_DEPTH + 1):
+        inner: dict[int, Any] = {}
+        counts = Counter[int]()
+        for node, times in level:
+            is_text = isinstance(node, str | bytes)
+            repeats += (times - (id(node) not in seen)) * (len(node) // _CHARACTERS_PER_ITEM if is_text else len(node))
+            seen.add(id(node))
+            for item in () if is_text else (*node, *node.values()) if isinstance(node, dict) else node:
+                if isinstance(item, dict | list | tuple | set | str | bytes):
+                    inner[id(item)] = item
+                    counts[id(item)] += times
+        if repeats > _MOST_REPEATS:
+            return f"repeats its own parts more than {_MOST_REPEATS:,} times"
+        if not (level := [(inner[key], times) for key, times in counts.items()]):
+            return None
+    return f"is nested more than {MAX_DEPTH} levels deep"
 
 
 def _verify(file: IO[bytes]) -> None:
@@ -118,7 +151,7 @@ def _verify(file: IO[bytes]) -> None:
 
 
 def _dump(path: Path, document: dict[str, Any]) -> Dump:
-    incident, diagnosis = read_record(Incident, document), read_record(Diagnosis, document["diagnosis"])
+    incident, diagnosis = read_record(Incident, document), read_record(Diagnosis, document["diagnosis"], "diagnosis")
     dump = Dump(path, incident, diagnosis, str(document["outline"]), document["batch"], document["snapshot"])
     if not all(0 <= row < len(incident.examples) for row in (*diagnosis.culprits, *incident.failed_alone)):
         raise ValueError("it blames a row that its batch does not have")

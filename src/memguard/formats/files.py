@@ -1,17 +1,12 @@
-"""What all file formats share: the atomic write, and the limit on nesting."""
+"""Replacing a file in one step, so that no reader sees half of it."""
 
-import json
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-from memguard.errors import FileFormatError
 
 DRAFT_PREFIX = ".draft-"
-MAX_DEPTH = 100
 
 
 @contextmanager
@@ -38,30 +33,3 @@ def atomic_write(path: Path, *, private: bool = False, sync: bool = True) -> Ite
         os.replace(draft, target)
     finally:
         draft.unlink(missing_ok=True)
-
-
-class TooDeepError(FileFormatError):
-    def __init__(self, path: Path) -> None:
-        super().__init__(f"{path} is nested more than {MAX_DEPTH} levels deep, which is past memguard's limit.")
-
-
-def is_too_deep(value: object) -> bool:
-    """Whether containers are nested more than ``MAX_DEPTH`` levels deep, as they are in one that holds itself."""
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        containers = {id(item): item for item in level if isinstance(item, dict | list | tuple | set)}.values()
-        if not containers:
-            return False
-        level = [item for c in containers for item in ((*c, *c.values()) if isinstance(c, dict) else c)]
-    return True
-
-
-def parse_json(data: bytes, path: Path, **options: Any) -> Any:
-    """``json.loads`` within the limit. It takes bytes, so that a BOM or UTF-16 from an editor is understood."""
-    try:
-        value = json.loads(data, **options)
-    except RecursionError:
-        raise TooDeepError(path) from None
-    if data.count(b"[") + data.count(b"{") > MAX_DEPTH and is_too_deep(value):
-        raise TooDeepError(path)
-    return value

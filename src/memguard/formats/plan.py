@@ -4,6 +4,7 @@ People edit it. An edit under ``plan`` is obeyed. The fixed sizes beside it are 
 an edit of them is refused, as is an unknown or repeated key.
 """
 
+import json
 import os
 import zlib
 from collections import Counter
@@ -13,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from memguard.errors import FileFormatError
-from memguard.formats.files import parse_json
 from memguard.formats.versions import PLAN_VERSION, check_version
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import UNLIMITED, Plan
@@ -107,10 +107,8 @@ def _read_document(path: Path) -> _JsonObject:
         raise FileFormatError(f"{path} is over 16 MiB, so it is not a plan.")
     refusal = f"{path} is not a plan from `memguard export`"
     try:
-        document = parse_json(path.read_bytes(), path, object_pairs_hook=_JsonObject)
-    except FileFormatError:
-        raise
-    except ValueError as error:
+        document = json.loads(path.read_bytes(), object_pairs_hook=_JsonObject)
+    except (ValueError, RecursionError) as error:
         raise FileFormatError(f"{refusal}: it is not whole JSON ({error}).") from None
     if not isinstance(document, _JsonObject) or document.get("format") != FORMAT:
         raise FileFormatError(f'{refusal}: its "format" is not "{FORMAT}".')

@@ -12,19 +12,21 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import IO, Any, Concatenate, ParamSpec
+
+from pydantic_core import to_json
 
 from memguard.batches.signature import Example
 from memguard.errors import FileFormatError
 from memguard.formats.causes import Diagnosis
-from memguard.formats.files import TooDeepError, parse_json
 from memguard.formats.incident import Footprint, Incident
-from memguard.formats.records import STATS_KEYS, STEP_KEYS, stored
 from memguard.formats.versions import RUN_LOG_VERSION, check_version
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import Plan
+from memguard.records import as_builtin, stored
+from memguard.units import MIB
 
 FORMAT = "memguard-run"
 PATTERN = "run-rank*.jsonl"
@@ -33,6 +35,7 @@ Event = dict[str, Any]
 P = ParamSpec("P")
 
 _FLUSH_SECONDS = 2.0
+_LONGEST_LINE = 16 * MIB
 #: The latest of each is written again if the file loses them, because readers need them to interpret later events.
 _HEADER_EVENTS = ("start", "footprint", "sampler", "plan")
 
@@ -45,8 +48,11 @@ def is_logged(count: int) -> bool:
 def _within_boundary(method: Callable[Concatenate["RunLog", P], None]) -> Callable[Concatenate["RunLog", P], None]:
     @wraps(method)
     def call(log: "RunLog", /, *args: P.args, **kwargs: P.kwargs) -> None:
-        with log._boundary():
+        try:
             method(log, *args, **kwargs)
+        except Exception:
+            with log._boundary():
+                raise
 
     return call
 
@@ -54,7 +60,7 @@ def _within_boundary(method: Callable[Concatenate["RunLog", P], None]) -> Callab
 class RunLog:
     """Writes one rank's events. Steps are buffered for two seconds.
 
-    A failed write goes to ``on_error``. Each event is made inside ``boundary()``, which may pass over other errors.
+    A failed write goes to ``on_error``. Any other error is raised inside ``boundary()``, which may pass over it.
     """
 
     def __init__(
@@ -110,8 +116,13 @@ class RunLog:
 
     @_within_boundary
     def step(self, record: object, *, seconds: float | None, is_new_shape: bool | None) -> None:
-        """``record`` has the attributes in ``STEP_KEYS``."""
-        self.write("step", **stored(record, STEP_KEYS), seconds=seconds, is_new_shape=is_new_shape)
+        """``record`` is a ``StepRecord``. This runs at every step, so it is encoded in one call."""
+        now = time.time()
+        event = {"event": "step", "time": round(now, 3), "run_id": self._run_id, **vars(record)}
+        event["seconds"], event["is_new_shape"] = seconds, is_new_shape
+        self._pending.append(to_json(event, fallback=as_builtin) + b"\n")
+        if now - self._flushed_at > _FLUSH_SECONDS:
+            self._flush()
 
     @_within_boundary
     def oom(
@@ -155,26 +166,27 @@ class RunLog:
 
     @_within_boundary
     def end(self, stats: object, *, failed: bool, pace: Sequence[str]) -> None:
-        """``stats`` has the attributes in ``STATS_KEYS``."""
-        self.write("end", **stored(stats, STATS_KEYS), failed=failed, pace=pace)
+        self.write("end", **stored(stats), failed=failed, pace=pace)
 
     def write(self, event: str, **fields: Any) -> None:
-        now = time.time()
-        fields = {"event": event, "time": round(now, 3), "run_id": self._run_id, **fields}
-        line = _ENCODER.encode(fields).encode() + b"\n"
+        fields = {"event": event, "time": round(time.time(), 3), "run_id": self._run_id, **fields}
+        # Unlike pydantic, json can write the surrogates that an id from an undecodable file name holds.
+        line = json.dumps(fields, separators=(",", ":"), default=as_builtin).encode() + b"\n"
         self._pending.append(line)
         if event == "sampler":
             self._header.pop("plan", None)
         if event in _HEADER_EVENTS:
             self._header[event] = line
-        if event != "step" or now - self._flushed_at > _FLUSH_SECONDS:
-            self._flushed_at, lines, self._pending = now, self._pending, []
-            try:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                with self.path.open("a+b") as file:
-                    self._append(file, lines)
-            except OSError as error:
-                self._on_error(error)
+        self._flush()
+
+    def _flush(self) -> None:
+        self._flushed_at, lines, self._pending = time.time(), self._pending, []
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a+b") as file:
+                self._append(file, lines)
+        except OSError as error:
+            self._on_error(error)
 
     def _append(self, file: IO[bytes], lines: list[bytes]) -> None:
         start = self._header.get("start", b"")
@@ -190,14 +202,6 @@ class RunLog:
         file.flush()
         if not has_start:
             self._start_offset = file.tell() - len(data) + data.index(start)
-
-
-def _as_json(value: Any) -> Any:
-    """NumPy's and torch's numbers as numbers, and anything else as text."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-_ENCODER = json.JSONEncoder(separators=(",", ":"), default=_as_json)
 
 
 def _job_id() -> str:
@@ -228,15 +232,14 @@ def log_paths(path: Path) -> list[Path]:
 def read_events(path: Path) -> Iterator[Event]:
     """Every whole event. A live or killed run ends in half a line, which is ignored."""
     has_start = False
-    with path.open("rb") as file:
-        for line in file:
+    with path.open("rb", buffering=MIB) as file:
+        for line in iter(partial(file.readline, _LONGEST_LINE), b""):
             try:
-                event = parse_json(line, path)
-            except TooDeepError:
-                raise
-            except ValueError:
+                # A host that crashed may have left a run of zero bytes, which the next event follows at once.
+                event = json.loads(line[line.rfind(b"\0") + 1 :])
+            except (ValueError, RecursionError):
                 continue
-            if not isinstance(event, dict) or "event" not in event:
+            if not isinstance(event, dict) or not isinstance(event.get("event"), str):
                 continue
             if event["event"] == "start" and event.get("format") == FORMAT:
                 has_start = True
@@ -252,7 +255,7 @@ def events_by_run(path: Path) -> Iterator[tuple[int | None, Event]]:
     indices: dict[str, int] = {}
     count = 0
     for event in read_events(path):
-        run_id = str(event.get("run_id") or "")
+        run_id = event["run_id"] if isinstance(event.get("run_id"), str) else ""
         if event["event"] == "start":
             if run_id and run_id in indices:
                 continue

@@ -6,9 +6,12 @@ It holds integers only, so that every rank and every resumed run packs the same 
 import reprlib
 from bisect import bisect_left
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, PlainValidator, model_validator
 
 from memguard.errors import FileFormatError
+from memguard.records import read_record, stored
 
 UNLIMITED = 2**53
 #: Costs count in this fraction of a byte, since a squared audio sample costs far less than one.
@@ -17,17 +20,32 @@ COST_SCALE = 2**32
 _SIZE_BITS = 5
 
 
+def _whole(least: int) -> PlainValidator:
+    """People edit plans, so nothing is rounded or converted."""
+
+    def validate(value: object) -> int:
+        if isinstance(value, bool) or not isinstance(value, int | float) or value < least or value % 1 != 0:
+            raise ValueError(f"{reprlib.repr(value)} is not a whole number, {least} or more")
+        return int(value)
+
+    return PlainValidator(validate)
+
+
+Whole = Annotated[int, _whole(0)]
+Positive = Annotated[int, _whole(1)]
+
+
 @dataclass(frozen=True)
 class Ceiling:
     """The user's own limits, which no plan grows past."""
 
     #: Batch size times the longest example's frames.
-    frames: int = UNLIMITED
+    frames: Positive = UNLIMITED
     #: An example of T frames counts as ``T + T² / quadratic_frames``.
-    quadratic_frames: int = UNLIMITED
-    size: int = UNLIMITED
+    quadratic_frames: Positive = UNLIMITED
+    size: Positive = UNLIMITED
     #: A batch size for each bucket, where the user had fixed them.
-    bucket_sizes: tuple[int, ...] = ()
+    bucket_sizes: tuple[Whole, ...] = ()
     #: The sampler also asks a constraint of the user's about each batch.
     has_constraint: bool = False
 
@@ -60,21 +78,21 @@ class Ceiling:
 @dataclass(frozen=True)
 class Plan:
     #: The most frames in each bucket but the last. A batch belongs to the bucket of its longest example.
-    edges: tuple[int, ...]
+    edges: tuple[Whole, ...]
     #: What a batch may cost, in each bucket.
-    limit_bytes: tuple[int, ...]
+    limit_bytes: tuple[Whole, ...]
     #: Caps on growth past what was measured: on batch size times frames in each bucket, and on batch size in all.
-    reach_frames: tuple[int, ...]
-    reach_size: int = UNLIMITED
+    reach_frames: tuple[Whole, ...]
+    reach_size: Whole = UNLIMITED
     #: What an example adds to a batch, for each of ``1, T, U, T², TU, U²``, times ``COST_SCALE``.
-    costs: tuple[int, ...] = (0,) * 6
+    costs: Annotated[tuple[Whole, ...], Field(min_length=6, max_length=6)] = (0,) * 6
     #: An example that costs more can never fit.
-    unfit_bytes: int = UNLIMITED
+    unfit_bytes: Whole = UNLIMITED
     #: The most frames and tokens that were measured.
-    measured: tuple[int, ...] = (0, 0)
+    measured: Annotated[tuple[Whole, ...], Field(min_length=2, max_length=2)] = (0, 0)
     ceiling: Ceiling = field(default_factory=Ceiling)
     #: Until the memory model has earned trust: a cap on batch size times tokens in each bucket.
-    reach_tokens: tuple[int, ...] = ()
+    reach_tokens: tuple[Whole, ...] = ()
 
     @classmethod
     def opening(cls, edges: tuple[int, ...], ceiling: Ceiling) -> "Plan":
@@ -119,80 +137,36 @@ class Plan:
         return self.cost(frames, tokens) - excess > self.unfit_bytes * COST_SCALE
 
     def to_dict(self) -> dict[str, Any]:
-        """As run logs, plan files and checkpoints store it. These keys never change."""
-        return {
-            "edges": list(self.edges),
-            "limit_bytes": list(self.limit_bytes),
-            "reach_frames": list(self.reach_frames),
-            "reach_size": self.reach_size,
-            **({"reach_tokens": list(self.reach_tokens)} if self.reach_tokens else {}),
-            "costs": list(self.costs),
-            "unfit_bytes": self.unfit_bytes,
-            "measured": list(self.measured),
-            "ceiling": {
-                "frames": self.ceiling.frames,
-                "quadratic_frames": self.ceiling.quadratic_frames,
-                "size": self.ceiling.size,
-                "bucket_sizes": list(self.ceiling.bucket_sizes),
-                **({"has_constraint": True} if self.ceiling.has_constraint else {}),
-            },
-        }
+        """As run logs, plan files and checkpoints store it. The two keys that a plan may lack are left out if unset."""
+        data = stored(self)
+        if not self.reach_tokens:
+            del data["reach_tokens"]
+        if not self.ceiling.has_constraint:
+            del data["ceiling"]["has_constraint"]
+        return data
 
     @classmethod
     def from_dict(cls, data: Any) -> "Plan":
-        """Raises ``FileFormatError``, naming the key that is wrong."""
-        plan = cls(
-            edges=_integers(data, "edges"),
-            limit_bytes=_integers(data, "limit_bytes"),
-            reach_frames=_integers(data, "reach_frames"),
-            reach_size=_integer(data, "reach_size"),
-            reach_tokens=_integers(data, "reach_tokens") if "reach_tokens" in data else (),
-            costs=_integers(data, "costs", count=6),
-            unfit_bytes=_integer(data, "unfit_bytes"),
-            measured=_integers(data, "measured", count=2),
-            ceiling=Ceiling(
-                frames=_integer(data, "ceiling.frames", least=1),
-                quadratic_frames=_integer(data, "ceiling.quadratic_frames", least=1),
-                size=_integer(data, "ceiling.size", least=1),
-                bucket_sizes=_integers(data, "ceiling.bucket_sizes"),
-                has_constraint=bool(data["ceiling"].get("has_constraint")),
-            ),
-        )
-        count = len(plan.edges) + 1
+        """Raises ``FileFormatError``, naming the key that is wrong. A default would lift a limit, so none is used."""
+        plan = read_record(cls, data, "plan")
+        whole = plan.to_dict()
+        missing = [key for key in whole if key not in data]
+        if missing := missing or [f"ceiling.{key}" for key in whole["ceiling"] if key not in data["ceiling"]]:
+            raise FileFormatError(f"plan.{missing[0]} is missing")
+        return plan
+
+    @model_validator(mode="after")
+    def _check_buckets(self) -> "Plan":
+        count = len(self.edges) + 1
         lengths = {
-            "limit_bytes": len(plan.limit_bytes),
-            "reach_frames": len(plan.reach_frames),
-            "reach_tokens": len(plan.reach_tokens) or count,
-            "ceiling.bucket_sizes": len(plan.ceiling.bucket_sizes) or count,
+            "limit_bytes": len(self.limit_bytes),
+            "reach_frames": len(self.reach_frames),
+            "reach_tokens": len(self.reach_tokens) or count,
+            "ceiling.bucket_sizes": len(self.ceiling.bucket_sizes) or count,
         }
         for key, length in lengths.items():
             if length != count:
-                raise FileFormatError(f"{count - 1} edges need {count} limits, and plan.{key} has {length}")
-        if list(plan.edges) != sorted(plan.edges):
-            raise FileFormatError("plan.edges do not ascend")
-        return plan
-
-
-def _integer(data: Any, key: str, least: int = 0) -> int:
-    return _whole(_look_up(data, key), key, least)
-
-
-def _integers(data: Any, key: str, count: int | None = None) -> tuple[int, ...]:
-    values = _look_up(data, key)
-    if not isinstance(values, list | tuple) or count not in (None, len(values)):
-        raise FileFormatError(f"plan.{key} must be a list of {f'{count} ' if count else ''}whole numbers")
-    return tuple(_whole(value, key, 0) for value in values)
-
-
-def _look_up(data: Any, key: str) -> Any:
-    for part in key.split("."):
-        if not isinstance(data, dict) or part not in data:
-            raise FileFormatError(f"the plan lacks {key!r}")
-        data = data[part]
-    return data
-
-
-def _whole(value: Any, key: str, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | float) or value < least or value % 1 != 0:
-        raise FileFormatError(f"in plan.{key}, {reprlib.repr(value)} is not a whole number, {least} or more")
-    return int(value)
+                raise ValueError(f"{count - 1} edges need {count} limits, and {key} has {length}")
+        if list(self.edges) != sorted(self.edges):
+            raise ValueError("the edges do not ascend")
+        return self

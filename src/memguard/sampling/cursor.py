@@ -2,16 +2,17 @@
 
 import zlib
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import StrictInt
 
 from memguard.planning.plan import Plan
+from memguard.records import read_record, stored
 
 
-@dataclass(frozen=True)
-class Bookmark:
+class Bookmark(NamedTuple):
     """What lets a source go on from ``position`` without reading up to there."""
 
     position: int
@@ -26,7 +27,7 @@ class Cursor:
     """
 
     epoch: int
-    seed: int
+    seed: StrictInt
     world_size: int
     plan: Plan
     #: How many times the pool was packed, and how many steps were drawn, before this packing.
@@ -72,42 +73,11 @@ class Cursor:
         return replace(self, taken=self.taken + 1, left=_pack(bits), done=done)
 
     def to_dict(self) -> dict[str, Any]:
-        """As checkpoints store it. These keys never change."""
-        return {
-            "epoch": self.epoch,
-            "seed": self.seed,
-            "world_size": self.world_size,
-            "plan": self.plan.to_dict(),
-            "cuts": self.cuts,
-            "first_step": self.first_step,
-            "read": self.read,
-            "waiting": self.waiting,
-            "checksum": self.checksum,
-            "left": self.left,
-            "taken": self.taken,
-            "done": self.done,
-            "landmarks": list(self.landmarks),
-            "bookmark": self.bookmark and [self.bookmark.position, self.bookmark.state],
-        }
+        return stored(self)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Cursor":
-        return cls(
-            epoch=data["epoch"],
-            seed=data["seed"],
-            world_size=data["world_size"],
-            plan=Plan.from_dict(data["plan"]),
-            cuts=data["cuts"],
-            first_step=data["first_step"],
-            read=data["read"],
-            waiting=data["waiting"],
-            checksum=data["checksum"],
-            left=data["left"],
-            taken=data["taken"],
-            done=data["done"],
-            landmarks=tuple(data.get("landmarks", ())),
-            bookmark=Bookmark(*data["bookmark"]) if data.get("bookmark") else None,
-        )
+        return read_record(cls, data, "cursor")
 
 
 def pack_positions(positions: NDArray[np.int64], read: int) -> str:

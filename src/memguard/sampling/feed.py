@@ -15,11 +15,11 @@ from torch.utils.data import get_worker_info
 
 from memguard.batches.signature import Example
 from memguard.errors import MemGuardError
-from memguard.formats.records import stored
 from memguard.formats.versions import SAMPLER_STATE_VERSION, check_version
 from memguard.log import say
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import Plan
+from memguard.records import stored
 from memguard.sampling.config import SamplerConfig, Source
 from memguard.sampling.cursor import Bookmark, Cursor
 from memguard.sampling.lookback import Drawn, Lookback

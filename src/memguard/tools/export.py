@@ -7,10 +7,10 @@ from typing import Any
 
 from memguard.errors import FileFormatError
 from memguard.formats.plan import exported_document
-from memguard.formats.records import read_record
 from memguard.formats.runlog import events_by_run, log_paths
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import Plan
+from memguard.records import read_record
 from memguard.tools.fixed_sizes import Lengths, nemo_settings, sizes_by_length
 from memguard.tools.history import read_runs, select_runs
 

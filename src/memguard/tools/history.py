@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from memguard.diagnostics.pace import Pace
 from memguard.errors import FileFormatError
 from memguard.formats.events import EVENTS, EndEvent, StartEvent, Totals
-from memguard.formats.records import read_record, stored
 from memguard.formats.runlog import Event, events_by_run, log_paths
 from memguard.planning.buckets import Buckets
+from memguard.records import read_record, stored
 from memguard.units import counted
 
 #: A row for each logged step, with the columns below. What a step lacks is NaN.

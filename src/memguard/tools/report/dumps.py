@@ -12,8 +12,8 @@ from rich.text import Text
 from memguard.diagnostics.outliers import costliest_first, example_bytes
 from memguard.formats.dump import Dump
 from memguard.formats.incident import Incident, MemoryState
-from memguard.formats.records import stored
 from memguard.log import plain
+from memguard.records import stored
 from memguard.tools.contents import transcripts_of
 from memguard.tools.report.facts import fact_grid
 from memguard.units import format_bytes

@@ -10,8 +10,8 @@ from markupsafe import Markup
 from memguard._version import __version__
 from memguard.batches.signature import Signature
 from memguard.formats.incident import Footprint
-from memguard.formats.records import read_record
 from memguard.log import plain
+from memguard.records import read_record
 from memguard.tools.history import TrainingHistory
 from memguard.tools.report.charts import draw_charts
 from memguard.tools.report.summary import Row

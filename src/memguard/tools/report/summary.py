@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from memguard.formats.events import Totals
-from memguard.formats.records import stored
+from memguard.records import stored
 from memguard.tools.history import (
     Floats,
     LoggedRun,
