@@ -61,7 +61,7 @@ def _folder(name: str, value: object) -> Path:
     return Path(value).expanduser()
 
 
-def _function(name: str, value: object) -> Function:
+def _function(name: str, value: object) -> Any:
     try:
         found = pkgutil.resolve_name(value.strip()) if isinstance(value, str) else value
     except (ImportError, AttributeError, ValueError) as error:
