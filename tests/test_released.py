@@ -2,6 +2,10 @@
 
 The files in ``data/release-0.1`` were written by that release with the model and data below, so neither may change.
 ``interface.json`` holds what the functions ``public_names``, ``commands``, ``json_keys`` and ``written_keys`` gave.
+
+Those in ``data/commit-01da5f3`` were written by the last commit that ran a failed step again, and only the folders in
+their tracebacks were taken out. ``printed.json`` holds what its commands made of them, and ``resumed.json`` what
+``resume``, its samplers and its uninterrupted runs gave.
 """
 
 import dataclasses
@@ -16,13 +20,14 @@ from lhotse.dataset import IterableDatasetWrapper
 from torch.utils.data import DataLoader
 
 import memguard
-from memguard import MemGuard, MemoryBatchSampler, MemoryBucketingSampler, load_dump
+from memguard import Guard, MemGuard, MemoryBatchSampler, MemoryBucketingSampler, load_dump
 from memguard.cli.main import app
 from tests.cli.evidence import run_json
 from tests.sampling.data import FromCuts, make_cuts, row_of
-from tests.toy import loader, pl, trainer
+from tests.toy import ROOMY, Utterances, collate, loader, pl, trainer
 
 RELEASE = Path(__file__).parent / "data/release-0.1"
+LATER = Path(__file__).parent / "data/commit-01da5f3"
 SIZES = [(20 + row * 37 % 80, 2 + row * 11 % 13) for row in range(200)]
 ROWS = list(range(len(SIZES)))
 LIMIT = "1MiB"
@@ -150,6 +155,44 @@ def written_keys(folder):
     }
 
 
+def assert_holds(now, old):
+    if isinstance(old, dict):
+        for key in old:
+            assert_holds(now[key], old[key])
+    elif isinstance(old, list):
+        for pair in zip(now, old, strict=True):
+            assert_holds(*pair)
+    else:
+        assert now == pytest.approx(old)
+
+
+def resume(folder, loop, kind, limit):
+    """Train the rest of a checkpoint's epoch. Returns the guard, the model, and the rows of the first batch."""
+    path, model, sizes = LATER / f"{loop}-{kind}-{limit}.ckpt", Model(), []
+    saved = torch.load(path, weights_only=True)
+    if loop == "lightning":
+        guard = MemGuard(memory_limit=limit)
+        counter = pl.callbacks.LambdaCallback(on_train_batch_start=lambda *args: sizes.append(len(args[2]["ids"])))
+        trainer(folder, guard, counter).fit(model, make_loader(kind), ckpt_path=path)
+    else:
+        model.load_state_dict(saved["state_dict"])
+        model.on_load_checkpoint(saved)
+        optimizer = model.configure_optimizers()
+        with Guard(model, optimizer, memory_limit=limit, dump_dir=folder) as guard:
+            guard.load_state_dict(saved["guard"])
+            sizes += plain_steps(guard, model, optimizer, make_loader(kind))
+    return guard, model, model.trained[len(saved["trained"]) :][: sizes[0]]
+
+
+def plain_steps(guard, model, optimizer, data):
+    for batch in guard.batches(data):
+        model.on_train_batch_start(batch, 0)
+        guard.backward(batch, lambda batch: model.training_step(batch, 0))
+        optimizer.step()
+        optimizer.zero_grad()
+        yield len(batch["ids"])
+
+
 @pytest.fixture(scope="module")
 def released():
     return json.loads((RELEASE / "interface.json").read_text())
@@ -191,16 +234,6 @@ def test_a_dump_opens():
 
 @pytest.mark.parametrize(("command", "printed"), [("report", "report.json"), ("export", "plan-cuts.json")])
 def test_a_run_log_gives_the_same_figures(tmp_path, command, printed):
-    def assert_holds(now, old):
-        if isinstance(old, dict):
-            for key in old:
-                assert_holds(now[key], old[key])
-        elif isinstance(old, list):
-            for pair in zip(now, old, strict=True):
-                assert_holds(*pair)
-        else:
-            assert now == pytest.approx(old)
-
     assert_holds(run_json(command, RELEASE, "-o", tmp_path / "out"), json.loads((RELEASE / printed).read_text()))
 
 
@@ -226,3 +259,72 @@ def test_a_checkpoint_resumes_mid_epoch(tmp_path, kind):
     assert 0 < guard.stats.examples < len(ROWS)
     assert sorted(model.trained) == ROWS
     assert guard.stats.ooms == 0
+
+
+@pytest.fixture(scope="module")
+def printed():
+    return json.loads((LATER / "printed.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def resumed():
+    return json.loads((LATER / "resumed.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "culprits"),
+    [("outlier", "outlier", ["7"]), ("split", "batch_too_large", []), ("offloaded", "batch_too_large", [])],
+)
+def test_a_later_dump_holds_its_batch(name, cause, culprits):
+    dump = load_dump(LATER / f"oom-{name}.pt")
+    ids, batch = dump.batch["ids"], dump.batch
+    sizes = zip(batch["feature_lens"].tolist(), batch["token_lens"].tolist(), strict=True)
+    expected = collate([Utterances([size] * len(ROWS))[int(row)] for row, size in zip(ids, sizes, strict=True)])
+    assert (dump.diagnosis.cause, [ids[row] for row in dump.culprits]) == (cause, culprits)
+    assert (dump.signature.batch_size, dump.signature.frames) == expected["features"].shape[:2]
+    assert all(torch.equal(batch[key], expected[key]) for key in ("features", "tokens"))
+
+
+@pytest.mark.parametrize("name", ["outlier", "split", "offloaded", "metadata"])
+def test_a_later_dump_shows_the_same_facts(printed, monkeypatch, name):
+    monkeypatch.chdir(LATER)
+    assert_holds(run_json("inspect", f"oom-{name}.pt"), printed[name])
+
+
+def test_a_log_of_splits_and_offloads_gives_the_same_figures(printed, tmp_path):
+    assert_holds(run_json("report", LATER, "-o", tmp_path / "report.html"), printed["report"])
+    assert_holds(run_json("export", LATER, "-o", tmp_path / "plan.json"), printed["export"])
+
+
+@pytest.mark.parametrize("kind", ["cuts", "indices"])
+def test_a_later_plan_gives_the_same_batches(resumed, kind):
+    assert rows_of(make_sampler(kind, plan=LATER / f"plan-{kind}.json")) == resumed[f"plan-{kind}"]
+
+
+@pytest.mark.parametrize("kind", ["cuts", "indices"])
+def test_a_later_samplers_state_gives_the_same_batches(resumed, kind):
+    saved, sampler = torch.load(LATER / f"sampler-{kind}.pt", weights_only=True), make_sampler(kind)
+    sampler.load_state_dict(saved["state"])
+    batches = rows_of(sampler)
+    assert batches == resumed[f"sampler-{kind}"]
+    assert sorted(saved["drawn"] + [row for batch in batches for row in batch]) == ROWS
+
+
+@pytest.mark.filterwarnings("ignore:The loaded checkpoint was produced with")
+@pytest.mark.parametrize(
+    ("loop", "kind", "limit"),
+    [
+        *(("lightning", kind, LIMIT) for kind in ("cuts", "indices", "cuts-in-worker")),
+        *(("plain", kind, LIMIT) for kind in ("cuts", "indices")),
+        ("lightning", "cuts", ROOMY),
+        ("plain", "indices", ROOMY),
+    ],
+)
+def test_a_later_checkpoint_goes_on_with_the_next_batch(resumed, tmp_path, loop, kind, limit):
+    guard, model, first = resume(tmp_path, loop, kind, limit)
+    expected = resumed[f"{loop}-{kind}-{limit}"]
+    assert first == expected["first"]
+    assert sorted(model.trained) == ROWS
+    assert guard.stats.ooms == 0
+    if limit == ROOMY:  # Where memory is short, later batches follow what this release measures.
+        assert (model.trained, model.weight.item()) == (expected["trained"], pytest.approx(expected["weight"]))
