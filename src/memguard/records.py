@@ -15,14 +15,14 @@ from memguard.errors import FileFormatError
 _R = TypeVar("_R")
 
 #: Products of a few such numbers still fit a float.
-_LARGEST = 2**80
+LARGEST = 2**80
 #: What the plain annotations mean in a file. A user's layout may have given lengths with a fraction.
 _IN_A_FILE = {
     "int": core_schema.no_info_before_validator_function(
         lambda value: value // 1 if isinstance(value, float) else value,
-        core_schema.int_schema(gt=-_LARGEST, lt=_LARGEST),
+        core_schema.int_schema(gt=-LARGEST, lt=LARGEST),
     ),
-    "float": core_schema.float_schema(gt=-_LARGEST, lt=_LARGEST),
+    "float": core_schema.float_schema(gt=-LARGEST, lt=LARGEST),
 }
 
 

@@ -115,6 +115,16 @@ def test_a_bad_file_gets_one_line_and_hides_no_other(dump, tmp_path, damage, mes
     assert len(json.loads(result.stdout)) == 1
 
 
+@pytest.mark.parametrize("name", ["a\nb", "a\r\nb\x0b", "a\u2028b", "caf\udce9", "x" * 3_000_000], ids=len)
+def test_an_id_takes_one_line_whatever_it_holds(dump, tmp_path, name):
+    examples = [example | {"id": name} for example in torch.load(dump)["examples"]]
+    edited(dump, tmp_path / "odd.pt", examples=examples)
+    result = run("inspect", tmp_path / "odd.pt", "--ids", tmp_path / "ids.txt")
+    (line,) = (tmp_path / "ids.txt").read_text().splitlines()
+    assert line.encode().decode("unicode_escape") == name
+    assert len(result.stdout) < 20_000
+
+
 def test_a_folder_is_read_in_the_order_of_its_steps(dump, tmp_path):
     names = ["oom-step9-rank2.pt", "oom-step9-rank10.pt", "oom-step10-rank0.pt"]
     for name in names:

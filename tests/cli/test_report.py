@@ -97,6 +97,27 @@ def test_offloads(tmp_path, has_ended):
     assert f"{stats.offloads} offloaded" in run("report", tmp_path).output
 
 
+def test_the_true_need_and_the_time_that_rescues_cost(log, tmp_path):
+    def step(count, need, seconds, **help):
+        sizes = {"needed_bytes": need * MIB, "batch_peak_bytes": min(need, 4) * MIB, "resting_bytes": 0}
+        plain = {"ooms": 0, "pieces": 0, "offloaded_bytes": 0, "recomputed_blocks": 0, "optimizer_peak_bytes": 0}
+        return logged | plain | sizes | {"count": count, "step": count, "seconds": seconds} | help
+
+    logged = next(event for event in log if event["event"] == "step")
+    fitted = [step(count, 1 + count % 3, 0.1 * (1 + count % 3)) for count in range(9)]
+    rescued = [step(9, 8, 1.0, recomputed_blocks=3), step(10, 12, 6.2, offloaded_bytes=8 * MIB)]
+    for rank in range(2):
+        write_log(tmp_path, [log[0] | {"rank": rank, "world_size": 2}, *fitted, *rescued], rank)
+    summary, page = report(tmp_path)
+    assert [summary[key] for key in ("peak_share", "need_share", "recomputes", "offloads")] == [1, 3, 2, 2]
+    assert summary["training"]["rescued_step_seconds"] == pytest.approx(7.2)
+    assert summary["training"]["rescue_cost_seconds"] == pytest.approx(0.2 + 5)
+    assert ("true need" in page.text, "rescues" in page.ids) == (True, True)
+
+    write_log(tmp_path, [log[0], *rescued])
+    assert report(tmp_path / "run-rank0.jsonl")[0]["training"]["rescue_cost_seconds"] is None
+
+
 def test_a_log_from_before_offloading(log, tmp_path):
     new = ("offloaded_bytes", "offloads", "microbatches", "run_id")
     write_log(tmp_path, [{key: value for key, value in event.items() if key not in new} for event in log])

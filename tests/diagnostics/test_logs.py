@@ -75,7 +75,7 @@ def test_a_gzip_that_was_never_closed_gives_its_last_line():
     assert len(warnings) == 1
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "gbk"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "gbk"])
 @pytest.mark.parametrize("start", ["\x1b[31m█▏\x1b[0m\r| 1/10", "训练日志的错误率很高 step 3 ", "a😀 b"])
 def test_a_start_that_is_unlike_prose(encoding, start):
     assert summary((start * 3000 + LOG).encode(encoding, "replace")) == summary(LOG)

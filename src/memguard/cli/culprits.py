@@ -1,5 +1,6 @@
 """Writing the examples that dumps blame, for a filter on the next run's data."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from memguard.tools.contents import cuts_of
 from memguard.units import counted
 
 _MANIFEST_ENDINGS = (".jsonl", ".jsonl.gz", ".json", ".json.gz")
+#: All that ``str.splitlines`` breaks at, and what a terminal would obey. An id is written with these escaped.
+_UNSAFE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
 _NO_CUTS = (
     'Build the dataset with return_cuts=True and keep the guard\'s dump_contents="batch", '
     "or write the ids with --ids and filter your own manifest by them."
@@ -59,8 +62,10 @@ class CulpritFiles:
             complain(gap)
         if self._ids_path and self._ids:
             with atomic_write(self._ids_path) as draft:
-                lines = "".join(f"{name}\n" for name in self._ids)
-                draft.write_text(lines, encoding="utf-8", errors="backslashreplace")
+                lines = [_UNSAFE.sub(lambda found: ascii(found[0])[1:-1], name) for name in self._ids]
+                draft.write_text("\n".join([*lines, ""]), encoding="utf-8", errors="backslashreplace")
+            if escaped := len(set(lines) - self._ids.keys()):
+                complain(f"line breaks or control characters in {counted(escaped, 'id')} are written as escapes.")
             complain(f"wrote {counted(len(self._ids), 'id')} to {self._ids_path}.")
         if self._manifest_path and self._cuts:
             self._write_manifest(self._manifest_path)

@@ -12,6 +12,8 @@ from memguard.formats.files import atomic_write
 from memguard.log import plain
 from memguard.units import counted
 
+_HELP = {"recomputes": "recomputed", "offloads": "offloaded", "splits": "split"}
+
 
 def report(
     path: Annotated[Path, typer.Argument(metavar="DIR", help="The guard's dump_dir, its parent, or one run log.")],
@@ -59,8 +61,7 @@ def _print(summary: dict[str, Any], page: Path) -> None:
     counts = (
         counted(summary["steps"], "step"),
         counted(summary["ooms"], "OOM"),
-        f"{counted(summary['splits'], 'batch', 'batches')} split",
-        *([f"{summary['offloads']:,} offloaded"] if summary["offloads"] else []),
+        *(f"{summary[key]:,} {words}" for key, words in _HELP.items() if summary[key]),
         f"{counted(summary['skipped_examples'], 'example')} skipped",
     )
     console = Console(soft_wrap=True)

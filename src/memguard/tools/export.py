@@ -84,7 +84,9 @@ def _sampler_states(log: Path) -> dict[int | None, _SamplerState]:
 
 def _failed_alone(step: dict[str, Any]) -> bool:
     """Such an example must get no bucket, since without the guard nothing would rescue it."""
-    return step["shape"]["batch_size"] == 1 and bool(step.get("ooms") or step.get("offloaded_bytes"))
+    return step["shape"]["batch_size"] == 1 and bool(
+        step.get("ooms") or step.get("offloaded_bytes") or step.get("recomputed_blocks")
+    )
 
 
 def _after_step(state: _SamplerState, frames: int, tokens: int) -> _SamplerState:

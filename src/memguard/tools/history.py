@@ -16,7 +16,7 @@ from memguard.errors import FileFormatError
 from memguard.formats.events import EVENTS, EndEvent, StartEvent, Totals
 from memguard.formats.runlog import Event, events_by_run, log_paths
 from memguard.planning.buckets import Buckets
-from memguard.records import read_record, stored
+from memguard.records import LARGEST, read_record, stored
 from memguard.units import counted
 
 #: A row for each logged step, with the columns below. What a step lacks is NaN.
@@ -28,7 +28,10 @@ _ALWAYS = (
     *("count", "step", "time", "resting_bytes", "batch_peak_bytes", "optimizer_peak_bytes", "peak_reserved_bytes"),
     *("outside_bytes", "other_process_bytes", "capacity_bytes", "target_bytes", "retries", "ooms", "pieces"),
 )
-_SOMETIMES = ("predicted_bytes", "bucket", "real_frames", "real_tokens", "seconds", "is_new_shape", "offloaded_bytes")
+_SOMETIMES = (
+    *("predicted_bytes", "bucket", "real_frames", "real_tokens", "seconds", "is_new_shape"),
+    *("offloaded_bytes", "recomputed_blocks", "needed_bytes"),
+)
 _SIZES = ("batch_size", "frames", "tokens")
 _COLUMNS = np.dtype([(name, float) for name in (*_ALWAYS, *_SOMETIMES, *_SIZES, *(f"drawn_{s}" for s in _SIZES))])
 _NO_SIZES = dict.fromkeys(_SIZES)
@@ -70,16 +73,17 @@ class RankLog:
             totals = read_record(Totals, {key: after[key] - before[key] for key in stored(Totals())})
             # Release 0.1 did not count micro-batches.
             return replace(totals, microbatches=totals.microbatches or int(steps["pieces"].sum()))
-        failed = set(steps["count"][steps["ooms"] > 0].tolist())
+        logged = set(steps["count"][~ran_whole(steps)].tolist())
         return Totals(
             steps=int(steps["count"][-1]) - first + 1 if len(steps) else 0,
             ooms=int(steps["ooms"].sum())
-            + sum(o.stage != "train" or o.count not in failed for o in self.events["oom"]),
+            + sum(o.stage != "train" or o.count not in logged for o in self.events["oom"]),
             splits=int(np.count_nonzero(steps["pieces"])),
             skipped_examples=sum(len(skip.examples) for skip in self.events["skip"]),
             allocator_retries=int(steps["retries"].sum()),
             offloads=int(np.count_nonzero(is_offloaded(steps))),
             microbatches=int(steps["pieces"].sum()),
+            recomputes=int(np.count_nonzero(is_recomputed(steps))),
         )
 
     def add(self, event: Event) -> None:
@@ -88,7 +92,10 @@ class RankLog:
         if kind == "step":  # Most of a log, so these go into columns without becoming records.
             signature, shape = event["signature"] or _NO_SIZES, event["shape"] or _NO_SIZES
             rest = [*map(event.get, _SOMETIMES), *[signature[s] for s in _SIZES], *[shape[s] for s in _SIZES]]
-            self._values += array("d", [event[name] for name in _ALWAYS] + [nan if v is None else v for v in rest])
+            values = array("d", [event[name] for name in _ALWAYS] + [nan if v is None else v for v in rest])
+            if not abs(sum(values[: len(_ALWAYS)])) < LARGEST or max(map(abs, values)) >= LARGEST:
+                raise ValueError("a step has a number that is out of range")
+            self._values += values
             self.unit = str(signature.get("unit", self.unit))
         elif kind in EVENTS:
             self.events[kind].append(read_record(EVENTS[kind], event))
@@ -212,6 +219,12 @@ def peak_bytes(steps: Steps) -> Floats:
     return peaks
 
 
+def needed_bytes(steps: Steps) -> Floats:
+    """The peak that an endless GPU would have had. Older logs tell only what was on the GPU and on the host."""
+    on_both = peak_bytes(steps) + np.nan_to_num(steps["offloaded_bytes"])
+    return np.where(steps["needed_bytes"] > 0, steps["needed_bytes"], on_both)
+
+
 def foreign_bytes(steps: Steps) -> Floats:
     foreign: Floats = steps["outside_bytes"] + steps["other_process_bytes"]
     return foreign
@@ -226,6 +239,21 @@ def peak_share(steps: Steps) -> float | None:
     return float(np.max(used_bytes(steps) / np.maximum(steps["capacity_bytes"], 1))) if len(steps) else None
 
 
+def need_shares(steps: Steps) -> Floats:
+    shares: Floats = (needed_bytes(steps) + foreign_bytes(steps)) / np.maximum(steps["capacity_bytes"], 1)
+    return shares
+
+
+def is_recomputed(steps: Steps) -> Mask:
+    mask: Mask = steps["recomputed_blocks"] > 0
+    return mask
+
+
+def is_rescued(steps: Steps) -> Mask:
+    mask: Mask = is_offloaded(steps) | is_recomputed(steps) | (steps["ooms"] > 0)
+    return mask
+
+
 def is_offloaded(steps: Steps) -> Mask:
     mask: Mask = steps["offloaded_bytes"] > 0
     return mask
@@ -237,14 +265,14 @@ def is_split(steps: Steps) -> Mask:
 
 
 def ran_whole(steps: Steps) -> Mask:
-    """At the first attempt, and all on the device. Only such a step's peak is what its batch needs."""
-    mask: Mask = ~is_split(steps) & ~is_offloaded(steps) & (steps["ooms"] == 0)
+    """With no help of any kind. Only such a step's peak is what its batch needs."""
+    mask: Mask = ~is_split(steps) & ~is_rescued(steps)
     return mask
 
 
 def timed(steps: Steps) -> Steps:
-    """The timed steps without a failed attempt. The first also loads kernels, so it is left out."""
-    chosen: Steps = steps[(steps["seconds"] > 0) & (steps["ooms"] == 0) & (steps["count"] > 0)]
+    """The timed steps. The first also loads kernels, so it is left out."""
+    chosen: Steps = steps[(steps["seconds"] > 0) & (steps["count"] > 0)]
     return chosen
 
 
@@ -263,6 +291,22 @@ class TrainingHistory:
 
     def events(self, kind: str) -> Iterator[Any]:
         return (event for rank in self.ranks for event in rank.events[kind])
+
+    def rescues(self) -> tuple[Steps, Floats]:
+        """The timed steps that were rescued, and an estimate of each one's seconds on an endless GPU.
+
+        It takes time to grow with a step's own memory, as it did in the larger half of the steps that fitted. Where
+        none has fitted, the estimates are NaN.
+        """
+
+        def own_bytes(steps: Steps) -> Floats:
+            return np.maximum(needed_bytes(steps) - steps["resting_bytes"], 1)
+
+        rescued, usual = self.steps[is_rescued(self.steps) & (self.steps["seconds"] > 0)], timed(self.steps)
+        if not len(usual := usual[ran_whole(usual)]):
+            return rescued, np.full(len(rescued), nan)
+        usual = usual[own_bytes(usual) >= np.median(own_bytes(usual))]
+        return rescued, own_bytes(rescued) * np.median(usual["seconds"] / own_bytes(usual))
 
     def by_bucket(self) -> Iterator[tuple[int | None, str, Steps]]:
         """Each bucket's index, label and steps. Without a sampler, lengths are grouped by powers of two."""

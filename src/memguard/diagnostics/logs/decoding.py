@@ -4,8 +4,8 @@ import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
-import re
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -24,8 +24,6 @@ _UNREADABLE = {
     "zip": "is a zip archive or a torch file, not a log. For a dump, use `memguard inspect`",
     "zst": "is compressed with zstd. Pipe it in: `zstdcat LOG | memguard explain -`",
 }
-_ENCODINGS = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
-_ASCII_WORD = re.compile(r"[ \n][!-~]")
 
 
 def read_chunks(stream: BinaryIO, name: str, warn: Callable[[str], None]) -> Iterator[bytes]:
@@ -34,10 +32,10 @@ def read_chunks(stream: BinaryIO, name: str, warn: Callable[[str], None]) -> Ite
     while len(head) < _HEAD_BYTES and (chunk := next(chunks, b"")):
         head += chunk
     _format_of(head, name)
-    # Detectors for prose, such as charset-normalizer, misread logs with colour codes, holes or a few invalid bytes.
-    encoding = max(_ENCODINGS, key=lambda encoding: _readability(head[:_HEAD_BYTES].decode(encoding, "replace")))
+    # Windows marks its UTF-16. A log that was rotated while it was open starts with a hole, which is no such mark.
+    encoding = json.detect_encoding(head) if any(head[:4]) else "utf-8"
     chunks = chain([head], chunks)
-    return chunks if encoding == "utf-8" else map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
+    return chunks if encoding.startswith("utf-8") else map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
 
 
 def _decompress(stream: Any, name: str, warn: Callable[[str], None]) -> Iterator[bytes]:
@@ -64,7 +62,3 @@ def _format_of(head: bytes, name: str) -> str:
     if found and found.extension in _UNREADABLE:
         raise FileFormatError(f"{name} {_UNREADABLE[found.extension]}.")
     return str(found.extension) if found else ""
-
-
-def _readability(text: str) -> tuple[bool, int]:
-    return text.startswith("\ufeff"), len(_ASCII_WORD.findall(text))

@@ -3,7 +3,7 @@
 import io
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib.style
@@ -19,8 +19,10 @@ from memguard.tools.history import (
     TrainingHistory,
     foreign_bytes,
     is_offloaded,
+    is_recomputed,
     is_split,
-    peak_bytes,
+    need_shares,
+    needed_bytes,
     ran_whole,
     timed,
     used_bytes,
@@ -55,11 +57,12 @@ _STYLE: dict[str, Any] = {
 
 def draw_charts(training: TrainingHistory) -> dict[str, str]:
     """By name. A chart with nothing to show is left out."""
-    charts = {"memory": _memory, "signature": _signature, "predicted": _predicted, "sizes": _sizes, "time": _time}
-    charts |= {"microbatches": _microbatches, "offloaded": _offloaded}
+    charts = {"signature": _signature, "predicted": _predicted, "sizes": _sizes, "time": _time, "rescues": _rescues}
+    charts |= {"offloaded": _offloaded, "microbatches": _microbatches, "narrow memory": _memory}
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
-        drawn = {name: _svg(draw, training, _WIDE if name == "memory" else _HALF) for name, draw in charts.items()}
+        drawn = {name: _svg(draw, training, _HALF) for name, draw in charts.items()}
+        drawn["memory"] = _svg(_memory, training, _WIDE)
     return {name: svg for name, svg in drawn.items() if svg}
 
 
@@ -69,10 +72,10 @@ def _svg(draw: Callable[[Axes, TrainingHistory], None], training: TrainingHistor
     draw(axes, training)
     if not axes.has_data():
         return ""
-    axes.set_ylim(bottom=0)
-    if labels := axes.get_legend_handles_labels()[1]:
+    axes.set_ylim(0, axes.get_ylim()[1] if draw is _memory else 1.08 * axes.dataLim.y1 or 1)
+    if axes.get_legend_handles_labels()[1]:
         spacing = {"handletextpad": 0.4, "columnspacing": 1.2, "handlelength": 1.4, "borderaxespad": 0.1}
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1.01), ncols=len(labels), **spacing)
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1.01), ncols=int(size[0] / 1.1), **spacing)
     text = io.StringIO()
     figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     # HTML needs no prologue or namespaces, and the page sets the size.
@@ -97,22 +100,29 @@ def _memory(axes: Axes, training: TrainingHistory) -> None:
     axes.step(*budget, where="post", color=_GREEN, linewidth=1.4, linestyle="--", label="budget", zorder=4)
     axes.step(*capacity, where="post", color=_INK, linewidth=1.2, label="capacity")
 
+    helped = steps[is_offloaded(steps) | is_recomputed(steps)]
+    x, needs = spread(helped["step"] + 0.5, (needed_bytes(helped) + foreign_bytes(helped)) / scale)
     top = steps["capacity_bytes"].max() / scale
+    if _dots(axes, x, needs, _VIOLET, "true need", size=6):
+        axes.vlines(x, np.minimum(needs, top), needs, color=_VIOLET, linewidth=0.8, alpha=0.4)
     changes = [change.step for change in training.events("plan") if change.moved]
     _marks(axes, changes, 1.05 * top, marker="v", color=_AMBER, label="plan change")
-    _marks(axes, [oom.step for oom in training.events("oom")], top, marker="X", color=_RED, label="OOM", markersize=9)
+    ooms = [oom.step + 0.5 for oom in training.events("oom")]
+    _marks(axes, ooms, top, marker="X", color=_RED, label="did not fit", markersize=7)
     _marks(axes, [run.first_step or 0 for run in training.runs[1:]], 0, marker="^", color=_INK, label="resumed")
-    axes.set(xlabel="step", ylabel=unit, ylim=(0, max(1.1 * top, 1.02 * reserved[1].max())))
+    axes.set(
+        xlabel="step", ylabel=unit, ylim=(0, max(1.1 * top, 1.02 * reserved[1].max(), 1.05 * needs.max(initial=0)))
+    )
     axes.margins(x=0.008)
     _count_steps(axes)
 
 
 def _signature(axes: Axes, training: TrainingHistory) -> None:
     steps, (scale, unit) = training.steps, _scale(training)
-    if _dots_by_way(axes, steps, _work(steps), peak_bytes(steps) / scale):
-        _dots(axes, *_failures(training), _RED, "OOM", marker="X", size=7)
+    if _dots_by_way(axes, steps, _work(steps), (needed_bytes(steps) + foreign_bytes(steps)) / scale):
         axes.axhline(steps["target_bytes"][-1] / scale, color=_GREEN, linewidth=1.4, linestyle="--", label="budget")
-    axes.set_ylabel(f"peak allocated, {unit}")
+        axes.axhline(steps["capacity_bytes"][-1] / scale, color=_INK, linewidth=1.2, label="capacity")
+    axes.set_ylabel(f"needed, {unit}")
     _label_work(axes, training)
 
 
@@ -146,6 +156,12 @@ def _offloaded(axes: Axes, training: TrainingHistory) -> None:
     _count_steps(axes)
 
 
+def _rescues(axes: Axes, training: TrainingHistory) -> None:
+    steps, usual_seconds = training.rescues()
+    _dots_by_way(axes, steps, 100 * need_shares(steps), steps["seconds"] / usual_seconds)
+    axes.set(xlabel="true need, % of capacity", ylabel="times as long as on an endless GPU")
+
+
 def _time(axes: Axes, training: TrainingHistory) -> None:
     steps = timed(training.steps)
     retried, is_new = steps["retries"] > 0, steps["is_new_shape"] == 1
@@ -153,7 +169,7 @@ def _time(axes: Axes, training: TrainingHistory) -> None:
     for chosen, color, label in (
         (~retried & is_whole & is_new, _AMBER, "new shape"),
         (~retried & is_whole & ~is_new, _BLUE, "seen before"),
-        (~retried & ~is_whole, _VIOLET, "split or offloaded"),
+        (~retried & ~is_whole, _VIOLET, "rescued or split"),
         (retried, _RED, "retried"),
     ):
         _dots(axes, _work(steps)[chosen], 1000 * steps["seconds"][chosen], color, label)
@@ -161,33 +177,28 @@ def _time(axes: Axes, training: TrainingHistory) -> None:
     _label_work(axes, training)
 
 
-def _failures(training: TrainingHistory) -> tuple[Floats, Floats]:
-    """A failed batch has no peak, so it is drawn at the GPU's capacity."""
-    failed = [oom.signature for oom in training.events("oom") if oom.signature and oom.stage == "train"]
-    work = np.array([signature.batch_size * signature.frames for signature in failed], dtype=float)
-    return work, np.full_like(work, training.steps["capacity_bytes"][-1] / _scale(training)[0])
-
-
-def _dots(axes: Axes, x: Floats, y: Floats, color: str, label: str, marker: str = "o", size: float = 3.5) -> bool:
+def _dots(axes: Axes, x: Floats, y: Floats, color: str, label: str, size: float = 3.5) -> bool:
     """Returns whether there was any to draw."""
     x, y = spread(x, y)
     if len(x):
-        axes.plot(x, y, marker, color=color, label=label, markersize=size, markeredgewidth=0, alpha=0.65)
+        axes.plot(x, y, "o", color=color, label=label, markersize=size, markeredgewidth=0, alpha=0.65)
     return len(x) > 0
 
 
 def _dots_by_way(axes: Axes, steps: Steps, x: Floats, y: Floats) -> bool:
     """Coloured by how each batch ran."""
-    split, offloaded = is_split(steps), is_offloaded(steps)
+    split, offloaded, recomputed = is_split(steps), is_offloaded(steps), is_recomputed(steps)
     ways = [
-        (~split & ~offloaded, _BLUE, "ran whole"),
-        (split & ~offloaded, _AMBER, "split"),
-        (offloaded, _VIOLET, "offloaded"),
+        (~split & ~offloaded & ~recomputed, _BLUE, "ran as it was"),
+        (split & ~offloaded & ~recomputed, _AMBER, "split"),
+        (recomputed & ~offloaded, _VIOLET, "recomputed"),
+        (offloaded, _RED, "used the host"),
     ]
-    return sum(_dots(axes, x[chosen], y[chosen], color, label) for chosen, color, label in ways) > 0
+    drawn = [_dots(axes, x[way], y[way], color, label, size=3.5 if way.sum() > 50 else 6) for way, color, label in ways]
+    return any(drawn)
 
 
-def _marks(axes: Axes, steps: list[int], height: float, **style: Any) -> None:
+def _marks(axes: Axes, steps: Sequence[float], height: float, **style: Any) -> None:
     if steps:
         x, y = envelope(np.array(steps, dtype=float), np.full(len(steps), height))
         axes.plot(x, y, linestyle="", markeredgewidth=0, clip_on=False, zorder=5, **style)
@@ -198,7 +209,7 @@ def _count_steps(axes: Axes) -> None:
 
 
 def _label_work(axes: Axes, training: TrainingHistory) -> None:
-    axes.set(xlabel=f"batch size x {plain(training.unit).plain}", xlim=(0, None))
+    axes.set(xlabel=f"batch size x {plain(training.unit[:40]).plain}", xlim=(0, None))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 

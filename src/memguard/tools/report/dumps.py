@@ -15,10 +15,10 @@ from memguard.formats.incident import Incident, MemoryState
 from memguard.log import plain
 from memguard.records import stored
 from memguard.tools.contents import transcripts_of
-from memguard.tools.report.facts import fact_grid
+from memguard.tools.report.facts import clipped, fact_grid
 from memguard.units import format_bytes
 
-_MOST_CHARACTERS = 80
+_MOST_CHARACTERS, _LONGEST_ID, _LONGEST_TRACEBACK, _MOST_LINES = 80, 200, 100_000, 1000
 
 
 def dump_record(dump: Dump) -> dict[str, Any]:
@@ -34,7 +34,9 @@ def dump_record(dump: Dump) -> dict[str, Any]:
 
 def dump_view(dump: Dump, *, most_examples: int, with_traceback: bool) -> RenderableType:
     incident, diagnosis = dump.incident, dump.diagnosis
-    headline = plain(f"{dump.path}: ", style="bold").append(plain(diagnosis.cause, style="red"))
+    headline = plain(f"{dump.path}: ", style="bold").append(
+        plain(clipped(diagnosis.cause, _MOST_CHARACTERS), style="red")
+    )
     kept = "" if dump.stored_batch is not None else " The dump holds metadata only."
     facts = {
         "Where": _where(incident),
@@ -51,19 +53,21 @@ def dump_view(dump: Dump, *, most_examples: int, with_traceback: bool) -> Render
     if incident.examples:
         parts += ["", _example_table(dump, most_examples)]
     if with_traceback:
-        parts += ["", *map(plain, f"{incident.error.traceback}{incident.error.message}".splitlines())]
+        error = clipped(f"{incident.error.traceback}{incident.error.message}", _LONGEST_TRACEBACK)
+        parts += ["", *map(plain, error.splitlines()[:_MOST_LINES])]
     return Group(headline, Padding(Group(*parts), (0, 0, 1, 2), expand=False))
 
 
 def _ranked(dump: Dump) -> list[dict[str, Any]]:
     incident, texts, culprits = dump.incident, transcripts_of(dump), set(dump.culprits)
+    alone = set(incident.failed_alone)
     return [
         {
             "row": row,
             **stored(incident.examples[row]),
             "cost_bytes": example_bytes(incident.examples[row], incident.slopes),
             "culprit": row in culprits,
-            "failed_alone": row in incident.failed_alone,
+            "failed_alone": row in alone,
             "text": texts.get(row),
         }
         for row in costliest_first(incident.examples, incident.slopes)
@@ -108,12 +112,13 @@ def _sizes(sizes: Mapping[str, int]) -> str:
 def _example_table(dump: Dump, most: int) -> RenderableType:
     examples = _ranked(dump)
     shown = [example for place, example in enumerate(examples) if place < most or example["culprit"]]
+    shown = shown[: max(most, _MOST_LINES)]
     has_cost = any(dump.incident.slopes)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     columns = {
         "row": "row",
         "id": "id",
-        "frames": dump.signature.unit if dump.signature else "frames",
+        "frames": clipped(dump.signature.unit, _MOST_CHARACTERS) if dump.signature else "frames",
         "tokens": "tokens",
         "cost_bytes": "cost",
         "culprit": "",
@@ -124,17 +129,16 @@ def _example_table(dump: Dump, most: int) -> RenderableType:
         is_text = key in ("id", "text")
         table.add_column(plain(heading), justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold")
     for example in shown:
-        text = example["text"] or ""
         cells = example | {
-            "id": example["id"] or "",
+            "id": clipped(example["id"] or "", _LONGEST_ID),
             "cost_bytes": format_bytes(example["cost_bytes"] or 0),
             "culprit": "culprit" * example["culprit"],
-            "text": text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}...",
+            "text": clipped(example["text"] or "", _MOST_CHARACTERS),
         }
         table.add_row(*(plain(cells[key]) for key in columns), style="red" if example["culprit"] else None)
     notes = ["The cost is the memory model's, unpadded." if has_cost else "Ranked by frames x tokens."]
     if alone := dump.incident.failed_alone:
-        notes.append(f"Failed even alone: row {', '.join(map(str, alone))}.")
+        notes.append(f"Failed even alone: row {', '.join(map(str, alone[:_MOST_LINES]))}.")
     if len(shown) < len(examples):
         notes.append(f"{len(examples) - len(shown)} more not shown: raise --top.")
     return Group(*[table] * bool(shown), Text(" ".join(notes), style="dim"))

@@ -14,6 +14,7 @@ from memguard.log import plain
 from memguard.records import read_record
 from memguard.tools.history import TrainingHistory
 from memguard.tools.report.charts import draw_charts
+from memguard.tools.report.facts import clipped
 from memguard.tools.report.summary import Row
 from memguard.units import format_bytes
 
@@ -32,6 +33,7 @@ def render_page(title: str, summary: Row, training: TrainingHistory | None, prob
     )
     environment.filters.update(
         bytes=format_bytes,
+        duration=_duration,
         figure=lambda value, spec=",": None if value is None else format(value, spec),
         footprint=lambda sizes: read_record(Footprint, sizes),
         ranks=_ranges,
@@ -48,14 +50,20 @@ def _as_text(value: Any) -> str:
     """Applied to all that the template prints, before it is escaped."""
     if isinstance(value, Markup):
         return value
-    text = "\N{EN DASH}" if value is None else plain(value).plain
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
+    return "\N{EN DASH}" if value is None else plain(clipped(str(value), _MOST_CHARACTERS)).plain
 
 
 def _ranges(ranks: list[int]) -> str:
     """Such as ``0-3, 7``."""
     spans = [[rank for _, rank in span] for _, span in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
     return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+
+
+def _duration(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    size, unit = next((pair for pair in ((3600, "h"), (60, "min")) if seconds >= 2 * pair[0]), (1, "s"))
+    return f"{seconds / size:,.{2 if 0 < seconds < 1 else 1}f} {unit}"
 
 
 def _time(seconds: float) -> str | None:

@@ -15,7 +15,9 @@ from memguard.tools.history import (
     Steps,
     TrainingHistory,
     is_offloaded,
+    is_recomputed,
     is_split,
+    need_shares,
     peak_bytes,
     peak_share,
     timed,
@@ -32,10 +34,12 @@ def summarise(runs: list[LoggedRun], training: TrainingHistory | None) -> Row:
     ooms = _listed(runs, "oom", lambda _, oom: [stored(oom)])
     totals = _totals(runs)
     shares = [share for run in runs for rank in run.ranks if (share := peak_share(rank.steps)) is not None]
+    needs = np.concatenate([need_shares(rank.steps) for run in runs for rank in run.ranks])
     return {
         "status": runs[-1].status,
         **totals,
         "peak_share": max(shares, default=None),
+        "need_share": max(needs.tolist(), default=None),
         "peak_offloaded_bytes": max(_most_offloaded(rank.steps) for run in runs for rank in run.ranks),
         "causes": dict(Counter(oom["cause"] for oom in ooms for _ in oom["ranks"]).most_common()),
         "runs": [_run(run) for run in runs],
@@ -70,7 +74,7 @@ def _run(run: LoggedRun) -> Row:
 
 def _training(training: TrainingHistory) -> Row:
     steps = training.steps
-    steps = steps[~is_split(steps) & ~is_offloaded(steps) & (steps["batch_peak_bytes"] > 0)]
+    steps = steps[~is_split(steps) & ~is_offloaded(steps) & ~is_recomputed(steps) & (steps["batch_peak_bytes"] > 0)]
     misses = steps["predicted_bytes"] / steps["batch_peak_bytes"] - 1
     changes = training.runs[-1].ranks[0].events["plan"]
     planned = dict(enumerate(changes[-1].after)) if changes else {}
@@ -81,11 +85,29 @@ def _training(training: TrainingHistory) -> Row:
         "runs": [run.number for run in training.runs],
         "median_prediction_error": _median(np.abs(misses)),
         "pace": training.pace(),
+        **_rescue_time(training),
         "buckets": [
             {"bucket": label, "planned_size": None if index is None else planned.get(index), **_bucket(training, rows)}
             for index, label, rows in training.by_bucket()
         ],
         "ranks": [_rank(number, parts) for number, parts in sorted(by_rank.items())],
+    }
+
+
+def _rescue_time(training: TrainingHistory) -> Row:
+    """Ranks wait for each other, so a step that several of them had rescued counts once, with its longest time."""
+    steps, usual_seconds = training.rescues()
+    _, same_step = np.unique(np.stack([steps["count"], steps["step"]]), axis=1, return_inverse=True)
+
+    def total(seconds: Floats) -> float:
+        longest = np.zeros(len(steps))
+        np.maximum.at(longest, same_step.ravel(), seconds)
+        return float(longest.sum())
+
+    is_known = np.isfinite(usual_seconds).all()
+    return {
+        "rescued_step_seconds": total(steps["seconds"]),
+        "rescue_cost_seconds": total(steps["seconds"] - usual_seconds) if is_known else None,
     }
 
 
@@ -152,8 +174,8 @@ def _plan_change(rank: RankLog, change: Any) -> Iterable[Row]:
 
 def _usual(steps: Steps) -> Steps:
     """The timed steps that were not split, or if there are none, as under ``keep_batches``, the others."""
-    whole: Steps = steps[(steps["seconds"] > 0) & (steps["count"] > 0) & ~is_split(steps)]
-    return whole if len(whole) else timed(steps)
+    steps = timed(steps)
+    return whole if len(whole := steps[~is_split(steps)]) else steps[steps["ooms"] == 0]
 
 
 def _most_offloaded(steps: Steps) -> int:
