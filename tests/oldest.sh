@@ -7,7 +7,7 @@ venv="${OLDEST_VENV:-${TMPDIR:-/tmp}/memguard-oldest}"
 
 if [ ! -e "$venv/ready" ]; then
     "${PYTHON:-python3.10}" -m venv "$venv"
-    "$venv/bin/pip" install torch==2.6.0 torchaudio==2.6.0 lhotse==1.27.0 pytorch-lightning==2.4.0 lightning==2.4.0 \
+    "$venv/bin/pip" install torch==2.8.0 torchaudio==2.8.0 lhotse==1.27.0 pytorch-lightning==2.4.0 lightning==2.4.0 \
         "rich<14" --editable ".[dev]"
     touch "$venv/ready"
 fi

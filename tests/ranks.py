@@ -16,7 +16,6 @@ import torch
 
 from tests.toy import pl
 
-FSDP2_ON_A_CPU = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 needs a GPU")
 TIMEOUT_SECONDS = 120
 TIMEOUT = timedelta(seconds=TIMEOUT_SECONDS)
 

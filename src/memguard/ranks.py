@@ -1,6 +1,5 @@
 """The guard's messages to other ranks, and the count of everyone's collectives."""
 
-from collections import deque
 from contextlib import suppress
 from datetime import timedelta
 
@@ -25,8 +24,6 @@ class RankGroup:
 
     def __init__(self, device: torch.device) -> None:
         self._side_group: dist.ProcessGroup | None = None
-        #: The latest. On torch 2.6, a group that is destroyed while its thread frees a tensor deadlocks on the GIL.
-        self._messages: deque[torch.Tensor] = deque(maxlen=8)
         self._device = _CPU if _has_cpu_backend() else device
         if not _has_cpu_backend():
             timeout = _default_group_timeout(device)
@@ -41,7 +38,6 @@ class RankGroup:
     def minimum(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         """The minimum of each value over all ranks. Every rank must call it, with the same number of values."""
         message = torch.from_numpy(np.array(values, dtype=np.float64, order="C")).to(self._device)
-        self._messages.append(message)
         try:
             dist.all_reduce(message, op=dist.ReduceOp.MIN, group=self._side_group)
         except RuntimeError as error:
@@ -67,8 +63,7 @@ class RankGroup:
         trial, has_connected = None, False
         with suppress(RuntimeError):
             trial = dist.new_group(backend="gloo", timeout=min(_CONNECT_TIMEOUT, timeout / 4))
-            self._messages.append(message := torch.zeros(1, device=_CPU))
-            dist.all_reduce(message, group=trial)  # Under TORCH_GLOO_LAZY_INIT only this connects.
+            dist.all_reduce(torch.zeros(1, device=_CPU), group=trial)  # Under TORCH_GLOO_LAZY_INIT only this connects.
             has_connected = True
         try:
             return self._is_true_on_all(has_connected)

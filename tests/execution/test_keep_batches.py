@@ -13,7 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from memguard import Guard, MemGuard, MemGuardError, split_batch, whole_batch
 from tests.deep import EXACT_LOSSES, INEXACT_LOSSES, Deep, Network, assert_same_weights, shard, train, weights_of
-from tests.ranks import FSDP2_ON_A_CPU, TIMEOUT, ddp, run_ranks
+from tests.ranks import TIMEOUT, ddp, run_ranks
 from tests.toy import Spike, dumps, events, lengths, loader, pl, trainer
 
 KEEP, REPEATABLE = {"keep_batches": True}, {"keep_batches": "repeatable"}
@@ -244,7 +244,7 @@ def unguarded_then_kept(rank, folder, strategy, device):
     ("strategy", "device"),
     [
         *((strategy, "cpu") for strategy in ("ddp", "collectives", "late_collectives")),
-        pytest.param("fsdp2", "cpu", marks=FSDP2_ON_A_CPU),
+        ("fsdp2", "cpu"),
         pytest.param("fsdp2", "cuda", marks=pytest.mark.cuda),
     ],
 )

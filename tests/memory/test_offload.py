@@ -13,7 +13,7 @@ from memguard.memory.cpu import CpuMeter
 from memguard.memory.cuda import CudaMeter
 from memguard.memory.offload import Offloader
 from memguard.units import GIB, KIB, MIB
-from tests.ranks import FSDP2_ON_A_CPU, run_ranks
+from tests.ranks import run_ranks
 from tests.toy import empty_gpu_cache
 
 NO_LIMIT = 2**50
@@ -508,7 +508,7 @@ def train_distributed(rank, folder, strategy):
     return results
 
 
-@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp2", marks=FSDP2_ON_A_CPU)])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_one_rank_offloads_and_both_get_the_weights_of_an_uncapped_run(tmp_path, strategy):
     roomy, capped = (outcome.value for outcome in run_ranks(train_distributed, tmp_path, strategy))
     for plain, limited, retried in (roomy, capped):
