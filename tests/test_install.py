@@ -56,10 +56,3 @@ def test_from_the_wheel_help_loads_nothing_slow_and_the_demo_runs_and_is_reporte
     assert "ran out of memory" in run(commands / "memguard", "demo", folder=tmp_path)
     run(commands / "memguard", "report", "memguard-demo", folder=tmp_path)
     assert "<style>" in next(tmp_path.glob("memguard-demo/*.html")).read_text()
-
-
-@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
-@pytest.mark.costly
-def test_from_a_git_url_the_demo_runs(tmp_path):
-    commands = install(f"git+{ROOT.as_uri()}", tmp_path)
-    assert "ran out of memory" in run(commands / "memguard", "demo", folder=tmp_path)

@@ -11,7 +11,6 @@ pytestmark = pytest.mark.slow
 TINY = ["--size=tiny", "--memory-limit=256MiB", "--batch-size=2", "--steps=2", "--repeats=1"]
 
 
-@pytest.mark.costly
 def test_the_overhead_benchmark_meets_the_ooms_that_it_times(capsys):
     overhead.main(["recovered", *TINY, "--steps=3"])
     result = json.loads(capsys.readouterr().out)

@@ -23,7 +23,6 @@ def run(tmp_path, capsys):
     return run
 
 
-@pytest.mark.costly
 def test_memguard_outlasts_a_neighbour_and_unfreezing(run):
     (result,) = run("--steps=200", "--arms=memguard", "--hazards", "neighbour", "unfreeze")
     assert (result["error"], result["dropped"]) == (None, 0)

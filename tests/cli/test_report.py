@@ -84,7 +84,6 @@ def test_a_run_in_which_every_batch_is_split(tmp_path):
 
 
 @pytest.mark.parametrize("has_ended", [True, False])
-@pytest.mark.one_in(2)
 def test_offloads(tmp_path, has_ended):
     stats = train(tmp_path, Deep("contrastive"), "2MiB", data=loader([(30, 4)] * 4 + [(400, 9)] * 2, 2))
     most = max(step["offloaded_bytes"] for step in events(tmp_path, "step"))

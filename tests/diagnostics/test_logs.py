@@ -234,10 +234,13 @@ def test_a_log_without_newlines():
 
 @pytest.mark.parametrize(
     ("piece", "times", "pack", "count"),
-    [(STEP, 400_000, gzip.compress, 1), ("x" * KIB, 20_000, bytes, 1), (traceback(oom()), 6000, bytes, 6001)],
+    [
+        (STEP, 400_000, gzip.compress, 1),
+        ("x" * KIB, 20_000, bytes, 1),
+        pytest.param(traceback(oom()), 6000, bytes, 6001, marks=pytest.mark.slow),
+    ],
     ids=["gzip", "one line", "all errors"],
 )
-@pytest.mark.one_in(3)
 def test_memory_stays_flat(piece, times, pack, count):
     stream = io.BytesIO(pack((piece * times + LOG).encode()))
     tracemalloc.start()

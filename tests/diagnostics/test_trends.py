@@ -186,7 +186,6 @@ def findings(folder):
     ("batching", "validates", "accumulation"),
     [("fixed", True, 3), ("max_frames", False, 3), ("max_frames", True, 1), ("grow", False, 1), ("grow", True, 3)],
 )
-@pytest.mark.one_in(2)
 def test_a_healthy_run_gets_no_warning(tmp_path, batching, validates, accumulation):
     sizes, options = toy.lengths(2000, tokens_a_frame=(0.1, 0.12)), {}
     if batching != "fixed":
@@ -208,7 +207,6 @@ def test_a_healthy_run_gets_no_warning(tmp_path, batching, validates, accumulati
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
-@pytest.mark.one_in(2)
 def test_a_real_leak_bites_when_it_was_said_to(tmp_path, accumulation):
     kept = []
     model = toy.Toy(spike=lambda batch: kept.append(torch.empty(20_000, dtype=torch.uint8)))

@@ -59,7 +59,6 @@ def test_trains_on_audio_of_any_kind_through_an_oom(tmp_path, capsys):
         assert load_dump(dumps(tmp_path)[0]).batch["inputs"].shape[1:] == (200, 80)
 
 
-@pytest.mark.costly
 def test_runs_as_a_script_on_precomputed_features(tmp_path):
     extractor = Fbank(FbankConfig(num_filters=24))
     with NumpyFilesWriter(tmp_path / "features") as storage:

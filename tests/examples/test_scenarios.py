@@ -40,7 +40,6 @@ def test_each_step_up_is_named_and_the_target_holds(tmp_path):
     assert counts(tmp_path) == (0, 0, 0)
 
 
-@pytest.mark.costly
 def test_one_rank_skips_the_long_transcript_and_the_other_goes_on(tmp_path, pytestconfig):
     command = [sys.executable, "-m", "examples.scenarios.long_transcript", "--out", tmp_path]
     loopback = "lo" if sys.platform == "linux" else "lo0"

@@ -15,4 +15,4 @@ fi
 
 export PYTHONPATH="$PWD/src" MEMGUARD_TEST_LIGHTNING=lightning.pytorch OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1
 "$venv/bin/python" -c "import nemo" # Or the tests would be skipped, and that would pass.
-exec "$venv/bin/python" -m pytest tests/nemo "$@"
+exec "$venv/bin/python" -m pytest tests/nemo -m "" "$@"

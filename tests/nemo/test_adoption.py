@@ -94,7 +94,7 @@ def _salm_on_a_rank(rank, folder, corpus):
     fit_salm(corpus, folder, sampling, "12MiB", 14, **ddp(find_unused_parameters=True))
 
 
-@pytest.mark.costly
+@pytest.mark.slow
 def test_salm_on_two_ranks_with_nemos_default_random_seed(corpus, tmp_path):
     run_ranks(_salm_on_a_rank, tmp_path, corpus)
     check_shrunk(tmp_path, rank=1)

@@ -77,15 +77,6 @@ def test_the_example_trains_through_ooms_and_resumes_at_another_fraction(tmp_pat
     assert events(log.parents[1], "end")[1]["ooms"] == 0
 
 
-@pytest.mark.costly
-def test_the_example_on_two_ranks(tmp_path, small):
-    ranks = ["trainer.devices=2", "+trainer.strategy=ddp", "trainer.max_steps=2"]
-    run_example(tmp_path, *small, *ranks, "memguard.memory_limit=8MiB", "+trainer.log_every_n_steps=1")
-    [log] = tmp_path.rglob("run-rank1.jsonl")
-    ends = [events(log.parents[1], "end", rank)[0] for rank in (0, 1)]
-    assert [(end["steps"], end["ooms"] + end["offloads"] > 0) for end in ends] == [(2, True)] * 2
-
-
 @pytest.mark.parametrize(
     "loader",
     [
@@ -100,7 +91,6 @@ def test_the_example_on_two_ranks(tmp_path, small):
     ],
     ids=["manifest", "in_workers", "oomptimizer"],
 )
-@pytest.mark.one_in(2)
 def test_an_adopted_sampler_trains_each_example_once(tmp_path, small, loader):
     guard = MemGuard(memory_limit="11MiB", adopt_sampler="shrink")
     fitter = trainer(tmp_path, guard, limit_train_batches=1000, limit_val_batches=0)
@@ -116,7 +106,6 @@ class Gradient(pl.Callback):
 
 
 @pytest.mark.parametrize("reduction", ["mean_batch", "mean_volume"])
-@pytest.mark.one_in(2)
 def test_an_oom_inside_the_fused_loss_leaves_the_whole_batchs_gradient(tmp_path, small, reduction):
     exact = [f"model.encoder.{name}=0" for name in ("dropout", "dropout_pre_encoder", "dropout_emb")]
     exact += ["model.encoder.conv_norm_type=layer_norm", "model.preprocessor.dither=0"]

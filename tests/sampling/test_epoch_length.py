@@ -38,7 +38,6 @@ def shuffled(kind, folder):
 
 
 @pytest.mark.parametrize("kind", ["indices", "lazy cuts"])
-@pytest.mark.one_in(2)
 def test_every_epoch_has_its_exact_length(tmp_path, kind):
     model, data = Scheduled(), shuffled(kind, tmp_path)
     sampler = data.batch_sampler or data.sampler
@@ -65,7 +64,6 @@ def test_a_resumed_epoch_has_the_length_that_is_left_of_it(tmp_path):
 
 
 @pytest.mark.parametrize("keeps", [False, True])
-@pytest.mark.one_in(2)
 def test_batches_are_kept_or_the_user_hears_once_that_they_shrank(tmp_path, keeps):
     model, data = Toy(), index_loader(SIZES, max_frames=3000)
     fit(tmp_path, model, data, "5MiB", guard={"keep_batches": keeps}, max_steps=10)

@@ -47,8 +47,10 @@ def notices(folder, kind):
     return [event["text"] for event in events(folder, "notice") if event["kind"] == kind]
 
 
-@pytest.mark.parametrize(("workers", "cls"), [(None, MemoryBucketingSampler), (1, DynamicBucketingSampler)])
-@pytest.mark.one_in(2)
+@pytest.mark.parametrize(
+    ("workers", "cls"),
+    [(None, MemoryBucketingSampler), pytest.param(1, DynamicBucketingSampler, marks=pytest.mark.slow)],
+)
 def test_each_sampler_of_a_round_robin_is_steered(tmp_path, workers, cls):
     model, both = Toy(), fused(RoundRobinSampler, cls=cls)
     theirs = both.samplers
@@ -82,7 +84,6 @@ def test_zipped_batches_that_fit_stay_as_they_are(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [None, 0, 1])
-@pytest.mark.one_in(2)
 def test_a_round_robin_resumes_with_nothing_lost_or_repeated(tmp_path, workers):
     first, second = Toy(), Toy()
     fitter = trainer(tmp_path, MemGuard(memory_limit=ROOMY), max_steps=7)
@@ -143,8 +144,7 @@ class FirstTwo(DynamicBucketingSampler):
         return super()._next_batch().subset(first=2)
 
 
-@pytest.mark.parametrize("workers", [None, 1])
-@pytest.mark.one_in(2)
+@pytest.mark.parametrize("workers", [None, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_sampler_is_found_behind_wrappers_that_pass_batches_on(tmp_path, workers):
     model, data = Toy(), Passing(Passing(loader_of(sampler(cls=DynamicBucketingSampler), workers)))
     fit(tmp_path, model, data, LIMIT, guard={"adopt_sampler": True}, max_epochs=2)

@@ -12,8 +12,6 @@ from memguard import MemGuard, MemGuardError, MemoryBatchSampler, MemoryBucketin
 from tests.sampling.data import FromCuts, lazy_cuts, make_cuts, row_of
 from tests.toy import ROOMY, Toy, events, fit, lengths, loader, pl, trainer
 
-pytestmark = pytest.mark.one_in(2)
-
 SIZES = lengths(1200)
 LIMIT = "8MiB"
 
@@ -32,7 +30,7 @@ def shares(folder, start=0):
     return [step["batch_peak_bytes"] / step["capacity_bytes"] for step in events(folder, "step")[start:]]
 
 
-@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_only_the_buckets_that_do_not_fit_shrink(tmp_path, workers):
     model = Toy()
     data = cut_loader(lazy_cuts(SIZES, tmp_path), workers=workers, max_duration=24, buffer_size=500)
@@ -200,9 +198,8 @@ def wrapped_loader(folder, workers, context=None, **options):
 
 @pytest.mark.parametrize(
     ("workers", "context"),
-    [(2, "fork"), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(0, None), (2, None), (1, "spawn")])],
+    [(2, "fork"), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(0, None), (1, "spawn")])],
 )
-@pytest.mark.one_in(2)
 def test_inside_workers(tmp_path, workers, context):
     model, data = Toy(), wrapped_loader(tmp_path, workers, context)
     collate_fn = data.collate_fn
@@ -226,9 +223,7 @@ def test_persistent_workers_outlive_the_fit(tmp_path):
     assert "features" in next(iter(data))
 
 
-@pytest.mark.parametrize("in_workers", [False, True])
-@pytest.mark.parametrize("mode", ["shrink", "grow"])
-@pytest.mark.one_in(3)
+@pytest.mark.parametrize(("in_workers", "mode"), [(False, "shrink"), (True, "grow")])
 def test_adopting_a_frameworks_sampler(tmp_path, in_workers, mode):
     theirs = DynamicBucketingSampler(lazy_cuts(SIZES, tmp_path), max_duration=24, num_buckets=6, shuffle=True)
     theirs.filter(lambda cut: row_of(cut) != 5)

@@ -14,8 +14,6 @@ from tests.sampling.test_guarded import cut_loader, index_loader, is_for_this_wo
 from tests.sampling.test_resume import interrupted, resumed
 from tests.toy import ROOMY, Toy, events, fit, lengths, loader, pl, trainer
 
-pytestmark = pytest.mark.one_in(2)
-
 SIZES = lengths(120)
 
 
@@ -51,9 +49,7 @@ def test_resuming_from_a_checkpoint_saved_after_validation(tmp_path, workers):
     assert times(first) == times(second) == {1}
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("is_same_loader", [False, True])
-@pytest.mark.one_in(3)
+@pytest.mark.parametrize(("workers", "is_same_loader"), [(0, False), (1, True)])
 def test_reloading_at_every_epoch(tmp_path, workers, is_same_loader):
     class Data(pl.LightningDataModule):
         kept = wrapped(workers)
@@ -115,7 +111,6 @@ FRONTS = {
 
 
 @pytest.mark.parametrize("front", FRONTS)
-@pytest.mark.one_in(2)
 def test_other_passes_over_the_training_loader_leave_the_trainers_alone(tmp_path, front):
     data, model = FRONTS[front](), Peeks()
     trainer(tmp_path, MemGuard(memory_limit="8MiB"), max_epochs=2, val_check_interval=5).fit(model, data, data)

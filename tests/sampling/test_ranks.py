@@ -39,7 +39,6 @@ def assert_each_trained(outcomes, times, padding):
 
 
 @pytest.mark.parametrize("max_duration", [None, 30])
-@pytest.mark.one_in(2)
 def test_unlike_ranks_take_the_same_steps_and_train_everything_once(tmp_path, max_duration):
     outcomes = run_ranks(train, tmp_path, 3, max_duration, None, False, 2, world_size=3)
     assert len({len(outcome.value[0]) for outcome in outcomes}) == 1
@@ -53,7 +52,6 @@ def test_unlike_ranks_take_the_same_steps_and_train_everything_once(tmp_path, ma
 
 
 @pytest.mark.parametrize("world_size", [2, 3])
-@pytest.mark.one_in(2)
 def test_resuming_on_the_same_or_another_number_of_ranks(tmp_path, world_size):
     first = run_ranks(train, tmp_path, 2, None, 35)
     second = run_ranks(train, tmp_path, world_size, None, None, True, world_size=world_size)

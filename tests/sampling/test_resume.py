@@ -15,8 +15,6 @@ from tests.sampling.data import FromCuts, lazy_cuts
 from tests.sampling.test_guarded import LIMIT, SIZES, cut_loader, index_loader, shares, wrapped_loader
 from tests.toy import ROOMY, Toy, events, fit, pl, trainer
 
-pytestmark = pytest.mark.one_in(2)
-
 needs_exact_restarts = pytest.mark.skipif(pl.__version__.startswith("2.4."), reason="2.4 restarts an epoch too many")
 
 
@@ -53,8 +51,7 @@ def counts(*models):
     return set(sum(model.times_trained for model in models)[: len(SIZES)].tolist())
 
 
-@pytest.mark.parametrize(("workers", "later_workers"), [(0, 2), (2, 0)])
-@pytest.mark.one_in(2)
+@pytest.mark.parametrize(("workers", "later_workers"), [(0, 2), pytest.param(2, 0, marks=pytest.mark.slow)])
 def test_mid_epoch_with_any_worker_count(tmp_path, workers, later_workers):
     cuts = lazy_cuts(SIZES, tmp_path)
     first = interrupted(tmp_path, cut_loader(cuts, workers=workers, buffer_size=400), max_epochs=2)
@@ -150,8 +147,7 @@ def test_inside_another_number_of_workers_it_says_that_the_epoch_starts_again(tm
     assert "epoch 0 starts again" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("rng", [None, 5])
-@pytest.mark.one_in(2)
+@pytest.mark.parametrize("rng", [None, pytest.param(5, marks=pytest.mark.slow)])
 def test_a_lazily_shuffled_manifest_in_a_later_epoch(tmp_path, rng):
     def data():
         cuts = lazy_cuts(SIZES, tmp_path).shuffle(rng and random.Random(rng), buffer_size=100)

@@ -132,7 +132,6 @@ def train_on_a_rank(rank, folder, burden):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("grows", [True, False])
-@pytest.mark.one_in(2)
 def test_ranks_try_a_pair_together(tmp_path, grows):
     for outcome in run_ranks(train_on_a_rank, tmp_path, {"step_mib" if grows else "example_mib": 22}):
         sizes, stats = outcome.value

@@ -141,7 +141,6 @@ def fit_with_hydra(steps, fraction, checkpoint):
 
 
 @pytest.mark.parametrize("fit", [fit_with_cli, fit_with_hydra])
-@pytest.mark.one_in(2)
 def test_a_new_fraction_on_resume_takes_effect_at_once(tmp_path, fit):
     fit(14, "0.9", None)
     fit(18, "50%", next(tmp_path.rglob("*.ckpt")))
