@@ -6,10 +6,9 @@ cd "$(dirname "$0")/../.."
 venv="${NEMO_VENV:-${TMPDIR:-/tmp}/memguard-nemo}"
 
 if [ ! -e "$venv/ready" ]; then
-    packages='import sysconfig; print(sysconfig.get_path("purelib"))'
-    python -m venv --without-pip "$venv"
-    python -c "$packages" > "$("$venv/bin/python" -c "$packages")/active-environment.pth"
-    "$venv/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts "nemo_toolkit[asr]==3.0.0" "peft<=0.18.0"
+    . tests/overlay.sh
+    make_overlay
+    add_packages "nemo_toolkit[asr]==3.0.0" "peft<=0.18.0"
     touch "$venv/ready"
 fi
 

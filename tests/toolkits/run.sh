@@ -6,14 +6,11 @@ cd "$(dirname "$0")/../.."
 venv="${TOOLKITS_VENV:-${TMPDIR:-/tmp}/memguard-toolkits}"
 
 if [ ! -e "$venv/ready" ]; then
-    packages='import sysconfig; print(sysconfig.get_path("purelib"))'
-    python -m venv --without-pip "$venv"
-    own=$("$venv/bin/python" -c "$packages")
-    python -c "$packages" > "$own/active-environment.pth"
-    install() { "$venv/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts "$@"; }
+    . tests/overlay.sh
+    make_overlay
     # Their own requirements would bring another torch, and much that these tests never import.
-    install --no-deps espnet==202511 speechbrain==1.1.2 trl==1.21.0 peft==0.22.0
-    install datasets hyperpyyaml joblib typeguard
+    add_packages --no-deps espnet==202511 speechbrain==1.1.2 trl==1.21.0 peft==0.22.0
+    add_packages datasets hyperpyyaml joblib typeguard
     # SpeechBrain imports torchaudio, which has no build for this torch, and its encoders use none of it.
     echo '__version__ = "2.9.0"' > "$own/torchaudio.py"
     touch "$venv/ready"
