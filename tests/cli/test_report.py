@@ -204,10 +204,12 @@ def test_thinning_keeps_the_extremes():
 def test_damage_costs_only_what_is_damaged(log, tmp_path):
     step = next(event for event in log if event["event"] == "step")
     write_log(tmp_path, [*log, step | {"retries": "x"}, {"event": "oom"}, {"event": "of a later release"}])
+    with (tmp_path / "run-rank0.jsonl").open("a") as file:
+        file.write('\n{"event": "end",}\n')
     (tmp_path / "run-rank1.jsonl").touch()
     result = run("report", tmp_path)
     assert result.exit_code == OK
-    assert "passed over 2 damaged events" in result.stderr
+    assert "passed over 3 damaged events" in result.stderr
     assert "run-rank1.jsonl is not a memguard run log" in result.stderr
 
 

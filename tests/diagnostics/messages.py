@@ -24,12 +24,13 @@ ASYNC = (
 )
 
 
-def oom(requested=2.0, free=1.0, allocated=38.0, idle=0.5, holders="", device=0):
+def oom(requested=2.0, free=1.0, allocated=38.0, idle=0.5, holders="", device=0, pools=0):
     """An OOM on a 40 GiB device, as torch 2.2 and later word it. Sizes are in GiB."""
+    in_pools = f" with {pools:.2f} GiB allocated in private pools (e.g., CUDA Graphs)," if pools else ""
     return (
         f"CUDA out of memory. Tried to allocate {requested:.2f} GiB. GPU {device} has a total capacity of 40.00 GiB of"
         f" which {free:.2f} GiB is free. {holders}Of the allocated memory {allocated:.2f} GiB is allocated by PyTorch,"
-        f" and {idle:.2f} GiB is reserved by PyTorch but unallocated.{ADVICE}"
+        f"{in_pools} and {idle:.2f} GiB is reserved by PyTorch but unallocated.{ADVICE}"
     )
 
 

@@ -1,13 +1,13 @@
 import pytest
 
-from memguard.diagnostics.by_message import diagnose_error
+from memguard.diagnostics.diagnosis import diagnose_message
 from memguard.diagnostics.message import parse_figures
 from memguard.diagnostics.oom import classify
 from tests.diagnostics.messages import FRAGMENTED, HOST, NCCL, TORCHAUDIO, oom, process, this_process
 
 
 def diagnose(text):
-    return diagnose_error(classify(text), text, parse_figures(text))
+    return diagnose_message(classify(text), text, parse_figures(text))
 
 
 @pytest.mark.parametrize(
@@ -16,10 +16,10 @@ def diagnose(text):
         (FRAGMENTED, "fragmentation", "10.5 GiB (26% of the GPU)"),
         (oom(requested=0.5, free=0.1, allocated=38.5, idle=1), "unknown", "Tensors held 38.5 GiB"),
         (oom(requested=15, allocated=28, idle=10.5), "unknown", "Tensors held 28.0 GiB"),
-        (oom(allocated=10), "other_process", "does not say whose"),
+        (oom(allocated=10), "other_process", "by whom"),
         (oom(allocated=10, holders=process(28) + this_process(11)), "other_process", "held 28.0 GiB"),
         (oom(allocated=10, holders=process(28) + process(11)), "other_process", "held 28.0 GiB"),
-        (oom(allocated=10, holders=process(27)), "other_process", "does not say whose"),
+        (oom(allocated=10, holders=process(27)), "other_process", "by whom"),
         (oom(allocated=10, holders=this_process(39)), "outside_allocator", "held 28.5 GiB"),
         (oom(allocated=10, holders=process(39)), "outside_allocator", "held 28.5 GiB"),
         (oom(holders=process(39)), "unknown", "Tensors held"),
@@ -28,6 +28,9 @@ def diagnose(text):
         (oom(free=20, allocated=9, holders="10.00 GiB allowed; "), "unknown", "under a cap of 10.0 GiB"),
         (oom(free=29, allocated=6, idle=3.5, holders="10.00 GiB allowed; "), "fragmentation", "cap"),
         (oom(free=20, allocated=10), "unknown", "should have fitted"),
+        (oom(pools=28), "held", "CUDA graphs"),
+        (oom(allocated=24, idle=14.5, pools=14), "held", "CUDA graphs"),
+        (oom(pools=5), "unknown", "5.0 GiB of the GPU's 40.0 GiB is in private pools"),
         (oom(requested=50), "unknown", "larger than the whole GPU"),
         (oom(requested=2**34), "unknown", "negative"),
         ("CUDA error: out of memory", "unknown", "does not say"),

@@ -10,6 +10,7 @@ from memguard.diagnostics.setup import Setup
 from memguard.formats.causes import Cause
 from memguard.formats.incident import ErrorRecord, Footprint, Incident, MemoryState, PastStep
 from memguard.units import GIB
+from tests.diagnostics.messages import oom
 
 USUAL = Example(1000, 50)
 HISTORY = tuple(PastStep(step, Signature(16, 1000 + step, 55), 3 * GIB, 26 * GIB) for step in range(1, 21))
@@ -65,12 +66,12 @@ CASES = {
     "a hidden request, in a batch that was predicted to fit with ease": (
         incident([USUAL] * 17, memory={"allocated": 23, "reserved": 23, "requested": 0, "predicted": 25}),
         "unknown",
-        "expected it to fit in 25.0 GiB, but it took 23.0 GiB of the 31.0 GiB",
+        "expected it to fit in 25.0 GiB. It took 23.0 GiB of the 31.0 GiB",
     ),
     "a hidden request, in a batch that was predicted to fill the GPU": (
         incident([USUAL] * 17, memory={"allocated": 23, "reserved": 23, "requested": 0, "predicted": 30}),
         "batch_too_large",
-        "it took 23.0 GiB of the 31.0 GiB",
+        "It took 23.0 GiB of the 31.0 GiB",
     ),
     "more short examples than ever, and more frames": (incident([Example(500, 25)] * 90), "batch_too_large", "needs"),
     "a whole batch of long examples": (incident([Example(2500, 125)] * 12), "batch_too_large", "needs"),
@@ -85,7 +86,11 @@ CASES = {
         "static",
         "ordinary examples fail even alone",
     ),
-    "idle cache": (incident(memory={"allocated": 22}), "fragmentation", "2.0 GiB was requested while 8.5 GiB lay idle"),
+    "idle cache": (
+        incident(memory={"allocated": 22}),
+        "fragmentation",
+        "2.0 GiB was requested with 512.0 MiB free, while 8.5 GiB",
+    ),
     "idle cache that would not have been enough": (
         incident([USUAL] * 32, memory={"allocated": 22, "predicted": 49}),
         "batch_too_large",
@@ -121,7 +126,7 @@ CASES = {
     ),
     "much that was held from the start": (
         incident([USUAL], memory={"resting": 28}, history=(), failed_alone=(0,)),
-        "unknown",
+        "held",
         "beyond the weights",
     ),
     "a long example in a batch that is too large without it": (
@@ -132,7 +137,7 @@ CASES = {
     "a neighbour": (
         incident(memory={"other_process": 10, "allocated": 20, "reserved": 20.5}),
         "other_process",
-        "hold 10.0 GiB",
+        "held 10.0 GiB",
     ),
     "a library": (
         incident(memory={"outside": 11, "allocated": 20, "reserved": 20.5}),
@@ -147,8 +152,43 @@ CASES = {
         "unknown",
         "5.0 GiB more is held between steps",
     ),
-    "a hook": (incident(phase="outside a step", signature=None), "unknown", "outside a step"),
+    "a hook": (incident(phase="outside a step", signature=None), "outside_step", "outside a step"),
     "an unknown layout": (incident(signature=None), "unknown", "layout is unknown"),
+    "a checkpoint's copy, in the optimizer's first step": (
+        incident(memory={"kept": 12}, phase="optimizer", history=()),
+        "held",
+        "12.0 GiB of the GPU's 32.0 GiB is held between steps",
+    ),
+    "less that is held, in a batch too large without it": (
+        incident([USUAL] * 32, memory={"kept": 4, "predicted": 51}),
+        "batch_too_large",
+        "4.0 GiB of the GPU's 32.0 GiB is held between steps",
+    ),
+    "CUDA graphs": (incident(message=oom(pools=20)), "held", "20.0 GiB of the GPU's 32.0 GiB is in private pools"),
+    "one huge request": (incident([USUAL] * 99, memory={"requested": 50}), "batch_too_large", "larger than the whole"),
+    "a named callback": (incident(hook="Averager.on_fit_end"), "outside_step", "in Averager.on_fit_end."),
+    "long validation clips": (
+        replace(incident([Example(9000, 50)], history=(), trained_frames=1000), stage="validate"),
+        "batch_too_large",
+        "9000 frames, and no training batch had more than 1000",
+    ),
+    "a batch as large as one that was rescued": (
+        incident(history=[replace(step, peak_allocated_bytes=40 * GIB) for step in HISTORY]),
+        "batch_too_large",
+        "needs",
+    ),
+    "outputs that grow with batches of rising length": (
+        incident(
+            [Example(1100, 55)] * 16,
+            memory={"resting": 7},
+            history=[
+                replace(s, resting_bytes=(15 + s.step) * GIB // 5, peak_allocated_bytes=(8 + s.step) * GIB)
+                for s in HISTORY
+            ],
+        ),
+        "batch_too_large",
+        "needs",
+    ),
     "a first example": (incident([USUAL], history=(), failed_alone=(0,)), "unknown", "does not fit alone"),
 }
 
@@ -175,11 +215,8 @@ INDEX_LIMIT = "input tensor must fit into 32-bit index math"
         (CASES["more examples"][0], {"has_sampler": True}, "memguard's samplers"),
         (CASES["a model larger than the GPU"][0], {"is_sharded": True}, "Shard"),
         (CASES["an unknown layout"][0], {"has_signature_fn": True}, "signature_fn="),
-        (CASES["RAM"][0], {"has_workers": False}, "workers"),
         (incident(message=INDEX_LIMIT), {"has_sampler": True}, "max_duration"),
         (incident(message="CUDA error: misaligned address"), {"has_blocking_launches": True}, "LAUNCH_BLOCKING"),
-        (incident(phase="optimizer"), {"has_mixed_precision": True}, "mixed precision"),
-        (incident(phase="optimizer"), {"has_activation_checkpointing": True}, "checkpointing"),
     ],
 )
 def test_a_remedy_leaves_out_what_the_user_has(case, has, words):
@@ -196,8 +233,10 @@ def test_a_batch_of_one_is_not_to_be_made_smaller(message, has_sampler):
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "bf16-true"])
-def test_the_incident_shows_mixed_precision(precision):
-    assert "precision" not in diagnose(incident(phase="optimizer", precision=precision)).remedy
+def test_a_small_model_is_not_advised_what_it_has(precision):
+    setup = Setup(has_activation_checkpointing=True)
+    assert "checkpointing, mixed precision" in diagnose(incident(), is_hopeless=True).remedy
+    assert "Use shorter examples" in diagnose(incident(precision=precision), is_hopeless=True, setup=setup).remedy
 
 
 def test_an_index_limit_is_the_batch_unless_one_example_passes_it():
@@ -222,15 +261,22 @@ def test_the_culprit_that_failed_alone_comes_first():
     assert diagnose(incident(examples, failed_alone=(3,))).culprits == (3, 1)
 
 
+@pytest.mark.parametrize("history", [(), HISTORY])
+def test_a_healthy_example_is_no_culprit(history):
+    healthy = [Example(frames, frames // 20) for frames in (2600, 2100, 1500, 420, 410, 400, 390)]
+    assert diagnose(incident([*healthy, Example(300, 900)], history=history)).culprits == (7,)
+    assert diagnose(incident([*healthy, *[USUAL] * 20], history=history)).culprits == ()
+
+
 def test_a_batch_of_long_examples_blames_only_those_that_fail_alone():
     diagnosis = diagnose(incident([Example(2500, 125)] * 12, failed_alone=(2,)))
     assert (diagnosis.cause, diagnosis.culprits) == ("outlier", (2,))
 
 
-def test_without_nvml_the_holder_is_left_open():
+def test_without_nvml_the_holder_is_most_likely_another_process():
     case = incident(memory={"outside": 11, "allocated": 20, "reserved": 20.5})
     diagnosis = diagnose(replace(case, memory=replace(case.memory, attributed=False)))
-    assert (diagnosis.cause, diagnosis.candidates) == ("unknown", ("other_process", "outside_allocator"))
+    assert (diagnosis.cause, "nothing says by whom" in diagnosis.evidence) == ("other_process", True)
 
 
 def test_static_counts_the_cards_that_sharding_needs():

@@ -36,8 +36,8 @@ def test_a_step_is_compared_with_a_usual_one_of_its_size(size):
         return 0.05 + size / 1000
 
     repeats = [(5, usual(other), other, False, False) for other in (100, 200)]
-    (line,) = summary(*repeats, (4, usual(size) + 0.02, size, True, False))
-    assert "+20.0 ms each" in line
+    (line,) = summary(*repeats, (4, usual(size) + 0.08, size, True, False))
+    assert "+80.0 ms each" in line
 
 
 def test_a_new_shape_counts_as_one_even_with_a_retry():
@@ -57,3 +57,8 @@ def test_a_new_shape_counts_as_one_even_with_a_retry():
 )
 def test_too_little_evidence_gives_no_figure(groups):
     assert summary(*groups) == []
+
+
+@pytest.mark.parametrize("seconds", [0.09, 0.1, 0.101])
+def test_a_cost_that_hardly_shows_is_not_told(seconds):
+    assert summary((9, 0.1, 100, False, False), (4, seconds, 100, True, False)) == []

@@ -1,56 +1,96 @@
-"""Why a step ran out of memory, from the GPU's figures, the batch and the run so far."""
+"""Why memory ran out: one table of rules, for the guard and for ``memguard explain``.
 
+The first rule of ``_RULES`` that has an answer decides. Those that need the batch or the run's history are passed over
+for a log's message. A rule branches on figures and on the place, never on another rule's words.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from statistics import median
 
 from memguard.batches.signature import Signature
-from memguard.diagnostics.by_message import TENSOR_CAUSES, diagnose_error
-from memguard.diagnostics.leaks import FIND_THE_LEAK, leaked_in_history
-from memguard.diagnostics.message import parse_figures
+from memguard.diagnostics import places
+from memguard.diagnostics.by_message import TENSOR_CAUSES, by_wording
+from memguard.diagnostics.case import Case, had_room, is_capped, request, shortage
+from memguard.diagnostics.holders import HOLDERS, kept, private_pools
+from memguard.diagnostics.message import Figures
 from memguard.diagnostics.oom import ErrorKind
 from memguard.diagnostics.outliers import find_outliers, is_ordinary, name_of
 from memguard.diagnostics.setup import UNKNOWN_SETUP, Setup
-from memguard.formats.causes import Diagnosis
-from memguard.formats.incident import Footprint, Incident, PastStep
-from memguard.units import GIB, format_bytes, format_compared
+from memguard.formats.causes import Cause, Diagnosis
+from memguard.formats.incident import Footprint, Incident
+from memguard.units import format_bytes, format_compared
 
-# Shares of the GPU from which something is worth blaming.
-_LEAK_SHARE, _FOREIGN_SHARE, _IDLE_SHARE, _KEPT_SHARE = 0.05, 0.1, 0.08, 0.25
-_SMALL_LEAK_SHARE = 0.01  # Enough, if a batch as large has fitted before.
-_USUAL_OUTSIDE_BYTES = 2 * GIB
-_NEARLY_FULL = 0.9
-_SAMPLER_ADAPTS = "Nothing needs changing: the sampler makes such batches smaller."
-_LOWER_THE_CEILING = (
-    "Give the sampler a lower ceiling (max_duration or max_frames, max_cuts or max_batch_size), or shorter examples."
+Rule = Callable[[Case], Diagnosis | None]
+
+# Shares of the GPU from which something is worth naming.
+_NAMED_SHARE, _RISE_SHARE = 0.1, 0.01
+_NEARLY_FULL, _FAR_LONGER = 0.9, 1.5
+
+_TELL_THEM_APART = (
+    "If it fails at batch size 1 or in the optimizer, the model is too large for the GPU. If it fails on rare "
+    "batches, look for a very long example or very many short ones. If memory climbs from step to step, it is a leak. "
+    "Otherwise lower the batch size."
 )
-_CUT_SHORTER = "No batch is smaller than one example. Cut such examples shorter, or use a larger GPU."
 
 
 def diagnose(incident: Incident, *, is_hopeless: bool = False, setup: Setup = UNKNOWN_SETUP) -> Diagnosis:
-    """``is_hopeless`` says that ordinary examples keep failing alone."""
-    kind, message, memory = ErrorKind(incident.error.kind), incident.error.message, incident.memory
+    """For a failure that the guard saw. ``is_hopeless`` says that ordinary examples keep failing alone."""
     if "16" in incident.precision or "transformer-engine" in incident.precision:
         setup = replace(setup, has_mixed_precision=True)
-    if kind is not ErrorKind.OOM:
-        diagnosis = diagnose_error(kind, message, parse_figures(message), setup)
-        return _past_index_limit(incident, diagnosis, setup) if kind is ErrorKind.INDEX_LIMIT else diagnosis
-    if incident.footprint.total_bytes > memory.capacity_bytes - memory.outside_bytes:
-        return static_diagnosis(incident.footprint, memory.capacity_bytes, memory.outside_bytes, setup=setup)
-    return (
-        (None if is_hopeless else _outlier(incident))
-        or _held_elsewhere(incident)
-        or _fragmentation(incident, setup)
-        or _held_between_steps(incident, is_hopeless)
-        or _static(incident, is_hopeless, setup)
-        or _too_long_alone(incident)
-        or _many_short(incident, setup)
-        or _too_large(incident, setup)
-    )
+    return _decide(Case.of_incident(incident, setup, is_hopeless=is_hopeless))
 
 
-def after_stopping(diagnosis: Diagnosis) -> Diagnosis:
-    """For a failure that ends the run, from which the sampler learns nothing."""
-    return replace(diagnosis, remedy=_LOWER_THE_CEILING) if diagnosis.remedy == _SAMPLER_ADAPTS else diagnosis
+def diagnose_message(
+    kind: ErrorKind, message: str, figures: Figures, traceback: str = "", setup: Setup = UNKNOWN_SETUP
+) -> Diagnosis:
+    """For an error in a log."""
+    return _decide(Case.of_message(kind, message, figures, traceback, setup))
+
+
+def _decide(case: Case) -> Diagnosis:
+    diagnosis = next(found for rule in _RULES if (found := rule(case)))
+    if case.place is places.LOADING and diagnosis.cause in ("other_process", "fragmentation"):
+        diagnosis = replace(diagnosis, remedy=f"{places.LOADING.remedy} {diagnosis.remedy}")
+    return replace(diagnosis, evidence=" ".join([diagnosis.evidence, *_remarks(case, diagnosis.cause)]))
+
+
+def _remarks(case: Case, cause: Cause) -> Iterator[str]:
+    """What is worth knowing whichever rule has decided."""
+    memory = case.memory
+    if case.place:
+        yield f"It happened {case.place.where}."
+    if case.kind is ErrorKind.HOST and case.figures.requested_bytes:
+        yield f"The request was for {format_bytes(case.figures.requested_bytes)}."
+    if case.kind is not ErrorKind.OOM or memory is None:
+        return
+    if memory.requested_bytes > (gpu_bytes := case.figures.capacity_bytes or memory.capacity_bytes):
+        yield "One tensor of {} is larger than the whole GPU ({}).".format(
+            *format_compared(memory.requested_bytes, gpu_bytes)
+        )
+    if cause not in ("held", "leak"):
+        named = (kept(case, memory), private_pools(case, memory))
+        yield from (found.evidence for size, _, found in named if size >= _NAMED_SHARE * memory.capacity_bytes)
+
+
+def _another_error(case: Case) -> Diagnosis | None:
+    """Any but the allocator's own OOM."""
+    if case.kind is ErrorKind.OOM:
+        return None
+    diagnosis, incident = by_wording(case), case.incident
+    if case.kind is not ErrorKind.INDEX_LIMIT or incident is None:
+        return diagnosis
+    if rows := incident.failed_alone:
+        evidence = f"{name_of(rows[0], incident.examples[rows[0]])} fails even alone. {diagnosis.evidence}"
+        return Diagnosis("outlier", evidence, "Cut such examples shorter.", culprits=rows)
+    return replace(diagnosis, remedy=_smaller_batches(case, incident, diagnosis.remedy))
+
+
+def _model_too_large(case: Case, incident: Incident) -> Diagnosis | None:
+    memory = incident.memory
+    if incident.footprint.total_bytes <= memory.capacity_bytes - memory.outside_bytes:
+        return None
+    return static_diagnosis(incident.footprint, memory.capacity_bytes, memory.outside_bytes, setup=case.setup)
 
 
 def static_diagnosis(
@@ -72,40 +112,20 @@ def static_diagnosis(
     return Diagnosis("static", evidence, f"No batch size cures this. {remedy}")
 
 
-def _past_index_limit(incident: Incident, diagnosis: Diagnosis, setup: Setup) -> Diagnosis:
-    if incident.failed_alone:
-        row = incident.failed_alone[0]
-        evidence = f"{name_of(row, incident.examples[row])} fails even alone. {diagnosis.evidence}"
-        return Diagnosis("outlier", evidence, "Cut such examples shorter.", culprits=incident.failed_alone)
-    return replace(diagnosis, remedy=_smaller_batches(incident, setup, diagnosis.remedy))
-
-
-def _smaller_batches(incident: Incident, setup: Setup, by_hand: str) -> str:
-    if incident.signature is not None and incident.signature.batch_size == 1:
-        return _CUT_SHORTER
-    return _SAMPLER_ADAPTS if setup.has_sampler else by_hand
-
-
-def _larger_step_that_fitted(incident: Incident) -> PastStep | None:
-    """The latest step that fitted with a batch at least as large. If there is one, this batch is not to blame."""
-    batch = incident.signature
-    return next((step for step in reversed(incident.history) if batch and step.signature.covers(batch)), None)
-
-
-def _outlier(incident: Incident) -> Diagnosis | None:
+def _outlier(case: Case, incident: Incident) -> Diagnosis | None:
     found = find_outliers(incident)
-    if not found or incident.phase == "optimizer" or _larger_step_that_fitted(incident):
+    if not found or case.is_hopeless or case.place not in (None, places.TRANSFER) or case.larger_step_that_fitted:
         return None
-    rows = sorted(found, key=lambda row: (row not in incident.failed_alone, -incident.examples[row].tokens))
-    has_long_transcript = "the usual is" in found[rows[0]]
-    if not has_long_transcript and rows[0] not in incident.failed_alone and _fails_without(incident, rows):
+    first, rows = found[0], tuple(outlier.row for outlier in found)
+    if not first.is_dense and first.row not in incident.failed_alone and _fails_without(incident, rows):
         return None
     more = f" {len(rows) - 1} more are like it." if len(rows) > 1 else ""
-    remedy = "Check that transcript." if has_long_transcript else "Check that example, or cut it shorter."
-    return Diagnosis("outlier", f"{found[rows[0]]}.{more}", remedy, culprits=tuple(rows))
+    evidence = f"{name_of(first.row, incident.examples[first.row])} {first.evidence}.{more}"
+    remedy = "Check that transcript." if first.is_dense else "Check that example, or cut it shorter."
+    return Diagnosis("outlier", evidence, remedy, culprits=rows)
 
 
-def _fails_without(incident: Incident, rows: list[int]) -> bool:
+def _fails_without(incident: Incident, rows: tuple[int, ...]) -> bool:
     """Whether the memory model says that the batch's other examples are too many by themselves."""
     others = [example for row, example in enumerate(incident.examples) if row not in rows]
     if not others:
@@ -114,112 +134,71 @@ def _fails_without(incident: Incident, rows: list[int]) -> bool:
     return memory.resting_bytes + rest_bytes > memory.usable_bytes
 
 
-def _held_elsewhere(incident: Incident) -> Diagnosis | None:
+def _held_elsewhere(case: Case) -> Diagnosis | None:
     """Memory that went elsewhere is to blame if there is much of it, and the step would have fitted in it."""
-    memory = incident.memory
+    if (memory := case.memory) is None or (case.incident is None and had_room(memory)):
+        return None
     short_bytes = memory.expected_bytes - memory.usable_bytes
-    capacity = format_bytes(memory.capacity_bytes)
-    leaked_bytes = max(memory.leaked_bytes, leaked_in_history(incident))
-    holders = [
-        (
-            leaked_bytes,
-            _SMALL_LEAK_SHARE if _larger_step_that_fitted(incident) else _LEAK_SHARE,
-            Diagnosis(
-                "leak",
-                f"the memory held between steps has risen by {format_bytes(leaked_bytes)}, to "
-                f"{format_bytes(memory.resting_bytes)} of {capacity}.",
-                FIND_THE_LEAK,
-            ),
-        ),
-        (
-            memory.other_process_bytes,
-            _FOREIGN_SHARE,
-            Diagnosis(
-                "other_process",
-                f"other processes hold {format_bytes(memory.other_process_bytes)} of the GPU's {capacity}.",
-                "Find them with nvidia-smi, and check that each rank has a GPU of its own.",
-            ),
-        ),
-        (
-            memory.outside_bytes - _USUAL_OUTSIDE_BYTES,
-            _FOREIGN_SHARE,
-            Diagnosis(
-                "outside_allocator" if memory.attributed else "unknown",
-                f"{format_bytes(memory.outside_bytes)} of the GPU's {capacity} is held outside torch's allocator"
-                + (", by this process." if memory.attributed else ". Without NVML it is not known by whom."),
-                "Look for a library that allocates for itself, such as NCCL, cuFFT's plan cache, CuPy or JAX.",
-                candidates=() if memory.attributed else ("other_process", "outside_allocator"),
-            ),
-        ),
-    ]
-    large_enough = [
+    blamed = [
         (size_bytes, diagnosis)
-        for size_bytes, share, diagnosis in holders
-        if size_bytes >= max(share * memory.capacity_bytes, short_bytes)
+        for size_bytes, share, diagnosis in (holder(case, memory) for holder in HOLDERS)
+        if size_bytes >= max(share * memory.capacity_bytes, short_bytes, 1)
     ]
-    return max(large_enough, key=lambda holder: holder[0])[1] if large_enough else None
+    return max(blamed, key=lambda holder: holder[0])[1] if blamed else None
 
 
-def _fragmentation(incident: Incident, setup: Setup) -> Diagnosis | None:
-    memory = incident.memory
-    idle_bytes = memory.reserved_bytes - memory.allocated_bytes
-    would_fit = memory.expected_bytes <= memory.usable_bytes
-    if not (memory.requested_bytes and would_fit and idle_bytes >= _IDLE_SHARE * memory.capacity_bytes):
+def _by_place(case: Case) -> Diagnosis | None:
+    place, incident = case.place, case.incident
+    if place is None or (incident and incident.signature and place is places.TRANSFER):
         return None
-    remedy = "Lower memory_fraction." if setup.has_sampler else "Lower memory_fraction or the batch size."
-    if not setup.has_expandable_segments:
-        auto = "" if setup.has_auto_allocator else 'allocator="auto" or '
-        remedy = f"Use {auto}PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or lower memory_fraction."
+    if incident and place is places.OPTIMIZER:
+        memory, lead = incident.memory, "the optimizer's step does not fit, whatever the batch: "
+        found = static_diagnosis(
+            incident.footprint, memory.capacity_bytes, memory.outside_bytes, lead, setup=case.setup
+        )
+        return replace(found, remedy=place.remedy) if incident.footprint.total_bytes < memory.usable_bytes else found
+    cause, *others = place.causes
+    return Diagnosis("unknown" if others else cause, shortage(case), place.remedy, place.causes if others else ())
+
+
+def _longer_than_trained(case: Case, incident: Incident) -> Diagnosis | None:
+    batch, trained_frames = incident.signature, incident.trained_frames
+    if not batch or not trained_frames or batch.frames <= _FAR_LONGER * trained_frames or case.larger_step_that_fitted:
+        return None
+    smaller = "Evaluate in smaller batches, or cut" if batch.batch_size > 1 else "Cut"
     return Diagnosis(
-        "fragmentation",
-        f"{format_bytes(memory.requested_bytes)} was requested while {format_bytes(idle_bytes)} lay idle in torch's "
-        "cache, in blocks too small to use.",
-        remedy,
+        "batch_too_large",
+        f"this {incident.stage} batch has {batch.frames} {batch.unit}, and no training batch had more than "
+        f"{trained_frames}. {shortage(case)}",
+        f"{smaller} these examples to the training length, or run them in chunks.",
     )
 
 
-def _held_between_steps(incident: Incident, is_hopeless: bool) -> Diagnosis | None:
-    """Ordinary examples fail alone, and what fills the GPU is neither they nor the model."""
-    memory = incident.memory
-    kept_bytes = memory.resting_bytes - incident.footprint.total_bytes
-    fail_alone = is_hopeless or any(is_ordinary(incident, row) for row in incident.failed_alone)
-    if not fail_alone or kept_bytes < _KEPT_SHARE * memory.capacity_bytes:
+def _no_room_for_any(case: Case, incident: Incident) -> Diagnosis | None:
+    memory, alone = incident.memory, (0,) if len(incident.examples) == 1 else incident.failed_alone
+    is_nearly_full = incident.footprint.total_bytes > 0.8 * memory.usable_bytes and not incident.history
+    is_hopeless = case.is_hopeless and incident.stage == "train"
+    if not (is_hopeless or (is_nearly_full and any(is_ordinary(incident, row) for row in alone))):
         return None
-    evidence = (
-        f"{format_bytes(kept_bytes)} of the GPU's {format_bytes(memory.capacity_bytes)} is held between steps, "
-        "beyond the weights, gradients and optimizer state."
-    )
-    has_risen = incident.history and memory.resting_bytes - incident.history[0].resting_bytes > kept_bytes / 2
-    if has_risen and (incident.stage != "train" or incident.accumulate_grad_batches == 1):
-        return Diagnosis("leak", f"{evidence} It has built up since step {incident.history[0].step}.", FIND_THE_LEAK)
-    return Diagnosis("unknown", evidence, FIND_THE_LEAK, candidates=("leak", "static"))
+    lead = "ordinary examples fail even alone: "
+    return static_diagnosis(incident.footprint, memory.capacity_bytes, memory.outside_bytes, lead, setup=case.setup)
 
 
-def _static(incident: Incident, is_hopeless: bool, setup: Setup) -> Diagnosis | None:
-    is_nearly_full = incident.footprint.total_bytes > 0.8 * incident.memory.usable_bytes and not incident.history
-    if incident.phase == "optimizer":
-        lead = "the optimizer's step does not fit, whatever the batch: "
-    elif is_hopeless or (is_nearly_full and any(is_ordinary(incident, row) for row in incident.failed_alone)):
-        lead = "ordinary examples fail even alone: "
-    else:
+def _too_long_alone(_: Case, incident: Incident) -> Diagnosis | None:
+    if not (
+        rows := tuple(row for row in incident.failed_alone if not (incident.history and is_ordinary(incident, row)))
+    ):
         return None
-    memory = incident.memory
-    return static_diagnosis(incident.footprint, memory.capacity_bytes, memory.outside_bytes, lead, setup=setup)
-
-
-def _too_long_alone(incident: Incident) -> Diagnosis | None:
-    if not incident.failed_alone:
-        return None
-    row = incident.failed_alone[0]
-    example, unit = incident.examples[row], incident.signature.unit if incident.signature else "frames"
-    evidence = f"{name_of(row, example)}, of {example.frames} {unit} and {example.tokens} tokens, does not fit alone."
+    example, unit = incident.examples[rows[0]], incident.signature.unit if incident.signature else "frames"
+    name = name_of(rows[0], example)
+    evidence = f"{name}, of {example.frames} {unit} and {example.tokens} tokens, does not fit alone."
     if incident.history or len(incident.examples) > 1:
-        return Diagnosis("outlier", evidence, "Cut such examples shorter.", culprits=incident.failed_alone)
-    remedy = "Nothing has fitted yet to compare it with. If the next ones fail too, the model is too large."
-    return Diagnosis("unknown", evidence, remedy, candidates=("outlier", "static"), culprits=incident.failed_alone)
+        return Diagnosis("outlier", evidence, "Cut such examples shorter.", culprits=rows)
+    remedy = "Nothing has fitted yet to compare it with. If shorter examples fail too, the model leaves no room."
+    return Diagnosis("unknown", evidence, remedy, candidates=("outlier", "static"))
 
 
-def _many_short(incident: Incident, setup: Setup) -> Diagnosis | None:
+def _many_short(case: Case, incident: Incident) -> Diagnosis | None:
     batch, past = incident.signature, [step.signature for step in incident.history]
     if batch is None or not past:
         return None
@@ -233,45 +212,96 @@ def _many_short(incident: Incident, setup: Setup) -> Diagnosis | None:
         "many_short",
         f"{batch.batch_size} examples is a record (before: {most_examples}), at an ordinary "
         f"{batch.batch_size * batch.frames} padded {batch.unit}. Each example costs memory however short it is.",
-        _smaller_batches(incident, setup, by_hand),
+        _smaller_batches(case, incident, by_hand),
     )
 
 
-def _too_large(incident: Incident, setup: Setup) -> Diagnosis:
-    memory, batch = incident.memory, incident.signature
-    needed, usable = format_compared(memory.needed_bytes, memory.usable_bytes)
-    sizes = f"it needs at least {needed}, and there is {usable}."
-    if memory.needed_bytes <= memory.usable_bytes < (memory.predicted_bytes or 0):
-        predicted, usable = format_compared(memory.predicted_bytes or 0, memory.usable_bytes)
-        sizes = f"by the memory model it needs {predicted}, and there is {usable}."
-    elif memory.needed_bytes <= memory.usable_bytes:  # The error did not give its request, or the rest was fragmented.
-        sizes = f"it took {needed} of the {usable} that there is, and needed more."
-    earlier = _larger_step_that_fitted(incident)
-    if earlier or incident.phase == "outside a step":
-        lead = "a batch as large has fitted before, but now" if earlier else "the error came from outside a step:"
-        rise_bytes = memory.resting_bytes - earlier.resting_bytes if earlier else 0
-        if earlier and earlier.step and rise_bytes >= _SMALL_LEAK_SHARE * memory.capacity_bytes:
-            sizes += f" {format_bytes(rise_bytes)} more is held between steps than at step {earlier.step}."
-        return Diagnosis(
-            "unknown",
-            f"{lead} {sizes}",
-            "Look for what changed: layers unfrozen, a rare branch of the model, or work done in a hook.",
-            candidates=("static", "leak", "fragmentation", "other_process"),
-        )
-    if batch is None:
-        remedy = "Give the guard signature_fn= and split_fn=, so that it can tell more and split the batch."
-        if setup.has_signature_fn:
+def _not_the_batch(case: Case, incident: Incident) -> Diagnosis | None:
+    memory, earlier = incident.memory, case.larger_step_that_fitted
+    if incident.phase == "outside a step":
+        remedy = "Look at the work between steps, such as a hook or code that logs. The dump has the traceback."
+        return Diagnosis("outside_step", f"it came from outside a step. {shortage(case)}", remedy)
+    if earlier is None:
+        return None
+    evidence = f"a batch as large has fitted before. {shortage(case)}"
+    if (
+        earlier.step
+        and (rise_bytes := memory.resting_bytes - earlier.resting_bytes) >= _RISE_SHARE * memory.capacity_bytes
+    ):
+        evidence += f" {format_bytes(rise_bytes)} more is held between steps than at step {earlier.step}."
+    remedy = "Look for what changed: layers unfrozen, or a rare branch of the model."
+    return Diagnosis("unknown", evidence, remedy, candidates=("static", "leak", "fragmentation", "other_process"))
+
+
+def _too_large(case: Case, incident: Incident) -> Diagnosis:
+    memory = incident.memory
+    if incident.signature is None:
+        remedy = "Give the guard signature_fn=, so that it can tell more."
+        if case.setup.has_signature_fn:
             remedy = "Check why your function gave no signature for this batch."
-        return Diagnosis("unknown", f"the batch's layout is unknown; {sizes}", remedy, candidates=TENSOR_CAUSES)
+        return Diagnosis("unknown", f"the batch's layout is unknown. {shortage(case)}", remedy, TENSOR_CAUSES)
     if memory.predicted_bytes is not None and memory.expected_bytes < _NEARLY_FULL * memory.usable_bytes:
         return Diagnosis(
             "unknown",
-            f"the memory model expected it to fit in {format_bytes(memory.predicted_bytes)}, but {sizes}",
+            f"the memory model expected it to fit in {format_bytes(memory.predicted_bytes)}. {shortage(case)}",
             "Look for a process that takes memory for a moment, or for a request that the model has not seen yet.",
             candidates=("other_process", "outside_allocator", "fragmentation", "batch_too_large"),
         )
-    return Diagnosis(
-        "batch_too_large",
-        sizes,
-        _smaller_batches(incident, setup, "Lower the batch size, or let one of memguard's samplers choose it."),
-    )
+    remedy = _smaller_batches(case, incident, "Lower the batch size, or let one of memguard's samplers choose it.")
+    return Diagnosis("batch_too_large", shortage(case), f"{case.place.remedy} {remedy}" if case.place else remedy)
+
+
+def _full_of_tensors(case: Case) -> Diagnosis:
+    """With no history, the causes that fill a GPU with tensors cannot be told apart."""
+    memory, candidates, remedy = case.memory, TENSOR_CAUSES, _TELL_THEM_APART
+    if memory is None:
+        candidates += "fragmentation", "other_process", "outside_allocator"
+        remedy = f"Check with nvidia-smi that the GPU is otherwise empty. {remedy}"
+    elif had_room(memory):
+        return Diagnosis(
+            "unknown",
+            f"{request(case, memory)}, so by these figures it should have fitted.",
+            "Check whether another process held the memory for a moment, and whether the driver limits the size of "
+            "one allocation.",
+            candidates=("other_process", "outside_allocator", "not_oom"),
+        )
+    elif memory.requested_bytes > (case.figures.capacity_bytes or memory.capacity_bytes):
+        candidates = tuple(cause for cause in candidates if cause != "leak")
+        remedy = "Look in the failing batch for a very long recording or transcript. If it has none, lower its size."
+    elif is_capped(case, memory):
+        remedy = f"Raise the cap if you can. {remedy}"
+    return Diagnosis("unknown", shortage(case), remedy, candidates)
+
+
+def _with_history(rule: Callable[[Case, Incident], Diagnosis | None]) -> Rule:
+    return lambda case: case.incident and rule(case, case.incident)
+
+
+_RULES: tuple[Rule, ...] = (
+    _another_error,
+    _with_history(_model_too_large),
+    _with_history(_outlier),
+    _held_elsewhere,
+    _by_place,
+    _with_history(_longer_than_trained),
+    _with_history(_no_room_for_any),
+    _with_history(_too_long_alone),
+    _with_history(_many_short),
+    _with_history(_not_the_batch),
+    _with_history(_too_large),
+    _full_of_tensors,
+)
+
+
+def _smaller_batches(case: Case, incident: Incident, by_hand: str) -> str:
+    if incident.signature is not None and incident.signature.batch_size == 1:
+        return "No batch is smaller than one example. Cut such examples shorter, or use a larger GPU."
+    if case.setup.has_sampler and case.setup.is_stopping:
+        return "Give the sampler a lower ceiling (max_duration or max_frames, max_cuts or max_batch_size)."
+    return "Nothing needs changing: the sampler makes such batches smaller." if case.setup.has_sampler else by_hand
+
+
+def after_stopping(diagnosis: Diagnosis) -> Diagnosis:
+    """For a failure that ends the run, from which the sampler learns nothing."""
+    lower = "Give the sampler a lower ceiling (max_duration or max_frames, max_cuts or max_batch_size)."
+    return replace(diagnosis, remedy=lower) if diagnosis.remedy.startswith("Nothing needs") else diagnosis

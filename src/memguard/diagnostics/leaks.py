@@ -31,13 +31,26 @@ class LeakDetector:
 
     def __init__(self, settle_steps: int = 1) -> None:
         self.leaked_bytes = 0
+        self.follows_batches = False
         self.rises: deque[Rise] = deque(maxlen=32)
         self._level_bytes = 0
         self._settling: deque[int] = deque(maxlen=settle_steps)
+        #: What the settling steps added, and the most that an earlier one has: by now, and when the level last rose.
+        self._steps: deque[int] = deque(maxlen=settle_steps)
+        self._most_step_bytes = self._level_step_bytes = 0
         self._recent: deque[int] = deque(maxlen=RECENT_STEPS)
 
-    def follow(self, resting_bytes: int, capacity_bytes: int) -> int:
-        """Take one step's reading. Return the rise that has now lasted ``settle_steps``, or 0."""
+    def follow(self, resting_bytes: int, step_bytes: int, capacity_bytes: int) -> int:
+        """Take what a step found held and what it added. Return the rise that has now lasted ``settle_steps``, or 0.
+
+        A loop keeps a step's outputs until the next, so what is held rises as the batches get longer. Such a rise is
+        no more than that of the steps' own need, and sets ``follows_batches``.
+        """
+        if len(self._steps) == self._steps.maxlen:
+            self._most_step_bytes = max(self._most_step_bytes, self._steps[0])
+        elif not self._steps:
+            self._most_step_bytes = self._level_step_bytes = step_bytes
+        self._steps.append(step_bytes)
         if not self._recent:
             self._level_bytes = resting_bytes
         self._settling.append(resting_bytes)
@@ -45,10 +58,13 @@ class LeakDetector:
         rise_bytes = min(self._settling) - self._level_bytes
         if rise_bytes >= _RISE_SHARE * capacity_bytes:
             self._level_bytes += rise_bytes
+            grown_bytes, self._level_step_bytes = self._most_step_bytes - self._level_step_bytes, self._most_step_bytes
+            self.follows_batches = rise_bytes <= grown_bytes
             return rise_bytes
         # A fall has to last longer: what is kept for one step comes and goes with the size of the batch.
         if -rise_bytes >= _RISE_SHARE * capacity_bytes and (fall_bytes := self._level_bytes - max(self._recent)) > 0:
             self._level_bytes -= fall_bytes
+            self._most_step_bytes = self._level_step_bytes = step_bytes
             self.leaked_bytes = max(self.leaked_bytes - fall_bytes, 0)
             if not self.leaked_bytes:
                 self.rises.clear()
@@ -85,14 +101,15 @@ class LeakDetector:
 def leaked_in_history(incident: Incident) -> int:
     """Run the detector over the failed stage's last steps. The run's own sees only training, and lags a few steps."""
     memory = incident.memory
-    held = [*((step.step, step.resting_bytes) for step in incident.history), (incident.step, memory.resting_bytes)]
-    levels = [size_bytes for _, size_bytes in held]
+    held = [(step.step, step.resting_bytes, step.peak_allocated_bytes) for step in incident.history]
+    held.append((incident.step, memory.resting_bytes, memory.resting_bytes))
     if incident.stage == "train":
-        # The first step has no optimizer state yet, and within an accumulation the guard itself keeps the batches.
-        levels = [min(size for _, size in group) for step, group in groupby(held, key=itemgetter(0)) if step] or [0]
-    detector = LeakDetector()
-    for count, level_bytes in enumerate(levels):
-        if rise_bytes := detector.follow(level_bytes, memory.capacity_bytes):
+        # The first step has no optimizer state yet, and an accumulation may keep its batches.
+        held = [min(group) for step, group in groupby(held, key=itemgetter(0)) if step] or [(0, 0, 0)]
+    detector, levels = LeakDetector(), [level_bytes for _, level_bytes, _ in held]
+    for count, (_, level_bytes, peak_bytes) in enumerate(held):
+        rise_bytes = detector.follow(level_bytes, peak_bytes - level_bytes, memory.capacity_bytes)
+        if rise_bytes and not detector.follows_batches:
             detector.add_rise(Rise(count, rise_bytes), memory.capacity_bytes)
     # Memory that goes up and down with the batches may set three records too.
     if min(levels[len(levels) // 2 :]) <= levels[0]:

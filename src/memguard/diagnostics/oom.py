@@ -61,6 +61,20 @@ _ALLOCATION_FAILED = phrase(
     "rocblas_status_memory_error",
 )
 
+#: The kernel, the schedulers and the launchers each report such a kill in their own words.
+KILLED_FOR_MEMORY = phrase(
+    "oom[-_]kill event",
+    "[Oo]ut of memory: Kill",
+    r"task \d+: Out Of Memory",
+    r"(?:Job|Step) [\w.=]{1,40}? exceeded (?:virtual|real)? memory limit",
+    "Exceeded (?:job|step) memory limit",
+    "(?<!_)OUT_OF_MEMORY",  # Slurm's state of a job
+    "TERM_MEMLIMIT",  # LSF
+    r"job killed: v?mem \w{1,24}? exceeded limit",  # PBS
+    "OOMKilled",
+    "due to the node running low on memory",  # Ray
+)
+
 _WORDINGS = {
     ErrorKind.FATAL_OOM: phrase(
         "Failed to CUDA calloc",
@@ -114,11 +128,13 @@ _WORDINGS = {
         "insufficient shared memory",
         "unable to allocate shared memory",
         "unable to write to file </torch_",
-        "oom[-_]kill event",
-        "[Oo]ut of memory: Kill",
-        r"task \d+: Out Of Memory",
-        "OOMKilled",
-        "due to the node running low on memory",  # Ray
+        KILLED_FOR_MEMORY.pattern,
+        # Windows
+        "The paging file is too small",
+        "Couldn't open shared file mapping.{0,80}?<1455>",
+        "Not enough memory resources are available",
+        "Insufficient system resources exist",
+        "(?:^|RuntimeError:)bad allocation",
     ),
     ErrorKind.INDEX_LIMIT: phrase(
         r"canUse32BitIndexMath(?:\(\w+\) && [\w:]*?canUse32BitIndexMath)*",

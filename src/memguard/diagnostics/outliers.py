@@ -1,19 +1,19 @@
 """The examples of a failed batch: which cost most, and which are unlike the rest."""
 
-from collections.abc import Sequence
-from statistics import median_low
-
-import numpy as np
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median_low, quantiles
 
 from memguard.batches.signature import Example, Signature
 from memguard.formats.incident import Incident
 
 _ENOUGH_HISTORY = 8
 _RATE_FACTOR = 4
+_LONGEST_ID = 300
 
 
 def name_of(row: int, example: Example) -> str:
-    return f"example {row}" if example.id is None else f"example {row} (id {example.id})"
+    return f"example {row}" if example.id is None else f"example {row} (id {example.id[:_LONGEST_ID]})"
 
 
 def example_bytes(example: Example, slopes: Sequence[float]) -> int | None:
@@ -31,47 +31,66 @@ def costliest_first(examples: Sequence[Example], slopes: Sequence[float]) -> lis
     return sorted(range(len(examples)), key=cost, reverse=True)
 
 
-def find_outliers(incident: Incident) -> dict[int, str]:
-    """Each row that is far past its batch and the run so far, with the sentence that shows it."""
+@dataclass(frozen=True)
+class Outlier:
+    row: int
+    #: Its transcript is far too long for its audio. Otherwise the example is only long.
+    is_dense: bool
+    #: Completes "example N ...".
+    evidence: str
+
+
+def find_outliers(incident: Incident) -> list[Outlier]:
+    """The rows that are far past their batch and the run so far. Users filter on them, so doubtful ones stay out."""
     examples, past = incident.examples, [step.signature for step in incident.history]
     if len(examples) + len(past) < 2 or not examples:
-        return {}
+        return []
     unit = incident.signature.unit if incident.signature else "frames"
-    middle_frames, middle_tokens = median_low(e.frames for e in examples), median_low(e.tokens for e in examples)
-    sizes: list[Example | Signature] = [*examples, *past]
-    rates = [size.tokens / size.frames for size in sizes if size.frames]
-    usual_rate = median_low(rates) if rates else 0.0
-    # A sampler puts like examples together, so a batch is compared with its own median only until there is a history.
-    if len(past) >= _ENOUGH_HISTORY or len(examples) == 1:
-        factor = 2 if len(past) >= _ENOUGH_HISTORY else 4
-        long_frames, long_tokens = np.quantile([(size.frames, size.tokens) for size in past], 0.95, axis=0)
-        others = "95% of recent batches have at most"
-    else:
-        factor, others = 4, "most others have at most"
-        long_frames = max([middle_frames, *(size.frames for size in past)])
-        long_tokens = max([middle_tokens, *(size.tokens for size in past)])
-    usual_tokens = median_low([size.tokens for size in past]) if past else middle_tokens
+    found = {
+        outlier.row: outlier
+        for outlier in (
+            *_long(incident, [e.tokens for e in examples], [size.tokens for size in past], "tokens"),
+            *_long(incident, [e.frames for e in examples], [size.frames for size in past], unit),
+            *_dense(incident, past, unit),
+        )
+    }
+    return sorted(found.values(), key=lambda one: (one.row not in incident.failed_alone, -examples[one.row].tokens))
+
+
+def _dense(incident: Incident, past: list[Signature], unit: str) -> Iterator[Outlier]:
+    sizes: list[Example | Signature] = [*incident.examples, *past]
+    usual_rate = median_low([size.tokens / size.frames for size in sizes if size.frames] or [0.0])
+    usual_tokens = median_low(size.tokens for size in past or sizes)
     scale = incident.frames_per_second or (16_000 if unit == "samples" else 100)
     per = "a second" if incident.frames_per_second else f"per {scale:,} {unit}"
-
-    dense, long = {}, {}
-    for row, example in enumerate(examples):
+    for row, example in enumerate(incident.examples):
         rate = example.tokens / max(example.frames, 1)
         has_input = example.sources or not example.extents  # A conversation may be text alone.
         if usual_rate and has_input and rate > _RATE_FACTOR * usual_rate and example.tokens > 2 * usual_tokens:
-            dense[row] = f"has {_figure(rate * scale)} tokens {per}; the usual is {_figure(usual_rate * scale)}"
-        elif example.frames > factor * long_frames:
-            long[row] = f"has {example.frames} {unit}; {others} {long_frames:.0f}"
-        elif long_tokens and example.tokens > factor * long_tokens:
-            long[row] = f"has {example.tokens} tokens; {others} {long_tokens:.0f}"
-    if len(long) > max(len(examples) / 2, 1):  # A batch of long examples, which a smaller batch cures.
-        long = {row: text for row, text in long.items() if row in incident.failed_alone}
-    return {row: f"{name_of(row, examples[row])} {text}" for row, text in (dense | long).items()}
+            yield Outlier(
+                row, True, f"has {_figure(rate * scale)} tokens {per}; the usual is {_figure(usual_rate * scale)}"
+            )
+
+
+def _long(incident: Incident, lengths: list[int], past: list[int], unit: str) -> Iterator[Outlier]:
+    """At most half of a batch, with a gap below them. A batch of long examples is cured by a smaller one."""
+    factor = 2 if len(past) >= _ENOUGH_HISTORY else 4
+    usual = quantiles(past, n=20, method="inclusive")[-1] if len(past) >= _ENOUGH_HISTORY else max(past, default=0)
+    ranked = [*sorted(lengths, reverse=True), 0]
+    gaps = [n for n in range(1, max(len(lengths) // 2, 1) + 1) if ranked[n - 1] > factor * max(ranked[n], usual) > 0]
+    for row, length in enumerate(lengths):
+        if (gaps and length >= ranked[gaps[-1] - 1]) or (row in incident.failed_alone and length > factor * usual > 0):
+            others = f"95% of recent batches have at most {usual:.0f}"
+            if len(past) < _ENOUGH_HISTORY:
+                others = f"most others have at most {max(usual, median_low(lengths) * (len(lengths) > 1)):.0f}"
+            yield Outlier(row, False, f"has {length} {unit}; {others}")
 
 
 def is_ordinary(incident: Incident, row: int) -> bool:
     """Whether this example is no larger than is usual: in the batches that fitted, or before any has, in its own."""
     example = incident.examples[row]
+    if incident.trained_frames and not incident.history:
+        return example.frames <= incident.trained_frames
     sizes = [step.signature for step in incident.history] or incident.examples
     slack = 1.0 if incident.history else 1.25
     usual_frames, usual_tokens = median_low(s.frames for s in sizes), median_low(s.tokens for s in sizes)

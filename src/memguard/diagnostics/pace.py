@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 _ENOUGH_STEPS = 3
+_WORTH_TELLING = 0.03
 
 
 @dataclass
@@ -43,8 +44,6 @@ class _Cost:
     share: float
 
     def describe(self, what: str) -> str:
-        if self.seconds_each <= 0:
-            return f"{self.steps} steps {what}, at no cost that shows."
         return f"{self.steps} steps {what}: {self.seconds_each * 1000:+.1f} ms each, {self.share:+.0%} of step time."
 
 
@@ -72,7 +71,8 @@ class Pace:
     def summary(self) -> list[str]:
         retried = [(self._groups[other, True], self._groups[other, False]) for other in (False, True)]
         kinds = {"had a shape not seen before": self._new_and_repeated(), "had allocator retries": retried}
-        return [cost.describe(what) for what, pairs in kinds.items() if (cost := self._cost(pairs))]
+        costs = {what: self._cost(pairs) for what, pairs in kinds.items()}
+        return [cost.describe(what) for what, cost in costs.items() if cost and cost.share >= _WORTH_TELLING]
 
     def _new_and_repeated(self) -> list[tuple[StepTimes, StepTimes]]:
         return [(self._groups[True, other], self._groups[False, other]) for other in (False, True)]

@@ -17,10 +17,12 @@ class Setup:
     #: One of memguard's samplers makes the batches of this stage, and the guard resizes them.
     has_sampler: bool = False
     has_signature_fn: bool = False
+    #: The failure ends the run, so the sampler learns nothing from it.
+    is_stopping: bool = False
     #: FSDP or DeepSpeed.
     is_sharded: bool = False
-    #: DataLoader workers.
-    has_workers: bool = True
+    #: The guard's own pools, which torch's message counts among the private ones.
+    host_reserve_bytes: int = 0
     #: ``CUDA_LAUNCH_BLOCKING=1``.
     has_blocking_launches: bool = False
 

@@ -65,7 +65,7 @@ class Trends:
         self._needs.append(record.peak_allocated_bytes - record.resting_bytes)
         is_young = self._count <= _WARM_UP_STEPS + self._accumulation
         findings = list(self._peaks.findings(record, is_young=is_young, is_resizing=is_resizing))
-        if rise_bytes := self._leaks.follow(record.resting_bytes, record.capacity_bytes):
+        if rise_bytes := self._leaks.follow(record.resting_bytes, self._needs[-1], record.capacity_bytes):
             findings += self._resting_findings(rise_bytes, is_young=is_young)
         if len(self._window) == self._window.maxlen:
             findings += self._foreign_findings(record)
@@ -93,7 +93,7 @@ class Trends:
         # Mixed precision may skip the first updates, and the optimizer's state then comes late.
         if static_bytes >= JUMP_SHARE * capacity_bytes and not is_young:
             yield Finding("parameters", f"{rose}: more weights are trained, and their optimizer state is new.")
-        if kept_bytes < rise_bytes / 2:
+        if kept_bytes < rise_bytes / 2 or self._leaks.follows_batches:
             return
         is_jump = self._leaks.add_rise(Rise(first.count, kept_bytes, after_validation), capacity_bytes)
         if self.leak_rate and self.leaked_bytes >= max(_LEAK_SHARE * capacity_bytes, 3 * self._warned_bytes):

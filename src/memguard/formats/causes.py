@@ -10,6 +10,8 @@ Cause = Literal[
     "static",
     "fragmentation",
     "leak",
+    "held",
+    "outside_step",
     "other_process",
     "outside_allocator",
     "host",

@@ -26,7 +26,6 @@ FORMAT = "memguard-dump"
 MAX_DEPTH = 100
 _MOST_REPEATS, _CHARACTERS_PER_ITEM = 1_000_000, 32
 _NO_MEMORY = re.compile("DefaultCPUAllocator|bad_alloc|not allocate|allocation failed")
-_NOT_THE_EXAMPLES = ("static", "leak", "other_process", "outside_allocator", "fragmentation")
 
 
 @dataclass(frozen=True)
@@ -55,9 +54,9 @@ class Dump:
 
     @property
     def culprits(self) -> tuple[int, ...]:
-        """The rows that the diagnosis blames, and those that failed even alone where the GPU was not to blame."""
-        is_gpus_fault = self.diagnosis.cause in _NOT_THE_EXAMPLES or "leak" in self.diagnosis.candidates
-        return tuple(dict.fromkeys((*self.diagnosis.culprits, *(() if is_gpus_fault else self.incident.failed_alone))))
+        """The rows that the diagnosis blames, and where it blames examples, all those that failed even alone."""
+        blamed = self.diagnosis.culprits
+        return tuple(dict.fromkeys((*blamed, *(self.incident.failed_alone if blamed else ()))))
 
 
 def dump_document(

@@ -42,6 +42,8 @@ class MemoryState(GpuMemory):
     #: Allocated between steps, gradients and the batch aside, and how much of that has built up as a leak.
     resting_bytes: int = 0
     leaked_bytes: int = 0
+    #: The part of ``resting_bytes`` that is no weight and no optimizer state, where that was measured.
+    kept_bytes: int | None = None
     #: What the memory model expected the peak to be, if it had seen enough to say.
     predicted_bytes: int | None = None
     allocator_retries: int = 0
@@ -85,6 +87,8 @@ class Incident:
     step: int
     error: ErrorRecord
     memory: MemoryState
+    #: The hook that was running, such as ``Averager.on_train_batch_end``.
+    hook: str | None = None
     epoch: int = 0
     batch_idx: int = 0
     #: Where an evaluation has several DataLoaders.
@@ -102,6 +106,8 @@ class Incident:
     failed_alone: tuple[int, ...] = ()
     footprint: Footprint = field(default_factory=Footprint)
     history: tuple[PastStep, ...] = ()
+    #: In an evaluation: the most frames that a training batch has had.
+    trained_frames: int | None = None
     #: The memory model's bytes for ``B, BT, BU, BT², BTU, BU²``.
     slopes: tuple[float, ...] = (0.0,) * 6
     #: How many of the batch's time units make a second, if a sampler is known.

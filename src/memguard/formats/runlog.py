@@ -30,6 +30,7 @@ from memguard.units import MIB
 
 FORMAT = "memguard-run"
 PATTERN = "run-rank*.jsonl"
+DAMAGED = "damaged"
 
 Event = dict[str, Any]
 P = ParamSpec("P")
@@ -230,7 +231,7 @@ def log_paths(path: Path) -> list[Path]:
 
 
 def read_events(path: Path) -> Iterator[Event]:
-    """Every whole event. A live or killed run ends in half a line, which is ignored."""
+    """Every event, or ``DAMAGED`` for a line that is no JSON. A live or killed run's last half line is ignored."""
     has_start = False
     with path.open("rb", buffering=MIB) as file:
         for line in iter(partial(file.readline, _LONGEST_LINE), b""):
@@ -238,7 +239,7 @@ def read_events(path: Path) -> Iterator[Event]:
                 # A host that crashed may have left a run of zero bytes, which the next event follows at once.
                 event = json.loads(line[line.rfind(b"\0") + 1 :])
             except (ValueError, RecursionError):
-                continue
+                event = {"event": DAMAGED} if line.endswith(b"\n") and line.strip(b"\0\r\n\t ") else None
             if not isinstance(event, dict) or not isinstance(event.get("event"), str):
                 continue
             if event["event"] == "start" and event.get("format") == FORMAT:

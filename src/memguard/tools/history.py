@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from memguard.diagnostics.pace import Pace
 from memguard.errors import FileFormatError
 from memguard.formats.events import EVENTS, EndEvent, StartEvent, Totals
-from memguard.formats.runlog import Event, events_by_run, log_paths
+from memguard.formats.runlog import DAMAGED, Event, events_by_run, log_paths
 from memguard.planning.buckets import Buckets
 from memguard.records import LARGEST, read_record, stored
 from memguard.units import counted
@@ -179,11 +179,11 @@ def _read_log(path: Path, warn: Callable[[str], None]) -> list[RankLog]:
                 previous = latest_by_process.get(start.process_id)
                 part = RankLog(start, previous.end if previous else None, path, index, position, position)
                 parts[index] = latest_by_process[start.process_id] = part
-            elif index is not None and index in parts:
+            elif index is not None and index in parts and event["event"] != DAMAGED:
                 parts[index].last_position = position
                 parts[index].add(event)
             else:
-                damaged += event["event"] in (*EVENTS, "step")
+                damaged += event["event"] in (*EVENTS, "step", DAMAGED)
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             damaged += 1
             reason = str(error)

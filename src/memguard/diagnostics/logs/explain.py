@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import BinaryIO
 
-from memguard.diagnostics.by_message import KILLED, RAISED_BY_A_LIBRARY, diagnose_error, while_concatenating
+from memguard.diagnostics.by_message import KILLED, RAISED_BY_A_LIBRARY
+from memguard.diagnostics.diagnosis import diagnose_message
 from memguard.diagnostics.logs.decoding import read_chunks
 from memguard.diagnostics.logs.lines import split_lines
 from memguard.diagnostics.logs.mentions import Mention, find_mentions
 from memguard.diagnostics.logs.passages import find_passages
-from memguard.diagnostics.message import Figures, parse_figures, phrase
-from memguard.diagnostics.oom import ErrorKind, classify
+from memguard.diagnostics.message import Figures, parse_figures
+from memguard.diagnostics.oom import KILLED_FOR_MEMORY, ErrorKind, classify
 from memguard.diagnostics.setup import Setup
 from memguard.formats.causes import Diagnosis
 
@@ -24,14 +25,7 @@ _REPEAT_ERRORS = 64
 _TEARDOWN_LINES = 100
 # A process survives none of these, so all its reports of one are about the same failure.
 _FINAL_KINDS = (ErrorKind.FATAL_OOM, ErrorKind.DEVICE_FAULT)
-# The kernel, the scheduler and the launcher each report a kill in their own words.
-_KILLED = phrase("oom[-_]kill", "OOMKilled", "memory: Kill", r"\d: Out Of Memory")
 _OWN_MEMORY_ERROR = re.compile(r"MemoryError: (?!.*alloc)\S")
-# Outputs of many batches are joined: by transformers' Trainer, by torchmetrics, or by an evaluation loop itself.
-_CONCATENATES = re.compile(
-    r"in (?:nested_concat|torch_pad_and_concatenate|dim_zero_cat)\b"
-    r"|in \w*(?:eval|valid|predict|test|epoch_end)\w*\s*\n.*torch\.(?:cat|concat\w*|[vh]?stack)\("
-)
 
 _classify = lru_cache(maxsize=256)(classify)
 
@@ -64,14 +58,12 @@ class _Failure:
         elif kind not in (ErrorKind.OOM, ErrorKind.HOST, ErrorKind.FATAL_OOM):
             figures = Figures()
         diagnosis = KILLED if self.is_sigkill else _diagnose(mention, kind, figures)
-        # A launcher's summary repeats the error without all of its traceback, so that is no part of its identity.
-        evidence = diagnosis.evidence
-        if kind is ErrorKind.OOM and "cat" in mention.traceback and _CONCATENATES.search(mention.traceback):
-            diagnosis = while_concatenating(diagnosis)
         self.error = LoggedError(mention.line_number, mention.rank, mention.excerpt, kind, figures, diagnosis)
-        is_one_failure = kind in _FINAL_KINDS or self.is_sigkill or _KILLED.search(wording)
+        is_one_failure = kind in _FINAL_KINDS or self.is_sigkill or KILLED_FOR_MEMORY.search(wording)
         details = None if is_one_failure else figures if figures.requested_bytes else mention.wordings[-1]
-        self.identity = (evidence, details)
+        # A launcher's summary repeats the error without all of its traceback, so that is no part of its identity.
+        bare = _diagnose(replace(mention, traceback=""), kind, figures) if mention.traceback else diagnosis
+        self.identity = (bare.evidence, details)
         self._styles = {mention.style}
         self._chained = "aboveexception" in mention.text
         self._is_raised = "Error" in mention.excerpt and "File " in mention.traceback
@@ -106,7 +98,7 @@ def _diagnose(mention: Mention, kind: ErrorKind, figures: Figures) -> Diagnosis:
     if mention.wordings == ("MemoryError",) and _OWN_MEMORY_ERROR.search(mention.excerpt):
         return RAISED_BY_A_LIBRARY
     setup = Setup(has_expandable_segments=mention.has_expandable_segments)
-    return diagnose_error(kind, "".join(mention.wordings), figures, setup)
+    return diagnose_message(kind, "".join(mention.wordings), figures, mention.traceback, setup)
 
 
 def _once_each(mentions: Iterable[Mention]) -> Iterator[LoggedError]:

@@ -22,13 +22,15 @@ _LONGEST_MESSAGE = 1500
 _LONGEST_LEAD_IN = 24
 _LONGEST_ASIDE = 200
 _EXCERPT_CHARACTERS = 160
-_TRACEBACK_LINES, _CHAIN_LINES = 12, 300
+_TRACEBACK_LINES, _CHAIN_LINES = 180, 300
 
 _FRAME = re.compile(r'File ".*", line \d+, in \S+\s*$')
 # Rich's gutter, its box of local variables (one may hold the error), and IPython's arrow.
 _LISTING = re.compile(r"\s*(?:❱|\d+ │|│[\s│]*\w+ += |-+> *\d)")
 _STATEMENT = re.compile(r"\s*(?:\d+  |(?:\d+ )?(?:if|elif|except|raise|assert|return|#) )")
 _EXCEPTION = re.compile(r"(?:Error|Exception)(?:: \S|\s*$)")
+# A traceback's header, or the error that ended an earlier one.
+_BEFORE_TRACEBACK = re.compile(r"Traceback \(most|\n[\w.]*(?:Error|Exception|Interrupt)\b")
 _REQUEST = re.compile(r"allocate \d")
 _ADVICE = re.compile(r"(?:avoid|prevent|incaseof|ifyou(?:get|see|hit|encounter|runinto))(?:an?)?\W?$", re.IGNORECASE)
 _RANK_IN_TEXT = re.compile(r"(?<![a-z_])(?:global_)?rank[ :=]{0,2}(\d{1,6})\b|\((\d{1,4})/\d+\) ", re.IGNORECASE)
@@ -179,7 +181,7 @@ class _ProcessOutput:
             wordings=tuple(match[0] for match in matches),
             text=self._text[start : min(end, start + _LONGEST_MESSAGE)],
             style=(rank, matches[0][0], self._text.endswith("Error:", 0, start), line.text.startswith("  ")),
-            traceback="\n".join(earlier.text for earlier in before).rpartition("Traceback (most")[2],
+            traceback=_BEFORE_TRACEBACK.split("\n".join(earlier.text for earlier in before))[-1],
             wraps_previous=is_chained and previous >= 0 and line.number - self._lines[previous].number < _CHAIN_LINES,
         )
 

@@ -19,7 +19,10 @@ _NEEDLES = (
     b" signal",
     b"shared memory",
     b"kill event",
+    b"memory limit",
+    b"_MEM",
     b"bad_alloc",
+    b"WinError",
     b"illed",
     b"KILL",
     b"xit",
@@ -28,9 +31,11 @@ _NEEDLES = (
     b"32-bit",
     b"expandable_seg",
 )
-_BEFORE_BYTES = 1 * KIB
+# Room for the traceback.
+_BEFORE_BYTES = 12 * KIB
 # Room for a message that is wrapped, coloured and interleaved with those of other ranks.
 _AFTER_BYTES = 4 * KIB
+_JUMP_BYTES = 1 * KIB
 _LONGEST_LINE_BYTES = 32 * KIB
 
 
@@ -60,8 +65,8 @@ def _spans(data: bytes) -> Iterator[tuple[int, int]]:
         found = data.find(needle)
         while found >= 0:
             # The span also covers any further hits in the stretch that the search jumps over.
-            yield found - _BEFORE_BYTES, found + _BEFORE_BYTES + _AFTER_BYTES
-            found = data.find(needle, found + _BEFORE_BYTES)
+            yield found - _BEFORE_BYTES, found + _JUMP_BYTES + _AFTER_BYTES
+            found = data.find(needle, found + _JUMP_BYTES)
 
 
 def _whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
