@@ -110,7 +110,8 @@ KILLED = Diagnosis(
     "unknown",
     "A process was killed by SIGKILL. Most often the kernel does that when the machine or the job runs out of RAM, "
     "but so do schedulers and people. A full GPU does not.",
-    f"Look for an out-of-memory kill in dmesg or in the scheduler's record of the job. If there is one: {_MORE_RAM}",
+    "Look for an out-of-memory kill in dmesg or in the scheduler's record of the job. If there is one, "
+    f"{_MORE_RAM.lower()}",
     candidates=("host", "not_oom"),
 )
 RAISED_BY_A_LIBRARY = Diagnosis(

@@ -274,7 +274,7 @@ def _full_of_tensors(case: Case) -> Diagnosis:
 
 
 def _with_history(rule: Callable[[Case, Incident], Diagnosis | None]) -> Rule:
-    return lambda case: case.incident and rule(case, case.incident)
+    return lambda case: rule(case, case.incident) if case.incident else None
 
 
 _RULES: tuple[Rule, ...] = (

@@ -82,7 +82,7 @@ def _idle_cache(case: Case, memory: MemoryState) -> Holding:
     remedy = "Lower memory_fraction." if setup.has_sampler else "Lower the batch size."
     if not setup.has_expandable_segments:
         auto = 'the guard\'s allocator="auto" or ' if case.incident and not setup.has_auto_allocator else ""
-        remedy = f"Set {auto}PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. If it is set already: {remedy}"
+        remedy = f"Set {auto}PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. If it is set already, {remedy.lower()}"
     evidence = (
         f"{request(case, memory)}, while {format_bytes(size_bytes)} ({size_bytes / memory.capacity_bytes:.0%} of the "
         "GPU) lay idle in torch's cache, in blocks too small to use."

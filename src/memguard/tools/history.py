@@ -300,7 +300,8 @@ class TrainingHistory:
         """
 
         def own_bytes(steps: Steps) -> Floats:
-            return np.maximum(needed_bytes(steps) - steps["resting_bytes"], 1)
+            added: Floats = np.maximum(needed_bytes(steps) - steps["resting_bytes"], 1)
+            return added
 
         rescued, usual = self.steps[is_rescued(self.steps) & (self.steps["seconds"] > 0)], timed(self.steps)
         if not len(usual := usual[ran_whole(usual)]):
