@@ -54,6 +54,12 @@ def test_a_hole_at_the_start_is_not_utf16():
     assert summary(bytes(5000) + LOG.encode()) == summary(LOG)
 
 
+def test_a_large_hole_is_not_searched():
+    log = LOG.encode() + bytes(20 * MIB) + LOG.encode()
+    assert [finding.line_number for finding in read(log)] == [7, 14]
+    assert sum(map(len, decoding.read_chunks(io.BytesIO(log), "train.log", pytest.fail))) < MIB
+
+
 def test_gzip_members_follow_each_other():
     assert [finding.line_number for finding in read(gzip.compress(LOG.encode()) * 2)] == [7, 14]
 

@@ -34,7 +34,8 @@ def read_chunks(stream: BinaryIO, name: str, warn: Callable[[str], None]) -> Ite
     _format_of(head, name)
     # Windows marks its UTF-16. A log that was rotated while it was open starts with a hole, which is no such mark.
     encoding = json.detect_encoding(head) if any(head[:4]) else "utf-8"
-    chunks = chain([head], chunks)
+    hole = bytes(CHUNK_BYTES)
+    chunks = chain([head], (chunk for chunk in chunks if chunk != hole))
     return chunks if encoding.startswith("utf-8") else map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
 
 
