@@ -31,11 +31,9 @@ _NEEDLES = (
     b"32-bit",
     b"expandable_seg",
 )
-# Room for the traceback.
-_BEFORE_BYTES = 12 * KIB
+_BEFORE_BYTES, _TRACEBACK_BYTES = 1 * KIB, 16 * KIB
 # Room for a message that is wrapped, coloured and interleaved with those of other ranks.
 _AFTER_BYTES = 4 * KIB
-_JUMP_BYTES = 1 * KIB
 _LONGEST_LINE_BYTES = 32 * KIB
 
 
@@ -55,7 +53,7 @@ def find_passages(chunks: Iterable[bytes]) -> Iterator[tuple[int, str]]:
                 line_number += data.count(b"\n", start, end)
                 position = end
         owed_bytes = max((end for _, end in spans), default=0) - len(data)
-        kept = _line_start(data, len(data) - _BEFORE_BYTES, position)
+        kept = _line_start(data, len(data) - _TRACEBACK_BYTES, position)
         line_number += data.count(b"\n", position, kept)
         held = data[kept:]
 
@@ -64,9 +62,13 @@ def _spans(data: bytes) -> Iterator[tuple[int, int]]:
     for needle in _NEEDLES:
         found = data.find(needle)
         while found >= 0:
+            start = found - _BEFORE_BYTES
+            if data.find(b".py", max(start, 0), found) >= 0:  # Its traceback may begin further back.
+                start = found - _TRACEBACK_BYTES
+                start = min(max(start, data.rfind(b"Traceback", max(start, 0), found)), found - _BEFORE_BYTES)
             # The span also covers any further hits in the stretch that the search jumps over.
-            yield found - _BEFORE_BYTES, found + _JUMP_BYTES + _AFTER_BYTES
-            found = data.find(needle, found + _JUMP_BYTES)
+            yield start, found + _BEFORE_BYTES + _AFTER_BYTES
+            found = data.find(needle, found + _BEFORE_BYTES)
 
 
 def _whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
