@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from memguard.errors import UnknownLayoutError as UnknownLayoutError
     from memguard.formats.dump import Dump as Dump
     from memguard.formats.dump import load_dump as load_dump
-    from memguard.guard import Guard as Guard
     from memguard.integrations.lightning.callback import MemGuard as MemGuard
     from memguard.integrations.transformers.trainer import guard_trainer as guard_trainer
     from memguard.memory.model import MemoryModel as MemoryModel
+    from memguard.plain.guard import Guard as Guard
     from memguard.plain.steps import StepResult as StepResult
     from memguard.sampling.cuts import MemoryBucketingSampler as MemoryBucketingSampler
     from memguard.sampling.indices import MemoryBatchSampler as MemoryBatchSampler
@@ -33,7 +33,7 @@ _HOMES = {
     "Dump": "formats.dump",
     "Example": "batches.signature",
     "Layout": "batches.layout",
-    "Guard": "guard",
+    "Guard": "plain.guard",
     "MemGuard": "integrations.lightning.callback",
     "MemGuardError": "errors",
     "MemoryBatchSampler": "sampling.indices",

@@ -26,8 +26,10 @@ class Loop(ABC):
     steps_optimizers_itself = False
     #: The step returns its metrics beside its loss, so trial runs find out how each of them is reduced.
     reads_outputs = True
-    #: The guard can keep a copy of an accumulation's gradients, rather than run its batches again.
-    can_copy_gradients = False
+    #: The loop has the thread between steps, so what is allocated there is its own or its callbacks'.
+    runs_between_steps = True
+    #: What the loop does just before a step.
+    phase_before_step = "outside a step"
 
     @property
     @abstractmethod

@@ -74,16 +74,22 @@ class RankGroup:
         return bool(self.minimum(np.array([condition], dtype=np.float64))[0])
 
 
-def announce_stop(reason: str) -> None:
+def announce_stop(rank: int, reason: str) -> None:
     """Leave word for the other ranks, which will only see a collective fail. It waits for none of them."""
     with suppress(RuntimeError, ValueError):  # There is no process group, or its store has gone.
-        dist.distributed_c10d._get_default_store().set(_STOP_KEY, reason)
+        dist.distributed_c10d._get_default_store().set(f"{_STOP_KEY}/{rank}", reason)
 
 
-def announced_stop() -> str | None:
+def forget_stop(rank: int) -> None:
+    """The store outlives a run, and with it the reason for which this rank stopped an earlier one."""
+    announce_stop(rank, "")
+
+
+def announced_stop(world_size: int) -> str | None:
     with suppress(RuntimeError, ValueError):
         store = dist.distributed_c10d._get_default_store()
-        return str(store.get(_STOP_KEY).decode()) if store.check([_STOP_KEY]) else None
+        keys = (f"{_STOP_KEY}/{rank}" for rank in range(world_size))
+        return next(filter(None, (str(store.get(key).decode()) for key in keys if store.check([key]))), None)
     return None
 
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from statistics import mean
+from statistics import mean, median
 
 import torch
 
@@ -17,7 +17,7 @@ from memguard.memory.meter import Stopwatch
 from memguard.units import GIB
 
 _MANY_SHAPES = 5
-_MANY_OFFLOADS, _OFFLOAD_WINDOW = 10, 100
+_MANY_RESCUES, _RESCUE_WINDOW = 10, 100
 
 
 class Recorder:
@@ -39,8 +39,14 @@ class Recorder:
         self._untimed: deque[tuple[StepRecord, Stopwatch]] = deque()
         self._accumulated_examples = 0
         self._highest_share = 0.0
-        #: Whether each of the latest steps was offloaded, and its time.
-        self._latest: deque[tuple[bool, float]] = deque(maxlen=_OFFLOAD_WINDOW)
+        #: Whether each of the latest steps needed help, and its time.
+        self._latest: deque[tuple[bool, float]] = deque(maxlen=_RESCUE_WINDOW)
+
+    @property
+    def usual_seconds(self) -> float | None:
+        """The time of the latest steps that fitted."""
+        usual = [seconds for is_slow, seconds in self._latest if not is_slow]
+        return median(usual) if usual else None
 
     def add(self, record: StepRecord, stopwatch: Stopwatch, *, is_resizing: bool) -> None:
         notices = self._notices
@@ -67,10 +73,10 @@ class Recorder:
     def _write(self, record: StepRecord, seconds: float | None) -> None:
         is_new_shape = None
         if seconds is not None and record.count:
-            self._price_offloading(record, seconds)
-            if self._attention and (shape := record.signature) and not (record.ooms or record.offloaded_bytes):
+            self._price_rescues(record, seconds)
+            if self._attention and (shape := record.signature) and not (record.ooms or record.was_rescued):
                 self._attention.add(record.count, seconds, shape.batch_size * shape.frames, self.pace)
-        if seconds is not None and record.signature is not None and not (record.pieces or record.offloaded_bytes):
+        if seconds is not None and record.signature is not None and not (record.pieces or record.was_rescued):
             is_new_shape = self._ledger.add_time(record.signature, seconds)
             if record.count:  # The first step also loads kernels and makes the optimizer's state.
                 step_bytes = record.batch_peak_bytes - record.resting_bytes
@@ -86,24 +92,25 @@ class Recorder:
                 )
         is_record = record.share > self._highest_share
         self._highest_share = max(record.share, self._highest_share + 0.001 * is_record)
-        if is_logged(record.count) or record.ooms or record.offloaded_bytes or is_record:
+        if is_logged(record.count) or record.ooms or record.was_rescued or is_record:
             self._notices.log.step(record, seconds=seconds, is_new_shape=is_new_shape)
 
-    def _price_offloading(self, record: StepRecord, seconds: float) -> None:
-        self._latest.append((record.offloaded_bytes > 0, seconds))
-        if not record.offloaded_bytes:
+    def _price_rescues(self, record: StepRecord, seconds: float) -> None:
+        self._latest.append((record.was_rescued, seconds))
+        if not record.was_rescued or len(slow := [s for is_slow, s in self._latest if is_slow]) < _MANY_RESCUES:
             return
-        slow, usual = ([s for is_slow, s in self._latest if is_slow is wanted] for wanted in (True, False))
-        if len(slow) >= _MANY_OFFLOADS:
-            others = f", against {mean(usual):.3g} s for the others" if usual else ""
-            self._notices.notice(
-                "many_offloads",
-                f"{len(slow)} of the last {len(self._latest)} steps were offloaded, and took {mean(slow):.3g} s "
-                f"each{others}.",
-                'Smaller batches are faster, and a memguard sampler finds them. So is on_oom="split" where a batch '
-                "can be split, at the price of an approximate gradient.",
-                once=True,
-            )
+        others = f", against {usual:.3g} s for the others" if (usual := self.usual_seconds) else ""
+        parts = (
+            "Much of their memory is outside the model's blocks, so micro-batches are faster: keep_batches=True gives "
+            'the same updates, and on_oom="split" cuts only these batches, exactly or not.'
+        )
+        self._notices.notice(
+            "many_rescues",
+            f"{len(slow)} of the last {len(self._latest)} steps did not fit, and took {mean(slow):.3g} s each{others}.",
+            parts if record.offloaded_bytes and not record.pieces else "",
+            "Smaller batches are faster, and a memguard sampler finds them.",
+            once=True,
+        )
 
     def _log_metrics(self, record: StepRecord) -> None:
         loop, stats, shape = self._loop, self._ledger.stats, record.signature or record.shape
@@ -122,6 +129,7 @@ class Recorder:
             "ooms": stats.ooms,
             "splits": stats.splits,
             "offloads": stats.offloads,
+            "recomputes": stats.recomputes,
             "skipped_examples": stats.skipped_examples,
             "plan_changes": stats.plan_changes,
         }

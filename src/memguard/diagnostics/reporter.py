@@ -14,27 +14,26 @@ from memguard._version import __version__
 from memguard.batches.signature import Example, Signature
 from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.diagnosis import diagnose, static_diagnosis
+from memguard.diagnostics.failures import Failure
 from memguard.diagnostics.identify import with_ids
 from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind, without_quotes
 from memguard.diagnostics.setup import Setup
 from memguard.diagnostics.trends import Trends
-from memguard.execution.failures import Failure
 from memguard.formats.causes import Diagnosis
 from memguard.formats.dump import dump_document
 from memguard.formats.dump_folder import DumpFolder, NoRoomError
 from memguard.formats.incident import Footprint, Incident, PastStep
 from memguard.loop import Loop
 from memguard.memory.budget import Budget
-from memguard.memory.footprint import footprint_of, size_of, without_gradient
+from memguard.memory.footprint import footprint_of, is_sharded, size_of, without_gradient
 from memguard.memory.meter import Meter
 from memguard.memory.model import MemoryModel
 from memguard.memory.peaks import OUTSIDE
 from memguard.options import Options
 from memguard.sampling.stream import BatchInfo
 from memguard.splitting.microbatches import Splitter
-from memguard.splitting.sync import is_sharded, sync_obstacle
 from memguard.units import KIB, format_bytes
 
 _METADATA_BYTES = 32 * KIB
@@ -106,7 +105,7 @@ class OOMReporter:
         """Of what can be seen to be wrong before the first step."""
         loop, notices, gpu, footprint = self._loop, self._notices, budget.gpu, self.footprint()
         notices.log.footprint(footprint)
-        if loop.world_size > 1 and (loop.obstacle("train") or sync_obstacle(loop.model, loop.ddp)):
+        if loop.world_size > 1 and is_sharded(loop.model):
             return  # A sharding strategy holds a part of this, and knows better which.
         if footprint.total_bytes > gpu.capacity_bytes - gpu.outside_bytes:
             diagnosis = static_diagnosis(footprint, gpu.capacity_bytes, gpu.outside_bytes, setup=self._setup("train"))

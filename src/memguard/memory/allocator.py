@@ -50,6 +50,26 @@ def expandable_segments(page_mib: int = _USUAL_PAGE_MIB, index: int | None = Non
     yield False
 
 
+@contextmanager
+def fixed_segments() -> Iterator[None]:
+    """Around filling a pool. Before torch 2.10 its segments would grow too, on the GPU and past its own allocator."""
+    settings = user_settings()
+    is_needed = torch.__version__ < "2.10" and are_segments_expandable()
+    if is_needed:
+        _configure(f"{settings},expandable_segments:False".lstrip(","))
+    try:
+        yield
+    finally:
+        if is_needed:
+            _configure(settings)
+
+
+def largest_split_bytes() -> int:
+    """The largest block that the allocator will share among requests, which ``max_split_size_mb`` limits."""
+    size_bytes: int = _current_settings().get("max_split_size", -1)
+    return (size_bytes - 1) // (2 * MIB) * 2 * MIB if 0 < size_bytes < 2**50 else 2**50
+
+
 def is_native() -> bool:
     """False under ``backend:cudaMallocAsync``, which has no segments, snapshot or history, and counts no OOMs."""
     return torch.cuda.get_allocator_backend() == "native"

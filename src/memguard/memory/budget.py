@@ -1,16 +1,13 @@
 """How much memory a step may use."""
 
-import math
 from collections import deque
 
-from memguard.batches.signature import Signature
 from memguard.memory.meter import GpuMemory
 
 _HOLD_STEPS = 32  # Memory that was taken counts as taken for this long, so that a flicker does not move the plan.
 _LEAD_STEPS = 8  # A plan serves batches that are trained about this much later.
 _RETRY_WINDOW, _TOO_MANY_RETRIES = 32, 8
 _RETRY_BACKOFF, _MOST_RETRY_BACKOFF = 0.02, 0.06
-_FRAGMENTATION_BACKOFF, _MOST_BACKOFF = 0.05, 0.4
 _FIRST_CALM_STEPS = 100
 
 
@@ -74,37 +71,7 @@ class Budget:
             self._calm_steps = 0
             self._calm_needed *= 2  # If the trouble comes back, each try is rarer than the last.
 
-    def note_fragmentation(self, needed_bytes: int) -> None:
-        """A step that needed ``needed_bytes`` above resting failed, though the GPU had that much."""
-        if needed_bytes <= self.room_bytes:  # Else the batch was too large, or drawn before the last cut.
-            self._back_off(_FRAGMENTATION_BACKOFF, _MOST_BACKOFF)
-
     def _back_off(self, share: float, most: float) -> None:
         self.backoff = max(min(self.backoff + share, most), self.backoff)
         self._retried.clear()
         self._calm_steps = 0
-
-
-class IndexLimit:
-    """Some kernels refuse a tensor of 2^31 elements, whatever the memory. Padded frames stand in for that."""
-
-    def __init__(self) -> None:
-        #: The most padded frames that a batch should have. None until a kernel has refused one.
-        self.most_frames: int | None = None
-        self._least_failed = math.inf
-        self._most_passed = 0
-
-    def has_failed(self, signature: Signature) -> bool:
-        return signature.batch_size * signature.frames >= self._least_failed
-
-    def note_success(self, signature: Signature) -> None:
-        self._most_passed = max(self._most_passed, signature.batch_size * signature.frames)
-
-    def note_failure(self, signature: Signature, safe_share: float = 1) -> None:
-        if signature.batch_size == 1:  # It says nothing of batches of shorter examples.
-            return
-        frames = signature.batch_size * signature.frames
-        # If a batch with more frames has passed, the tensor also grows with something else, such as tokens.
-        safe_frames = max(self._most_passed, frames // 2) if self._most_passed < frames else frames * 3 // 4
-        self._least_failed = min(self._least_failed, frames)
-        self.most_frames = max(min(self.most_frames or frames, safe_frames, int(safe_share * frames)), 1)

@@ -3,64 +3,90 @@
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-# The one way to see every operator, backward included. It is documented, but has no public home.
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-
+from memguard.memory.footprint import storages_of
 from memguard.memory.meter import GpuMemory, Reading
-from memguard.memory.operators import around_resize, is_collective
+from memguard.memory.modes import LastingMode, is_collective
 from memguard.units import format_bytes
 
 _BLOCK_BYTES = 512  # The CUDA allocator's granularity.
 
 
 class CpuMeter:
-    """Counts the bytes of live tensors, and raises ``torch.OutOfMemoryError`` past its capacity.
+    """Counts the bytes of live tensors, and raises ``torch.OutOfMemoryError`` past its capacity and its reserve.
 
-    It sees what operators return, and storages that are resized. Scratch space inside an operator is not counted.
+    It sees what operators return, and storages that are resized. Scratch space inside an operator is not counted, nor
+    is what a DataLoader makes.
     """
 
     name = "CPU meter"
     has_expandable_segments = False
 
     def __init__(self, capacity_bytes: int) -> None:
-        self._capacity_bytes = capacity_bytes
-        self._live_bytes = self._peak_bytes = self._ooms = 0
+        self.reserve = _Reserve(self)
+        self.capacity_bytes = self.most_standing_bytes = capacity_bytes
+        self.live_bytes = self._peak_bytes = self._ooms = 0
+        #: Above 0 while the host's own work runs.
+        self.pauses = 0
         self._sizes: dict[int, int] = {}
         self._finalizers: dict[int, weakref.ref[Any]] = {}
+        self._mode, self._depth = _CountOutputs(self), 0
+        #: None while nothing is counted between steps.
+        self._refuses_between_steps: bool | None = None
 
     def read(self) -> Reading:
-        return Reading(self._live_bytes, self._live_bytes, self._peak_bytes, self._peak_bytes, ooms=self._ooms)
+        held_bytes, peak_held_bytes = (min(each, self.capacity_bytes) for each in (self.live_bytes, self._peak_bytes))
+        return Reading(self.live_bytes, held_bytes, self._peak_bytes, peak_held_bytes, ooms=self._ooms)
 
     def reset_peak(self) -> None:
-        self._peak_bytes = self._live_bytes
+        self._peak_bytes = self.live_bytes
 
     def gpu(self, reserved_bytes: int) -> GpuMemory:
-        return GpuMemory(self._capacity_bytes)
+        return GpuMemory(self.capacity_bytes)
 
     def adopt(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             self.count(tensor, is_new=True, enforce=False)
 
+    def disown(self, storage: UntypedStorage) -> int:
+        """Stop charging for it. Returns what it was charged."""
+        size_bytes = self._sizes.get(id(storage), 0)
+        if size_bytes:
+            self._free(id(storage), None)
+        return size_bytes
+
     @contextmanager
     def watching(self, batch: Iterable[Tensor]) -> Iterator[None]:
         # The batch is charged only for now, like the copy that a GPU would get: its owner may keep it for good.
-        batch_bytes = sum(_round(tensor.nbytes) for tensor in batch if tensor.layout == torch.strided)
+        plain = (tensor for tensor in batch if type(tensor) is Tensor and tensor.layout == torch.strided)
+        batch_bytes = sum(_round(each.nbytes) for each in plain if id(each.untyped_storage()) not in self._sizes)
         self._charge(batch_bytes, enforce=False)
+        self._depth += 1
+        self._switch()
         try:
-            with _CountOutputs(self), around_resize(self._resize):
-                yield
+            yield
         finally:
-            self._live_bytes -= batch_bytes
+            self._depth -= 1
+            self.live_bytes -= batch_bytes
+            self._switch()
 
-    def unwatched(self) -> AbstractContextManager[object]:
-        return _disable_current_modes()
+    def watch_between_steps(self, *, refuses: bool) -> None:
+        self._refuses_between_steps = refuses
+        self._switch()
+
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        self.pauses += 1
+        try:
+            yield
+        finally:
+            self.pauses -= 1
 
     def stopwatch(self) -> "_Stopwatch":
         return _Stopwatch()
@@ -74,9 +100,6 @@ class CpuMeter:
     def mend_cache(self) -> None:
         pass
 
-    def fit_cache(self, size_bytes: int) -> None:
-        pass
-
     def record_history(self) -> None:
         pass
 
@@ -84,7 +107,13 @@ class CpuMeter:
         return None
 
     def close(self) -> None:
+        self._refuses_between_steps = None
+        self._mode.switch(is_on=False)
         self._finalizers.clear()
+
+    def _switch(self) -> None:
+        if (is_on := self._depth > 0 or self._refuses_between_steps is not None) != self._mode.is_on:
+            self._mode.switch(is_on=is_on)
 
     def count(self, tensor: Tensor, *, is_new: bool, enforce: bool = True) -> None:
         """Charge for a new storage, or for the growth of a known one."""
@@ -97,10 +126,9 @@ class CpuMeter:
             if is_new or id(storage) in self._sizes:
                 self._set_size(storage, storage.nbytes(), enforce=enforce)
 
-    def _resize(self, resize: Callable[[], Any], storage: UntypedStorage, size_bytes: int) -> Any:
+    def note_resize(self, storage: UntypedStorage, size_bytes: int) -> None:
         if storage.device.type == "cpu" and (id(storage) in self._sizes or storage.nbytes() == 0):
             self._set_size(storage, size_bytes, enforce=True)
-        return resize()
 
     def _set_size(self, storage: UntypedStorage, size_bytes: int, *, enforce: bool) -> None:
         size_bytes, known_bytes = _round(size_bytes), self._sizes.get(key := id(storage))
@@ -112,21 +140,73 @@ class CpuMeter:
         self._sizes[key] = size_bytes
 
     def _charge(self, size_bytes: int, *, enforce: bool) -> None:
-        free_bytes = self._capacity_bytes - self._live_bytes
-        if enforce and size_bytes > max(free_bytes, 0):
+        free_bytes = self.capacity_bytes - self.live_bytes
+        is_enforced = enforce and (self._depth or self._refuses_between_steps)
+        if is_enforced and size_bytes > max(free_bytes + self.reserve.size_bytes - self.reserve.resident_bytes, 0):
             self._ooms += 1
             raise torch.OutOfMemoryError(
                 f"CPU meter out of memory. Tried to allocate {_as_torch_prints(size_bytes)}. The meter has a total "
-                f"capacity of {_as_torch_prints(self._capacity_bytes)} of which {_as_torch_prints(max(free_bytes, 0))} "
-                f"is free. Of the allocated memory {_as_torch_prints(self._live_bytes)} is allocated by PyTorch, and "
+                f"capacity of {_as_torch_prints(self.capacity_bytes)} of which {_as_torch_prints(max(free_bytes, 0))} "
+                f"is free. Of the allocated memory {_as_torch_prints(self.live_bytes)} is allocated by PyTorch, and "
                 "0 bytes is reserved by PyTorch but unallocated."
             )
-        self._live_bytes += size_bytes
-        self._peak_bytes = max(self._peak_bytes, self._live_bytes)
+        self.live_bytes += size_bytes
+        self._peak_bytes = max(self._peak_bytes, self.live_bytes)
+        self.reserve.is_used |= size_bytes > max(free_bytes, 0)
 
     def _free(self, key: int, _: object) -> None:
         self._finalizers.pop(key, None)
-        self._live_bytes -= self._sizes.pop(key)
+        self.live_bytes -= self._sizes.pop(key)
+
+
+class _Reserve:
+    """A model of the host reserve, as one sum. ``Reserve`` describes the methods."""
+
+    is_pinning = False
+
+    def __init__(self, meter: CpuMeter) -> None:
+        self.obstacle: str | None = None
+        self.size_bytes = self.standing_bytes = self.resident_bytes = 0
+        self.is_used = False
+        self._meter = meter
+
+    def stand(self, size_bytes: int) -> None:
+        self.size_bytes, self.standing_bytes = self.size_bytes + size_bytes - self.standing_bytes, size_bytes
+
+    def take_up_standing(self) -> None:
+        pass
+
+    def grow(self, size_bytes: int, request_bytes: int = 0) -> bool:
+        self.size_bytes += size_bytes
+        return True
+
+    def holds(self, tensor: Tensor) -> bool:
+        return self._meter.live_bytes > self._meter.capacity_bytes
+
+    def was_used(self) -> bool:
+        return self.is_used
+
+    def forget_use(self) -> None:
+        self.is_used = False
+
+    def bring_back(self, tensors: Iterable[Tensor]) -> None:
+        pass
+
+    def move_out(self, tensors: Iterable[Tensor]) -> bool:
+        moved_bytes = sum(map(self._meter.disown, storages_of(tensors)))
+        self.size_bytes, self.resident_bytes = self.size_bytes + moved_bytes, self.resident_bytes + moved_bytes
+        return moved_bytes > 0
+
+    def shrink(self, *, keeps_standing: bool = True) -> None:
+        self.standing_bytes *= keeps_standing
+        spilled_bytes = min(self._meter.live_bytes - self._meter.capacity_bytes, self.size_bytes - self.resident_bytes)
+        self.size_bytes, self.is_used = self.resident_bytes + max(self.standing_bytes, spilled_bytes), False
+
+    def hold_spare(self, size_bytes: int) -> None:
+        pass
+
+    def lend(self) -> bool:
+        return False
 
 
 class _Stopwatch:
@@ -141,22 +221,29 @@ class _Stopwatch:
         return self._seconds
 
 
-class _CountOutputs(TorchDispatchMode):
+class _CountOutputs(LastingMode):
     def __init__(self, meter: CpuMeter) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._meter = meter
+        #: The profiler's open ranges, from the one in which a DataLoader makes a batch.
+        self._loading = 0
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        # Otherwise the mode's presence turns torch.compile off.
-        return True
+    def around_resize(self, resize: Callable[[], Any], storage: UntypedStorage, size_bytes: int) -> Any:
+        if not (self._meter.pauses or self._loading):
+            self._meter.note_resize(storage, size_bytes)
+        return resize()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if result is None and func.__name__.startswith("_foreach_"):  # Under a mode it would not count its edits.
             torch.autograd.graph.increment_version(args[0])
+        if func.namespace == "profiler":
+            if "enter" in func.__name__:
+                self._loading += bool(self._loading) or args[0].startswith("enumerate(DataLoader)")
+            elif "exit" in func.__name__:
+                self._loading -= bool(self._loading)
         is_view, is_new, enforce = _traits(func)
-        if is_view:
+        if is_view or self._loading or self._meter.pauses or not self.is_on:
             return result
         for output in result if isinstance(result, tuple | list) else (result,):
             for tensor in output if isinstance(output, list) else (output,):
@@ -170,6 +257,8 @@ def _traits(operator: Any) -> tuple[bool, bool, bool]:
     """Whether its results are only views, whether they are new memory, and whether it may fail for want of that."""
     if operator is torch.ops.aten.lift_fresh.default:  # torch.tensor(...) shows up only as this.
         return False, True, True
+    if not hasattr(operator, "_schema"):  # It runs a function, as flex_attention does, and cannot be tried again.
+        return False, True, False
     # An operator's schema is the only record of what its results alias. One that writes in place may resize.
     aliases = [result.alias_info for result in operator._schema.returns]
     is_view = all(alias is not None and not alias.is_write for alias in aliases)

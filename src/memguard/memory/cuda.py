@@ -1,7 +1,7 @@
 """The meter for a CUDA device."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from memguard.memory.host import available_host_bytes
 from memguard.memory.limits import GPUS
 from memguard.memory.meter import GpuMemory, Reading
 from memguard.memory.nvml import Processes
+from memguard.memory.reserve import HostReserve, pooled_bytes
 from memguard.units import GIB, MIB, format_compared
 
 # Without NVML, memory outside the allocator counts as this process's own against a limit only up to this.
@@ -20,6 +21,9 @@ _NOTABLE_BYTES = 16 * MIB
 # Reserving memory ahead leaves this much of the cap for small tensors.
 # Reserving up to the cap also leaves this share of the GPU for NCCL, cuFFT and the like.
 _SPARE_BYTES, _SPARE_SHARE = 512 * MIB, 0.05
+
+#: By GPU: the memory fraction that a meter left set, and the user's own, to which it had added the pools.
+_left_fractions: dict[int, tuple[float, float]] = {}
 
 
 class CudaMeter:
@@ -33,7 +37,15 @@ class CudaMeter:
         self._limit_bytes = _checked_limit(limit_bytes, self._total_bytes, self.name)
         self._is_integrated = bool(properties.is_integrated)
         # With no cap, cudaMallocAsync reports a fraction of about 2e8.
-        self._user_fraction = min(torch.cuda.get_per_process_memory_fraction(self._index), 1.0)
+        fraction = min(torch.cuda.get_per_process_memory_fraction(self._index), 1.0)
+        left, users = _left_fractions.get(self._index, (1.0, 1.0))
+        self._user_fraction = users if abs(fraction - left) < 1e-6 else fraction
+        #: What the allocator may take of the GPU.
+        self._allowed_bytes = int(self._user_fraction * self._total_bytes)
+        self._pooled_bytes = pooled_bytes(self._index)
+        #: The peaks from before the reserve last changed, which had to reset the allocator's.
+        self._earlier_peaks = (0, 0)
+        self.reserve = HostReserve(self._index, self._resizing)
         self._is_capped = self._limit_bytes is not None or self._user_fraction < 1
         self._processes = Processes(str(properties.uuid))
         self._foreign_bytes = -GIB
@@ -41,8 +53,10 @@ class CudaMeter:
 
         self._undo = ExitStack()
         self._undo.callback(self._processes.close)
+        self._undo.callback(self._restore_cap)
+        self._undo.callback(self.reserve.shrink, keeps_standing=False)
+        self._undo.callback(self.reserve.hold_spare, 0)
         if self._limit_bytes is not None:
-            self._undo.callback(torch.cuda.set_per_process_memory_fraction, self._user_fraction, self._index)
             self.release_cache()  # The cap holds only for new segments.
         page_mib = page_mib_for(self._total_bytes, self._limit_bytes or int(self._user_fraction * self._total_bytes))
         self._is_tuned = tune_allocator and self._undo.enter_context(expandable_segments(page_mib, self._index))
@@ -52,21 +66,29 @@ class CudaMeter:
     def has_expandable_segments(self) -> bool:
         return self._is_tuned or are_segments_expandable()
 
+    @property
+    def most_standing_bytes(self) -> int:
+        """torch counts the reserve against a memory fraction, which cannot be more than 1."""
+        is_capped = self._gpu.capacity_bytes < 0.99 * self._total_bytes
+        return self._total_bytes - self._allowed_bytes if is_capped else self._total_bytes
+
     def read(self) -> Reading:
         # Five times cheaper than memory_stats() or max_memory_allocated(), which flatten the same dict.
         stats = torch.cuda.memory_stats_as_nested_dict(self._index)
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        resident_bytes, (earlier_allocated, earlier_reserved) = self.reserve.resident_bytes, self._earlier_peaks
         return Reading(
-            allocated["current"],
-            reserved["current"],
+            allocated["current"] - resident_bytes,
+            reserved["current"] - self._pooled_bytes,
             # Under cudaMallocAsync a reset sets the driver's peaks to zero.
-            max(allocated["peak"], allocated["current"]),
-            max(reserved["peak"], reserved["current"]),
+            max(max(allocated["peak"], allocated["current"]) - resident_bytes, earlier_allocated),
+            max(max(reserved["peak"], reserved["current"]) - self._pooled_bytes, earlier_reserved),
             stats["num_alloc_retries"],
             stats["num_ooms"],
         )
 
     def reset_peak(self) -> None:
+        self._earlier_peaks = (0, 0)
         torch.cuda.reset_peak_memory_stats(self._index)
 
     def gpu(self, reserved_bytes: int) -> GpuMemory:
@@ -76,14 +98,41 @@ class CudaMeter:
             return self._gpu
         if self._is_integrated:  # The GPU shares the host's RAM, and CUDA counts the page cache as used.
             free_bytes = max(free_bytes, available_host_bytes())
+        reserved_bytes += self.reserve.spare_bytes
         foreign_bytes = max(self._total_bytes - free_bytes - reserved_bytes, 0)
         if abs(foreign_bytes - self._foreign_bytes) > _NOTABLE_BYTES:
             self._foreign_bytes = foreign_bytes
             self._gpu = self._attribute(foreign_bytes, self._processes.outside_bytes(reserved_bytes))
             if self._limit_bytes is not None:
-                allowed_bytes = max(self._gpu.capacity_bytes - self._gpu.outside_bytes, 0)
-                torch.cuda.set_per_process_memory_fraction(allowed_bytes / self._total_bytes, self._index)
+                self._allowed_bytes = max(self._gpu.capacity_bytes - self._gpu.outside_bytes, 0)
+                self._set_cap()
         return self._gpu
+
+    @contextmanager
+    def _resizing(self, added_bytes: int) -> Iterator[None]:
+        """Around a change of the reserve, which torch takes for the GPU's memory."""
+        reading = self.read()
+        self._set_cap(added_bytes + _SPARE_BYTES)  # The cache may be a little past the cap.
+        try:
+            yield
+        finally:
+            self._pooled_bytes = pooled_bytes(self._index)
+            self._set_cap()
+            self.reset_peak()
+            self._earlier_peaks = reading.peak_allocated_bytes, reading.peak_reserved_bytes
+
+    def _set_cap(self, added_bytes: int = 0) -> None:
+        if self._is_capped:
+            fraction = min((self._allowed_bytes + self._pooled_bytes + added_bytes) / self._total_bytes, 1.0)
+            torch.cuda.set_per_process_memory_fraction(fraction, self._index)
+
+    def _restore_cap(self) -> None:
+        if self._is_capped:
+            fraction = min(self._user_fraction + self._pooled_bytes / self._total_bytes, 1.0)
+            torch.cuda.set_per_process_memory_fraction(fraction, self._index)
+            _left_fractions.pop(self._index, None)
+            if self._pooled_bytes:
+                _left_fractions[self._index] = fraction, self._user_fraction
 
     def _attribute(self, foreign_bytes: int, outside_bytes: int | None) -> GpuMemory:
         attributed = outside_bytes is not None
@@ -102,6 +151,9 @@ class CudaMeter:
 
     def watching(self, batch: Iterable[Tensor]) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def watch_between_steps(self, *, refuses: bool) -> None:
+        pass
 
     def unwatched(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -133,29 +185,8 @@ class CudaMeter:
             self.gpu(reserved_bytes).usable_bytes - reserved_bytes - _SPARE_BYTES,
             torch.cuda.mem_get_info(self._index)[0] - int(_SPARE_SHARE * self._total_bytes),
         )
-        self._allocate(size_bytes)
-
-    def fit_cache(self, size_bytes: int) -> None:
-        """An OOM leaves the cache empty or full. An empty one grows more quickly at once than tensor by tensor. A full
-        one has no room for a page of small tensors, and to get that page the allocator would unmap it all.
-        """
-        if not self._is_tuned:
-            return
-        reading = self.read()
-        max_bytes = self.gpu(reading.reserved_bytes).usable_bytes - _SPARE_BYTES
-        size_bytes = min(size_bytes, max_bytes - reading.allocated_bytes)
-        if reading.reserved_bytes > max_bytes:
-            kept = self._allocate(size_bytes)
-            self.release_cache()
-            del kept
-        elif reading.reserved_bytes - reading.allocated_bytes < size_bytes:
-            self._allocate(size_bytes)
-
-    def _allocate(self, size_bytes: int) -> Tensor | None:
-        try:
-            return torch.empty(max(size_bytes, 0), dtype=torch.uint8, device=torch.device("cuda", self._index))
-        except torch.OutOfMemoryError:  # Another process took it first, or the free memory is fragmented.
-            return None
+        with suppress(torch.OutOfMemoryError):  # Another process took it first.
+            torch.empty(max(size_bytes, 0), dtype=torch.uint8, device=torch.device("cuda", self._index))
 
     def record_history(self) -> None:
         if not is_native():

@@ -1,14 +1,13 @@
-"""The memory that training holds whatever the batch, and making the optimizer's step fit."""
+"""The memory that training holds whatever the batch."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
 from memguard.formats.incident import Footprint
-from memguard.patches import Patches
 
 # How many tensors the size of the parameter each optimizer keeps. Others are counted only once their state exists.
 _MOMENTS = {"Adam": 2, "AdamW": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelta": 2, "RMSprop": 1, "Adagrad": 1}
@@ -19,6 +18,14 @@ def size_of(tensors: Iterable[Tensor | None]) -> int:
     dense: list[Any] = [tensor for tensor in tensors if tensor is not None and tensor.layout is torch.strided]
     local = [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in dense]
     return sum([tensor.numel() * tensor.element_size() for tensor in local])
+
+
+def storages_of(tensors: Iterable[Tensor | None]) -> list[UntypedStorage]:
+    """This rank's, each once."""
+    dense: list[Any] = [tensor for tensor in tensors if tensor is not None and tensor.layout is torch.strided]
+    local = [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in dense]
+    plain = [tensor for tensor in local if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__]
+    return list(dict.fromkeys(tensor.untyped_storage() for tensor in plain))
 
 
 def parameters_of(module: nn.Module, optimizers: Sequence[Optimizer] = ()) -> list[Tensor]:
@@ -42,9 +49,19 @@ def versions_of(tensors: Iterable[Tensor]) -> list[int]:
 def static_tensors(module: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[Tensor]:
     """The weights, buffers and optimizer state that exist now."""
     yield from _made([*module.parameters(), *module.buffers()])
+    yield from state_tensors(optimizers)
+
+
+def state_tensors(optimizers: Sequence[Optimizer]) -> Iterator[Tensor]:
     for optimizer in optimizers:
         for state in optimizer.state.values():
             yield from _tensors(state)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    wrappers = ("FullyShardedDataParallel", "DeepSpeedEngine")
+    is_wrapped = any(type(child).__name__ in wrappers for child in module.modules())
+    return is_wrapped or any(hasattr(p, "to_local") or hasattr(p, "ds_id") for p in module.parameters())
 
 
 def without_gradient(module: nn.Module) -> set[int]:
@@ -59,7 +76,7 @@ def footprint_of(module: nn.Module, optimizers: Sequence[Optimizer], unused: Con
     parameters = list(module.parameters())
     expected |= {id(p) for p in parameters if p.requires_grad and id(p) in with_state}
     trained = (p for p in parameters if id(p) in expected or p.grad is not None)
-    state_bytes = size_of(tensor for o in optimizers for state in o.state.values() for tensor in _tensors(state))
+    state_bytes = size_of(state_tensors(optimizers))
     return Footprint(
         weight_bytes=size_of(_made([*parameters, *module.buffers()])),
         gradient_bytes=size_of(trained) if optimizers else 0,
@@ -67,35 +84,9 @@ def footprint_of(module: nn.Module, optimizers: Sequence[Optimizer], unused: Con
     )
 
 
-def make_lean(optimizer: Optimizer, free_bytes: int, patches: Patches, *, foreach_is_default: bool) -> bool:
-    """If its temporaries would not fit, have the optimizer update one parameter at a time for this step.
-
-    An optimizer's step cannot be run again after an OOM, so this is the only cure. Returns whether it was needed and
-    can be enough.
-    """
-    groups = [
-        group
-        for group in optimizer.param_groups
-        if not group.get("fused") and (group.get("foreach") or (foreach_is_default and group.get("foreach", 0) is None))
-    ]
-    temporary_bytes = max((_temporaries(optimizer, group) * size_of(_trained(group)) for group in groups), default=0)
-    if not temporary_bytes or (spare_bytes := free_bytes - _missing_state_bytes(optimizer)) >= 1.05 * temporary_bytes:
-        return False
-    for group in groups:
-        patches.callback(group.__setitem__, "foreach", group["foreach"])
-        group["foreach"] = False
-    return spare_bytes >= 0
-
-
 def _moments(optimizer: Optimizer, group: dict[str, Any]) -> int:
     moments = next((_MOMENTS[base.__name__] for base in type(optimizer).__mro__ if base.__name__ in _MOMENTS), 0)
     return moments + sum(bool(group.get(option)) for option in ("momentum", "amsgrad", "centered"))
-
-
-def _temporaries(optimizer: Optimizer, group: dict[str, Any]) -> int:
-    """Copies of all the group's parameters that a ``foreach`` step makes: a denominator, and a decayed gradient."""
-    is_decoupled = group.get("decoupled_weight_decay") or type(optimizer).__name__ == "AdamW"
-    return (_moments(optimizer, {}) > 0) + bool(group.get("weight_decay") and not is_decoupled)
 
 
 def _missing_state_bytes(optimizer: Optimizer, unused: Container[int] = ()) -> int:

@@ -11,7 +11,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Reading:
-    """The allocator's counters. Peaks run from the last reset, counts from the start of the process."""
+    """The allocator's counters. Peaks run from the last reset, counts from the start of the process.
+
+    Allocated bytes include what has spilled into the host reserve, so they can pass the GPU's capacity. Reserved bytes
+    are the GPU's alone.
+    """
 
     allocated_bytes: int
     reserved_bytes: int
@@ -50,10 +54,68 @@ class Stopwatch(Protocol):
         """None until the device has finished the work. It never waits."""
 
 
+class Reserve(Protocol):
+    """Host memory in which an allocation succeeds that the device cannot serve."""
+
+    #: Why there can be none, if there cannot.
+    obstacle: str | None
+    #: What ``move_out`` has put there for good. Readings leave it out.
+    resident_bytes: int
+
+    @property
+    def size_bytes(self) -> int: ...
+
+    @property
+    def standing_bytes(self) -> int:
+        """The part that stays between steps."""
+
+    @property
+    def is_pinning(self) -> bool:
+        """Whether some of the standing part is still to be taken up."""
+
+    def stand(self, size_bytes: int) -> None:
+        """Begin to bring the standing part up to this size, without waiting for it."""
+
+    def take_up_standing(self) -> None:
+        """Call between steps. What has been pinned meanwhile is handed to the allocator."""
+
+    def grow(self, size_bytes: int, request_bytes: int = 0) -> bool:
+        """For the current stream, and with room for one request of ``request_bytes``. Returns whether it could."""
+
+    def holds(self, tensor: "Tensor") -> bool: ...
+
+    def was_used(self) -> bool:
+        """Since ``forget_use`` or ``shrink``. It does not wait for the device, and so may tell a step late."""
+
+    def forget_use(self) -> None: ...
+
+    def bring_back(self, tensors: Iterable["Tensor"]) -> None:
+        """Move those that were born on the host to the device, in place, as far as there is room."""
+
+    def move_out(self, tensors: Iterable["Tensor"]) -> bool:
+        """Move these to the host for good, in place. Returns whether any were moved."""
+
+    def shrink(self, *, keeps_standing: bool = True) -> None:
+        """Give back what holds no tensor. It waits for the device."""
+
+    def hold_spare(self, size_bytes: int) -> None:
+        """Keep about this much of the device from the allocator, which would leave none for cuBLAS or cuFFT."""
+
+    def lend(self) -> bool:
+        """Free a part of the spare. Returns whether there was any."""
+
+
 class Meter(Protocol):
     """Reads one device's memory. Only ``is_alive``, ``snapshot`` and what changes the cache may wait for it."""
 
     name: str
+
+    @property
+    def reserve(self) -> Reserve: ...
+
+    @property
+    def most_standing_bytes(self) -> int:
+        """The largest reserve under which the meter can keep up its cap."""
 
     @property
     def has_expandable_segments(self) -> bool:
@@ -72,8 +134,11 @@ class Meter(Protocol):
     def watching(self, batch: Iterable["Tensor"]) -> AbstractContextManager[None]:
         """The context in which ``batch`` is on the device and the model runs."""
 
+    def watch_between_steps(self, *, refuses: bool) -> None:
+        """Go on counting outside ``watching``. It ``refuses`` no tensor there unless all of them are the device's."""
+
     def unwatched(self) -> AbstractContextManager[object]:
-        """A context inside ``watching`` for work on the host, such as writing a dump."""
+        """A context for work on the host, such as writing a dump."""
 
     def stopwatch(self) -> Stopwatch:
         """Start timing the device's work."""
@@ -85,9 +150,6 @@ class Meter(Protocol):
 
     def mend_cache(self) -> None:
         """Call between steps, after the allocator has retried. It may take as long as a step, and raises the peaks."""
-
-    def fit_cache(self, size_bytes: int) -> None:
-        """Call after an OOM, before work that needs about ``size_bytes``. It raises the peaks."""
 
     def record_history(self) -> None:
         """Start keeping what ``snapshot`` needs to say where each block was allocated."""

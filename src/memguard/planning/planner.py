@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from memguard.batches.signature import Signature
-from memguard.memory.budget import Budget, IndexLimit
+from memguard.memory.bounds import IndexLimit
+from memguard.memory.budget import Budget
 from memguard.memory.model import Fit, Floats, MemoryModel, Observation, terms
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import COST_SCALE, UNLIMITED, Plan
@@ -35,8 +36,7 @@ class PlanUpdate:
 class Planner:
     """Sizes each bucket to the budget. The model sets the sizes, and a bucket's own measurements overrule it.
 
-    With ``starts_small``, sizes grow to the user's ceiling rather than start from it. ``offload_bytes`` is what the
-    host can hold of an example that is too large for the GPU.
+    ``most_bytes`` tells the largest need that can be met, by recomputing and the host, with so much room on the GPU.
     """
 
     def __init__(
@@ -46,19 +46,17 @@ class Planner:
         budget: Budget,
         *,
         sets_aside: bool = True,
-        can_split: Callable[[], bool] = lambda: False,
-        starts_small: bool = False,
-        offload_bytes: int = 0,
+        most_bytes: Callable[[float], float] = float,
     ) -> None:
         self.buckets = buckets
         self.plan = plan
         self.model = MemoryModel()
         #: Something happened that the plan should answer at once.
         self.is_urgent = False
-        self.budget, self._sets_aside, self._can_split = budget, sets_aside, can_split
-        self._is_growing, self._offload_bytes = starts_small or not plan.ceiling.sets_batches, offload_bytes
+        self.budget, self._sets_aside, self._most_bytes = budget, sets_aside, most_bytes
+        self._is_growing = not plan.ceiling.sets_batches
         self._steps = 0
-        self._index_limit = IndexLimit()
+        self.index_limit = IndexLimit()
         self._recent = [deque[Observation](maxlen=12) for _ in range(len(buckets))]
         self._failures: dict[int, tuple[int, Observation]] = {}
         self._over: set[int] = set()
@@ -76,12 +74,10 @@ class Planner:
     ) -> None:
         """Learn what a drawn batch needed above resting memory. For one that was split, that is an estimate."""
         self._steps += 1
-        if not rough:
-            self._index_limit.note_success(shape)
-        elif not is_opening:  # An estimate under every measurement would pass for what every step needs.
+        if rough and not is_opening:  # An estimate under every measurement would pass for what every step needs.
             step_bytes = max(step_bytes, self.model.least_bytes)
         shifts = self.model.shifts
-        self.model.observe(shape, step_bytes, 0, rough=rough or oom, is_opening=is_opening)
+        self.model.observe(shape, step_bytes, 0, rough=rough, is_opening=is_opening)
         if self.model.shifts > shifts:
             self._forget_buckets()
             self.is_urgent = True
@@ -98,12 +94,6 @@ class Planner:
             self._over.add(bucket)
             self._event = min(self._event, Reason.OOM if oom else Reason.OVER_BUDGET)
             self.is_urgent = True
-
-    def observe_index_limit(self, shape: Signature, safe_share: float) -> None:
-        """A kernel refused a batch of this shape as too large to index, and perhaps its first micro-batches too."""
-        self._index_limit.note_failure(shape, safe_share)
-        self._over.update(range(len(self.buckets)))
-        self._event, self.is_urgent = min(self._event, Reason.OOM), True
 
     def propose(self, *, leads: bool = True) -> Proposal | None:
         """The sizes that this rank can hold. None until something is measured."""
@@ -124,7 +114,13 @@ class Planner:
             limit_bytes[0] = _PAIR * cost_bytes[0]
         unlimited = np.inf * cost_bytes, np.inf * cost_bytes, np.inf
         reach_frames, reach_tokens, reach_size = self._reach(observations, fit) if is_growing else unlimited
-        reach_frames = np.minimum(reach_frames, self._index_limit.most_frames or np.inf)
+        if (
+            is_growing
+            and (is_near := (sizes := self.index_limit.sizes(self._usual_terms)) * cost_bytes < 4 * limit_bytes).any()
+        ):
+            sizes = np.where(is_near, np.maximum(sizes, 1), np.inf)
+            reach_frames = np.minimum(reach_frames, sizes * self._usual_terms[:, 1])
+            reach_tokens = np.minimum(reach_tokens, sizes * np.maximum(self._usual_terms[:, 2], 1))
 
         is_trusted = self._sets_aside and sum(not observation.rough for observation in observations) >= 2 * _YOUNG_STEPS
         # Neighbours come and go, so an example is unfit only if it would be with the GPU to itself.
@@ -136,7 +132,7 @@ class Planner:
             reach_tokens=reach_tokens,
             slopes=np.array(fit.slopes) if leads else np.full(6, np.inf),
             reach_size=reach_size,
-            unfit_bytes=-(_UNFIT_FACTOR + fit.margin) * (alone_bytes + self._offload_bytes)
+            unfit_bytes=-(_UNFIT_FACTOR + fit.margin) * self._most_bytes(alone_bytes)
             if is_trusted and alone_bytes > 0
             else -np.inf,
             margin=-fit.margin,
@@ -187,13 +183,13 @@ class Planner:
             "model": self.model.state_dict(),
             "recent": recent,
             "failures": failures,
-            "most_frames": self._index_limit.most_frames,
+            "elements": self.index_limit.elements.to_rows(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps, self._event = state["steps"], Reason.RESUMED
         self.model.load_state_dict(state["model"])
-        self._index_limit.most_frames = state.get("most_frames")
+        self.index_limit = IndexLimit(state.get("elements", ()))
         self._forget_buckets()
         for observation in map(Observation.from_row, state["recent"]):
             self._recent[self.buckets.index(observation.signature.frames)].append(observation)
@@ -234,14 +230,9 @@ class Planner:
 
         Much of a step may be the same for any batch, such as autocast's copies of the weights.
         """
-        single_bytes, room_bytes = fit.constant_bytes + example_bytes, self.budget.room_bytes
-        if self.is_young or not self.model.knows_only_singles or single_bytes > room_bytes:
-            return False
-        if fit.constant_bytes + _PAIR * example_bytes <= self._safe_bytes:
-            return True
-        # If the pair fails, its second example has to fit on top of the gradients of the first.
-        gradient_bytes = 0 if self.budget.accumulates else self.model.fixed_bytes
-        return single_bytes + gradient_bytes <= self._safe_bytes and self._can_split()
+        has_room = fit.constant_bytes + example_bytes <= self.budget.room_bytes
+        is_safe = fit.constant_bytes + _PAIR * example_bytes <= self._most_bytes(self._safe_bytes)
+        return has_room and is_safe and self.model.knows_only_singles and not self.is_young
 
     def _reach(self, observations: list[Observation], fit: Fit) -> tuple[Floats, Floats, float]:
         """How large a batch can get without trusting the model: in frames and tokens for each bucket, and in examples.

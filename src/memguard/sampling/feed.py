@@ -45,7 +45,7 @@ class Feed(Generic[T]):
         #: What the guard has not received yet: the metadata of batches, and the examples that were set aside.
         self.draws: deque[BatchInfo] = deque()
         self.set_aside: list[Example] = []
-        self.is_steered = self.starts_small = self.keeps_sizes = False
+        self.is_steered = self.keeps_sizes = False
         #: The last batch pads the epoch's last step with an example that another rank has too.
         self.is_repeat = False
         #: Set by the guard: where each new pass goes on from, and what spares reading up to there.
@@ -154,14 +154,14 @@ class Feed(Generic[T]):
             raise ValueError(f"{self.config.name} has rank={rank}, which must be below world_size={world_size}.")
         return world_size, rank
 
-    def steer(self, *, starts_small: bool = False, keeps_sizes: bool = False) -> None:
-        """Come under a guard, from the opening plan. ``starts_small`` is for steps that could not be run again."""
+    def steer(self, *, keeps_sizes: bool = False) -> None:
+        """Come under a guard, from the opening plan."""
         if keeps_sizes and self.config.frozen is None and not self.config.ceiling.limits_batches:
             raise MemGuardError(
                 f"keep_batches=True trains each batch as it comes, so {self.config.name} needs a size for them. Give "
                 f'it {self.config.ceiling_name}=, or adopt a sampler with adopt_sampler="shrink".'
             )
-        self.starts_small, self.keeps_sizes, self._step_counts = starts_small and not keeps_sizes, keeps_sizes, {}
+        self.keeps_sizes, self._step_counts = keeps_sizes, {}
         self.is_steered, self._stream, self.anchor = True, None, None
         if self._resume_at is None or keeps_sizes:
             self._plan = None
@@ -310,7 +310,7 @@ class Feed(Generic[T]):
         if config.frozen is not None:
             return replace(config.frozen, ceiling=config.frozen.ceiling.within(config.ceiling))
         plan = Plan.opening(self.buckets.edges, config.ceiling)
-        if self.keeps_sizes or (config.ceiling.sets_batches and not (self.is_steered and self.starts_small)):
+        if self.keeps_sizes or config.ceiling.sets_batches:
             return plan
         if self.is_steered:  # About one of the longest examples, or the like in short ones.
             reach_frames = (self.buckets.usual[-1][0],) * len(self.buckets)

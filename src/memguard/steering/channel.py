@@ -46,7 +46,6 @@ class SamplerChannel:
         patches: Patches,
         plan_file: Callable[[int], PlanFile],
         *,
-        starts_small: bool,
         keeps_sizes: bool,
     ) -> None:
         self.site = site
@@ -61,7 +60,7 @@ class SamplerChannel:
 
         loader = site.loader
         for index, feed in enumerate(self.feeds):
-            feed.steer(starts_small=starts_small, keeps_sizes=keeps_sizes)
+            feed.steer(keeps_sizes=keeps_sizes)
             patches.callback(feed.release)
             feed.is_training_pass = lambda: self.is_fetching
             feed.plan_file = plan_file(index) if site.workers else None

@@ -67,7 +67,7 @@ class BatchSizeController:
             self._end_check.check(is_near_end=info.is_ending, is_at_end=is_last or self.channel.progress.is_at_end)
         with self._notices.best_effort("planning"):
             self._warn_of_wide_margin()
-        # With peers, the step of each agreement was fixed at the last. Until then, batches are split as they come.
+        # With peers, the step of each agreement was fixed at the last. Until then, batches are rescued as they come.
         if self._steps >= self._next_at or (self._group is None and any(each.is_urgent for each in self.planners)):
             self.replan()
 
@@ -128,8 +128,7 @@ class BatchSizeController:
 
     def _note_smaller_batches(self) -> None:
         for feed, planner in zip(self.channel.feeds, self.planners, strict=True):
-            is_early = planner.is_young or (feed.starts_small and self.is_moving)
-            if self._has_noted_sizes or is_early or not (feed.is_resized and feed.config.ceiling.sets_batches):
+            if self._has_noted_sizes or planner.is_young or not (feed.is_resized and feed.config.ceiling.sets_batches):
                 continue
             allowed = [feed.allowed_size(frames) for frames, _ in planner.buckets.usual]
             shares = [

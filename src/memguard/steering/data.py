@@ -10,9 +10,7 @@ from typing import Any
 
 from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
-from memguard.diagnostics.oom import ErrorKind
 from memguard.diagnostics.skips import SkipCounter
-from memguard.execution.stage import Stage, Step
 from memguard.loop import Loop
 from memguard.options import Options
 from memguard.patches import Patches, Wrapped
@@ -22,12 +20,16 @@ from memguard.planning.planner import Planner
 from memguard.ranks import RankGroup
 from memguard.sampling.feed import Feed
 from memguard.sampling.plan_file import PlanFile
-from memguard.splitting.collectives import syncs_lengths
+from memguard.sampling.stream import BatchInfo
+from memguard.stage import Stage, Step
 from memguard.steering.channel import Arrival, SamplerChannel
 from memguard.steering.controller import BatchSizeController
 from memguard.steering.loaders import SamplerSite, check_loader, find_sampler, why_unsteered
 from memguard.steering.progress import DataProgress
 from memguard.units import counted
+
+# The batch's need is real, but it says nothing against the other batches of its bucket.
+_NOT_THE_BUCKET = ("other_process", "outside_allocator", "leak", "fragmentation")
 
 
 class TrainingData:
@@ -59,7 +61,7 @@ class TrainingData:
         self._saved_counters: Any = None
         #: The loop goes on with the epoch in which the earlier run stopped.
         self.continues_epoch = False
-        self._can_split = self._is_fetching = False
+        self._is_fetching = False
 
     @property
     def progress(self) -> DataProgress | None:
@@ -136,27 +138,31 @@ class TrainingData:
                 progress.commit()
             self.controller.after_batch(arrival.info, is_last=self._loop.is_last_batch)
 
-    def learn(self, step: Step, leak_rate: float) -> None:
-        """Teach the planner what the batch needed. This rank does so alone."""
-        info, stage = step.facts.info, self._stage
+    def wants_watching(self, info: BatchInfo | None) -> bool:
+        """Whether the batch's tensors may come near a kernel's index limit, so that their sizes should be seen."""
+        if self.controller is None or info is None:
+            return False
+        return any([self.controller.planners[draw.sampler].index_limit.is_unsure(draw.shape) for draw in info.draws])
+
+    def learn(self, step: Step, leak_rate: float, largest_elements: int) -> None:
+        """Teach the planner what the batch needed. This rank does so alone. Only a watched step counts elements."""
+        info, tracker, cause = step.facts.info, self._stage.tracker, step.diagnosis and step.diagnosis.cause
         if self.controller is None or info is None or self._options.keep_batches:
             return
-        planners, failures = self.controller.planners, step.handler.failures
-        stage.tracker.budget.leak_rate = leak_rate
-        for planner in planners:
-            planner.model.fixed_bytes = stage.tracker.model.fixed_bytes
-        if any(planner.model.knows_only_singles for planner in planners) or info.shape.batch_size == 1:
-            self._can_split = stage.executor is not None and stage.executor.can_split(step.facts.batch)
-        if ErrorKind.INDEX_LIMIT in failures:
-            signature, executor = step.facts.signature, stage.executor
-            share = executor.sizer.indexable_share(signature) if executor and signature else 1
-            for draw in info.draws:
-                planners[draw.sampler].observe_index_limit(draw.shape, share)
-        if (step_bytes := stage.bytes_needed(step)) is not None:
-            is_estimate = step.is_rerun or step.has_offloaded
-            is_opening = not is_estimate and not stage.tracker.is_usual
-            is_rough = is_estimate or is_opening
-            self.controller.observe(info, step_bytes, rough=is_rough, oom=bool(failures), is_opening=is_opening)
+        tracker.budget.leak_rate = leak_rate
+        for planner in self.controller.planners:
+            planner.model.fixed_bytes = tracker.model.fixed_bytes
+        if cause == "outlier":
+            return
+        for draw in info.draws if largest_elements and not step.microbatches else ():
+            self.controller.planners[draw.sampler].index_limit.observe(draw.shape, largest_elements)
+        need_bytes = (step.microbatches and tracker.predict(step.facts.signature)) or tracker.batch_need_bytes
+        is_oom = cause not in _NOT_THE_BUCKET and need_bytes > tracker.budget.gpu.usable_bytes
+        is_opening = not tracker.is_usual and not step.microbatches
+        is_rough = is_opening or step.microbatches > 0
+        self.controller.observe(
+            info, need_bytes - tracker.resting_bytes, rough=is_rough, oom=is_oom, is_opening=is_opening
+        )
 
     def replan(self, step: Step) -> None:
         """All ranks do this together."""
@@ -216,7 +222,6 @@ class TrainingData:
             stateful: Any = site.loader
             stateful.next_iter_state = None
             patches.set(site.loader, "load_state_dict", Wrapped(stateful.load_state_dict, lambda *_: None))
-        starts_small = self._stage.obstacle() is not None or (loop.world_size > 1 and syncs_lengths(loop.module))
         channel = SamplerChannel(
             site,
             loop,
@@ -224,7 +229,6 @@ class TrainingData:
             self._skips,
             patches,
             self._get_plan_file,
-            starts_small=starts_small,
             keeps_sizes=options.keep_batches,
         )
         is_own = saved_by == "loader"
@@ -258,9 +262,7 @@ class TrainingData:
             feed.plan,
             self._stage.tracker.budget,
             sets_aside=self._options.set_aside,
-            can_split=lambda: self._can_split,
-            starts_small=feed.starts_small,
-            offload_bytes=self._stage.offload.capacity_bytes,
+            most_bytes=self._stage.most_bytes,
         )
 
     def _state(self, controller: BatchSizeController, *, is_checkpoint: bool) -> dict[str, Any]:

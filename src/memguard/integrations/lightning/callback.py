@@ -6,35 +6,35 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from memguard.diagnostics.ledger import SignatureRow, Stats
 from memguard.errors import MemGuardError
-from memguard.guard import Guard
 from memguard.integrations.lightning.base import Callback
 from memguard.integrations.lightning.counters import Counters
 from memguard.integrations.lightning.epochs import UnfinishedEpoch
 from memguard.integrations.lightning.loop import LightningLoop
 from memguard.integrations.lightning.loop_patches import LoopPatches, close_on_teardown
 from memguard.integrations.lightning.saves import Saves
-from memguard.memory.peaks import OUTSIDE
+from memguard.lifetime import BaseGuard
+from memguard.options import checked_options
 from memguard.updates import has_hooks, innermost
 
 
-class MemGuard(Callback):
-    """Measures every step, finishes a batch that runs out of memory, and sizes a memguard sampler's batches.
+class MemGuard(BaseGuard, Callback):
+    """Measures every step, finishes a batch that does not fit, and sizes a memguard sampler's batches.
 
     Args:
         memory_fraction: The share of the GPU that everything on it should stay under. A target, not a hard cap.
         memory_limit: A hard cap that stands in for the GPU's capacity: a size such as ``"24GiB"``, or a GPU such as
             ``"v100-32gb"``. On a CPU it turns on the CPU meter.
-        on_oom: ``"auto"`` splits a batch if the gradient check passes, and otherwise offloads it. ``"split"`` splits
-            first, checked or not. ``"raise"`` dumps the batch and raises.
-        offload: When saved tensors may move to the host: ``"auto"`` in a retry, and ahead of risky steps that cannot
-            be retried; ``"always"`` in every step; ``False`` never.
-        max_offload_bytes: The most that they may hold there. By default, this rank's share of the free RAM.
+        on_oom: ``"auto"`` runs a batch that does not fit whole, with blocks recomputed and host memory in reserve.
+            ``"split"`` cuts it into micro-batches, exact or not. ``"raise"`` dumps the batch and raises.
+        offload: ``"auto"`` keeps a reserve on the host, which grows in steps whose need is not known. ``"always"`` lets
+            it grow in every step, at a cost in time. ``False`` takes no memory of the host's.
+        max_offload_bytes: The most that the reserve may hold. By default, half of this rank's share of the free RAM.
+        recompute: Whether a step that does not fit may compute some of the model's blocks again in backward.
         keep_batches: Train each batch as it comes, in the fastest micro-batches that fit the budget, and resize no
             sampler. With ``"repeatable"`` the micro-batches do not depend on measured times.
         tune_attention: Time some steps without cuDNN's attention kernel, and leave it off if they are faster.
-        on_unfit: For an example that fails even alone: ``"skip"`` it and record its id, or ``"raise"``.
+        on_unfit: For an example that GPU and host cannot hold: ``"skip"`` it and record its id, or ``"raise"``.
         max_skipped_fraction: The run stops when more than this share of its examples was skipped.
         loss_reduction: How the loss is reduced over a batch: ``"mean"``, ``"token_mean"``, ``"sum"``, or a function
             that gives a micro-batch's weight. ``"auto"`` finds out at the first split.
@@ -51,6 +51,8 @@ class MemGuard(Callback):
         signature_fn: For a batch layout that memguard does not know: from a batch to its ``Signature``.
         split_fn: Likewise: from a batch and a count to a list of that many batches.
     """
+
+    _loop: LightningLoop
 
     def __init__(
         self,
@@ -78,51 +80,24 @@ class MemGuard(Callback):
         signature_fn: str | Callable[..., Any] | None = None,
         split_fn: str | Callable[..., Any] | None = None,
     ) -> None:
-        options = {name: value for name, value in locals().items() if name != "self"}
-        self._loop = LightningLoop()
-        self._guard = Guard(self._loop, **options)
-        self.options = self._guard.options
+        options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__(LightningLoop(), checked_options(**options))
         self._error: BaseException | None = None
         #: The Trainer of the last fit, and its progress at the last batch that the weights hold.
         self._finished: tuple[weakref.ref[Any], Counters | None] | None = None
         self._unfinished: UnfinishedEpoch | None = None
 
-    @property
-    def stats(self) -> Stats:
-        """This rank's counts, over all that this callback has guarded."""
-        return self._guard.stats
-
-    @property
-    def skipped_ids(self) -> list[str]:
-        """The latest examples that did not fit even alone. The run log has all."""
-        return self._guard.skipped_ids
-
-    @property
-    def epoch_progress(self) -> float | None:
-        """The share of this epoch's data that is done, from 0 to 1. None without a steered sampler of known size."""
-        return self._guard.epoch_progress
-
-    @property
-    def epoch_seconds_left(self) -> float | None:
-        """An estimate, from ``epoch_progress``."""
-        return self._guard.epoch_seconds_left
-
-    def table(self) -> list[SignatureRow]:
-        """A row for each training signature seen, up to the 10,000 latest."""
-        return self._guard.table()
-
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close()
+        self._end_run()
         if sum(isinstance(callback, MemGuard) for callback in trainer.callbacks) > 1:
             raise MemGuardError("The Trainer has more than one MemGuard. Keep one.")
         self._loop.trainer = trainer
-        close_on_teardown(trainer, self._end_run)
-        self._guard.open(str(getattr(stage, "value", stage)))
-        if run := self._guard.run:
-            Saves(trainer, self._guard, run)
-            LoopPatches(self, self._guard, run, self._loop)
+        close_on_teardown(trainer, self._tear_down)
+        if session := self._open(str(getattr(stage, "value", stage))):
+            Saves(trainer, session, lambda: self._is_mid_update)
+            LoopPatches(self, self.options, session, self._loop)
             if trainer.state.fn == "fit":
-                self._unfinished = UnfinishedEpoch(trainer, run, self._last_fit(trainer))
+                self._unfinished = UnfinishedEpoch(trainer, session, self._last_fit(trainer))
 
     def on_after_setup(self, fabric: Any, **_: Any) -> None:
         """The one hook that Fabric calls by itself."""
@@ -132,39 +107,39 @@ class MemGuard(Callback):
         )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if run := self._guard.run:
-            run.start_training()
+        if session := self._session:
+            session.training_started()
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        if run := self._guard.run:
-            run.training.tracker.phase = "backward"
+        if session := self._session:
+            session.backward_started()
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if (run := self._guard.run) and run.step:
-            run.begin_update_phase(optimizer)
+        if (session := self._session) and session.step:
+            session.update_started(innermost(optimizer))
             if not has_hooks(innermost(optimizer)):
-                run.updates.begin(optimizer)
+                session.updates.begin(optimizer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if run := self._guard.run:
-            run.updates.release_signals()  # Only now have the schedulers stepped too.
+        if session := self._session:
+            session.updates.release_signals()  # Only now have the schedulers stepped too.
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        progress = self._guard.run.data.progress if self._guard.run else None
+        progress = self._session.data.progress if self._session else None
         if progress and (counters := progress.seen.counters) and counters.is_last_batch:
             progress.amend(counters=replace(counters, is_validated=True))
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if run := self._guard.run:
-            run.end_epoch()
+        if session := self._session:
+            session.epoch_ended()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._error = exception if self._guard.run else None
-        if (run := self._guard.run) and isinstance(exception, Exception):
-            run.explain(exception, "Not recovered.", OUTSIDE)
+        self._error = exception if self._session else None
+        if (session := self._session) and isinstance(exception, Exception):
+            session.explain(exception)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        is_fitting = trainer.state.fn == "fit" and self._guard.run
+        is_fitting = trainer.state.fn == "fit" and self._session
         counters = self._trained_counters() if is_fitting else self._last_fit(trainer)
         if counters is not None and "loops" in checkpoint:
             ended_epochs = trainer.fit_loop.epoch_progress.current.processed
@@ -174,31 +149,25 @@ class MemGuard(Callback):
         if self._unfinished is not None and "loops" in checkpoint:
             self._unfinished.reopen(checkpoint["loops"]["fit_loop"])
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._guard.state_dict()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._guard.load_state_dict(state_dict)
-
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_error": None, "_finished": None, "_unfinished": None}
+        return {**super().__getstate__(), "_error": None, "_finished": None, "_unfinished": None}
 
     def _trained_counters(self) -> Counters | None:
-        return self._guard.run.data.counters if self._guard.run and self.options.resume_data else None
+        return self._session.data.counters if self._session and self.options.resume_data else None
 
     def _last_fit(self, trainer: Any) -> Counters | None:
         return self._finished[1] if self._finished and self._finished[0]() is trainer else None
 
-    def _end_run(self) -> None:
+    def _tear_down(self) -> None:
         for name in ("log", "log_dict"):  # Lightning gives each callback these methods of the module.
             vars(self).pop(name, None)
-        self._close()
+        self._end_run()
 
-    def _close(self) -> None:
+    def _end_run(self) -> None:
         error, trainer, self._error = self._error, self._loop.trainer, None
-        if self._guard.run and trainer.state.fn == "fit":
+        if self._session and trainer.state.fn == "fit":
             self._finished = weakref.ref(trainer), self._trained_counters()
         try:
-            self._guard.close(error)
+            self._close(error)
         finally:
             self._loop.trainer = self._loop.reduced = self._unfinished = None

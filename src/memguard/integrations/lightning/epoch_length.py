@@ -5,8 +5,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from memguard.run import Run
 from memguard.sampling.feed import Feed
+from memguard.session import Session
 
 #: Epochs are counted ahead until they add up to this many examples. Later ones are estimated.
 _COUNTED_EXAMPLES, _LEAST_COUNTED_EPOCHS = 3_000_000, 3
@@ -15,11 +15,11 @@ _COUNTED_EXAMPLES, _LEAST_COUNTED_EPOCHS = 3_000_000, 3
 class EpochLength:
     """Lightning asks for ``len()`` once, but a shuffled epoch packs into a few batches more or fewer than the last."""
 
-    def __init__(self, trainer: Any, run: Run) -> None:
-        self._trainer, self._data = trainer, run.data
-        run.patches.wrap(trainer.fit_loop, "setup_data", self._set_up)
+    def __init__(self, trainer: Any, session: Session) -> None:
+        self._trainer, self._data = trainer, session.data
+        session.patches.wrap(trainer.fit_loop, "setup_data", self._set_up)
         if trainer.progress_bar_callback is not None:
-            run.patches.wrap(trainer.progress_bar_callback, "get_metrics", self._with_share)
+            session.patches.wrap(trainer.progress_bar_callback, "get_metrics", self._with_share)
 
     def total_steps(self, estimate: float) -> float:
         """In place of Lightning's ``estimate``, which takes every epoch to be as long as the first."""

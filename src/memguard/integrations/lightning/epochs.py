@@ -5,7 +5,7 @@ from typing import Any
 
 from memguard.integrations.lightning.counters import Counters
 from memguard.patches import Patches
-from memguard.run import Run
+from memguard.session import Session
 
 Original = Callable[..., Any]
 
@@ -15,14 +15,14 @@ _NO_DATA_ERRORS = (ArithmeticError, AttributeError, LookupError, RuntimeError, T
 class UnfinishedEpoch:
     """Either a checkpoint was saved after the epoch's last batch, or this Trainer's last fit stopped inside it."""
 
-    def __init__(self, trainer: Any, run: Run, last_fit: Counters | None) -> None:
-        self._trainer, self._run, self._fit_loop = trainer, run, trainer.fit_loop
+    def __init__(self, trainer: Any, session: Session, last_fit: Counters | None) -> None:
+        self._trainer, self._session, self._fit_loop = trainer, session, trainer.fit_loop
         is_cut_short = last_fit and last_fit.batches and not last_fit.is_last_batch
         self._stopped = last_fit if last_fit and is_cut_short and last_fit.epoch < trainer.current_epoch else None
         self._open: Counters | None = None
-        run.patches.wrap(self._fit_loop._data_source, "dataloader", self._load)
-        run.patches.wrap(self._fit_loop.epoch_loop, "advance", self._advance)
-        run.patches.wrap(self._fit_loop, "on_advance_end", self._end_epoch)
+        session.patches.wrap(self._fit_loop._data_source, "dataloader", self._load)
+        session.patches.wrap(self._fit_loop.epoch_loop, "advance", self._advance)
+        session.patches.wrap(self._fit_loop, "on_advance_end", self._end_epoch)
 
     def reopen(self, fit_loop: dict[str, Any]) -> None:
         """Call with a checkpoint's state of the loop, before Lightning loads it."""
@@ -32,7 +32,7 @@ class UnfinishedEpoch:
             self._open.write_to(fit_loop)
 
     def _load(self, load: Original) -> Any:
-        data, stopped = self._run.data, None if self._trainer.ckpt_path else self._stopped
+        data, stopped = self._session.data, None if self._trainer.ckpt_path else self._stopped
         data.continues_epoch, self._stopped = stopped is not None, None
         loaded = load()
         if data.controller is None:
@@ -69,5 +69,5 @@ class UnfinishedEpoch:
         except Exception as error:
             if not isinstance(error, _NO_DATA_ERRORS) and type(error).__name__ != "MisconfigurationException":
                 raise
-            with self._run.notices.best_effort("on_train_epoch_end of an epoch resumed after its last batch"):
+            with self._session.notices.best_effort("on_train_epoch_end of an epoch resumed after its last batch"):
                 raise

@@ -20,6 +20,7 @@ _KNOWN_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrate
 
 class LightningLoop(Loop):
     sets_epoch = True
+    phase_before_step = "transfer"
     reads_outputs = may_autocast = False
 
     def __init__(self) -> None:

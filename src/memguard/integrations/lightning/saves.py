@@ -5,8 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from memguard.guard import Guard
-from memguard.run import Run
+from memguard.session import Session
 
 Original = Callable[..., Any]
 
@@ -14,21 +13,21 @@ Original = Callable[..., Any]
 class Saves:
     """A save that is asked for between the start of an update and the schedulers' step waits for the batch's end."""
 
-    def __init__(self, trainer: Any, guard: Guard, run: Run) -> None:
-        self._trainer, self._guard, self._run = trainer, guard, run
+    def __init__(self, trainer: Any, session: Session, is_mid_update: Callable[[], bool]) -> None:
+        self._trainer, self._session, self._is_mid_update = trainer, session, is_mid_update
         self._loop = trainer.fit_loop.epoch_loop
         self._waiting: list[Callable[[], None]] = []
         #: The step count when the batch in hand began, until its schedulers have stepped.
         self._step: int | None = None
         self._has_begun_scheduling = False
-        run.patches.wrap(self._loop, "advance", self._advance)
-        run.patches.wrap(self._loop, "update_lr_schedulers", self._step_schedulers)
-        run.patches.wrap(trainer, "save_checkpoint", self._save)
+        session.patches.wrap(self._loop, "advance", self._advance)
+        session.patches.wrap(self._loop, "update_lr_schedulers", self._step_schedulers)
+        session.patches.wrap(trainer, "save_checkpoint", self._save)
         for callback in trainer.checkpoint_callbacks:  # It would link to the missing file, and remove an earlier one.
-            run.patches.wrap(callback, "on_exception", self._unless_torn)
+            session.patches.wrap(callback, "on_exception", self._unless_mid_update)
 
     def _advance(self, advance: Original, *args: Any, **kwargs: Any) -> None:
-        self._step, self._has_begun_scheduling, self._run.has_updated = self._trainer.global_step, False, False
+        self._step, self._has_begun_scheduling, self._session.has_updated = self._trainer.global_step, False, False
         with ExitStack() as after:
             after.callback(self._flush)
             after.callback(self._finish_update)
@@ -42,9 +41,9 @@ class Saves:
 
     def _finish_update(self) -> None:
         """After an error that came when the weights were updated, but before Lightning had taken note of it."""
-        loop, is_whole = self._loop, self._run.has_updated and not self._guard.is_torn
+        loop, is_whole = self._loop, self._session.has_updated and not self._is_mid_update()
         if is_whole and not self._has_begun_scheduling and self._is_automatic:
-            with self._run.notices.best_effort("stepping the schedulers"):
+            with self._session.notices.best_effort("stepping the schedulers"):
                 if self._trainer.global_step == self._step:
                     loop.automatic_optimization.optim_progress.optimizer.step.increment_completed()
                 loop.update_lr_schedulers("step", update_plateau_schedulers=False)
@@ -54,18 +53,18 @@ class Saves:
     def _flush(self) -> None:
         self._step = None
         while self._waiting:
-            self._unless_torn(self._waiting.pop(0))
+            self._unless_mid_update(self._waiting.pop(0))
 
     def _save(self, save: Original, *args: Any, **kwargs: Any) -> None:
         if self._is_in_update:
             self._waiting.append(partial(save, *args, **kwargs))
         else:
-            self._unless_torn(save, *args, **kwargs)
+            self._unless_mid_update(save, *args, **kwargs)
 
-    def _unless_torn(self, save: Original, *args: Any, **kwargs: Any) -> None:
-        if self._guard.is_torn:  # An error of ours would take the place of the run's own.
+    def _unless_mid_update(self, save: Original, *args: Any, **kwargs: Any) -> None:
+        if self._is_mid_update():  # An error of ours would take the place of the run's own.
             headline = "no checkpoint is saved: the optimizer stopped half-way through its update."
-            self._run.notices.notice("torn", headline, once=True)
+            self._session.notices.notice("torn", headline, once=True)
         else:
             save(*args, **kwargs)
 
@@ -75,7 +74,7 @@ class Saves:
             return False
         is_counted = self._trainer.global_step != self._step
         # With manual optimization the step itself runs the schedulers.
-        return self._run.updates.is_updating or (self._is_automatic if is_counted else self._run.has_updated)
+        return self._session.updates.is_updating or (self._is_automatic if is_counted else self._session.has_updated)
 
     @property
     def _is_automatic(self) -> bool:

@@ -21,12 +21,11 @@ class TransformersLoop(PlainLoop):
 
     sets_epoch = True
     may_autocast = False
+    runs_between_steps = True
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer.model, None, lambda loss: trainer.accelerator.backward(loss))
         self.trainer = trainer
-        # The steps of one accumulation differ in nothing but their batches, so they can be run again.
-        self.copied_share = 0.0
         #: The training data come from a memguard sampler, whose epochs the Trainer cannot count.
         self.has_sampler = False
         #: The guard's figures for the latest optimizer step.

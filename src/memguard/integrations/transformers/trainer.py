@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from memguard.batches.roles import IGNORED_LABEL
 from memguard.errors import MemGuardError
-from memguard.guard import Guard
 from memguard.integrations.transformers.loop import TransformersLoop
-from memguard.integrations.transformers.steps import PredictionStep, TrainerStep
+from memguard.lifetime import BaseGuard
 from memguard.log import say
+from memguard.options import checked_options
 from memguard.patches import Patches, Wrapped
+from memguard.plain.guard import Guard
 from memguard.sampling.base import ResumableSampler
 from memguard.steering.loaders import SamplerSite, find_sampler
 
@@ -36,27 +36,34 @@ def guard_trainer(trainer: Any, **options: Any) -> Guard:
             f"trainer is a {type(trainer).__name__}. Give a Trainer of transformers 4.46 or later. Lightning's takes "
             "callbacks=[MemGuard()]."
         )
-    loop = TransformersLoop(trainer)
-    guard = Guard(loop, **{"resume_data": not trainer.args.ignore_data_skip, **options})
-    hooks = TrainerHooks(guard, loop)
-    hooks.check_arguments()
+    guard = TrainerGuard(trainer, options)
+    guard.check_arguments()
     for name in ("train", "evaluation_loop"):
         method = getattr(trainer, name)
-        setattr(trainer, name, Wrapped(method.__wrapped__ if type(method) is Wrapped else method, getattr(hooks, name)))
+        original = method.__wrapped__ if type(method) is Wrapped else method
+        setattr(trainer, name, Wrapped(original, getattr(guard, f"_{name}")))
     return guard
 
 
-class TrainerHooks:
-    """Each takes the method that it replaces first. All but ``train`` and ``evaluation_loop`` last for one call."""
+class TrainerGuard(Guard):
+    """The guard of one Trainer, each of whose calls is a run.
 
-    def __init__(self, guard: Guard, loop: TransformersLoop) -> None:
-        self._guard, self._loop, self._trainer = guard, loop, loop.trainer
+    A method that replaces one of the Trainer's takes the original first. All but ``_train`` and ``_evaluation_loop`` are
+    in place for one call only.
+    """
+
+    _loop: TransformersLoop
+
+    def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
+        checked = checked_options(**{"resume_data": not trainer.args.ignore_data_skip, **options})
+        BaseGuard.__init__(self, TransformersLoop(trainer), checked)
+        self._trainer = trainer
         self._is_open = False
         #: What is undone as soon as the Trainer has set itself up.
         self._setup = Patches()
 
     def check_arguments(self) -> None:
-        trainer, reduction = self._trainer, self._guard.options.loss_reduction
+        trainer, reduction = self._trainer, self.options.loss_reduction
         if trainer.args.auto_find_batch_size:
             raise MemGuardError(
                 "auto_find_batch_size=True starts training again with smaller batches after an OOM, while memguard "
@@ -76,7 +83,7 @@ class TrainerHooks:
 
     # Training.
 
-    def train(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+    def _train(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         self.check_arguments()
         with self._closing(), Patches() as patches, self._setup:
@@ -85,14 +92,14 @@ class TrainerHooks:
             patches.wrap(trainer.callback_handler, "on_train_begin", self._on_train_begin)
             patches.wrap(trainer.callback_handler, "on_epoch_begin", self._on_epoch_begin)
             patches.wrap(trainer.callback_handler, "on_step_end", self._on_step_end)
-            patches.wrap(trainer, "training_step", self._training_step)
+            patches.wrap(trainer, "training_step", self._train_batch)
             patches.wrap(trainer, "log", self._log)
             patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
             return original(*args, **kwargs)
 
     def _get_train_dataloader(self, original: Method) -> Any:
         loader = original()
-        site = _site_of(loader, self._guard)
+        site = _site_of(loader, self)
         self._loop.has_sampler = site is not None
         if site is None:
             return loader
@@ -100,41 +107,46 @@ class TrainerHooks:
             raise _misplaced(site.sampler, "DataLoader(dataset, batch_size=None)")
         # The sampler resumes by itself. The Trainer would skip as many batches again as it had trained.
         self._setup.set(self._trainer.args, "ignore_data_skip", True)
-        return SteeredLoader(site.loader, self._guard, self._trainer.args.seed)
+        return SteeredLoader(site.loader, self, self._loop, self._trainer.args.seed)
 
     def _on_train_begin(self, original: Method, *args: Any) -> Any:
         """The model is wrapped, the optimizer is made, and a checkpoint's state is loaded."""
-        guard, loop, handler = self._guard, self._loop, self._trainer.callback_handler
+        loop, handler = self._loop, self._trainer.callback_handler
         self._setup.close()
         if isinstance(handler.train_dataloader, SteeredLoader):  # A callback's own pass is not training.
             handler.train_dataloader = handler.train_dataloader.loader
         loop.load_state_dict({})
-        self._open("fit")
+        self._is_open = True
+        if session := self._open("fit"):
+            session.patches.wrap(self._trainer.accelerator, "backward", self._backward)
         if state := self._trainer.state.stateful_callbacks.pop(_STATE_KEY, None):
             if state["loop"]["step"] != loop.step:  # A run without a guard has copied it from an earlier checkpoint.
                 state["sampler"] = None
-            guard.load_state_dict(state)
+            self.load_state_dict(state)
         if loop.step and loop.has_sampler and loop.rank == 0 and not (state and state["sampler"]):
             say("the checkpoint holds no place in the data, so the sampler starts from its first batch.")
         return original(*args)
 
     def _on_epoch_begin(self, original: Method, *args: Any) -> Any:
         self._loop.batch_idx = 0
+        if self._session is not None and not self._loop.has_sampler:
+            self._session.epoch_ended()
         return original(*args)
 
-    def _training_step(self, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        step = TrainerStep(self._loop, lambda batch: original(model, batch, *args, **kwargs), self._may_rerun)
-        result = self._guard.train(inputs, step)
-        return result.loss if result.outputs is None else result.outputs
+    def _train_batch(self, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._training_step(inputs):
+            return original(model, inputs, *args, **kwargs)
 
-    def _may_rerun(self) -> bool:
-        return self._guard.run is not None and self._guard.run.training.executor is not None
+    def _backward(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        if self._session is not None:
+            self._session.backward_started()
+        return original(*args, **kwargs)
 
     def _on_step_end(self, original: Method, *args: Any) -> Any:
-        if (run := self._guard.run) is not None:  # Also after a step that fired no hook of the optimizer's.
+        if (session := self._session) is not None:  # Also after a step that fired no hook of the optimizer's.
             self._loop.after_update(None)
-            run.data.commit()
-        self._guard.finish_step()
+            session.data.commit()
+            session.end_step()
         return original(*args)
 
     def _log(self, original: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
@@ -145,7 +157,7 @@ class TrainerHooks:
     def _save_checkpoint(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         # Not a stateful callback: the Trainer restores one only on request, and then by making another.
         states = self._trainer.state.stateful_callbacks
-        states[_STATE_KEY] = self._guard.state_dict()
+        states[_STATE_KEY] = self.state_dict()
         try:
             return original(*args, **kwargs)
         finally:
@@ -153,72 +165,39 @@ class TrainerHooks:
 
     # Evaluation and prediction.
 
-    def evaluation_loop(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+    def _evaluation_loop(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         with Patches() as patches:
             if not self._is_open:
                 patches.enter_context(self._closing())
+                self._is_open = True
                 self._open("predict" if kwargs.get("description") == "Prediction" else "validate")
             patches.wrap(self._trainer, "prediction_step", self._prediction_step)
             return original(*args, **kwargs)
 
     def _prediction_step(
         self, original: Method, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
-    ) -> tuple[Any, ...]:
-        def predict(batch: Any) -> Any:
-            return original(model, batch, prediction_loss_only, *args, **kwargs)
-
-        with self._counting_items_once(inputs):
-            if prediction_loss_only:
-                return self._loss_of(inputs, predict, "validate"), None, None
-            step = PredictionStep(predict)
-            result = self._guard.infer(inputs, step, "predict")
-            if not step.was_split:
-                return result.loss, *result.outputs
-            # That stage never skips an example or trims left padding, but it takes any loss for a mean over examples.
-            loss = None if result.loss is None else self._loss_of(inputs, predict, "test")
-            return loss, *step.pad(result.outputs, inputs, self._pad_token_id())
-
-    def _loss_of(self, inputs: Any, predict: Callable[[Any], Any], stage: str) -> Any:
-        """A step that generates needs other memory, and reduces its loss in another way. So it has its own stage."""
-        step = PredictionStep(lambda batch: predict(batch)[:1])
-        loss = self._guard.infer(inputs, step, stage).loss
-        # None would leave the other ranks waiting in the Trainer's gather, and zero would lower its mean.
-        return torch.full((), torch.nan, device=self._loop.device) if step.was_skipped else loss
-
-    @contextmanager
-    def _counting_items_once(self, inputs: Any) -> Iterator[None]:
-        """``prediction_step`` gathers ``num_items_in_batch`` from all ranks, which one rank could not do again."""
-        trainer, name = self._trainer, "_get_num_items_in_batch"
-        with Patches() as patches:
-            if hasattr(trainer, name) and (count := getattr(trainer, name)([inputs], trainer.args.device)) is not None:
-                patches.set(trainer, name, lambda *_, **__: count)
-            yield
-
-    def _pad_token_id(self) -> int:
-        """What ``generate`` puts after a sequence that has ended."""
-        trainer = self._trainer
-        if getattr(trainer.args, "predict_with_generate", False):
-            for name in ("pad_token_id", "eos_token_id"):
-                token = getattr(trainer, "_gen_kwargs", {}).get(name, getattr(trainer.model.generation_config, name))
-                if token is not None:
-                    return int(np.ravel(token)[0])
-        return IGNORED_LABEL
+    ) -> Any:
+        """A step that returns its outputs, or generates, needs other memory. So it has its own stage."""
+        with self._evaluation_step(inputs, "validate" if prediction_loss_only else "predict"):
+            outputs = original(model, inputs, prediction_loss_only, *args, **kwargs)
+        if self._session is not None and not prediction_loss_only:
+            self._session.pass_ending()  # The Trainer joins each batch's outputs to all before, on the device.
+        return outputs
 
     # One call of the Trainer's is one run of the guard's.
 
-    def _open(self, name: str) -> None:
-        self._is_open = True
-        self._guard.open(name)
+    def _resume(self, *, reopens: bool = True) -> Any:
+        return super()._resume(reopens=False)
 
     @contextmanager
     def _closing(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            self._guard.close(error)
+            self.close(error)
             raise
         else:
-            self._guard.close()
+            self.close()
         finally:
             self._is_open = False
 
@@ -226,8 +205,8 @@ class TrainerHooks:
 class SteeredLoader:
     """What the Trainer iterates in place of a DataLoader with a memguard sampler. Each pass is the next epoch."""
 
-    def __init__(self, loader: Any, guard: Guard, seed: int) -> None:
-        self.loader, self._guard, self._seed = loader, guard, seed
+    def __init__(self, loader: Any, guard: Guard, loop: TransformersLoop, seed: int) -> None:
+        self.loader, self._guard, self._loop, self._seed = loader, guard, loop, seed
         self._passes = 0
         self._steps_at_start: deque[int] = deque(maxlen=3)
 
@@ -242,7 +221,7 @@ class SteeredLoader:
 
     def _check_progress(self) -> None:
         """Older Trainers take no step on an epoch's last, short accumulation, and would go on for ever."""
-        loop = self._guard.loop
+        loop = self._loop
         self._steps_at_start.append(loop.step)
         if self._steps_at_start.count(loop.step) == 3:
             raise MemGuardError(
@@ -251,7 +230,7 @@ class SteeredLoader:
             )
 
     def _next_pass(self) -> Iterator[Any]:
-        loop, site = self._guard.loop, _site_of(self.loader, self._guard)
+        loop, site = self._loop, _site_of(self.loader, self._guard)
         assert site is not None
         if self._passes and not site.is_in_dataset:
             site.sampler.set_epoch(site.feeds[0].epoch + 1)

@@ -1,5 +1,7 @@
 """Running parts of a dumped batch under a meter, on top of the memory that the run held."""
 
+import gc
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,10 +9,10 @@ from typing import Any
 import torch
 
 from memguard.batches.tensors import tensors_in
+from memguard.diagnostics.failures import examine
 from memguard.diagnostics.oom import ErrorKind
-from memguard.execution.failures import examine, release
 from memguard.formats.incident import Footprint, Incident
-from memguard.memory.footprint import footprint_of, make_lean, static_tensors
+from memguard.memory.footprint import footprint_of, static_tensors
 from memguard.memory.meter import Meter
 from memguard.memory.peaks import PeakTracker
 from memguard.patches import Patches
@@ -55,7 +57,9 @@ class Replayer:
         if failure is None or failure.kind is not ErrorKind.OOM:
             raise error
         memory, text = failure.memory, f"{failure.error.type}: {failure.error.message}"
-        release(failure, self._tracker)
+        traceback.clear_frames(error.__traceback__)
+        with self._meter.unwatched(), torch.enable_grad():  # Autograd's queue holds a failed backward until the next.
+            torch.zeros((), requires_grad=True).backward()
         return Outcome(False, memory.peak_allocated_bytes, memory.needed_bytes, failure.phase, text)
 
     @property
@@ -63,7 +67,9 @@ class Replayer:
         return list(self._bench.optimizers) if self._trains else []
 
     def _measure(self, work: Callable[[], None]) -> Outcome:
-        self._tracker.open_step(0)
+        gc.collect()  # What the last try has left in cycles.
+        self._meter.release_cache()
+        self._tracker.open_step(0, self._meter.read())
         try:
             work()
         except Exception as error:
@@ -78,7 +84,9 @@ class Replayer:
                 self._fill_gradients()
                 for optimizer in self._optimizers:
                     with Patches() as patches:  # The step only makes the state, so it takes as little room as it can.
-                        make_lean(optimizer, 0, patches, foreach_is_default=True)
+                        for group in (group for group in optimizer.param_groups if "foreach" in group):
+                            patches.callback(group.__setitem__, "foreach", group["foreach"])
+                            group["foreach"] = False
                         self._bench.update(optimizer)
                 self._bench.module.zero_grad()
             self.ballast_bytes = self._missing_bytes(has_state=has_state)

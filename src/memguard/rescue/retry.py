@@ -1,24 +1,33 @@
 """Running an operator again after it ran out of memory, where that cannot change a result."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
 
-#: Before torch 2.8 any dispatch mode turns torch.compile off.
-CAN_RETRY_BESIDE_COMPILE = hasattr(TorchDispatchMode, "ignore_compile_internals")
+from memguard.memory.modes import LastingMode, is_collective
 
-_COLLECTIVE_NAMESPACES = ("c10d", "_c10d", "_dtensor", "symm_mem")
 #: In-place operators that leave the same result however often they run.
 _OVERWRITING = {"copy_", "resize_", "resize_as_", "bernoulli_", "normal_", "uniform_", "_foreach_copy_"}
+_OVERWRITING |= {"fill_", "zero_", "masked_fill_", "random_", "exponential_"}
 
 #: Given an error and the number of tries that failed before it, makes room. False if the error should propagate.
 Recover = Callable[[RuntimeError, int], bool]
+
+
+class Helper(Protocol):
+    """What makes room for the operators."""
+
+    def make_room(self, error: RuntimeError, tries: int) -> bool:
+        """See ``Recover``."""
+
+    def before_only_try(self, operator: Any, args: Any) -> None:
+        """This operator cannot be tried again, so any room that it needs must be made now."""
+
+    def note_result(self, tensor: Tensor) -> None: ...
 
 
 def retrying(recover: Recover, run: Callable[[], Any], undo: Callable[[], None] | None = None, tries: int = 0) -> Any:
@@ -31,28 +40,6 @@ def retrying(recover: Recover, run: Callable[[], Any], undo: Callable[[], None] 
         tries += 1
         if undo is not None:
             undo()
-
-
-@contextmanager
-def around_resize(wrapper: Callable[[Callable[[], Any], UntypedStorage, int], Any]) -> Iterator[None]:
-    """FSDP allocates its parameters by resizing their storage, which is no operator: a dispatch mode cannot see it."""
-    own, inner = vars(UntypedStorage).get("resize_"), UntypedStorage.resize_
-
-    def resize_(storage: UntypedStorage, size_bytes: int) -> Any:
-        return wrapper(partial(inner, storage, size_bytes), storage, size_bytes)
-
-    UntypedStorage.resize_ = resize_  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        if own is None:
-            del UntypedStorage.resize_
-        else:
-            UntypedStorage.resize_ = own  # type: ignore[method-assign]
-
-
-def is_collective(operator: Any) -> bool:
-    return bool(operator.namespace.startswith(_COLLECTIVE_NAMESPACES))
 
 
 @dataclass(frozen=True)
@@ -68,6 +55,7 @@ class _Effects:
 
 
 _NO_EFFECTS, _UNREPEATABLE = _Effects(is_repeatable=True), _Effects(is_repeatable=False)
+_FAILED = object()
 
 
 @cache
@@ -88,24 +76,25 @@ def _effects_of(operator: Any) -> _Effects:
     return _NO_EFFECTS if effects == _NO_EFFECTS else effects
 
 
-class RetryOperators(TorchDispatchMode):
+class RetryOperators(LastingMode):
     """Collectives, and operators that may have edited an input, are not retried."""
 
-    supports_higher_order_operators = True
+    level = 1
 
-    def __init__(self, recover: Recover, device: torch.device) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._recover = recover
+    def __init__(self, helper: Helper, device: torch.device) -> None:
+        super().__init__()
+        self._helper, self._recover = helper, helper.make_room
         self._generators = [torch.default_generator]
         if device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[device.index])
+            self._generators.append(torch.cuda.default_generators[device.index or 0])
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
+    def around_resize(self, resize: Callable[[], Any], storage: UntypedStorage, size_bytes: int) -> Any:
+        return retrying(self._recover, resize)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not self.is_on:
+            return func(*args, **kwargs)
         if types and any(hasattr(each, "__tensor_flatten__") for each in types):
             return NotImplemented  # DTensor and its like go first, and their operators on plain tensors come back here.
         effects = _effects_of(func)
@@ -113,19 +102,26 @@ class RetryOperators(TorchDispatchMode):
             effects = _UNREPEATABLE
         if effects is _NO_EFFECTS:  # Most operators, so their first try builds nothing.
             try:
-                return func(*args, **kwargs)
+                result = func(*args, **kwargs)
             except RuntimeError as error:
                 if not self._recover(error, 0):
                     raise
-            return retrying(self._recover, partial(func, *args, **kwargs), tries=1)
-        if not effects.is_repeatable or (effects.outputs and _writes_an_input(effects.outputs, args, kwargs)):
+                result = _FAILED
+            if result is _FAILED:  # Not in the handler, whose traceback holds what the try had allocated.
+                result = retrying(self._recover, partial(func, *args, **kwargs), tries=1)
+        elif not effects.is_repeatable or (effects.outputs and _writes_an_input(effects.outputs, args, kwargs)):
+            self._helper.before_only_try(func, args)
             return func(*args, **kwargs)
-        return retrying(self._recover, partial(func, *args, **kwargs), self._snapshot(effects, args, kwargs))
+        else:
+            result = retrying(self._recover, partial(func, *args, **kwargs), self._snapshot(effects, args, kwargs))
+        if type(result) is Tensor:
+            self._helper.note_result(result)
+        return result
 
     def _snapshot(self, effects: _Effects, args: Any, kwargs: dict[str, Any]) -> Callable[[], None]:
         """Returns a function that undoes what a failed try has changed."""
         states = []
-        if effects.is_random:
+        if effects.is_random and not (len(self._generators) > 1 and torch.cuda.is_current_stream_capturing()):
             given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)]
             states = [(generator, generator.get_state()) for generator in given or self._generators]
         statistics = [args[i] for i in effects.statistics if args[i] is not None]

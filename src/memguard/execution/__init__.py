@@ -1,1 +1,0 @@
-"""Running one batch, whole or as micro-batches, with the gradient of the whole."""

@@ -1,0 +1,75 @@
+"""Dispatch modes that stay on while the user's own code runs, and so cannot be ``with`` blocks.
+
+torch keeps a thread's modes in a stack, and a ``with`` block that ends pops whichever is on top. So ours lie under the
+user's, except for the length of a call of ours.
+"""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+# The one way to see every operator, backward included. It is documented, but has no public home.
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+_COLLECTIVE_NAMESPACES = ("c10d", "_c10d", "_dtensor", "symm_mem")
+_plain_resize = UntypedStorage.resize_
+_modes_on: list["LastingMode"] = []
+
+
+class LastingMode(TorchDispatchMode):
+    """A mode that is switched on and off. Switched off from another thread, it stays on the stack and does nothing."""
+
+    supports_higher_order_operators = True
+    #: Of two of ours, the higher one sees an operator first.
+    level = 0
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.is_on = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # Otherwise the mode's presence turns torch.compile off.
+        return True
+
+    def switch(self, *, is_on: bool, is_on_top: bool = False) -> None:
+        self.is_on = is_on
+        stack = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())][::-1]
+        ours = [mode for mode in dict.fromkeys([*stack, self]) if isinstance(mode, LastingMode) and mode.is_on]
+        below = sorted((mode for mode in ours if mode is not self or not is_on_top), key=lambda mode: mode.level)
+        others = [mode for mode in stack if not isinstance(mode, LastingMode)]
+        for mode in (*below, *others, *[self] * (is_on and is_on_top)):
+            _push_mode(mode)
+        _modes_on[:] = sorted((m for m in dict.fromkeys([*_modes_on, self]) if m.is_on), key=lambda mode: mode.level)
+        if _modes_on:
+            UntypedStorage.resize_ = _resize  # type: ignore[method-assign, assignment]
+        elif vars(UntypedStorage).get("resize_") is _resize:
+            del UntypedStorage.resize_
+
+    def around_resize(self, resize: Callable[[], Any], storage: UntypedStorage, size_bytes: int) -> Any:
+        """FSDP allocates its parameters by resizing their storage, which is no operator."""
+        return resize()
+
+
+def is_collective(operator: Any) -> bool:
+    return bool(operator.namespace.startswith(_COLLECTIVE_NAMESPACES))
+
+
+def _resize(storage: UntypedStorage, size_bytes: int) -> Any:
+    resize = partial(_plain_resize, storage, size_bytes)
+    for mode in _modes_on:
+        resize = partial(mode.around_resize, resize, storage, size_bytes)
+    return resize()
+
+
+def _switch_all_off() -> None:
+    for mode in list(_modes_on):
+        mode.switch(is_on=False)
+
+
+if hasattr(os, "register_at_fork"):  # A DataLoader's workers would inherit them.
+    os.register_at_fork(after_in_child=_switch_all_off)

@@ -1,0 +1,225 @@
+"""The host reserve of a CUDA device: its pools, and the spare that is kept for libraries."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from memguard.memory.allocator import is_native, largest_split_bytes
+from memguard.memory.driver import Driver
+from memguard.memory.footprint import storages_of
+from memguard.memory.pool import LEAST_LARGE_BYTES, SEGMENT_BYTES, HostPool
+from memguard.units import MIB
+
+_SMALL_SEGMENTS = 32  # For each stream of a pool.
+_LEAST_SHARE_BYTES = _SMALL_SEGMENTS * SEGMENT_BYTES + LEAST_LARGE_BYTES
+_SPARE_PART_BYTES = 128 * MIB
+_ROUNDING_BYTES = 8 * MIB  # An error gives the size of a request to a hundredth of a GiB.
+# Before 2.10 the allocator goes on asking a pool that has been deleted.
+_CAN_DELETE_POOLS = torch.__version__ >= "2.10"
+
+#: By GPU. Like the allocator they belong to the process: a pool that still holds a tensor outlives its guard.
+_pools: dict[int, list[HostPool]] = defaultdict(list)
+
+
+def pooled_bytes(index: int) -> int:
+    """How much of what torch counts as reserved on this GPU is on the host."""
+    return sum([pool.size_bytes for pool in _pools[index] if pool.pool is not None])
+
+
+class HostReserve:
+    """Pinned host memory in which an allocation succeeds that the GPU cannot serve. ``Reserve`` describes the methods.
+
+    ``resizing(added_bytes)`` is entered around each change of the pools, for the meter to keep its cap and its peaks.
+    """
+
+    def __init__(self, index: int, resizing: Callable[[int], AbstractContextManager[object]]) -> None:
+        self.resident_bytes = 0
+        self.obstacle = _obstacle(index)
+        self._index, self._resizing, self._pools = index, resizing, _pools[index]
+        self._driver = Driver(index) if self.obstacle is None else None
+        self._standing: list[HostPool] = []
+        self._pinning: list[Future[HostPool]] = []
+        self._spare: list[int] = []
+        #: The pools of the tensors that were moved to the host for good.
+        self._homes: list[HostPool] = []
+
+    @property
+    def size_bytes(self) -> int:
+        return pooled_bytes(self._index)
+
+    @property
+    def standing_bytes(self) -> int:
+        return sum([pool.size_bytes for pool in self._standing])
+
+    @property
+    def is_pinning(self) -> bool:
+        return bool(self._pinning)
+
+    @property
+    def spare_bytes(self) -> int:
+        return len(self._spare) * _SPARE_PART_BYTES
+
+    def stand(self, size_bytes: int) -> None:
+        if self._driver is None:
+            return
+        if not _CAN_DELETE_POOLS:  # An earlier guard's.
+            self._standing = list(self._pools)
+        size_bytes -= self.standing_bytes
+        # One live tensor holds a whole pool, so there are two. A request must fit one, so the first is large.
+        sizes = [_rounded(share * size_bytes // 4) for share in (3, 1) if share * size_bytes >= 4 * _LEAST_SHARE_BYTES]
+        executor = ThreadPoolExecutor(1, "memguard-pin")
+        self._pinning = [executor.submit(HostPool, self._driver, self._index, size) for size in sizes]
+        executor.shutdown(wait=False)
+
+    def take_up_standing(self) -> None:
+        while self._pinning and self._pinning[0].done():
+            with self._noting_refusal():
+                pool, current = self._pinning.pop(0).result(), self._stream
+                # The second pool serves the streams that the first step has used beside the current one, as FSDP does.
+                others = self._streams() - {current} if self._standing else set()
+                self._fill(pool, sorted(others)[: pool.size_bytes // _LEAST_SHARE_BYTES] or [current])
+                self._standing.append(pool)
+
+    def grow(self, size_bytes: int, request_bytes: int = 0) -> bool:
+        request_bytes = _rounded(request_bytes + _ROUNDING_BYTES) * (request_bytes > largest_split_bytes())
+        size_bytes = max(_rounded(size_bytes + _ROUNDING_BYTES) - request_bytes, LEAST_LARGE_BYTES)
+        size_bytes += request_bytes + _SMALL_SEGMENTS * SEGMENT_BYTES
+        while self._driver is not None:
+            with suppress(OSError, torch.OutOfMemoryError):
+                self._fill(HostPool(self._driver, self._index, size_bytes), [self._stream], request_bytes)
+                return True
+            if not self.lend():  # The GPU keeps the page tables of pinned memory.
+                break
+        return False
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.layout is torch.strided and self._holds(tensor.data_ptr())
+
+    def was_used(self) -> bool:
+        return any([pool.was_used for pool in self._pools if pool not in self._homes])
+
+    def forget_use(self) -> None:
+        torch.cuda.synchronize(self._index)
+        if not all([pool.mark() for pool in self._pools if pool not in self._homes]) and self._has_dropped_workspaces():
+            for pool in self._pools:
+                pool.mark()
+
+    def bring_back(self, tensors: Iterable[Tensor]) -> None:
+        born = [each for each in storages_of(tensors) if self._holds(each.data_ptr()) and not self._is_home(each)]
+        torch.cuda.synchronize(self._index)  # They may be in use on any stream.
+        torch.cuda.empty_cache()  # The allocator asks the pools before it does so itself.
+        for storage in born:
+            _allocate_anew(storage)
+            if self._holds(storage.data_ptr()):
+                break
+        torch.cuda.synchronize(self._index)
+
+    def move_out(self, tensors: Iterable[Tensor]) -> bool:
+        moved = [each for each in storages_of(tensors) if each.nbytes() > MIB and not self._is_home(each)]
+        if not moved or not self.grow(sum(each.nbytes() + 512 for each in moved)):
+            return False
+        self._homes.append(home := self._pools[-1])
+        with torch.cuda.use_mem_pool(home.pool, self._index):
+            for storage in moved:
+                _allocate_anew(storage)
+        self.resident_bytes += sum(each.nbytes() for each in moved if each.data_ptr() in home.addresses)
+        return True
+
+    def shrink(self, *, keeps_standing: bool = True) -> None:
+        if not keeps_standing:
+            for pinning in self._pinning:
+                if not pinning.cancel():
+                    with suppress(OSError):
+                        pinning.result().close()
+            self._standing, self._pinning = [], []
+        if not self._pools:
+            return
+        torch.cuda.synchronize(self._index)
+        empty = [pool for pool in self._pools if pool.mark()]
+        for pool in empty if _CAN_DELETE_POOLS else ():
+            if pool not in self._standing:
+                with self._resizing(0):
+                    self._pools.remove(pool)
+                    pool.close()
+        self._homes = [pool for pool in self._homes if pool not in empty]
+        self.resident_bytes *= bool(self._homes)
+
+    def hold_spare(self, size_bytes: int) -> None:
+        while self._driver and self.spare_bytes < size_bytes and (part := self._driver.allocate(_SPARE_PART_BYTES)):
+            self._spare.append(part)
+        while self.spare_bytes >= size_bytes + _SPARE_PART_BYTES:
+            self.lend()
+
+    def lend(self) -> bool:
+        if self._driver is None or not self._spare:
+            return False
+        self._driver.free(self._spare.pop())
+        return True
+
+    @property
+    def _stream(self) -> int:
+        return int(torch.cuda.current_stream(self._index).cuda_stream)
+
+    def _streams(self) -> set[int]:
+        return {segment["stream"] for segment in torch.cuda.memory_snapshot() if segment["device"] == self._index}
+
+    def _holds(self, address: int) -> bool:
+        return any([address in pool.addresses for pool in self._pools])
+
+    def _is_home(self, storage: UntypedStorage) -> bool:
+        return any(storage.data_ptr() in pool.addresses for pool in self._homes)
+
+    def _fill(self, pool: HostPool, streams: list[int], request_bytes: int = 0) -> None:
+        """Under ``max_split_size_mb`` a larger segment serves only a request of its own size."""
+        segments = [(streams[0], request_bytes)] * bool(request_bytes)
+        share_bytes = (pool.size_bytes - request_bytes) // len(streams) // SEGMENT_BYTES * SEGMENT_BYTES
+        large_bytes, most_bytes = share_bytes - _SMALL_SEGMENTS * SEGMENT_BYTES, largest_split_bytes()
+        sizes = [min(most_bytes, large_bytes - start) for start in range(0, large_bytes, most_bytes)]
+        sizes = [size for size in sizes if size >= LEAST_LARGE_BYTES] + [SEGMENT_BYTES] * _SMALL_SEGMENTS
+        segments += [(stream, size) for stream in streams for size in sizes]
+        with self._resizing(pool.size_bytes), torch.cuda.device(self._index):
+            self._pools.append(pool)
+            try:
+                pool.fill(segments)
+            finally:  # What the allocator has taken, which is less after a refusal.
+                pool.size_bytes = sum(each["total_size"] for each in pool.pool.snapshot()) if pool.pool else 0
+
+    @contextmanager
+    def _noting_refusal(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError) as error:
+            self.obstacle = f"pinning it failed ({str(error).splitlines()[0][:200]})"
+
+    def _has_dropped_workspaces(self) -> bool:
+        """cuBLAS keeps its workspace for good, and it may have been born here. A CUDA graph may know its address."""
+        known = {(0, 0), *(tuple(pool.pool.id) for pool in self._pools)}
+        if any(tuple(segment["segment_pool_id"]) not in known for segment in torch.cuda.memory_snapshot()):
+            return False
+        torch._C._cuda_clearCublasWorkspaces()
+        return True
+
+
+def _obstacle(index: int) -> str | None:
+    if sys.platform != "linux" or torch.version.hip:
+        return "it needs Linux and an NVIDIA GPU"
+    if not is_native():
+        return "the allocator's backend is cudaMallocAsync"
+    if torch.cuda.get_device_properties(index).is_integrated:
+        return "this GPU shares the host's RAM"
+    return None if Driver(index).can_use_host_pointers else "this GPU cannot work on the host's memory in place"
+
+
+def _allocate_anew(storage: UntypedStorage) -> None:
+    """In place, so that every tensor and view of it follows."""
+    with suppress(torch.OutOfMemoryError):
+        storage.resize_(storage.nbytes())
+
+
+def _rounded(size_bytes: int) -> int:
+    return -(-size_bytes // SEGMENT_BYTES) * SEGMENT_BYTES

@@ -1,0 +1,188 @@
+"""Counting, dumping and explaining what did not fit: a step that was rescued, and an error that ends the run."""
+
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from memguard.diagnostics.diagnosis import after_stopping
+from memguard.diagnostics.failures import Failure, examine, overflow
+from memguard.diagnostics.ledger import Ledger
+from memguard.diagnostics.notices import Notices
+from memguard.diagnostics.oom import ErrorKind, is_oom
+from memguard.diagnostics.recorder import Recorder
+from memguard.diagnostics.reporter import BatchFacts, OOMReporter
+from memguard.errors import MemGuardError
+from memguard.formats.causes import Diagnosis
+from memguard.memory.meter import Reading
+from memguard.options import Options
+from memguard.ranks import announce_stop, announced_stop, forget_stop
+from memguard.rescue.rescuer import Rescuer
+from memguard.stage import Stage, Step
+from memguard.units import counted, format_bytes
+
+_BATCH_PHASES = ("forward", "backward", "transfer")
+_HABIT_STEPS = 100  # What overflows again within so many steps, and not for a batch's sake, is no news.
+_MID_UPDATE = "An optimizer's step cannot be run again, and some weights may be updated. No checkpoint is saved."
+_FATAL_OUTCOMES = {
+    ErrorKind.DEVICE_FAULT: "Stopped: more memory would not help.",
+    ErrorKind.PERHAPS_OOM: "Stopped: the GPU was not full.",
+    ErrorKind.FATAL_OOM: "Stopped: this error leaves the device's libraries broken.",
+    ErrorKind.BAD_SIZE: "Stopped, and nothing is learned from it.",
+    ErrorKind.HOST: "Stopped.",
+    ErrorKind.INDEX_LIMIT: "Stopped: more memory would not help. With keep_batches=True, it would run in parts.",
+}
+
+
+class Overflows:
+    """A step gets at most one dump and one notice, however many of its phases pass the GPU's capacity."""
+
+    def __init__(
+        self,
+        options: Options,
+        rescuer: Rescuer,
+        reporter: OOMReporter,
+        recorder: Recorder,
+        ledger: Ledger,
+        notices: Notices,
+    ) -> None:
+        self._options, self._rescuer, self._reporter = options, rescuer, reporter
+        self._recorder, self._ledger, self._notices = recorder, ledger, notices
+        #: For each phase that is no batch's own, the count of batches when it last overflowed.
+        self._overflowed_at: dict[str, int] = {}
+        self._recounted: Step | None = None
+        if notices.world_size > 1:
+            forget_stop(notices.rank)
+
+    def check_step(self, step: Step) -> None:
+        """Call after its backward, and again after its update."""
+        tracker, stats = step.stage.tracker, self._ledger.stats
+        if not step.has_used_host and (tracker.spilled_bytes or self._rescuer.reserve.was_used()):
+            step.has_used_host, stats.offloads = True, stats.offloads + 1
+        if step.recomputed_blocks and self._recounted is not step:
+            self._recounted, stats.recomputes = step, stats.recomputes + 1
+        if tracker.ooms > tracker.known_ooms:
+            self._warn_of_caught_error(step)
+        usable_bytes = tracker.budget.gpu.usable_bytes
+        if max(tracker.needs.values(), default=0) <= usable_bytes:
+            return
+        if tracker.needs.get("optimizer", 0) > usable_bytes:  # No forecast covers it.
+            step.stage.forecaster.beware()
+        phase = next(phase for phase, need_bytes in tracker.needs.items() if need_bytes > usable_bytes)
+        if step.diagnosis is not None or self._is_habit(phase):
+            return
+        step.is_oom = not (step.forecast.is_too_large and phase in _BATCH_PHASES)
+        stats.ooms += step.is_oom
+        need_bytes = tracker.batch_need_bytes if phase in _BATCH_PHASES else tracker.needs[phase]
+        failure = overflow(tracker, phase, need_bytes, step.forecast.predicted_bytes, self._rescuer.frames)
+        step.diagnosis = self._report(failure, step.stage, step.facts, self._cost_of(step))
+
+    def check_outside(self, stage: Stage, reading: Reading, facts: BatchFacts, phase: str) -> None:
+        """For the stretch since the last step. Memory that is still held is the coming step's to account for."""
+        tracker, need_bytes = stage.tracker, reading.peak_allocated_bytes
+        spilled_bytes = need_bytes - max(tracker.budget.gpu.usable_bytes, reading.allocated_bytes)
+        if spilled_bytes <= 0:
+            return
+        self._ledger.stats.offloads += 1
+        stage.forecaster.beware()
+        if not self._is_habit(phase):
+            self._ledger.stats.ooms += 1
+            failure = overflow(tracker, phase, need_bytes, None, self._rescuer.frames)
+            self._report(failure, stage, facts, f"It went on, with {format_bytes(spilled_bytes)} on the host.")
+        self._rescuer.clear_spill()
+
+    def explain(self, error: Exception, stage: Stage, step: Step, *, is_mid_update: bool) -> None:
+        """For an error that ends a step."""
+        predicted_bytes = step.forecast.predicted_bytes if stage.tracker.model.has_usual_steps else None
+        if (failure := self._examine(error, stage, predicted_bytes)) is not None:
+            self._stop(failure, stage, step.facts, *[_MID_UPDATE] * is_mid_update)
+            if failure.kind is ErrorKind.OOM and step.facts.signature and failure.phase in _BATCH_PHASES:
+                stage.tracker.model.observe(step.facts.signature, failure.memory.needed_bytes, oom=True)
+
+    def explain_outside(self, error: Exception, stage: Stage, facts: BatchFacts, phase: str) -> None:
+        if (failure := self._examine(error, stage, None)) is not None:
+            self._stop(replace(failure, phase=phase), stage, facts)
+
+    def share_stop(self, error: Exception) -> None:
+        """When memory ends one rank's run, the others fail too, and say why."""
+        notices = self._notices
+        if notices.world_size == 1:
+            return
+        with notices.best_effort("telling the other ranks"):
+            if (reason := announced_stop(notices.world_size)) is not None:
+                notices.notice("other_rank", reason, "That rank's log has more.")
+            elif is_oom(error) or isinstance(error, MemGuardError):
+                announce_stop(notices.rank, f"rank {notices.rank} stopped the run: {str(error).splitlines()[0]}")
+
+    def _examine(self, error: Exception, stage: Stage, predicted_bytes: int | None) -> Failure | None:
+        """Each error once, however many layers it passes on its way up."""
+        if isinstance(error, MemGuardError) or getattr(error, "memguard_told", False):
+            return None
+        with suppress(AttributeError):
+            error.memguard_told = True  # type: ignore[attr-defined]
+        with self._notices.best_effort("diagnosing"):
+            return examine(error, stage.tracker, predicted_bytes)
+        return None
+
+    def _stop(self, failure: Failure, stage: Stage, facts: BatchFacts, *more: str) -> None:
+        self._ledger.stats.ooms += failure.kind not in (ErrorKind.DEVICE_FAULT, ErrorKind.PERHAPS_OOM)
+        outcome = _FATAL_OUTCOMES.get(failure.kind) or self._why_not_rescued(stage)
+        self._report(failure, stage, facts, outcome, *more, is_stop=True)
+
+    def _why_not_rescued(self, stage: Stage) -> str:
+        options, rescuer = self._options, self._rescuer
+        if options.on_oom == "raise":
+            return 'Raising it, as on_oom="raise".'
+        if options.offload == "never":
+            return "Stopped: it needs the host's memory, and offload=False."
+        if rescuer.reserve.obstacle is not None:
+            return f"Stopped: it needs the host's memory, and {rescuer.reserve.obstacle}."
+        if rescuer.is_host_full:
+            more = "Raise max_offload_bytes" + ", or pass keep_batches=True" * (not options.keep_batches)
+            return f"Stopped: the GPU and {format_bytes(rescuer.host_bytes)} of the host cannot hold it. {more}."
+        if not rescuer.is_watching:
+            return 'Stopped: nothing foretold it, and it outgrew the standing reserve. offload="always" would help.'
+        return "Stopped: the allocation that failed cannot be tried again. Smaller batches would help."
+
+    def _report(
+        self, failure: Failure, stage: Stage, facts: BatchFacts, *outcome: str, is_stop: bool = False
+    ) -> Diagnosis:
+        reporter, diagnosis = self._reporter, Diagnosis("unknown", "", "")
+        with self._notices.best_effort("diagnosing"):
+            incident = reporter.incident(failure, facts, stage.history, stage.tracker.model)
+            diagnosis = reporter.diagnose(incident)
+            diagnosis = after_stopping(diagnosis) if is_stop else diagnosis
+            reporter.tell(incident, diagnosis, facts.info, reporter.save(incident, diagnosis, facts.batch), *outcome)
+        return diagnosis
+
+    def _cost_of(self, step: Step) -> str:
+        tracker = step.stage.tracker
+        tracker.meter.is_alive()  # It waits for the device, so that the clock is right.
+        helps = [f"{counted(step.recomputed_blocks, 'block')} recomputed"] * (step.recomputed_blocks > 0)
+        helps += [f"{format_bytes(tracker.spilled_bytes)} on the host"] * (tracker.spilled_bytes > 0)
+        is_training = step.stage.name == "train"
+        how = f"in {counted(step.microbatches, 'micro-batch', 'micro-batches')}" if step.microbatches else "whole"
+        usual_seconds = self._recorder.usual_seconds if is_training else None
+        usual = f"; a step that fits takes {usual_seconds:.2g} s" if usual_seconds else ""
+        return (
+            f"{'Trained' if is_training else 'Ran'} it {how}, with {' and '.join(helps) or 'the cache emptied'}. "
+            f"That took {time.perf_counter() - step.started_at:.2g} s{usual}."
+        )
+
+    def _is_habit(self, phase: str) -> bool:
+        count, last = self._ledger.stats.steps, self._overflowed_at.get(phase)
+        if phase not in _BATCH_PHASES:
+            self._overflowed_at[phase] = count
+        return last is not None and count - last < _HABIT_STEPS
+
+    def _warn_of_caught_error(self, step: Step) -> None:
+        """cuDNN catches one while it looks for a workspace, and so may the model, which then computes something else."""
+        tracker = step.stage.tracker
+        tracker.known_ooms = tracker.ooms
+        if self._options.on_oom == "raise" or (self._rescuer.is_watching and not self._rescuer.is_host_full):
+            return
+        step.stage.forecaster.beware()
+        self._notices.notice(
+            "caught_oom",
+            f"warning: {self._notices.who}ran out of memory at step {step.number}, and the step caught the error.",
+            "cuDNN does so harmlessly. If the model did, it may have left something out. The next steps are watched.",
+        )

@@ -1,0 +1,146 @@
+"""``Guard``, for a loop that the user writes."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memguard.diagnostics.reporter import BatchFacts
+from memguard.lifetime import BaseGuard
+from memguard.options import checked_options
+from memguard.plain.loop import PlainLoop
+from memguard.plain.steps import LossStep, StepResult
+from memguard.session import Session
+from memguard.steering.channel import Arrival
+
+
+class Guard(BaseGuard):
+    """Measures every step, finishes a batch that does not fit, and sizes a memguard sampler's batches::
+
+        with Guard(model, optimizer) as guard:
+            for batch in guard.batches(loader):
+                optimizer.zero_grad()
+                result = guard.backward(batch, compute_loss)
+                optimizer.step()
+
+    Args:
+        model: The module, on its device, wrapped or not.
+        optimizer: An optimizer, or a list of them.
+        backward: Replaces ``loss.backward()``, for a GradScaler, Fabric or Accelerate.
+        **options: Those of ``MemGuard``.
+    """
+
+    _loop: PlainLoop
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any = None,
+        *,
+        backward: Callable[[Tensor], Any] | None = None,
+        **options: Any,
+    ) -> None:
+        checked = checked_options(**options)
+        super().__init__(PlainLoop(model, optimizer, backward), checked)
+        self._open("fit")
+
+    def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
+        """One pass over the training DataLoader. If it has a memguard sampler, that is steered."""
+        session, loop = self._resume(), self._loop
+        if session is None:
+            yield from loader
+        elif not loop.can_steer(session, loader, self.options.adopt_sampler):
+            yield from loop.unsteered(session, loader)
+        else:
+            session.end_step()
+            with loop.steering(session, loader) as iterator:
+                while self._session is session and (arrival := loop.fetch(session, iterator)) is not None:
+                    yield arrival.batch
+                    if self._resume(reopens=False) is session:
+                        session.end_step()
+
+    def backward(self, batch: Any, compute_loss: Callable[[Any], Any]) -> StepResult:
+        """Forward and backward. ``compute_loss(batch)`` returns a loss, or ``(loss, outputs)``.
+
+        Calls accumulate until the gradients are cleared.
+        """
+        with self._training_step(batch) as on_backward:
+            result = LossStep(compute_loss, self._loop.backward).run_once(batch, on_backward)
+        if result.loss is None and self._session is not None:
+            headline = "warning: compute_loss returned no loss, so its batch adds no gradient."
+            self._session.notices.notice("no_loss", headline, once=True)
+        return StepResult(torch.zeros(()) if result.loss is None else result.loss.detach(), result.outputs)
+
+    def evaluate(self, batch: Any, fn: Callable[[Any], Any]) -> Any:
+        """``fn(batch)``, without gradients."""
+        with torch.no_grad(), self._evaluation_step(batch, "validate"):
+            return fn(batch)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Call before the next pass over the data."""
+        if state_dict:
+            self._resume()
+        super().load_state_dict(state_dict)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Undo all that the guard set up, and finish its log. ``error`` is what ended the run, if anything did."""
+        self._close(error)
+
+    def __enter__(self) -> "Guard":
+        self._resume()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._close(error)
+
+    @contextmanager
+    def _training_step(self, batch: Any) -> Iterator[Callable[[], None]]:
+        """Yields what to call before backward."""
+        session, loop = self._resume(), self._loop
+        if session is None or session.is_in_step:
+            yield lambda: None
+            return
+        session.end_step()
+        arrival = loop.begin_batch(session, batch)
+        session.training_started()
+        with session.holding(batch):
+            facts = BatchFacts("train", batch, None, arrival.info, loop.batch_idx)
+            with session.run_step(session.begin_step(facts, arrival)):
+                yield session.backward_started
+        loop.end_batch()
+
+    @contextmanager
+    def _evaluation_step(self, batch: Any, stage: str) -> Iterator[None]:
+        if (session := self._resume()) is None or session.is_in_step:
+            yield
+            return
+        with session.holding(batch), session.run_step(session.begin_step(BatchFacts(stage, batch), Arrival())):
+            yield
+
+    def _resume(self, *, reopens: bool = True) -> Session | None:
+        """The user's loop has come back to the guard, so its optimizers have had their turn."""
+        if self._session is None and reopens and (session := self._open("fit")) and self._state and not self._trained:
+            session.load_state_dict(self._state)  # It was loaded while the guard was idle.
+        if self._session is not None and not self._session.updates.is_updating:
+            self._session.updates.release_signals()
+        return self._session
+
+    def _open(self, name: str) -> Session | None:
+        if (session := super()._open(name)) is not None:
+            self._loop.open(session)
+            # A guard that is dropped, or left open until the process ends, must not go on watching.
+            session.patches.callback(weakref.finalize(self, _close_abandoned, session).detach)
+        return session
+
+
+def _close_abandoned(session: Session) -> None:
+    error = getattr(sys, "last_value", None)
+    try:
+        session.finish(error)
+    finally:
+        session.close(error)

@@ -1,0 +1,95 @@
+"""Finding a model's repeated blocks, and what keeps one from being run a second time."""
+
+import inspect
+import sys
+from collections import defaultdict
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from torch import nn
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_MOST_STAGES = 4  # So few like modules, each with more blocks inside, are a network's stages or whole networks.
+
+
+def blocks_of(module: nn.Module) -> list[list[nn.Module]]:
+    """The outermost groups of like modules, outside compiled regions."""
+    if _is_compiled(module):
+        return []
+    like = defaultdict(list)
+    # Not by iterating: a list with LayerDrop draws random numbers for that, and leaves layers out.
+    for child in dict.fromkeys(child for child in module._modules.values() if child is not None):
+        like[_kind_of(_unwrapped(child))].append(_unwrapped(child))
+    groups = []
+    for members in like.values():
+        is_repeated = len(members) >= (2 if isinstance(module, _CONTAINERS) else 3)
+        if is_repeated and len(members) > _MOST_STAGES and _can_be_block(members[0]):
+            groups.append(members)
+            continue
+        inner = [group for member in members for group in blocks_of(member)]
+        are_stages = sum(map(len, inner)) >= len(members) ** 2
+        groups += [members] if is_repeated and _can_be_block(members[0]) and not are_stages else inner
+    return [[block for block in group if not _is_compiled(block)] for group in groups]
+
+
+def can_be_called_again(block: nn.Module) -> bool:
+    """As far as its parts show. The block's own hooks are no obstacle, since only its ``forward`` is run again."""
+    hooks: Any = nn.modules.module
+    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks or hooks._global_backward_hooks:
+        return False
+    for part in block.modules():
+        # cuDNN keeps the state of an RNN's dropout outside the generator.
+        if isinstance(part, nn.SyncBatchNorm) or (isinstance(part, nn.RNNBase) and part.dropout and part.training):
+            return False
+        if part is not block and (part._forward_hooks or part._forward_pre_hooks or part._backward_hooks):
+            return False
+    return True
+
+
+def shared_values(block: nn.Module) -> list[object]:
+    """The globals, closure variables and class attributes that the ``forward`` methods of its parts name."""
+    values = []
+    for cls in dict.fromkeys(map(type, block.modules())):
+        for table, names in _named_by(cls):
+            values += map(table.get, names)
+        for cell in getattr(inspect.unwrap(cls.forward), "__closure__", None) or ():
+            with suppress(ValueError):  # It is empty.
+                values.append(cell.cell_contents)
+    return values
+
+
+def is_compiling_in_use() -> bool:
+    """Whether anything in the process has asked for Inductor, whose kernels allocate past the dispatcher."""
+    return "torch._inductor.compile_fx" in sys.modules
+
+
+@lru_cache(maxsize=1024)
+def _named_by(cls: type[nn.Module]) -> list[tuple[Any, list[str]]]:
+    forward = inspect.unwrap(cls.forward)
+    if cls.__module__.startswith("torch.") or not inspect.isfunction(forward):
+        return []
+    tables = [forward.__globals__, *(vars(base) for base in cls.__mro__ if not base.__module__.startswith("torch."))]
+    return [(table, [name for name in forward.__code__.co_names if name in table]) for table in tables]
+
+
+def _unwrapped(module: Any) -> nn.Module:
+    """FSDP1 gathers its parameters in a wrapper's ``forward``, which must run once."""
+    inner: nn.Module = module._modules.get("_fsdp_wrapped_module", module)
+    return inner
+
+
+def _kind_of(module: nn.Module) -> tuple[str, ...]:
+    parts = module._modules.values() if isinstance(module, _CONTAINERS) else ()
+    return tuple(type(each).__name__ for each in (module, *parts))
+
+
+def _can_be_block(module: nn.Module) -> bool:
+    """One of torch's own layers keeps little but its input, which recomputing keeps too."""
+    is_layer = not module._modules and type(module).__module__.startswith("torch.")
+    return not is_layer and type(module).forward is not nn.Module.forward
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    return module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable")

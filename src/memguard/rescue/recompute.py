@@ -1,0 +1,139 @@
+"""Choosing, while a step runs, which calls of its blocks to compute again in backward."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback  # type: ignore[attr-defined]
+from torch._dynamo.eval_frame import skip_code
+
+from memguard.batches.tensors import tensors_in
+from memguard.memory.footprint import size_of
+from memguard.memory.peaks import PeakTracker
+from memguard.patches import Patches
+from memguard.rescue.blocks import blocks_of, can_be_called_again
+from memguard.rescue.replay import BlockCall, active_hooks, is_in_backward
+
+
+class Recomputer:
+    """Records the calls of a model's blocks in one forward and backward, and drops their activations as needed.
+
+    It drops the oldest calls until ``planned_bytes`` are saved, and all of them once it is plain that the step does not
+    fit. So with nothing planned, a step that fits recomputes nothing.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        #: Since ``reset``: how many calls were dropped, and about the most that dropping could have saved, if known.
+        self.dropped_calls = self._kept_bytes = 0
+        self.droppable_bytes: int | None = None
+        self._device = device
+        #: Blocks that have edited their parameters through ``.data``, which is looked for only in watched steps.
+        self._editing = weakref.WeakSet[nn.Module]()
+        self._calls: list[weakref.ref[BlockCall]] = []
+        self._copies: Any = weakref.WeakValueDictionary()
+        #: For each group of blocks: the bytes that its latest call was given, and those that it kept.
+        self._latest: dict[int, tuple[int, int]] = {}
+        self._planned_bytes: float = 0
+        self._is_recording = self._is_watched = False
+
+    @property
+    def can_drop(self) -> bool:
+        """Whether ``drop_all`` is still to come in this step."""
+        return self._is_recording and self._planned_bytes < float("inf")
+
+    def reset(self) -> None:
+        self.dropped_calls, self.droppable_bytes = 0, None
+
+    @contextmanager
+    def recording(
+        self, module: nn.Module, tracker: PeakTracker, planned_bytes: int, *, is_watched: bool
+    ) -> Iterator[None]:
+        self._tracker, self._planned_bytes, self._is_watched = tracker, planned_bytes, is_watched
+        self._latest, self._kept_bytes = {}, 0
+        with Patches() as patches:
+            for group, blocks in enumerate(blocks_of(module)):
+                for block in blocks:
+                    # A module sends its calls here if this is set. Unlike a new ``forward`` or a hook, that is
+                    # hidden from torch.compile, which would compile again, and from copies of the module.
+                    patches.set(block, "_compiled_call_impl", partial(_call_block, block, partial(self._run, group)))
+            patches.set(self, "_is_recording", True)
+            patches.callback(self._keep_the_rest)
+            yield
+        # One block's activations are there again while it is replayed.
+        self.droppable_bytes = max(self._kept_bytes - max((k for _, k in self._latest.values()), default=0), 0)
+
+    def drop_all(self) -> bool:
+        """Also the calls that are yet to come in this step. Returns whether there was any to drop now."""
+        self._planned_bytes = float("inf")
+        return self._is_recording and self._drop()
+
+    def _run(self, group: int, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # Hooks that are set already are the user's own checkpointing or offloading.
+        is_differentiated = torch.is_grad_enabled() and not is_in_backward() and active_hooks() is None
+        is_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled() and block not in self._editing
+        if not (is_differentiated and is_allowed and can_be_called_again(block)):
+            return forward(*args, **kwargs)
+        meter, usable_bytes = self._tracker.meter, self._tracker.budget.gpu.usable_bytes
+        given_bytes = size_of(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+        like_bytes, kept_bytes = self._latest.get(group, (0, 0))
+        before_bytes = meter.read().allocated_bytes
+        if self.can_drop and before_bytes + kept_bytes * (like_bytes == given_bytes) > usable_bytes:
+            self.drop_all()
+            before_bytes = meter.read().allocated_bytes
+
+        call = BlockCall(block, forward, self._device, self._note_replay, checks_values=self._is_watched)
+        outstanding_bytes = self._tracker.dropped_bytes
+        outputs = call.run(args, kwargs)
+        kept_bytes = meter.read().allocated_bytes - before_bytes + self._tracker.dropped_bytes - outstanding_bytes
+        self._latest[group] = given_bytes, kept_bytes
+        if call.can_drop:
+            self._kept_bytes += max(kept_bytes - size_of(tensors_in(outputs)[:1]), 0)
+            self._calls.append(weakref.ref(call))
+            self._drop()
+        return outputs
+
+    def _drop(self) -> bool:
+        tracker, count = self._tracker, self.dropped_calls
+        while self._calls and tracker.dropped_bytes < self._planned_bytes:
+            if (call := self._calls.pop(0)()) is None:
+                continue
+            before_bytes = tracker.fold().allocated_bytes
+            if call.drop(self._copies):
+                self.dropped_calls += 1
+                call.freed_bytes = before_bytes - tracker.meter.read().allocated_bytes
+                tracker.note_dropped(call.freed_bytes)
+            elif call.has_edited_values:
+                self._editing.add(call.block)
+        return self.dropped_calls > count
+
+    def _keep_the_rest(self) -> None:
+        while self._calls:
+            if (call := self._calls.pop()()) is not None:
+                call.keep()
+
+    def _note_replay(self, call: BlockCall) -> None:
+        if self._is_recording:
+            self._tracker.fold()
+            self._tracker.note_dropped(-call.freed_bytes)
+        call.freed_bytes = 0
+
+
+def _call_block(block: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The block's hooks, FSDP2's among them, run once and around what is recorded."""
+    if torch.compiler.is_compiling() or get_eval_frame_callback() is not None:
+        return block._call_impl(*args, **kwargs)
+
+    def forward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        patches.close()
+        return run(block, original, *args, **kwargs)
+
+    with Patches() as patches:
+        patches.wrap(block, "forward", forward)
+        return block._call_impl(*args, **kwargs)
+
+
+skip_code(_call_block.__code__)  # After a graph break it would be compiled by itself.

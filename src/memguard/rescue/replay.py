@@ -1,0 +1,307 @@
+"""One call of a block, whose saved tensors can be dropped at any time after it, and are then computed again.
+
+``torch.utils.checkpoint`` has to decide before the call. Deciding afterwards gives these rules:
+
+1. The call itself is an ordinary one. Until ``drop``, autograd gets back the very tensors that it saved.
+2. It can be dropped only if it was seen to change nothing that a replay cannot put back or would do twice: a
+   parameter, an object that the block holds, a global, an input tensor, or the count of collectives.
+3. A replay starts from the attributes, buffers, arguments, generators and kernel choices that the call found, and
+   leaves all of them as it found them itself.
+4. A replay whose results differ from the call's beyond rounding stops the run, before the backward returns.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memguard.batches.tensors import tensors_in
+from memguard.errors import MemGuardError
+from memguard.patches import Patches
+from memguard.ranks import collective_count
+from memguard.rescue.blocks import shared_values
+from memguard.rescue.state import State
+
+_SAMPLED_ELEMENTS = 2039  # A prime, so that the sample does not follow the rows of a tensor.
+_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 3e-2
+_backends = torch.backends.cuda
+#: What a step may set around the model, and chooses kernels that save other tensors.
+_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    (_backends.flash_sdp_enabled, _backends.enable_flash_sdp),
+    (_backends.mem_efficient_sdp_enabled, _backends.enable_mem_efficient_sdp),
+    (_backends.math_sdp_enabled, _backends.enable_math_sdp),
+    (_backends.cudnn_sdp_enabled, _backends.enable_cudnn_sdp),
+    (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
+]
+
+
+class _Saved:
+    """What autograd holds in place of a tensor. It keeps the call alive, and not the other way round."""
+
+    __slots__ = ("__weakref__", "call", "tensor", "version")
+
+    def __init__(self, call: "BlockCall", tensor: Tensor) -> None:
+        self.call, self.version = call, tensor._version
+        self.tensor: Tensor | None = tensor.detach()
+
+
+class BlockCall:
+    """``on_replay`` is called before each replay. ``checks_values`` also finds edits of parameters through ``.data``."""
+
+    def __init__(
+        self,
+        block: nn.Module,
+        forward: Callable[..., Any],
+        device: torch.device,
+        on_replay: Callable[["BlockCall"], None],
+        *,
+        checks_values: bool,
+    ) -> None:
+        self.block = block
+        #: By rule 2, and until autograd has asked for one of its tensors.
+        self.can_drop = False
+        #: It edited a parameter, which only ``drop`` finds out.
+        self.has_edited_values = False
+        #: What dropping it has freed, until it is replayed.
+        self.freed_bytes = 0
+        self._forward, self._device, self._on_replay, self._checks_values = forward, device, on_replay, checks_values
+        self._saved: list[weakref.ref[_Saved]] = []
+        self._kinds: list[tuple[object, ...]] = []
+        self._is_dropped = self._has_left_hooks = False
+        self._norms: tuple[Tensor, Tensor] | None = None
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._shared, counts = shared_values(self.block), collective_count()
+        self._objects: list[object] = []
+        self._inputs: list[tuple[Tensor, int]] = []
+        self._arguments = _map_tensors((args, kwargs), self._note_input, self._objects.append)
+        self._own, self._given = self._states()
+        self._switches = [get() for get, _ in _SWITCHES]
+        self._autocasts = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
+            for kind in {"cpu", self._device.type}
+        ]
+        norms = _norms(self._own.uncopied_tensors) if self._checks_values else None
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack), self._yielding_to_transforms():
+            outputs = self._forward(*args, **kwargs)
+        self.can_drop = bool(self._saved) and not (
+            self._has_left_hooks
+            or any(self._own.lasting_edits())
+            or self._has_edited_inputs()
+            or not all(map(is_, self._shared, shared_values(self.block)))
+            or counts != collective_count()
+        )
+        if self.can_drop:
+            self._sample = _sample(outputs)
+            if norms is not None and (after := _norms(self._own.uncopied_tensors)) is not None:
+                self._norms = norms, after
+        else:
+            self.keep()
+        return outputs
+
+    def keep(self) -> None:
+        """It will not be dropped, so what a replay would need can go."""
+        self.can_drop, self._arguments, self._inputs, self._objects = False, None, [], []
+        self._own = self._given = State(())
+
+    def drop(self, copies: dict[tuple[object, ...], Tensor]) -> bool:
+        """Returns whether it did. ``copies`` lets the calls of one step share their copy of an input, such as a mask."""
+        could, self.can_drop = self.can_drop, False
+        self.has_edited_values = could and self._norms is not None and not torch.equal(*self._norms)
+        if not could or self.has_edited_values or self._has_edited_inputs():
+            return False
+        living = self._living()
+        if any(saved.tensor is None or saved.tensor._version != saved.version for saved in living.values()):
+            return False  # Autograd has an error to raise.
+        for saved in living.values():
+            saved.tensor = None
+        self._is_dropped = True
+        # The step may yet edit an input in place, as in ``x += block(x)``. If there is no room, the replay checks.
+        with suppress(torch.OutOfMemoryError):
+            self._arguments = _map_tensors(self._arguments, lambda tensor: _kept(tensor, copies))
+            self._inputs = [entry for entry in self._inputs if not _can_copy(entry[0])]
+        return True
+
+    def tensor_of(self, saved: _Saved) -> Tensor:
+        self.can_drop = False
+        if saved.tensor is None:
+            self._replay()
+        tensor = saved.tensor
+        assert tensor is not None
+        if self._is_dropped:
+            saved.tensor = None  # Or a graph that is retained would keep it.
+        elif tensor._version != saved.version:  # Autograd leaves this check to whoever has set hooks.
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"{list(tensor.shape)}, saved in {type(self.block).__name__}, is at version {tensor._version}; "
+                f"expected version {saved.version} instead."
+            )
+        return tensor
+
+    def _note_input(self, tensor: Tensor) -> Tensor:
+        detached = _detached(tensor)
+        if not tensor.is_inference():
+            self._inputs.append((detached, detached._version))
+        return detached
+
+    def _has_edited_inputs(self) -> bool:
+        is_edited = any(tensor._version != version for tensor, version in self._inputs)
+        return is_edited or any(self._given.edited_parameters())
+
+    def _pack(self, tensor: Tensor) -> _Saved:
+        saved = _Saved(self, tensor)
+        self._saved.append(weakref.ref(saved))
+        self._kinds.append(_kind(tensor))
+        return saved
+
+    def _living(self) -> dict[int, _Saved]:
+        return {index: saved for index, reference in enumerate(self._saved) if (saved := reference()) is not None}
+
+    def _states(self) -> tuple[State, State]:
+        return State([self.block, *self._shared], self._device), State(self._objects)
+
+    def _replay(self) -> None:
+        self._on_replay(self)
+        tensors: list[Tensor] = []
+
+        def keep(tensor: Tensor) -> Tensor:
+            tensors.append(tensor.detach())
+            return tensors[-1]
+
+        if self._has_edited_inputs():
+            raise self._differs("the step has since edited one of its inputs in place")
+        with self._as_it_was(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda same: same):
+            args, kwargs = _map_tensors(self._arguments, _detached)
+            sample = _sample(self._forward(*args, **kwargs))
+        if list(map(_kind, tensors)) != self._kinds or sample.shape != self._sample.shape:
+            raise self._differs("it ran other operations the second time")
+        for index, saved in self._living().items():
+            saved.tensor = tensors[index]
+        is_rounded = any(is_on for _, _, is_on, _ in self._autocasts) or any(t.element_size() == 2 for t in tensors)
+        tensors.clear()
+        tolerance = _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE
+        is_off = (sample - self._sample).norm() > tolerance * self._sample.norm()
+
+        def check() -> None:
+            if is_off:
+                raise self._differs("it gave another output the second time")
+
+        if is_in_backward():  # Reading the answer now would wait for the device once for each block.
+            torch.autograd.Variable._execution_engine.queue_callback(check)
+        else:
+            check()
+
+    @contextmanager
+    def _as_it_was(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for now in self._states():
+                stack.callback(now.restore)
+            self._own.restore()
+            self._given.restore()
+            for (get, put), value in zip(_SWITCHES, self._switches, strict=True):
+                stack.callback(put, get())
+                put(value)
+            for autocast in self._autocasts:
+                stack.enter_context(torch.autocast(*autocast))
+            yield
+
+    @contextmanager
+    def _yielding_to_transforms(self) -> Iterator[None]:
+        """``torch.func.grad`` and its like refuse to run under saved-tensor hooks, so ours step aside for them."""
+
+        @contextmanager
+        def without_hooks(disable: Callable[[str], Any], message: str) -> Iterator[None]:
+            with ExitStack() as stack:
+                if (hooks := active_hooks()) is not None and hooks[0] == self._pack:
+                    self._has_left_hooks = True
+                    torch._C._autograd._pop_saved_tensors_default_hooks()
+                    stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+                yield stack.enter_context(disable(message))
+
+        with Patches() as patches:
+            patches.wrap(torch.autograd.graph, "disable_saved_tensors_hooks", without_hooks)
+            yield
+
+    def _differs(self, how: str) -> MemGuardError:
+        return MemGuardError(
+            f"A {type(self.block).__name__} was computed again to save memory, and {how}, so its gradient would be "
+            "wrong. The run stops before the update. Pass recompute=False, which uses the host's memory instead."
+        )
+
+
+def active_hooks() -> tuple[Any, Any] | None:
+    """The saved-tensor hooks that are set in this thread, which have no public reader."""
+    hooks: tuple[Any, Any] | None = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _unpack(saved: _Saved) -> Tensor:
+    return saved.call.tensor_of(saved)
+
+
+def _kind(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, None if tensor.is_nested else tensor.shape
+
+
+def _map_tensors(value: Any, fn: Callable[[Tensor], Tensor], on_other: Callable[[Any], None] = lambda _: None) -> Any:
+    """Through built-in containers only. A tensor that is given twice stays one: attention asks if ``query is key``."""
+    return _map_once(value, fn, on_other, {})
+
+
+def _map_once(value: Any, fn: Callable[[Tensor], Tensor], on_other: Callable[[Any], None], done: dict[int, Any]) -> Any:
+    if isinstance(value, Tensor):
+        return done[id(value)] if id(value) in done else done.setdefault(id(value), fn(value))
+    if type(value) is dict:
+        return {key: _map_once(item, fn, on_other, done) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([_map_once(item, fn, on_other, done) for item in value])
+    on_other(value)
+    return value
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _can_copy(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested and tensor.numel() > 0
+
+
+def _kept(tensor: Tensor, copies: dict[tuple[object, ...], Tensor]) -> Tensor:
+    """A copy with the same strides, so that the same kernels are chosen."""
+    if not _can_copy(tensor):
+        return tensor
+    storage = weakref.ref(tensor.untyped_storage())
+    version = 0 if tensor.is_inference() else tensor._version
+    key = storage, version, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
+    if (copy := copies.get(key)) is None:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        values = tensor.detach().as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+        copy = copies[key] = values.detach().requires_grad_(tensor.requires_grad)
+    return copy
+
+
+@torch.no_grad()
+def _sample(outputs: Any) -> Tensor:
+    """Some elements of each output that has a gradient. The others, such as a cache, may be none of its making."""
+    tensors = [each for each in tensors_in(outputs) if each.requires_grad and type(each) is Tensor]
+    dense = [each.flatten() for each in tensors if each.layout is torch.strided and not each.is_nested]
+    parts = [each[:: len(each) // _SAMPLED_ELEMENTS | 1].real.float().to(dense[0].device) for each in dense]
+    return torch.cat(parts).nan_to_num(0, 0, 0) if parts else torch.zeros(0)
+
+
+@torch.no_grad()
+def _norms(tensors: list[Tensor]) -> Tensor | None:
+    plain = [each for each in tensors if type(each) in (Tensor, nn.Parameter) and each.layout is torch.strided]
+    if not (floats := [each for each in plain if each.is_floating_point() and each.untyped_storage().nbytes()]):
+        return None
+    norms = torch._foreach_norm(floats, dtype=torch.float64)  # type: ignore[call-overload]
+    return torch.stack([norm.to(floats[0].device) for norm in norms]).nan_to_num()

@@ -1,0 +1,326 @@
+"""The three tools, and the choice among them. None of them calls the step again.
+
+- The *standing reserve* catches a step that was expected to fit, and costs nothing until then.
+- *Recomputing* drops the activations of repeated blocks. It is far cheaper than the host, so it comes first.
+- In a *watched* step an operator that fails is tried again, once blocks were dropped, a library was lent room, or the
+  reserve has grown. That costs time on the host, so other steps go without.
+"""
+
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memguard.diagnostics.message import parse_figures
+from memguard.diagnostics.notices import Notices
+from memguard.diagnostics.oom import ErrorKind, classify
+from memguard.loop import Loop
+from memguard.memory.footprint import parameters_of, size_of, state_tensors, static_tensors
+from memguard.memory.host import free_host_bytes
+from memguard.memory.meter import Meter
+from memguard.memory.peaks import PeakTracker
+from memguard.options import Options
+from memguard.rescue.blocks import is_compiling_in_use
+from memguard.rescue.forecast import Forecast
+from memguard.rescue.recompute import Recomputer
+from memguard.rescue.retry import RetryOperators
+from memguard.units import GIB, counted, format_bytes
+
+# Shares of this rank's part of the free RAM.
+_STANDING_SHARE, _MOST_SHARE = 1 / 8, 1 / 2
+_HOST_CHECK_SECONDS = 5.0
+_GROWTH_SHARE = 1 / 8  # Of the GPU: what the reserve grows by, beyond the request that failed.
+_COMPILED_EXCESS = 4  # Times the GPU: what a compiled step of unknown need is given ahead.
+_SPARE_BYTES, _DOUBTFUL_SPARE_BYTES = GIB, GIB // 2
+_FULL, _FRAGILE = 0.9, 0.7  # Of the room.
+_MOST_NEEDLESS_SPILLS, _CALM_STEPS = 3, 64
+_MOST_TRIES = 32
+_LIBRARIES = ("CUFFT_", "CUBLAS_", "CUDNN_", "CUSOLVER_", "CUSPARSE_")
+_NO_NVML = "NVML_SUCCESS == r"  # On MIG the allocator fails while it words its OOM, and does not count it.
+
+
+class Rescuer:
+    """One for a run. ``tracker`` is that of the stage whose step is in hand."""
+
+    def __init__(self, loop: Loop, options: Options, meter: Meter, tracker: PeakTracker, notices: Notices) -> None:
+        self.tracker, self.reserve = tracker, meter.reserve
+        self.recomputer = Recomputer(loop.device)
+        self.may_recompute = options.recompute and options.on_oom != "raise"
+        #: Since ``reset``: where memory first ran out, whether the host refused more, and the largest activation.
+        self.frames, self.is_host_full, self.largest_elements = "", False, 0
+        #: The most that the reserve may hold.
+        self.host_bytes = 0
+        self._loop, self._options, self._meter, self._notices = loop, options, meter, notices
+        self._mode = RetryOperators(self, loop.device)
+        self._is_on = options.on_oom != "raise"
+        self._wants_host = self._is_on and options.offload != "never"
+        self._is_in_pass = self._is_near_the_top = False
+        #: It is near the top with segments that cannot grow, where a step that fits may fail for want of one gap.
+        self._is_fragile = False
+        self._may_shrink_at = 0.0
+        self._known_ooms = 0
+        self._needless_spills: list[int] = []
+        self._seen_once: set[object] = set()
+        self._host_checked_at = float("-inf")
+        self._follow_the_host()
+
+    @property
+    def is_watching(self) -> bool:
+        return self._mode.is_on
+
+    def lacks_net(self, forecast: Forecast) -> bool:
+        """Whether a step that looks usual has to be watched, since the standing reserve is not there to catch it."""
+        if not self._is_fragile:
+            return self.reserve.is_pinning
+        return (forecast.predicted_bytes or 0) > _FRAGILE * self.tracker.budget.gpu.usable_bytes
+
+    def watch(self, *, is_on: bool = True) -> None:
+        """Turn operator retry on or off. It stays so until the next call, also while the user's own code runs."""
+        is_on = self._is_on and (is_on or self._options.offload == "always")
+        if is_on != self._mode.is_on:
+            self._known_ooms = self._meter.read().ooms
+            self._mode.switch(is_on=is_on)
+
+    def reset(self) -> None:
+        self.frames, self.is_host_full, self.largest_elements = "", False, 0
+
+    @contextmanager
+    def helping(self, forecast: Forecast) -> Iterator[None]:
+        """Around one forward and backward, or one step of an evaluation."""
+        self.watch(is_on=forecast.is_watched)
+        self.recomputer.reset()
+        if not (self._mode.is_on or (forecast.drop_bytes and self.may_recompute)):
+            yield
+            return
+        with ExitStack() as stack:
+            self._is_in_pass = True
+            stack.callback(self._end_pass)
+            if self._mode.is_on:
+                self._mode.switch(is_on=True, is_on_top=True)
+                self._make_room_ahead(forecast)
+            if self.may_recompute and torch.is_grad_enabled():
+                stack.enter_context(
+                    self.recomputer.recording(
+                        self._loop.model, self.tracker, forecast.drop_bytes, is_watched=self._mode.is_on
+                    )
+                )
+            yield
+
+    def watch_if_spilling(self) -> None:
+        """Between two phases of a step. One that has begun to spill may outgrow the standing reserve."""
+        # A replay must find the dispatcher as the call did, or composite operators may take another path.
+        if not (self._mode.is_on or self._is_in_pass) and self.reserve.was_used():
+            self.watch()
+
+    # What the operators ask for.
+
+    def make_room(self, error: RuntimeError, tries: int) -> bool:
+        kind, text, ooms = classify(error), str(error), self._meter.read().ooms
+        is_counted, self._known_ooms = ooms > self._known_ooms, ooms
+        is_allocators = is_counted or isinstance(error, torch.OutOfMemoryError) or _NO_NVML in text
+        is_librarys = kind in (ErrorKind.OOM, ErrorKind.PERHAPS_OOM) or any(name in text for name in _LIBRARIES)
+        is_final = kind in (ErrorKind.FATAL_OOM, ErrorKind.BAD_SIZE, ErrorKind.INDEX_LIMIT, ErrorKind.HOST)
+        if is_final or not (is_allocators or is_librarys) or tries >= _MOST_TRIES or not self._meter.is_alive():
+            return False
+        self._note_frames()
+        if is_allocators:
+            has_room = self.recomputer.drop_all() or self._grow(parse_figures(text).requested_bytes, tries)
+            has_room = has_room or self.reserve.lend()
+        else:  # It allocates for itself, so the cache is of no use to it.
+            self._meter.release_cache()
+            has_room = self.reserve.lend() or tries == 0 or (self._is_full and self._drop_blocks()) or tries == 1
+        if has_room:
+            self.tracker.known_ooms = ooms
+        return has_room
+
+    def before_only_try(self, operator: Any, args: Any) -> None:
+        """On a full GPU its first call may have to load its kernel, and it may want scratch space."""
+        if operator in self._seen_once or not self.reserve.was_used():
+            return
+        self._seen_once.add(operator)
+        tensors = [each for arg in args for each in (arg if type(arg) is list else [arg]) if type(each) is Tensor]
+        self._top_up(4 * max((tensor.nbytes for tensor in tensors if tensor.layout is torch.strided), default=0))
+        self._meter.release_cache()
+
+    def note_result(self, tensor: Tensor) -> None:
+        if tensor.ndim > 2 and tensor.numel() > self.largest_elements:  # Weights have two axes.
+            self.largest_elements = tensor.numel()
+        is_news = self.recomputer.can_drop or not self.frames
+        if is_news and self.reserve.holds(tensor) and self._allocated_bytes > self.tracker.budget.gpu.usable_bytes:
+            self._note_frames()
+            self._drop_blocks()
+
+    # Between steps.
+
+    def settle(self) -> None:
+        """After each step: tidy up what it left on the host, and follow the host's free RAM."""
+        reserve, tracker, now = self.reserve, self.tracker, time.monotonic()
+        if tracker.spilled_bytes or reserve.was_used():
+            self._after_spill()
+        elif reserve.size_bytes > reserve.standing_bytes + reserve.resident_bytes and now > self._may_shrink_at:
+            self._may_shrink_at = now + _HOST_CHECK_SECONDS  # A tensor may hold a pool for a while.
+            self.clear_spill()
+            reserve.shrink()
+        if reserve.is_pinning:
+            reserve.take_up_standing()
+            self._host_checked_at = float("-inf")
+        if now > self._host_checked_at + _HOST_CHECK_SECONDS:
+            self._follow_the_host()
+
+    def clear_spill(self) -> None:
+        """Bring back what was born on the host and lives on. The pools stay, in case the next step spills too."""
+        module, optimizers = self._loop.model, self._loop.optimizers
+        gradients = [parameter.grad for parameter in parameters_of(module, optimizers) if parameter.grad is not None]
+        self.reserve.bring_back([*static_tensors(module, optimizers), *gradients])
+        self.reserve.forget_use()
+        self._meter.reset_peak()
+
+    def step_aside(self) -> None:
+        """Until the next step that it is told of."""
+        self._mode.switch(is_on=False)
+        self.reserve.shrink(keeps_standing=False)
+        self._host_checked_at = float("-inf")
+
+    def close(self) -> None:
+        self._mode.switch(is_on=False)
+        if self.reserve.size_bytes > self.reserve.standing_bytes or self.reserve.was_used():
+            with self._notices.best_effort("giving the host's memory back"):
+                if self._meter.is_alive():
+                    self.clear_spill()
+
+    @property
+    def _can_use_host(self) -> bool:
+        return self._wants_host and self.reserve.obstacle is None
+
+    @property
+    def _allocated_bytes(self) -> int:
+        return self._meter.read().allocated_bytes
+
+    @property
+    def _is_full(self) -> bool:
+        return self._allocated_bytes > _FULL * self.tracker.budget.gpu.usable_bytes
+
+    def _end_pass(self) -> None:
+        self._is_in_pass = False
+        self._seen_once.clear()
+        self.reserve.hold_spare(0)
+        self._mode.switch(is_on=self._mode.is_on)
+
+    def _note_frames(self) -> None:
+        if not self.frames:
+            frames = [frame for frame in traceback.extract_stack() if "memguard/rescue/" not in frame.filename]
+            self.frames = "".join(traceback.format_list(frames))
+
+    def _drop_blocks(self) -> bool:
+        if has_dropped := self.recomputer.drop_all():
+            self._meter.release_cache()  # Its holes would send further tensors to the host.
+        return has_dropped
+
+    def _make_room_ahead(self, forecast: Forecast) -> None:
+        """For what cannot be retried: compiled kernels, and libraries on a GPU that the allocator has filled."""
+        if not self._can_use_host or not forecast.most_excess_bytes:
+            return
+        excess_bytes: float = 1.25 * forecast.spill_bytes
+        if is_compiling_in_use() and self._loop.device.type == "cuda" and not forecast.spill_bytes:
+            excess_bytes = min(forecast.most_excess_bytes, _COMPILED_EXCESS * self.tracker.budget.gpu.usable_bytes)
+        self._top_up(int(excess_bytes))
+        self.reserve.hold_spare(_SPARE_BYTES if forecast.spill_bytes else _DOUBTFUL_SPARE_BYTES)
+
+    def _top_up(self, free_bytes: int) -> None:
+        reserve = self.reserve
+        spilled_bytes = max(self._allocated_bytes - self.tracker.budget.gpu.usable_bytes, 0)
+        missing_bytes = free_bytes - (reserve.size_bytes - reserve.resident_bytes - spilled_bytes)
+        if self._can_use_host and (size_bytes := min(missing_bytes, self.host_bytes - reserve.size_bytes)) > 0:
+            reserve.grow(size_bytes)
+
+    def _grow(self, request_bytes: int | None, tries: int) -> bool:
+        """An error that does not give its request is answered by doubling."""
+        if not self._can_use_host:
+            return False
+        self._follow_the_host()
+        step_bytes = int(_GROWTH_SHARE * self.tracker.budget.gpu.capacity_bytes)
+        if (request_bytes or 0) > self.host_bytes - self.reserve.size_bytes:
+            self.reserve.shrink()  # A request must fit one pool, so empty ones are only in the way.
+        wanted_bytes = request_bytes + step_bytes if request_bytes else step_bytes << tries
+        size_bytes = min(wanted_bytes, self.host_bytes - self.reserve.size_bytes)
+        is_possible = size_bytes > 0 and (request_bytes or 0) <= self.host_bytes + self.tracker.budget.gpu.usable_bytes
+        has_grown = is_possible and self.reserve.grow(size_bytes, min(request_bytes or 0, size_bytes))
+        self.is_host_full |= not has_grown
+        return has_grown
+
+    def _after_spill(self) -> None:
+        tracker = self.tracker
+        self._move_state_out()
+        self.clear_spill()
+        self._may_shrink_at = 0.0
+        room_bytes = tracker.budget.gpu.usable_bytes - tracker.resting_bytes
+        need_bytes = max(tracker.needs.values(), default=0) - tracker.resting_bytes
+        if need_bytes > room_bytes or self._mode.is_on or not self.reserve.standing_bytes:
+            return
+        # The allocator asks the reserve before it empties its cache, which would have made room.
+        self._needless_spills = [step for step in self._needless_spills if step > tracker.steps - _CALM_STEPS]
+        self._needless_spills.append(tracker.steps)
+        if need_bytes > _FULL * room_bytes or len(self._needless_spills) >= _MOST_NEEDLESS_SPILLS:
+            self._is_near_the_top, self._is_fragile = True, not self._meter.has_expandable_segments
+            self.reserve.shrink(keeps_standing=False)
+            self._notices.notice(
+                "near_the_top",
+                f"{self._notices.who}runs so near the top of the GPU that the host reserve slowed steps that fit.",
+                "From now on only watched steps have one. A step that needs far more than its shape suggests would "
+                "end the run. Smaller batches avoid that.",
+            )
+
+    def _move_state_out(self) -> None:
+        """If the model leaves the GPU no room for a batch, as little of the optimizer's state as will do has to go."""
+        tracker, optimizers = self.tracker, self._loop.optimizers
+        usable_bytes, state = tracker.budget.gpu.usable_bytes, list(state_tensors(optimizers))
+        trained = [parameter for parameter in parameters_of(self._loop.model, optimizers) if parameter.requires_grad]
+        static_bytes = size_of(static_tensors(self._loop.model, optimizers)) + size_of(trained)
+        on_gpu_bytes = static_bytes - self.reserve.resident_bytes
+        if not state or on_gpu_bytes <= _FULL * usable_bytes:
+            return
+        batch_bytes = min(tracker.batch_need_bytes - tracker.resting_bytes - size_of(trained), usable_bytes // 4)
+        excess_bytes = on_gpu_bytes + max(batch_bytes, 0) - int(_FULL * usable_bytes)
+        excess_bytes = min(excess_bytes + self.reserve.resident_bytes, self.host_bytes)
+        moved = []
+        for tensor in state:
+            if excess_bytes > 0:
+                moved.append(tensor)
+                excess_bytes -= size_of([tensor])
+        if self.reserve.move_out(moved):
+            tracker.update_resting()
+            gpus = -(-static_bytes * self._notices.world_size // int(0.75 * usable_bytes))
+            self._notices.notice(
+                "state_on_host",
+                f"the model leaves the GPU no room for batches, so {format_bytes(self.reserve.resident_bytes)} of the "
+                "optimizer's state stays on the host.",
+                f"The result is the same, and each update is slower. Sharding the model over {counted(gpus, 'GPU')} "
+                "would avoid that.",
+                once=True,
+            )
+
+    def _follow_the_host(self) -> None:
+        """The reserve is sized by the RAM that would be free without it, and yields when others need that."""
+        reserve, self._host_checked_at = self.reserve, time.monotonic()
+        if not self._wants_host:
+            return
+        if reserve.obstacle is not None:
+            self.host_bytes = 0
+            detail = "Blocks are still recomputed, but a step for which that is not enough ends the run."
+            self._notices.notice("no_reserve", f"there is no host reserve: {reserve.obstacle}.", detail, once=True)
+            return
+        free_bytes, given_bytes = free_host_bytes() + reserve.size_bytes, self._options.max_offload_bytes
+        self.host_bytes = int(_MOST_SHARE * free_bytes) if given_bytes is None else min(given_bytes, free_bytes)
+        capacity_bytes = self.tracker.budget.gpu.capacity_bytes
+        most_bytes = min(capacity_bytes // 2, self._meter.most_standing_bytes, self.host_bytes)
+        wanted_bytes = min(most_bytes, int(_STANDING_SHARE * free_bytes))
+        if self._is_in_pass or self._is_near_the_top or reserve.is_pinning:
+            return
+        if reserve.standing_bytes > 3 * _STANDING_SHARE * free_bytes:
+            reserve.shrink(keeps_standing=False)
+        if not reserve.standing_bytes or wanted_bytes > 4 * reserve.standing_bytes:
+            reserve.stand(wanted_bytes)

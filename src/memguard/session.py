@@ -1,0 +1,391 @@
+"""One guarded run. An adapter tells it what the loop does, in this order for each batch:
+
+1. ``batch_fetched``: the DataLoader has given it, and it is still on the host.
+2. ``begin_step``: it is ready for the step. Its need is predicted.
+3. ``run_step``: around the user's step, which is called once. Inside, ``backward_started``.
+4. ``update_started`` and ``update_finished``: the optimizers' hooks tell these by themselves.
+5. ``end_step``: the step is learned from and logged, and the sampler's batches are resized.
+
+Then come ``epoch_ended``, and at last ``close``.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+
+from memguard.batches.signature import Signature
+from memguard.batches.tensors import shapes_in, shapes_of, tensors_in
+from memguard.diagnostics.attention import AttentionTuner
+from memguard.diagnostics.ledger import Ledger
+from memguard.diagnostics.notices import Notices
+from memguard.diagnostics.recorder import Recorder
+from memguard.diagnostics.reporter import BatchFacts, OOMReporter, versions
+from memguard.diagnostics.skips import SkipCounter
+from memguard.diagnostics.summary import print_summary
+from memguard.errors import UnknownLayoutError
+from memguard.formats.versions import GUARD_STATE_VERSION
+from memguard.loop import Loop
+from memguard.memory.footprint import size_of, static_tensors
+from memguard.memory.meter import Meter
+from memguard.memory.peaks import OUTSIDE, PeakTracker
+from memguard.options import Options
+from memguard.overflows import Overflows
+from memguard.patches import Patches
+from memguard.rescue.rescuer import Rescuer
+from memguard.splitting.microbatches import Splitter
+from memguard.stage import Stage, Step
+from memguard.steering.channel import Arrival
+from memguard.steering.data import TrainingData
+from memguard.units import format_compared
+from memguard.updates import UpdateWatcher
+
+_GROWN = 1.15  # Times the largest batch so far.
+_IDLE_STEPS = 4  # A stage that has waited for more steps of others begins a new pass over its data.
+
+
+class Session:
+    """Owns the state of one run: one ``fit``, one evaluation, or the lifetime of a plain loop's guard."""
+
+    def __init__(self, name: str, loop: Loop, options: Options, meter: Meter, ledger: Ledger) -> None:
+        #: Undone when the run ends. An adapter adds its own.
+        self.patches = Patches()
+        self.patches.callback(meter.close)
+        meter.reset_peak()
+        self._loop, self._meter, self._options, self._ledger = loop, meter, options, ledger
+        self._device_type = loop.device.type
+        self.notices = notices = Notices(options.dump_dir or loop.root_dir / "memguard", loop.rank, loop.world_size)
+        tracker = PeakTracker(meter, options.memory_fraction, loop.module)
+        notices.log.start(
+            stage=name,
+            rank=notices.rank,
+            world_size=notices.world_size,
+            device=meter.name,
+            capacity_bytes=tracker.budget.gpu.capacity_bytes,
+            memory_fraction=options.memory_fraction,
+            versions=versions(),
+        )
+        self._rescuer = Rescuer(loop, options, meter, tracker, notices)
+        self.patches.callback(self._rescuer.close)
+        self._training = Stage("train", tracker, self._rescuer, loop.module)
+        self._stages = {("train", 0): self._training}
+        self._stage: Stage | None = None
+
+        self._splitter = Splitter(options.signature_fn, options.split_fn, is_combined=loop.is_combined)
+        self._skips = SkipCounter(options, ledger, notices)
+        is_cuda = self._device_type == "cuda"
+        attention = AttentionTuner(notices, self.patches, is_on=options.tune_attention) if is_cuda else None
+        self._recorder = Recorder(loop, ledger, notices, lambda: size_of(self._static_tensors()), attention)
+        self._reporter = OOMReporter(loop, options, meter, self._splitter, ledger, notices, self._recorder.trends)
+        self._overflows = Overflows(options, self._rescuer, self._reporter, self._recorder, ledger, notices)
+        #: Called before the place in the data is saved, for a loop whose progress is found out by looking.
+        self.before_save: Callable[[], None] = lambda: None
+        self.data = TrainingData(loop, options, self._training, self._skips, ledger, notices, self._before_save)
+        self.patches.callback(self.data.close)
+        self.updates = UpdateWatcher(self._before_update, self._after_update)
+
+        #: The training step that has begun and is not yet recorded, and the latest for which no plan was made.
+        self.step: Step | None = None
+        self._unplanned: Step | None = None
+        #: An optimizer has stepped since the latest training step began.
+        self.has_updated = False
+        #: The user's step is being called.
+        self.is_in_step = False
+        self._update_scope = ExitStack()
+        self._is_update_outside_step = self._has_started = False
+        self._updated: set[int] = set()
+        #: By stage: the most elements that a fetched batch has had, and the count of all steps at its latest.
+        self._most_elements: dict[str, int] = {}
+        self._latest_steps: dict[Stage, int] = {}
+        self._steps, self._accumulation, self._first_step = 0, 1, ledger.stats.steps
+        if options.dump_snapshot:
+            meter.record_history()
+
+    # The loop.
+
+    def training_started(self) -> None:
+        """The model is wrapped and the optimizers exist."""
+        if not self._has_started:
+            self._has_started = True
+            self._enter(self._training)
+            with self.notices.best_effort("measuring"):
+                self._reporter.warn_at_start(self._training.tracker.budget)
+
+    def batch_fetched(self, stage: str, batch: Any) -> None:
+        """Moving it, and whatever hooks make of it, is watched if it is the largest so far."""
+        previous, most = self._stage, self._most_elements.get(stage, 0)
+        if previous is not None and self._rescuer.reserve.was_used():
+            self._overflows.check_outside(previous, self._meter.read(), BatchFacts(stage), OUTSIDE)
+        elements = sum([tensor.numel() for tensor in tensors_in(batch)])
+        is_new = elements > _GROWN * most or previous is None or previous.name != stage
+        self._most_elements[stage] = elements if elements > _GROWN * most else most
+        self._rescuer.watch(is_on=is_new or (previous is not None and previous.forecaster.is_wary))
+
+    def holding(self, batch: Any) -> AbstractContextManager[None]:
+        """The stretch in which ``batch`` is on the device, which only the CPU meter has to be told."""
+        return self._meter.watching(chain.from_iterable(map(tensors_in, [batch])))
+
+    def begin_step(self, facts: BatchFacts, arrival: Arrival, *, opens_accumulation: bool = False) -> Step:
+        """``arrival`` has the batch as it was fetched. A step that ``opens_accumulation`` drops the last gradients."""
+        stage = self._stage_of(facts)
+        if stage is not self._stage:
+            self._enter(stage)
+        self._steps = self._latest_steps[stage] = self._steps + 1
+        if stage is self._training:
+            self._begin_training_step(arrival)
+        tensors = tensors_in(facts.batch)
+        facts.signature = self._signature(facts.batch, tensors, arrival.batch)
+        reading, tracker = self._meter.read(), stage.tracker
+        if reading.peak_allocated_bytes > tracker.budget.gpu.usable_bytes:
+            self._overflows.check_outside(stage, reading, facts, self._loop.phase_before_step)
+        self._rescuer.reset()
+        tracker.open_step(size_of([each for each in tensors if each.device.type == self._device_type]), reading)
+        tracker.is_usual &= not opens_accumulation
+        if self.data.wants_watching(facts.info):
+            stage.forecaster.beware(0)
+        step = stage.begin(facts, sum([each.numel() for each in tensors]), self._loop.step, self._ledger.stats.steps)
+        if stage is self._training:
+            self.step = self._unplanned = step
+        return step
+
+    @contextmanager
+    def run_step(self, step: Step) -> Iterator[None]:
+        """A memory error that ends the step all the same is dumped and explained."""
+        stage, self.is_in_step = step.stage, True
+        try:
+            with stage.running(step, step.forecast):
+                yield
+        except BaseException as error:
+            self._on_failed_step(step, error)
+            raise
+        finally:
+            self.is_in_step = False
+        self._stop_clock(step)
+        stage.tracker.switch(OUTSIDE)
+        self._overflows.check_step(step)
+        if stage is self._training:
+            shape = step.facts.signature or (step.facts.info and step.facts.info.shape)
+            self._ledger.count(shape.batch_size if shape else 0)
+        else:
+            self._learn(step)
+
+    def backward_started(self) -> None:
+        if self.step is not None and self.is_in_step:
+            self._training.tracker.open_backward()
+            self._rescuer.watch_if_spilling()
+
+    def update_started(self, optimizer: Any) -> None:
+        """The gradients are complete, and ``optimizer`` is about to use them."""
+        tracker = self._training.tracker
+        if self.step is None or tracker.phase == "optimizer":
+            return
+        self._rescuer.tracker = tracker
+        tracker.open_optimizer_phase()
+        if id(optimizer) not in self._updated:  # It is about to make its state.
+            self._updated.add(id(optimizer))
+            self._rescuer.watch()
+            if not self._loop.steps_optimizers_itself:
+                self._reporter.note_gradients()
+        self._rescuer.watch_if_spilling()
+
+    def end_step(self) -> None:
+        """The optimizers have had their turn. All ranks call this together, once for each batch."""
+        step, self._unplanned = self._unplanned, None
+        self.record_step()
+        if step is not None:
+            self.data.replan(step)
+
+    def record_step(self) -> None:
+        """The part of ``end_step`` that this rank can do alone."""
+        if (step := self.step) is None:
+            return
+        self.step, controller = None, self.data.controller
+        self._update_scope.close()
+        with self.notices.best_effort("measuring"):
+            self._learn(step)
+            self.data.learn(step, self._recorder.trends.leak_rate, self._rescuer.largest_elements)
+        with self.notices.best_effort("logging"):
+            assert step.stopwatch is not None
+            is_resizing = controller is not None and controller.is_moving
+            self._recorder.add(self._training.record_of(step), step.stopwatch, is_resizing=is_resizing)
+
+    def pass_ending(self) -> None:
+        """The hooks at the end of an epoch or an evaluation are about to run, and nothing is known of their need."""
+        self._rescuer.watch()
+
+    def step_aside(self) -> None:
+        """The loop is about to look for the largest batch that fits, and must meet its OOMs."""
+        self._rescuer.step_aside()
+
+    def epoch_ended(self) -> None:
+        self.data.end_pass()
+        self._training.forecaster.beware(1)
+        self._rescuer.watch()
+
+    def explain(self, error: Exception, phase: str = OUTSIDE, facts: BatchFacts | None = None) -> None:
+        """Dump and explain an error from outside ``run_step`` that is going to end the run, if it is about memory."""
+        if self.step is not None and self.updates.is_updating:
+            self._overflows.explain(error, self._training, self.step, is_mid_update=True)
+        self._overflows.explain_outside(error, self._stage or self._training, facts or BatchFacts("train"), phase)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Undo all that was set up, and finish the log. ``error`` is what ended the run, if anything did."""
+        stats, controller = self._ledger.stats, self.data.controller
+        with ExitStack() as last, self.patches, self._update_scope, self.notices.best_effort("logging"):
+            last.callback(self.updates.close)
+            self._recorder.flush(is_last=True)
+            pace = self._recorder.pace.summary()
+            self.notices.log.end(stats, failed=error is not None, pace=pace)
+            if self.notices.rank == 0 and stats.steps > self._first_step:
+                buckets = controller.planner.buckets if controller else None
+                print_summary(self._ledger, buckets, self._options.memory_fraction, pace, self.notices.who)
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """Before ``close``, while the state can still be saved: account for whatever is left."""
+        if isinstance(error, Exception):
+            self.explain(error)
+            self._overflows.share_stop(error)
+        if not self.updates.is_updating:
+            self.record_step()
+        if error is None and self._stage is not None:
+            with self.notices.best_effort("measuring"):
+                self._overflows.check_outside(self._stage, self._meter.read(), BatchFacts(self._stage.name), OUTSIDE)
+
+    # What was learned.
+
+    def state_dict(self) -> dict[str, Any]:
+        self._before_save()
+        tracker = self._training.tracker
+        return {
+            "version": GUARD_STATE_VERSION,
+            "memory_fraction": tracker.budget.fraction,
+            "capacity_bytes": tracker.budget.gpu.capacity_bytes,
+            "resting_bytes": tracker.budget.resting_bytes,
+            "backoff": tracker.budget.backoff,
+            "model": tracker.model.state_dict(),
+            "sampler": self.data.state_dict(),
+            "loop": self._loop.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], *, saved_by: str = "checkpoint") -> None:
+        budget = self._training.tracker.budget
+        self._training.tracker.model.load_state_dict(state["model"])
+        self.data.load_state_dict(state["sampler"], saved_by=saved_by)
+        self._loop.load_state_dict(state.get("loop", {}))
+        budget.update(budget.gpu, state["resting_bytes"])
+        was_bytes, capacity_bytes = state["capacity_bytes"], budget.gpu.capacity_bytes
+        if state["memory_fraction"] == budget.fraction and abs(was_bytes - capacity_bytes) < capacity_bytes / 100:
+            budget.backoff = state["backoff"]
+        elif state["sampler"] is not None:
+            was, now = format_compared(was_bytes, capacity_bytes)
+            self.notices.notice(
+                "resume",
+                f"the checkpoint was made at {state['memory_fraction']:.0%} of {was}, and this run "
+                f"is at {budget.fraction:.0%} of {now}.",
+                "Batch sizes are planned anew from what was learned. The rest of the epoch keeps its examples, and "
+                "takes a different number of steps.",
+                by_all_ranks=True,
+            )
+
+    def signature_of(self, batch: Any) -> Signature | None:
+        with self.notices.best_effort("reading a batch"), self._meter.unwatched():
+            try:
+                signature = self._splitter.signature(batch)
+            except UnknownLayoutError as error:
+                detail = "Until then it cannot predict this batch's memory, or split it."
+                self.notices.notice("layout", *str(error).splitlines(), detail, once=True, by_all_ranks=True)
+            else:
+                return signature if signature.batch_size > 0 else None
+        return None
+
+    # The parts of the above.
+
+    def _stage_of(self, facts: BatchFacts) -> Stage:
+        """Each DataLoader has its own, since the step may do other work for each."""
+        if (key := (facts.stage, facts.dataloader_idx or 0)) not in self._stages:
+            tracker = PeakTracker(self._meter, self._options.memory_fraction)
+            self._stages[key] = Stage(facts.stage, tracker, self._rescuer, None)
+        return self._stages[key]
+
+    def _enter(self, stage: Stage) -> None:
+        self._stage, self._rescuer.tracker = stage, stage.tracker
+        if stage is not self._training:
+            self._recorder.trends.note_validation()
+        if self._steps - self._latest_steps.get(stage, -_IDLE_STEPS) >= _IDLE_STEPS:
+            stage.forecaster.beware(1)
+            self._rescuer.watch()
+        self._meter.adopt(self._static_tensors())
+        self._meter.watch_between_steps(refuses=self._loop.runs_between_steps)
+
+    def _begin_training_step(self, arrival: Arrival) -> None:
+        loop = self._loop
+        self.record_step()
+        self.updates.watch(loop.optimizers)
+        self.notices.step, self.has_updated = loop.step, False
+        if (accumulation := loop.accumulation) != self._accumulation:
+            self._accumulation = accumulation
+            self._recorder.trends.restart(accumulation)
+            self._training.tracker.budget.set_accumulation(accumulation)
+        if (controller := self.data.controller) is not None:
+            self._reporter.has_sampler = controller.channel.feed.is_resized
+            self._reporter.frames_per_second = controller.channel.feed.buckets.frames_per_second
+        self.data.advance(arrival)
+
+    def _signature(self, batch: Any, tensors: list[torch.Tensor], fetched: Any) -> Signature | None:
+        if batch is None:
+            return None
+        # Some layouts are told by their values, and reading those on the device would wait for it.
+        is_moved = type(fetched) is type(batch) and batch is not fetched
+        return self.signature_of(fetched if is_moved and shapes_in(fetched) == shapes_of(tensors) else batch)
+
+    def _learn(self, step: Step) -> None:
+        tracker = step.stage.tracker
+        tracker.switch(OUTSIDE)
+        self._overflows.check_step(step)
+        step.stage.learn(step)
+        on_gpu_bytes = min(tracker.peak_allocated_bytes, tracker.budget.gpu.usable_bytes)
+        self._ledger.note_peaks(on_gpu_bytes, tracker.peak_reserved_bytes)
+        self._skips.count_batch(step.stage.name, step.size.batch_size, ())
+        step.facts.batch, self._rescuer.tracker = None, tracker
+        self._rescuer.settle()
+
+    def _on_failed_step(self, step: Step, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            self._overflows.explain(error, step.stage, step, is_mid_update=self.updates.is_updating)
+        step.stage.tracker.phase = OUTSIDE
+        step.stage.forecaster.beware()  # The loop may catch the error, and go on.
+        self._meter.reset_peak()
+        if step is self.step and not self.updates.is_updating:
+            self.step = None
+
+    def _before_update(self, optimizer: Any) -> None:
+        self._is_update_outside_step = not self.is_in_step
+        if self._is_update_outside_step:
+            self._update_scope.enter_context(self.holding(None))
+        self.update_started(optimizer)
+
+    def _after_update(self, optimizer: Any) -> bool:
+        """Returns whether the weights are whole again, with no other optimizer still to step."""
+        self.has_updated = True
+        self.data.commit()
+        self._update_scope.close()
+        if self.step is not None and self._is_update_outside_step:
+            self._stop_clock(self.step)
+            self._training.tracker.switch(OUTSIDE)
+            self._overflows.check_step(self.step)
+        elif self.step is not None and self._loop.steps_optimizers_itself:
+            self._training.tracker.switch("forward")
+        return self._loop.after_update(optimizer)
+
+    def _before_save(self) -> None:
+        if not self.is_in_step:
+            self.before_save()
+
+    def _stop_clock(self, step: Step) -> None:
+        if step.stopwatch is not None:
+            step.stopwatch.stop()
+
+    def _static_tensors(self) -> Iterator[torch.Tensor]:
+        return static_tensors(self._loop.module, self._loop.optimizers)

@@ -1,0 +1,210 @@
+"""The steps of one stage: training, or the validation, testing or prediction on one DataLoader."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+
+from torch import Tensor, nn
+
+from memguard.batches.signature import Signature
+from memguard.diagnostics.ledger import StepRecord
+from memguard.diagnostics.reporter import BatchFacts
+from memguard.formats.causes import Diagnosis
+from memguard.formats.incident import PastStep
+from memguard.memory.footprint import parameters_of
+from memguard.memory.meter import Stopwatch
+from memguard.memory.peaks import PeakTracker
+from memguard.rescue.forecast import Forecast, Forecaster
+from memguard.rescue.rescuer import Rescuer
+
+_NEIGHBOUR_SHARE = 0.02  # Of the GPU.
+_UNSEEN_GROWTH = 3  # What a batch is allowed for of which nothing can be seen, against the largest so far.
+_requires_grad = attrgetter("requires_grad")
+
+
+@dataclass
+class Step:
+    """One batch, from when it is ready until what it showed has been learned."""
+
+    facts: BatchFacts
+    stage: "Stage"
+    #: The loop's count of optimizer steps, and the guard's of training batches, when it began.
+    number: int
+    count: int
+    #: The signature, or for a layout that is not known one row with all of the batch's elements.
+    size: Signature
+    forecast: Forecast
+    stopwatch: Stopwatch | None = None
+    started_at: float = field(default_factory=time.perf_counter)
+    #: How it went. A batch that ran whole has no micro-batches.
+    microbatches: int = 0
+    recomputed_blocks: int = 0
+    has_used_host: bool = False
+    #: It needed more than the GPU has, and that was not predicted.
+    is_oom: bool = False
+    #: Once the user has been told that it did not fit.
+    diagnosis: Diagnosis | None = None
+
+
+class Stage:
+    """Each stage has a memory model of its own, since a step without gradients needs far less."""
+
+    def __init__(self, name: str, tracker: PeakTracker, rescuer: Rescuer, trained: nn.Module | None) -> None:
+        self.name, self.tracker, self.forecaster = name, tracker, Forecaster(tracker)
+        #: The latest batches that fitted whole.
+        self.history: deque[PastStep] = deque(maxlen=128)
+        self._rescuer, self._trained = rescuer, trained
+        self._step: Step | None = None
+        self._parameters: list[Tensor] = []
+        self._trained_count = 0
+        self._foreign_bytes = tracker.budget.gpu.foreign_bytes
+
+    def begin(self, facts: BatchFacts, elements: int, number: int, count: int) -> Step:
+        """Call once the tracker has opened the step. ``elements`` are those of all the batch's tensors."""
+        self._notice_changes()
+        size = facts.signature or Signature(1, elements)
+        forecast = self._forecast(
+            facts.signature, size if facts.signature or elements else Signature(_UNSEEN_GROWTH, 0)
+        )
+        stopwatch = None if self._trained is None else self.tracker.meter.stopwatch()
+        self._step = Step(facts, self, number, count, size, forecast, stopwatch)
+        return self._step
+
+    def forecast(self, signature: Signature, *, held_bytes: int = 0) -> Forecast:
+        """For some of the rows of the batch in hand, beside which ``held_bytes`` stay on the device."""
+        return self._forecast(signature, signature, held_bytes)
+
+    @contextmanager
+    def running(self, step: Step, forecast: Forecast) -> Iterator[None]:
+        """Around one forward and backward, with the help that ``forecast`` asks for."""
+        recomputer = self._rescuer.recomputer
+        try:
+            with self._rescuer.helping(forecast):
+                yield
+        finally:
+            step.recomputed_blocks += recomputer.dropped_calls
+        if recomputer.droppable_bytes is not None:
+            self.tracker.fold()
+            step_bytes = max(self.tracker.batch_need_bytes - self.tracker.resting_bytes, 1)
+            self.forecaster.droppable_share = min(recomputer.droppable_bytes / step_bytes, 1)
+
+    @contextmanager
+    def microbatch(self, signature: Signature, size_bytes: int = 0) -> Iterator[None]:
+        """Around a micro-batch whose own tensors take ``size_bytes``. It is learned from as if it had been a batch."""
+        assert self._step is not None
+        tracker, step = self.tracker, self._step
+        with self._apart() as start_bytes:
+            with self.running(step, self.forecast(signature, held_bytes=tracker.held_bytes)):
+                yield
+            tracker.fold()
+            # The usual one runs on top of the gradients of those before it.
+            gradient_bytes = max(start_bytes - tracker.held_bytes - tracker.resting_bytes, 0)
+            need_bytes = tracker.batch_need_bytes - tracker.held_bytes + size_bytes
+            need_bytes += max(tracker.model.fixed_bytes - gradient_bytes, 0)
+            tracker.model.observe(signature, max(need_bytes, 0), rough=tracker.steps == 1)
+            self._learn_need(signature, need_bytes, was_recomputed=self._rescuer.recomputer.dropped_calls > 0)
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Around a trial run. It is watched, and is no part of the step's account."""
+        tracker = self.tracker
+        tracker.fold()
+        kept = dict(tracker.needs), tracker.peak_allocated_bytes
+        with self._apart(), self._rescuer.helping(Forecast(is_watched=True, most_excess_bytes=1)):
+            yield
+        tracker.fold()
+        tracker.meter.reset_peak()
+        tracker.needs, tracker.peak_allocated_bytes = kept
+
+    def learn(self, step: Step) -> None:
+        tracker, signature = self.tracker, step.facts.signature
+        self._step = None
+        tracker.close_step(None if step.microbatches else signature)
+        if step.microbatches:
+            return
+        self._learn_need(step.size, tracker.batch_need_bytes, was_recomputed=step.recomputed_blocks > 0)
+        if signature is not None and tracker.batch_need_bytes <= tracker.budget.gpu.usable_bytes:
+            self.history.append(PastStep(step.number, signature, tracker.resting_bytes, tracker.batch_need_bytes))
+
+    def record_of(self, step: Step) -> StepRecord:
+        tracker, info, gpu = self.tracker, step.facts.info, self.tracker.budget.gpu
+        most_bytes = min(tracker.peak_allocated_bytes, gpu.usable_bytes)
+        return StepRecord(
+            count=step.count,
+            step=step.number,
+            signature=step.facts.signature,
+            resting_bytes=tracker.resting_bytes,
+            batch_peak_bytes=min(tracker.batch_need_bytes, most_bytes),
+            optimizer_peak_bytes=min(tracker.needs.get("optimizer", 0), most_bytes),
+            peak_reserved_bytes=tracker.peak_reserved_bytes,
+            predicted_bytes=step.forecast.predicted_bytes,
+            outside_bytes=gpu.outside_bytes,
+            other_process_bytes=gpu.other_process_bytes,
+            capacity_bytes=gpu.capacity_bytes,
+            target_bytes=tracker.budget.target_bytes,
+            retries=tracker.retries,
+            ooms=int(step.is_oom),
+            pieces=step.microbatches,
+            bucket=info.bucket if info else None,
+            shape=info.shape if info else None,
+            real_frames=sum(info.frames) if info else 0,
+            real_tokens=sum(info.tokens) if info else 0,
+            offloaded_bytes=max(tracker.spilled_bytes, step.has_used_host * 1),
+            recomputed_blocks=step.recomputed_blocks,
+            needed_bytes=max(tracker.needs.values(), default=0),
+        )
+
+    def most_bytes(self, room_bytes: float) -> float:
+        """The largest need that can be met with so much room on the GPU."""
+        return self.forecaster.most_bytes(room_bytes, self._rescuer.host_bytes)
+
+    def _forecast(self, signature: Signature | None, size: Signature, held_bytes: int = 0) -> Forecast:
+        rescuer = self._rescuer
+        forecast = self.forecaster.forecast(
+            signature,
+            size,
+            standing_bytes=rescuer.reserve.standing_bytes,
+            host_bytes=rescuer.host_bytes,
+            held_bytes=held_bytes,
+        )
+        return replace(forecast, is_watched=True) if rescuer.lacks_net(forecast) else forecast
+
+    def _learn_need(self, size: Signature, need_bytes: int, *, was_recomputed: bool) -> None:
+        tracker = self.tracker
+        self.forecaster.learn(
+            size,
+            need_bytes - tracker.resting_bytes,
+            was_recomputed=was_recomputed,
+            has_spilled=tracker.spilled_bytes > 0,
+        )
+
+    @contextmanager
+    def _apart(self) -> Iterator[int]:
+        """The tracker's needs are those of what runs inside, and afterwards the step's highest again."""
+        tracker = self.tracker
+        start_bytes = tracker.fold().allocated_bytes
+        tracker.meter.reset_peak()
+        earlier, tracker.needs, tracker.phase, tracker.dropped_bytes = tracker.needs, {}, "forward", 0
+        try:
+            yield start_bytes
+        finally:
+            for phase, need_bytes in earlier.items():
+                tracker.needs[phase] = max(tracker.needs.get(phase, 0), need_bytes)
+
+    def _notice_changes(self) -> None:
+        """After a neighbour's arrival, or once more layers are trained, the next steps are watched."""
+        gpu, forecaster = self.tracker.budget.gpu, self.forecaster
+        if gpu.foreign_bytes > self._foreign_bytes + _NEIGHBOUR_SHARE * gpu.capacity_bytes:
+            forecaster.beware()
+        self._foreign_bytes = gpu.foreign_bytes
+        if self._trained is None:
+            return
+        if forecaster.is_wary:
+            self._parameters = parameters_of(self._trained)
+        count = sum(map(_requires_grad, self._parameters))
+        if count > self._trained_count and self.tracker.steps > 1:
+            forecaster.forget()
+        self._trained_count = count
