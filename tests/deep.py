@@ -87,7 +87,7 @@ def compare(folder, make_model, share=0.6, guard=None, data=None, **options):
     """Train with room and then under ``share`` of that run's peak. Returns both models and the capped run's stats."""
     reference, model = make_model(), make_model()
     roomy = train(folder / "roomy", reference, ROOMY, guard, data, **options)
-    assert (roomy.ooms, roomy.splits, roomy.offloads) == (0, 0, 0)
+    assert (roomy.ooms, roomy.splits, roomy.offloads, roomy.recomputes) == (0, 0, 0, 0)
     return reference, model, train(folder, model, int(share * roomy.peak_allocated_bytes), guard, data, **options)
 
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from memguard import MemGuard
-from memguard.splitting.sizer import MicrobatchSizer
+from memguard.rescue.forecast import Forecast, Forecaster
 
 pl = import_module(os.environ.get("MEMGUARD_TEST_LIGHTNING", "pytorch_lightning"))
 for package in ("pytorch_lightning", "lightning.pytorch"):
@@ -23,6 +23,8 @@ for package in ("pytorch_lightning", "lightning.pytorch"):
 
 FEATURES, VOCABULARY, MOST_EXAMPLES = 8, 12, 4096
 ROOMY = "1GiB"
+#: Past ``ROOMY``, and within its standing reserve. A spike's memory is never touched, so it takes no RAM.
+SPIKE_BYTES = 9 * 2**27
 
 
 def lengths(count, seed=0, frames=(20, 120), tokens_a_frame=(0.05, 0.2)):
@@ -160,14 +162,14 @@ def fit(folder, model, data, limit=ROOMY, guard=None, **options):
     return guard
 
 
-def too_many(most, place, size=2**31):
+def too_many(most, place, size=SPIKE_BYTES):
     """A spike that only batches of more than ``most`` examples meet."""
     return lambda batch: (place, size) if len(batch["ids"]) > most else None
 
 
 def trying_every_batch():
-    """The guard does not try a shape that has failed. With this it does, so that a test can make each batch fail."""
-    return mock.patch.object(MicrobatchSizer, "expects_failure", return_value=False)
+    """The guard foresees a shape that has overflowed. With this it does not, so that each overflow is an OOM."""
+    return mock.patch.object(Forecaster, "forecast", return_value=Forecast(is_watched=True))
 
 
 def gradient_error(model, reference):
