@@ -135,7 +135,7 @@ class Session:
         self._steps = self._latest_steps[stage] = self._steps + 1
         if stage is self._training:
             self._begin_training_step(arrival)
-        tensors = tensors_in(facts.batch)
+        tensors, facts.step = tensors_in(facts.batch), self._loop.step
         facts.signature = self._signature(facts.batch, tensors, arrival.batch)
         reading, tracker = self._meter.read(), stage.tracker
         if reading.peak_allocated_bytes > tracker.budget.gpu.usable_bytes:
@@ -145,7 +145,7 @@ class Session:
         tracker.is_usual &= not opens_accumulation
         if self.data.wants_watching(facts.info):
             stage.forecaster.beware(0)
-        step = stage.begin(facts, sum([each.numel() for each in tensors]), self._loop.step, self._ledger.stats.steps)
+        step = stage.begin(facts, sum([each.numel() for each in tensors]), facts.step, self._ledger.stats.steps)
         if stage is self._training:
             self.step = self._unplanned = step
         return step

@@ -6,14 +6,14 @@ import torch
 from torch import nn
 
 from memguard import Guard
-from tests.toy import FEATURES, MOST_EXAMPLES, ROOMY, VOCABULARY, Spike
+from tests.toy import FEATURES, MOST_EXAMPLES, ROOMY, SPIKE_BYTES, VOCABULARY, Spike
 
 
 class Net(nn.Module):
     """Gives each example's loss. ``spike(ids)`` gives "forward" or "backward" for an OOM there. ``tally`` gets a
     gradient for each example that is trained."""
 
-    def __init__(self, spike=None, width=16, spike_bytes=2**31):
+    def __init__(self, spike=None, width=16, spike_bytes=SPIKE_BYTES):
         super().__init__()
         torch.manual_seed(0)
         self.spike, self.spike_bytes = spike, spike_bytes
@@ -75,12 +75,8 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=2**-7)
 
 
-def guarded(folder, model, optimizer, *, is_small=False, **options):
-    """Unless ``is_small``, it takes the model for one whose gradients are too large to copy at every batch."""
-    guard = Guard(model, optimizer, **{"memory_limit": ROOMY, "dump_dir": folder / "memguard", **options})
-    if not is_small:
-        guard.loop.copied_share = 0
-    return guard
+def guarded(folder, model, optimizer, **options):
+    return Guard(model, optimizer, **{"memory_limit": ROOMY, "dump_dir": folder / "memguard", **options})
 
 
 class Unguarded:

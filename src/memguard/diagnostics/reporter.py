@@ -50,6 +50,8 @@ class BatchFacts:
     info: BatchInfo | None = None
     batch_idx: int = 0
     dataloader_idx: int | None = None
+    #: The loop's count of optimizer steps when its step began. A rescued step is reported after its update.
+    step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ class OOMReporter:
         return Incident(
             stage=facts.stage,
             phase=failure.phase,
-            step=loop.step,
+            step=loop.step if facts.step is None else facts.step,
             error=failure.error,
             memory=replace(failure.memory, leaked_bytes=self._trends.leaked_bytes),
             epoch=loop.epoch,
