@@ -22,7 +22,7 @@ def figures_of(folder: Path, *, settled_after: int = 100) -> dict[str, Any]:
     start, end = events[0], next(event for event in events if event["event"] == "end")
     steps = [event for event in events if event["event"] == "step"]
     whole = [step for step in steps if not step["pieces"]]
-    split = [step for step in steps if step["pieces"]]
+    rescued = [step for step in whole if _was_rescued(step)]
     settled = [step for step in steps if step["count"] >= settled_after]
     return {
         "card": start["device"],
@@ -32,17 +32,21 @@ def figures_of(folder: Path, *, settled_after: int = 100) -> dict[str, Any]:
         "steps": end["steps"],
         "ooms": end["ooms"],
         f"ooms_in_last_{_LAST_STEPS}": sum(s["ooms"] for s in steps if s["count"] >= end["steps"] - _LAST_STEPS),
-        "splits": end["splits"],
+        "recomputes": end["recomputes"],
+        "offloads": end["offloads"],
         "skipped_examples": end["skipped_examples"],
         "plan_changes": end["plan_changes"],
         "first_step_near_budget": _first_near_budget(whole),
         "median_step_seconds": {
-            "whole": _median_seconds(whole),
-            "split_ahead": _median_seconds([step for step in split if not step["ooms"]]),
-            "split_after_oom": _median_seconds([step for step in split if step["ooms"]]),
+            "fitting": _median_seconds([step for step in whole if not _was_rescued(step)]),
+            "rescued": _median_seconds(rescued),
         },
         "settled": _settled(settled) if len(settled) > 1 else None,
     }
+
+
+def _was_rescued(step: Event) -> bool:
+    return bool(step["recomputed_blocks"] or step["offloaded_bytes"])
 
 
 def _first_near_budget(steps: Sequence[Event]) -> int | None:
@@ -63,7 +67,7 @@ def _settled(steps: Sequence[Event]) -> dict[str, Any]:
         "share_of_capacity": {name: round(of(shares), 3) for name, of in (("mean", fmean), ("min", min), ("max", max))},
         "budget_use": round(fmean(map(_budget_use, steps)), 3),
         "steps_with_retries": sum(step["retries"] > 0 for step in steps),
-        "splits": sum(step["pieces"] > 0 for step in steps),
+        "rescues": sum(map(_was_rescued, steps)),
         "batch_size": round(fmean(step["shape"]["batch_size"] for step in steps), 1),
         "token_padding": _padding(steps, "tokens"),
         "frame_padding": _padding(steps, "frames"),

@@ -9,13 +9,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-from pytorch_lightning.loops.optimization.automatic import Closure, _AutomaticOptimization
+from pytorch_lightning.loops.optimization.automatic import _AutomaticOptimization
 from pytorch_lightning.plugins import Precision
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from memguard import Guard, MemGuard, MemoryBucketingSampler
-from memguard.integrations.lightning.logs import _Uncompiled
-from memguard.integrations.lightning.loop_patches import LoopPatches
 from memguard.patches import Wrapped
 
 #: The model is forward, backward and the optimizer's step. The loop is the framework's own work, and loading.
@@ -66,7 +64,6 @@ def timing(clock: HostClock) -> Iterator[None]:
             MemGuard: [name for name in vars(MemGuard) if name.startswith("on_")],
             Guard: ["backward"],
             Wrapped: ["__call__"],
-            _Uncompiled: ["__call__"],
         },
         LOOP: {
             _AutomaticOptimization: ["_training_step", "_on_before_zero_grad", "_optimizer_zero_grad"],
@@ -75,15 +72,10 @@ def timing(clock: HostClock) -> Iterator[None]:
         },
         MODEL: {torch.Tensor: ["backward"]},
     }
-    wrap, make_closure, draw = Wrapped.__init__, LoopPatches._make_closure, MemoryBucketingSampler.__iter__
+    wrap, draw = Wrapped.__init__, MemoryBucketingSampler.__iter__
 
     def wrap_timed(wrapped: Wrapped, original: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
         wrap(wrapped, clock.timed(LOOP, original), wrapper)
-
-    def make_timed_closure(*args: Any) -> Closure:
-        closure = make_closure(*args)
-        closure.closure = clock.timed(GUARD, closure.closure)
-        return closure
 
     def timed_registration(register: Callable[..., Any]) -> Callable[..., Any]:
         return lambda optimizer, hook: register(optimizer, _timed_hook(clock, hook))
@@ -100,7 +92,6 @@ def timing(clock: HostClock) -> Iterator[None]:
         for name in ("register_step_pre_hook", "register_step_post_hook"):
             replace(torch.optim.Optimizer, name, timed_registration(getattr(torch.optim.Optimizer, name)))
         replace(Wrapped, "__init__", wrap_timed)
-        replace(LoopPatches, "_make_closure", make_timed_closure)
         replace(MemoryBucketingSampler, "__iter__", lambda sampler: clock.timed_items(SAMPLER, draw(sampler)))
         yield
 

@@ -1,3 +1,4 @@
+import json
 import shlex
 from itertools import combinations
 
@@ -5,11 +6,9 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from memguard import load_dump
 from memguard.cli.main import app
 from memguard.demo import runs, story
 from memguard.demo.loss import transducer_loss
-from memguard.demo.model import make_model
 
 
 def by_every_alignment(logits, tokens):
@@ -47,23 +46,24 @@ def demo(tmp_path, monkeypatch):
 def test_tells_its_story_in_the_folder_of_a_demo_that_failed_as_a_cut_went_untrained(demo, tmp_path, monkeypatch):
     class Forgetful(runs.Tally):
         def on_train_end(self, trainer, pl_module):
-            self.times_trained["utterance-007"] -= 1
+            self.batches[-1].pop()
 
     with monkeypatch.context() as patch:
         patch.setattr(runs, "Tally", Forgetful)
         failed = demo()
     assert failed.exit_code == 1
-    assert "did not train every cut once an epoch" in failed.stderr
+    assert "did not end with the weights of a run with room or train every cut once an epoch" in failed.stderr
 
     result = demo()
     assert result.exit_code == 0
-    marks = ["Died at step", "ran out of memory", "Saved", "resized", "All 120 cuts were trained", "Try next"]
+    marks = ["Died at step", "ran out of memory", "Saved", "resized", "All 120 cuts", "bit for bit", "Try next"]
     assert sorted(marks, key=result.stdout.index) == marks
     assert not result.stderr
     commands = [shlex.split(line) for line in result.stdout.splitlines()[-4:]]
     assert [command[1] for command in commands] == ["inspect", "report", "replay", "export"]
     assert (tmp_path / "a folder" / "run-rank0.jsonl").read_text().count('"event":"start"') == 1
-    assert make_model().training_step(load_dump(commands[2][2]).batch, 0)["loss"].isfinite()
+    replayed = CliRunner().invoke(app, [*commands[2][1:], "--json"])
+    assert (replayed.exit_code, json.loads(replayed.stdout)["fits"]) == (0, False)
 
 
 def test_fails_when_nothing_runs_out_of_memory(demo, monkeypatch):

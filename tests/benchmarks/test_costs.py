@@ -3,23 +3,15 @@ import sys
 
 import pytest
 
-from benchmarks import keep_batches, loss_curves, offload, overhead, padding, sampler_scale, sampler_speed
+from benchmarks import keep_batches, loss_curves, overhead, padding, sampler_scale, sampler_speed
 from benchmarks.host_clock import GUARD, SAMPLER, HostClock
 
 pytestmark = pytest.mark.slow
 
-TINY = ["--size=tiny", "--memory-limit=256MiB", "--batch-size=2", "--steps=2", "--repeats=1"]
-
-
-def test_the_overhead_benchmark_meets_the_ooms_that_it_times(capsys):
-    overhead.main(["recovered", *TINY, "--steps=3"])
-    result = json.loads(capsys.readouterr().out)
-    assert [case["ooms"] for case in result.values() if isinstance(case, dict)] == [2, 2, 2, 2]
-
 
 @pytest.mark.parametrize(
     ("benchmark_module", "argv"),
-    [(overhead, ["recovered"]), (offload, []), (keep_batches, []), (loss_curves, ["a.png"])],
+    [(keep_batches, []), (loss_curves, ["a.png"])],
 )
 def test_a_full_size_benchmark_is_refused_without_a_gpu(benchmark_module, argv, capsys, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
@@ -39,15 +31,15 @@ def test_the_overhead_benchmark_misses_none_of_the_guards_work(capsys, monkeypat
         def end_step(self):
             super().end_step()
             clocks.append(self)
-            sys.setprofile(note_call if len(self.steps) == 2 else None)
+            sys.setprofile(note_call if len(self.steps) == 8 else None)
 
     monkeypatch.setattr(overhead, "HostClock", Clock)
-    overhead.main(["usual", "--size=tiny", "--warm-up=2", "--steps=1"])
+    overhead.main(["--size=tiny", "--warm-up=8", "--steps=1"])
     result = json.loads(capsys.readouterr().out)
     assert result["lightning"]["median_ms"] > 0 < result["plain_loop"]["median_ms"]
-    assert {"memguard.integrations.lightning.logs", "memguard.plain.gradients", "memguard.steering.channel"} <= timed
+    assert {"memguard.integrations.lightning.callback", "memguard.plain.guard", "memguard.session"} <= timed
     # The CPU meter sees every operator of the model, and the benchmark's dataset measures its cuts.
-    assert missed <= {"memguard.memory.cpu", "memguard.memory.operators", "memguard.sampling.measuring"}
+    assert missed <= {"memguard.memory.cpu", "memguard.memory.modes", "memguard.sampling.measuring"}
 
 
 def test_both_samplers_draw_every_cut(capsys):

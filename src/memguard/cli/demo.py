@@ -12,7 +12,7 @@ from memguard.errors import MemGuardError
 def demo(
     out: Annotated[Path, typer.Option(help="The folder for the dump and the run log.")] = Path("memguard-demo"),
 ) -> None:
-    """Watch a small transducer run out of memory, and then train to the end under the guard."""
+    """Watch a small transducer run out of memory, and then train under the guard as it would with room."""
     from memguard.demo.story import tell
 
     with one_line_errors():

@@ -11,7 +11,7 @@ from memguard.demo.corpus import ALPHABET, FEATURES
 from memguard.demo.loss import BLANK, transducer_loss
 from memguard.memory.choose import default_device
 
-_DIM, _STRIDE = 64, 4
+_DIM, _STRIDE, _WINDOW = 64, 4, 13
 
 
 class SmallTransducer(pl.LightningModule):
@@ -19,11 +19,8 @@ class SmallTransducer(pl.LightningModule):
 
     def __init__(self, joint_dim: int) -> None:
         super().__init__()
-        self.encode = nn.Sequential(
-            nn.Conv1d(FEATURES, _DIM, 3 * _STRIDE + 1, stride=_STRIDE, padding=3 * _STRIDE // 2),
-            nn.ReLU(),
-            nn.Conv1d(_DIM, joint_dim, 1),
-        )
+        # No convolution, since two runs of cuDNN's need not give the same bits.
+        self.encode = nn.Sequential(nn.Linear(FEATURES * _WINDOW, _DIM), nn.ReLU(), nn.Linear(_DIM, joint_dim))
         self.predict = nn.Embedding(len(ALPHABET) + 1, joint_dim)
         self.classify = nn.Linear(joint_dim, len(ALPHABET) + 1)
         self._scale = _DIM / joint_dim  # So that one learning rate suits a joint of any width.
@@ -36,10 +33,10 @@ class SmallTransducer(pl.LightningModule):
         token_lens = torch.tensor([len(text) for text in texts], device=self.device)
         frame_lens = -(-supervisions["num_frames"] // _STRIDE)
 
-        # Lhotse pads with the logarithm of silence, and the convolution with zeros. They must agree for a batch's
-        # micro-batches, which are padded less, to have the loss of the whole.
+        # Lhotse pads with the logarithm of silence, and the windows with zeros.
         is_speech = torch.arange(batch["inputs"].shape[1], device=self.device) < supervisions["num_frames"][:, None]
-        encoded = self.encode(batch["inputs"].mT * is_speech[:, None]).mT.contiguous()
+        frames = pad(batch["inputs"] * is_speech[..., None], (0, 0, _WINDOW // 2, _WINDOW // 2))
+        encoded = self.encode(frames.unfold(1, _WINDOW, _STRIDE).flatten(2))
         predicted = self.predict(pad(tokens, (1, 0), value=BLANK))
         logits = self._scale * self.classify((encoded[:, :, None] + predicted[:, None]).tanh())
         loss = transducer_loss(logits, tokens, frame_lens, token_lens).sum() / token_lens.sum()

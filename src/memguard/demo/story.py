@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter
+from itertools import chain
 from pathlib import Path
 
 import rich
@@ -42,15 +43,19 @@ def tell(folder: Path) -> None:
 
         _heading("With MemGuard and MemoryBucketingSampler")
         tally = runs.Tally(_show)
-        stats = runs.train_guarded(cuts, device, limit_bytes, folder, tally).stats
+        weights, stats = runs.train_guarded(cuts, device, limit_bytes, folder, tally)
+        expected = runs.train_with_room(cuts, device, tally.batches)
 
     dumps = sorted(folder.glob(dump_folder.PATTERN))
-    _check(stats, tally, list(cuts.ids), dumps)
+    _check(stats, tally, list(cuts.ids), dumps, is_exact=torch.equal(weights, expected))
     _show(
-        f"Finished after {counted(stats.ooms, 'OOM')}. All {len(cuts)} cuts were trained exactly once in each of "
+        f"Finished, with {counted(stats.offloads, 'batch', 'batches')} rescued. The model was called {tally.calls} "
+        f"times for {len(tally.batches)} batches. All {len(cuts)} cuts were trained exactly once in each of "
         f"{runs.EPOCHS} epochs, and the loss fell from {tally.losses[0]:.2f} to {tally.losses[-1]:.2f}.",
         "green",
     )
+    _heading("The same batches, with no cap and no guard")
+    _show(f"All {len(weights):,} weights are identical to the guarded run's, bit for bit.", "green")
     _heading("Try next")
     for command in (
         ["inspect", folder],
@@ -61,12 +66,14 @@ def tell(folder: Path) -> None:
         _show(f"  memguard {shlex.join(map(str, command))}")
 
 
-def _check(stats: Stats, tally: runs.Tally, ids: list[str], dumps: list[Path]) -> None:
+def _check(stats: Stats, tally: runs.Tally, ids: list[str], dumps: list[Path], *, is_exact: bool) -> None:
     claims = {
-        "run out of memory": stats.ooms > 0,
+        "rescue a batch": stats.offloads > 0,
+        "call the model once for each batch": tally.calls == len(tally.batches),
+        "end with the weights of a run with room": is_exact,
         "save a dump": bool(dumps),
         "shrink its batches": stats.plan_changes > 0,
-        "train every cut once an epoch": tally.times_trained == Counter(ids * runs.EPOCHS),
+        "train every cut once an epoch": Counter(chain.from_iterable(tally.batches)) == Counter(ids * runs.EPOCHS),
         "lower its loss": tally.losses[-1] < tally.losses[0],
     }
     if false := [claim for claim, is_true in claims.items() if not is_true]:
