@@ -175,7 +175,7 @@ class Overflows:
         return last is not None and count - last < _HABIT_STEPS
 
     def _warn_of_caught_error(self, step: Step) -> None:
-        """cuDNN catches one while it looks for a workspace, and so may the model, which then computes something else."""
+        """cuDNN catches one while it looks for a workspace, and so may the model, and go on without a term."""
         tracker = step.stage.tracker
         tracker.known_ooms = tracker.ooms
         if self._options.on_oom == "raise" or (self._rescuer.is_watching and not self._rescuer.is_host_full):

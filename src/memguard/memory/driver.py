@@ -1,4 +1,4 @@
-"""The few calls of the CUDA driver that torch does not offer. Unlike the runtime's, a failed one leaves no error behind."""
+"""Calls of the CUDA driver that torch does not offer. Unlike the runtime's, a failed one leaves no error behind."""
 
 import ctypes
 from collections.abc import Iterator

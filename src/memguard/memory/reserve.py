@@ -101,11 +101,12 @@ class HostReserve:
         return tensor.layout is torch.strided and self._holds(tensor.data_ptr())
 
     def was_used(self) -> bool:
-        return any([pool.was_used for pool in self._pools if pool not in self._homes])
+        return any(pool.was_used for pool in self._pools if pool not in self._homes)
 
     def forget_use(self) -> None:
         torch.cuda.synchronize(self._index)
-        if not all([pool.mark() for pool in self._pools if pool not in self._homes]) and self._has_dropped_workspaces():
+        are_empty = [pool.mark() for pool in self._pools if pool not in self._homes]
+        if not all(are_empty) and self._has_dropped_workspaces():
             for pool in self._pools:
                 pool.mark()
 
@@ -169,7 +170,7 @@ class HostReserve:
         return {segment["stream"] for segment in torch.cuda.memory_snapshot() if segment["device"] == self._index}
 
     def _holds(self, address: int) -> bool:
-        return any([address in pool.addresses for pool in self._pools])
+        return any(address in pool.addresses for pool in self._pools)
 
     def _is_home(self, storage: UntypedStorage) -> bool:
         return any(storage.data_ptr() in pool.addresses for pool in self._homes)

@@ -50,7 +50,10 @@ class _Saved:
 
 
 class BlockCall:
-    """``on_replay`` is called before each replay. ``checks_values`` also finds edits of parameters through ``.data``."""
+    """One call of ``forward``, and the tensors that autograd has saved in it.
+
+    ``on_replay`` is called before each replay. With ``checks_values`` it also finds edits through ``.data``.
+    """
 
     def __init__(
         self,
@@ -109,7 +112,7 @@ class BlockCall:
         self._own = self._given = State(())
 
     def drop(self, copies: dict[tuple[object, ...], Tensor]) -> bool:
-        """Returns whether it did. ``copies`` lets the calls of one step share their copy of an input, such as a mask."""
+        """Returns whether it did. ``copies`` lets the calls of one step share their copy of a mask, say."""
         could, self.can_drop = self.can_drop, False
         self.has_edited_values = could and self._norms is not None and not torch.equal(*self._norms)
         if not could or self.has_edited_values or self._has_edited_inputs():

@@ -33,7 +33,7 @@ from memguard.units import GIB, counted, format_bytes
 # Shares of this rank's part of the free RAM.
 _STANDING_SHARE, _MOST_SHARE = 1 / 8, 1 / 2
 _HOST_CHECK_SECONDS = 5.0
-_GROWTH_SHARE = 1 / 8  # Of the GPU: what the reserve grows by, beyond the request that failed.
+_GROWTH_SHARE = 1 / 4  # Of the GPU: what the reserve grows by, beyond the request that failed.
 _COMPILED_EXCESS = 4  # Times the GPU: what a compiled step of unknown need is given ahead.
 _SPARE_BYTES, _DOUBTFUL_SPARE_BYTES = GIB, GIB // 2
 _FULL, _FRAGILE = 0.9, 0.7  # Of the room.
@@ -242,7 +242,7 @@ class Rescuer:
         if not self._can_use_host:
             return False
         self._follow_the_host()
-        step_bytes = int(_GROWTH_SHARE * self.tracker.budget.gpu.capacity_bytes)
+        step_bytes = int(_GROWTH_SHARE * self.tracker.budget.gpu.usable_bytes)
         if (request_bytes or 0) > self.host_bytes - self.reserve.size_bytes:
             self.reserve.shrink()  # A request must fit one pool, so empty ones are only in the way.
         wanted_bytes = request_bytes + step_bytes if request_bytes else step_bytes << tries

@@ -28,7 +28,7 @@ from memguard.steering.loaders import SamplerSite, check_loader, find_sampler, w
 from memguard.steering.progress import DataProgress
 from memguard.units import counted
 
-# The batch's need is real, but it says nothing against the other batches of its bucket.
+# The budget answers these causes, so they say nothing against the batch's bucket.
 _NOT_THE_BUCKET = ("other_process", "outside_allocator", "leak", "fragmentation")
 
 
@@ -142,7 +142,7 @@ class TrainingData:
         """Whether the batch's tensors may come near a kernel's index limit, so that their sizes should be seen."""
         if self.controller is None or info is None:
             return False
-        return any([self.controller.planners[draw.sampler].index_limit.is_unsure(draw.shape) for draw in info.draws])
+        return any(self.controller.planners[draw.sampler].index_limit.is_unsure(draw.shape) for draw in info.draws)
 
     def learn(self, step: Step, leak_rate: float, largest_elements: int) -> None:
         """Teach the planner what the batch needed. This rank does so alone. Only a watched step counts elements."""

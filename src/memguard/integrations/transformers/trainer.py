@@ -48,8 +48,8 @@ def guard_trainer(trainer: Any, **options: Any) -> Guard:
 class TrainerGuard(Guard):
     """The guard of one Trainer, each of whose calls is a run.
 
-    A method that replaces one of the Trainer's takes the original first. All but ``_train`` and ``_evaluation_loop`` are
-    in place for one call only.
+    A method that replaces one of the Trainer's takes the original first. All but ``_train`` and ``_evaluation_loop``
+    are in place for one call only.
     """
 
     _loop: TransformersLoop

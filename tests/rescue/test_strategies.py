@@ -5,6 +5,7 @@ On a GPU the two ranks use NCCL and share it.
 
 import random
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -54,14 +55,14 @@ def in_lightning(model_class=KeepsItsWeights, strategy=None, model=None, guard=N
     return run
 
 
-def plain_fsdp2(rank, folder, device, limit):
+def plain_fsdp2(rank, folder, device, limit, **options):
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=TIMEOUT)
     network = Network(width=SCALES[device][0], dropout=0.1).to(device)
     shard(network, dist.device_mesh.init_device_mesh(device, (2,)))
     optimizer = torch.optim.AdamW(network.parameters(), lr=1e-4)
     torch.manual_seed(rank)
-    with Guard(network, optimizer, memory_limit=limit, dump_dir=folder) as guard:
+    with Guard(network, optimizer, memory_limit=limit, dump_dir=folder, **options) as guard:
         for batch in data_of(rank, device):
             optimizer.zero_grad()
             guard.backward({name: value.to(device) for name, value in batch.items() if name != "ids"}, network)
@@ -89,13 +90,6 @@ class SyncsInBackward(KeepsItsWeights):
         return all_reduce(self.network(batch)).square()
 
 
-class SyncsOnce(KeepsItsWeights):
-    def training_step(self, batch, batch_idx):
-        if batch_idx == 1:
-            self.all_gather(batch["token_lens"].sum())
-        return self.network(batch)
-
-
 class Manual(KeepsItsWeights):
     def __init__(self, **options):
         super().__init__(**options)
@@ -121,14 +115,17 @@ ANYWHERE = {
     "collectives_in_forward": in_lightning(CountsAllTokens),
     "collectives_in_backward": in_lightning(SyncsInBackward),
     "manual_optimization": in_lightning(Manual),
+    "accumulation": in_lightning(accumulate_grad_batches=4),
+    "host_alone": in_lightning(guard={"recompute": False}, accumulate_grad_batches=2),
 }
 ON_A_GPU = {
     "fsdp1": in_lightning(strategy=lambda: pl.strategies.FSDPStrategy(auto_wrap_policy={Block}, timeout=TIMEOUT)),
+    "fsdp2_host_alone": partial(plain_fsdp2, recompute=False),
     "sync_batch_norm": in_lightning(model={"batch_norm": True}, sync_batchnorm=True),
     "deepspeed_2": in_lightning(strategy=deepspeed(2)),
     "deepspeed_3": in_lightning(strategy=deepspeed(3)),
 }
-RUNS = ANYWHERE | ON_A_GPU | {"syncs_once": in_lightning(SyncsOnce, model={"dropout": 0.0})}
+RUNS = ANYWHERE | ON_A_GPU
 
 
 def roomy_then_capped(rank, folder, name, device):
@@ -143,22 +140,17 @@ def roomy_then_capped(rank, folder, name, device):
         *(pytest.param(name, "cuda", marks=pytest.mark.cuda) for name in ANYWHERE | ON_A_GPU),
     ],
 )
-def test_one_rank_offloads_and_no_bit_changes(tmp_path, name, device):
+def test_one_rank_is_rescued_and_no_bit_changes(tmp_path, name, device):
     if name.startswith("deepspeed"):
         pytest.importorskip("deepspeed")
     for rank, outcome in enumerate(run_ranks(roomy_then_capped, tmp_path, name, device, as_hosts=True)):
         (expected, roomy), (weights, capped) = outcome.value
-        assert (roomy.offloads, capped.offloads, capped.splits) == (0, rank, 0)
+        assert (roomy.offloads, roomy.recomputes, capped.splits) == (0, 0, 0)
+        # ZeRO-3 has hooks on every layer.
+        needs_host = "host_alone" in name or name in ("sync_batch_norm", "deepspeed_3")
+        assert (capped.offloads if needs_host else capped.recomputes) == rank
         assert rank == 0 or roomy.peak_allocated_bytes > SCALES[device][3]
         assert torch.equal(weights, expected)
-
-
-def test_a_collective_seen_once_does_not_end_splitting(tmp_path):
-    (expected, _), (weights, stats) = run_ranks(roomy_then_capped, tmp_path, "syncs_once", "cpu", as_hosts=True)[
-        1
-    ].value
-    assert (stats.splits, stats.offloads) == (1, 0)
-    torch.testing.assert_close(weights, expected, rtol=1e-5, atol=1e-7)
 
 
 class Validates(KeepsItsWeights):
@@ -174,15 +166,14 @@ def validate(rank, folder):
         guard = MemGuard(memory_limit=limit)
         validator = trainer(folder, guard, use_distributed_sampler=False, **ddp_across_hosts("cpu"))
         results.append(validator.validate(Validates(), data_of(rank, "cpu"), verbose=False)[0]["loss"])
-    return results, guard.stats.splits
+    return results, guard.stats.offloads
 
 
-def test_a_validation_step_that_holds_a_collective_is_split_with_a_notice(tmp_path):
+def test_a_validation_step_that_holds_a_collective(tmp_path):
     first, second = run_ranks(validate, tmp_path, as_hosts=True)
     for (expected, loss), _ in (first.value, second.value):
-        assert loss == pytest.approx(expected, rel=1e-5)
+        assert loss == expected
     assert (first.value[1], second.value[1]) == (0, 1)
-    assert "a validate step that holds collectives was split" in second.output
 
 
 # The sweep.
@@ -206,14 +197,14 @@ def sweep_case(seed):
         "batch_norm": rng.random() < 0.2,
         "layout": rng.choice(list(LAYOUTS)),
         "strategy": STRATEGIES[seed % len(STRATEGIES)],
-        "share": rng.uniform(0.5, 0.95),
-        "guard": rng.choice([{}, {}, {"on_oom": "split"}, {"max_offload_bytes": "256KiB"}]),
+        "share": rng.uniform(0.25, 0.95),
+        "guard": rng.choice([{}, {}, {"recompute": False}, {"recompute": False, "max_offload_bytes": "128KiB"}]),
     }
 
 
 def sweep_run(rank, folder, case, limit):
     pack, unpack = LAYOUTS[case["layout"]]
-    network, strategy = Network(case["loss"], layers=6, batch_norm=case["batch_norm"]), case["strategy"]
+    network, strategy = Network(case["loss"], layers=6, dropout=0.1, batch_norm=case["batch_norm"]), case["strategy"]
     model = network
     if strategy == "fsdp2":
         shard(network, dist.device_mesh.init_device_mesh("cpu", (2,)))
@@ -246,19 +237,15 @@ def sweep(rank, folder, case):
 
 
 @pytest.mark.parametrize("seed", range(15))
-@pytest.mark.one_in(2)
-def test_every_run_matches_its_reference_or_says_its_error_or_stops_loudly(tmp_path, seed):
+def test_every_run_equals_its_reference_or_stops_loudly_on_both_ranks(tmp_path, seed):
     case = sweep_case(seed)
     first, second = run_ranks(sweep, tmp_path, case, may_fail=True)
     if second.error:
         assert first.error
         assert "max_offload_bytes" in case["guard"], second.error
-        assert re.search("Cannot split it|Not recovered|Stopped", second.output)
+        assert re.search("Stopped: .* Raise max_offload_bytes.* Saved ", second.output)
         return
     expected, weights, stats = second.value
-    assert (stats.splits + stats.offloads > 0, stats.skipped_examples) == (True, 0)
-    if re.search(r"gradient is approximate: .*% off in", second.output):
-        assert case["guard"]
-        assert case["loss"] in INEXACT_LOSSES or case["batch_norm"]
-    else:
-        torch.testing.assert_close(weights, expected, rtol=1e-5, atol=1e-7)
+    assert stats.recomputes + stats.offloads > 0
+    assert (stats.splits, stats.skipped_examples) == (0, 0)
+    assert torch.equal(weights, expected)

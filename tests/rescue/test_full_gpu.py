@@ -1,0 +1,123 @@
+"""What only a GPU that is really full shows of the host reserve."""
+
+import gc
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks.ballast import ballast
+from memguard import Guard
+from memguard.memory.allocator import _configure
+from memguard.memory.reserve import pooled_bytes
+from tests.ranks import run_ranks
+from tests.rescue.rig import GIB, Block, Net, batch_of, compare, helps, reserve_of, train
+
+pytestmark = pytest.mark.cuda
+
+
+class Spectral(Net):
+    """cuFFT, cuDNN and cuBLAS are first used when the GPU is full."""
+
+    def __init__(self, width):
+        super().__init__(width)
+        self.convolution = nn.Conv1d(width, 8, 3)
+
+    def forward(self, batch):
+        held = [batch["features"].new_ones(2**23) for _ in range(128)]
+        held += [batch["features"].new_ones(2**16) for _ in range(64)]
+        hidden = self.encode(self.front(batch["features"]))
+        spectrum = torch.fft.rfft(hidden[:, :2999], dim=1).abs()
+        return self.loss(hidden, batch) + self.convolution(spectrum.mT).mean() / 100 + 0 * held[-1][0]
+
+
+def cold(rank, folder, make, scales):
+    torch.backends.cudnn.deterministic = True
+    return helps(compare(folder, make, scales, "cuda"))
+
+
+def test_a_cold_process_whose_libraries_meet_a_full_gpu(tmp_path):
+    (outcome,) = run_ranks(cold, tmp_path, Spectral, [1, 1.1], world_size=1)
+    assert outcome.value[2] == 2
+
+
+def test_a_cold_process_whose_first_batch_is_four_times_the_gpu(tmp_path):
+    (outcome,) = run_ranks(cold, tmp_path, Net, [6, 1], world_size=1)
+    assert outcome.value[:2] == (1, 1)
+
+
+def test_the_reserve_is_given_back_and_what_was_born_there_is_brought_back(tmp_path):
+    model = Net(512).cuda()
+    with ballast(3 * GIB), Guard(model, dump_dir=tmp_path, recompute=False) as guard:
+        guard.backward(batch_of(3, "cuda"), model)
+        assert reserve_of(guard).size_bytes > 2 * GIB
+        guard.backward(batch_of(0.5, "cuda"), model)
+        assert not any(reserve_of(guard).holds(parameter.grad) for parameter in model.parameters())
+    assert guard.stats.offloads == 1
+    assert guard.stats.peak_reserved_bytes <= 3.1 * GIB
+    assert pooled_bytes(0) == 0
+    assert torch.cuda.memory_reserved() <= 3 * GIB
+
+
+@pytest.mark.parametrize("whose", ["ours", "the_users"])
+def test_under_a_cap_the_reserve_does_not_count_against_it(tmp_path, whose):
+    model, total_bytes = Net(512).cuda(), torch.cuda.mem_get_info()[1]
+    fraction = 4 * GIB / total_bytes if whose == "the_users" else 1.0
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(fraction)
+    try:
+        with Guard(
+            model, dump_dir=tmp_path, recompute=False, memory_limit=5 * GIB if whose == "ours" else None
+        ) as guard:
+            guard.backward(batch_of(3, "cuda"), model)
+            assert total_bytes - torch.cuda.mem_get_info()[0] < 6 * GIB
+        assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(fraction)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert (guard.stats.ooms, guard.stats.offloads) == (1, 1)
+
+
+@pytest.mark.parametrize("settings", ["expandable_segments:False", "max_split_size_mb:128"])
+def test_with_the_users_own_allocator_settings(tmp_path, settings):
+    _configure(settings)
+    try:
+        assert compare(tmp_path, Net, [4, 1], "cuda", recompute=False).stats.offloads >= 1
+    finally:
+        _configure("")
+
+
+def test_inductor_allocates_past_the_dispatcher(tmp_path):
+    class Plain(Block):
+        def forward(self, hidden):
+            return hidden + self.project(self.linear(hidden).tanh()) / 4
+
+    torch.compiler.reset()
+    step = torch.compile(lambda model, batch: model(batch), fullgraph=True)
+    assert helps(compare(tmp_path, partial(Net, block=Plain, layers=3), [16, 16], "cuda", step=step))[1:] == (0, 2)
+
+
+def test_the_generator_of_the_gpu_is_put_back_for_a_block_that_is_called_by_keyword(tmp_path):
+    class ByKeyword(Net):
+        def encode(self, hidden):
+            for block in self.blocks:
+                hidden = block(hidden=hidden)
+            return hidden
+
+    assert compare(tmp_path, ByKeyword, [3], "cuda").stats.recomputes == 1
+
+
+def test_the_oom_that_torchaudio_hides(tmp_path):
+    rnnt_loss = pytest.importorskip("torchaudio.functional").rnnt_loss
+
+    class Transducer(Net):
+        def forward(self, batch):
+            # The logits take 1.8 GiB, and the loss's own gradient as much again.
+            logits = self.head.bias.repeat(1600).expand(4, 300, 51, 8000).contiguous()
+            ones = torch.ones(4, dtype=torch.int32, device="cuda")
+            return rnnt_loss(logits, ones[:, None].repeat(1, 50), 300 * ones, 50 * ones, 0)
+
+    guarded, plain = (train(Transducer, [1], "cuda", folder) for folder in (tmp_path, None))
+    assert guarded.stats.offloads == 1
+    torch.testing.assert_close(guarded.state, plain.state)
