@@ -1,6 +1,5 @@
 """The ``memguard`` logger, and the handler that prints its notices beside a progress bar."""
 
-import io
 import logging
 import re
 import sys
@@ -8,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 import rich
-from rich.console import Console, RenderableType
 from rich.text import Text
 
 # Control characters and direction overrides, with which a transcript could redraw or reorder the terminal.
@@ -23,13 +21,9 @@ def plain(text: object, style: str = "") -> Text:
     return Text(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text)), style=style)
 
 
-def say(headline: str, *details: str, level: int = logging.WARNING, table: RenderableType | None = None) -> None:
+def say(headline: str, *details: str, level: int = logging.WARNING) -> None:
     """Log a notice: what happened, then an indented line for each detail."""
     lines = [_PREFIX + plain(headline).plain, *(plain(f"  {detail}").plain for detail in details if detail)]
-    if table is not None:
-        text = io.StringIO()
-        Console(file=text, width=rich.get_console().width, color_system=None, force_jupyter=False).print(table)
-        lines.append(text.getvalue().rstrip("\n"))
     logger.log(level, "%s", "\n".join(lines))
 
 

@@ -4,7 +4,6 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from memguard.diagnostics.diagnosis import after_stopping
 from memguard.diagnostics.failures import Failure, examine, overflow
 from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
@@ -88,6 +87,7 @@ class Overflows:
             self._ledger.stats.ooms += 1
             failure = overflow(tracker, phase, need_bytes, None, self._rescuer.frames)
             self._report(failure, stage, facts, f"It went on, with {format_bytes(spilled_bytes)} on the host.")
+        self._reporter.name_place(self._rescuer.frames)
         self._rescuer.clear_spill()
 
     def explain(self, error: Exception, stage: Stage, step: Step, *, is_mid_update: bool) -> None:
@@ -148,10 +148,10 @@ class Overflows:
     ) -> Diagnosis:
         reporter, diagnosis = self._reporter, Diagnosis("unknown", "", "")
         with self._notices.best_effort("diagnosing"):
-            incident = reporter.incident(failure, facts, stage.history, stage.tracker.model)
-            diagnosis = reporter.diagnose(incident)
-            diagnosis = after_stopping(diagnosis) if is_stop else diagnosis
-            reporter.tell(incident, diagnosis, facts.info, reporter.save(incident, diagnosis, facts.batch), *outcome)
+            incident = reporter.incident(failure, facts, stage.history[facts.loss], stage.tracker.model)
+            diagnosis = reporter.diagnose(incident, is_stopping=is_stop)
+            saved = reporter.save(incident, diagnosis, facts.batch)
+            reporter.tell(incident, diagnosis, facts.info, saved, *outcome, is_rescue=not is_stop)
         return diagnosis
 
     def _cost_of(self, step: Step) -> str:

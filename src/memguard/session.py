@@ -24,7 +24,6 @@ from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.recorder import Recorder
 from memguard.diagnostics.reporter import BatchFacts, OOMReporter, versions
 from memguard.diagnostics.skips import SkipCounter
-from memguard.diagnostics.summary import print_summary
 from memguard.errors import UnknownLayoutError
 from memguard.formats.versions import GUARD_STATE_VERSION
 from memguard.loop import Loop
@@ -232,15 +231,14 @@ class Session:
 
     def close(self, error: BaseException | None = None) -> None:
         """Undo all that was set up, and finish the log. ``error`` is what ended the run, if anything did."""
-        stats, controller = self._ledger.stats, self.data.controller
+        stats = self._ledger.stats
         with ExitStack() as last, self.patches, self._update_scope, self.notices.best_effort("logging"):
             last.callback(self.updates.close)
             self._recorder.flush(is_last=True)
             pace = self._recorder.pace.summary()
             self.notices.log.end(stats, failed=error is not None, pace=pace)
             if self.notices.rank == 0 and stats.steps > self._first_step:
-                buckets = controller.planner.buckets if controller else None
-                print_summary(self._ledger, buckets, self._options.memory_fraction, pace, self.notices.who)
+                self._recorder.print_summary(pace)
 
     def finish(self, error: BaseException | None = None) -> None:
         """Before ``close``, while the state can still be saved: account for whatever is left."""

@@ -1,8 +1,8 @@
 """The steps of one stage: training, or the validation, testing or prediction on one DataLoader."""
 
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -54,8 +54,8 @@ class Stage:
 
     def __init__(self, name: str, tracker: PeakTracker, rescuer: Rescuer, trained: nn.Module | None) -> None:
         self.name, self.tracker, self.forecaster = name, tracker, Forecaster(tracker)
-        #: The latest batches that fitted whole.
-        self.history: deque[PastStep] = deque(maxlen=128)
+        #: For each loss, the latest batches that fitted whole.
+        self.history: dict[Hashable, deque[PastStep]] = defaultdict(lambda: deque(maxlen=128))
         self._rescuer, self._trained = rescuer, trained
         self._step: Step | None = None
         self._parameters: list[Tensor] = []
@@ -127,7 +127,8 @@ class Stage:
             return
         self._learn_need(step.size, tracker.batch_need_bytes, was_recomputed=step.recomputed_blocks > 0)
         if signature is not None and tracker.batch_need_bytes <= tracker.budget.gpu.usable_bytes:
-            self.history.append(PastStep(step.number, signature, tracker.resting_bytes, tracker.batch_need_bytes))
+            past = PastStep(step.number, signature, tracker.resting_bytes, tracker.batch_need_bytes)
+            self.history[step.facts.loss].append(past)
 
     def record_of(self, step: Step) -> StepRecord:
         tracker, info, gpu = self.tracker, step.facts.info, self.tracker.budget.gpu

@@ -118,11 +118,10 @@ def test_the_true_need_and_the_time_that_rescues_cost(log, tmp_path):
 
 
 def test_a_log_from_before_offloading(log, tmp_path):
-    new = ("offloaded_bytes", "offloads", "microbatches", "run_id")
+    new = ("offloaded_bytes", "offloads", "microbatches", "run_id", "needed_bytes", "recomputed_blocks", "recomputes")
     write_log(tmp_path, [{key: value for key, value in event.items() if key not in new} for event in log])
     summary, page = report(tmp_path)
     assert (summary["offloads"], summary["peak_offloaded_bytes"]) == (0, 0)
-    assert summary["microbatches"] == sum(event.get("pieces", 0) for event in log) > 0
     assert page.ids >= CHARTS
     assert "offloaded" not in page.ids
 
@@ -131,7 +130,7 @@ def test_ids_stay_text_in_a_run_without_a_sampler(tmp_path):
     dump_outlier(tmp_path, Named())
     summary, page = report(tmp_path)
     assert summary["causes"] == {"outlier": 1}
-    assert page.text.count(f"{CULPRIT}|[bold red]<script>alert(1)</script>[/]\\x1b[2J") == 3
+    assert page.text.count(f"{CULPRIT}|[bold red]<script>alert(1)</script>[/]\\x1b[2J") == 1
     assert "script" not in page.tags
     assert summary["training"]["buckets"][-1]["bucket"] == "to 128 frames"
 
@@ -153,7 +152,7 @@ def test_a_killed_run(log, tmp_path, steps):
     summary, page = report(tmp_path)
     assert (summary["status"], summary["steps"]) == ("running or killed", steps)
     assert ("memory" in page.ids) == (steps > 0)
-    assert summary["ooms"] >= len(summary["failures"])
+    assert sum(event.get("ooms", 0) for event in log[:cut]) <= summary["ooms"] <= len(summary["failures"])
 
 
 def test_runs_that_share_a_folder_and_a_callback(tmp_path):

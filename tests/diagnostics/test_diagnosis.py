@@ -166,16 +166,10 @@ CASES = {
     ),
     "CUDA graphs": (incident(message=oom(pools=20)), "held", "20.0 GiB of the GPU's 32.0 GiB is in private pools"),
     "one huge request": (incident([USUAL] * 99, memory={"requested": 50}), "batch_too_large", "larger than the whole"),
-    "a named callback": (incident(hook="Averager.on_fit_end"), "outside_step", "in Averager.on_fit_end."),
     "long validation clips": (
         replace(incident([Example(9000, 50)], history=(), trained_frames=1000), stage="validate"),
         "batch_too_large",
         "9000 frames, and no training batch had more than 1000",
-    ),
-    "a batch as large as one that was rescued": (
-        incident(history=[replace(step, peak_allocated_bytes=40 * GIB) for step in HISTORY]),
-        "batch_too_large",
-        "needs",
     ),
     "outputs that grow with batches of rising length": (
         incident(

@@ -30,7 +30,7 @@ def test_plain_torch_opens_a_dump(tmp_path):
 def test_the_first_dumps_are_kept(tmp_path, capsys):
     guard = fit(tmp_path, *fails_every_batch(), guard={"max_dumps": 3})
     assert [load_dump(path).incident.step for path in dumps(tmp_path)] == [0, 1, 2]
-    assert guard.stats.splits == 8
+    assert guard.stats.offloads == 8
     assert "has reached max_dumps=3" in capsys.readouterr().out
 
 

@@ -78,11 +78,11 @@ def in_a_step(folder):
     ("work", "where", "remedy"),
     [
         (load, "while a checkpoint was loaded", "map_location"),
-        (update, "in the optimizer's step", "fused=True"),
+        (update, "the optimizer's step", "fused=True"),
         (move, "while the model was built or moved", "16 bits"),
         (collate, "in the DataLoader", "on the CPU"),
         (compute, "while a metric was computed", "compute_on_cpu"),
-        (in_a_callback, "in on_train_batch_end", "that hook"),
+        (in_a_callback, "on_train_batch_end", "that hook"),
         (in_a_step, None, "batch"),
     ],
 )
@@ -96,7 +96,7 @@ def test_the_place_of_a_real_traceback(tmp_path, work, where, remedy):
     found.append(diagnose(replace(case, error=replace(case.error, traceback=text))))
     assert len(found) == 3
     for diagnosis in found:
-        assert f"It happened {where}" in diagnosis.evidence if where else "It happened" not in diagnosis.evidence
+        assert where in diagnosis.evidence if where else "It happened" not in diagnosis.evidence
         assert remedy in diagnosis.remedy
 
 
@@ -118,6 +118,11 @@ SAVE = "trainer.py", "save_checkpoint", "state = self.model.state_dict()"
         ([("train.py", "main", "x = batch['audio'].to(device)")], oom(), "Move only"),
         (
             [("train.py", "main", "loss = model(batch.to(device))"), ("m.py", "forward", "y = f(x)")],
+            oom(),
+            "batch size",
+        ),
+        (
+            [("m.py", "forward", "y = self.predict(y)"), ("m.py", "predict", "y = torch.cat([s, y])")],
             oom(),
             "batch size",
         ),

@@ -252,6 +252,22 @@ def replayed():
     return (model := run_out(llama(), over(2))), lambda batch: model(**batch).loss
 
 
+@pytest.mark.parametrize("disable_tqdm", [False, True])
+def test_the_metrics_reach_the_loggers_and_not_the_console(tmp_path, capsys, disable_tqdm):
+    class Logger(transformers.TrainerCallback):
+        def on_log(self, *_, logs, **__):
+            names.update(logs)
+
+    trainer, names = make(tmp_path, llama(), disable_tqdm=disable_tqdm), set()
+    trainer.add_callback(Logger())
+    guard_trainer(trainer, memory_limit=LIMIT)
+    trainer.train()
+    lines = [line for line in capsys.readouterr().out.splitlines() if "'loss'" in line]
+    assert "memguard/ooms" in names
+    assert lines
+    assert not any("memguard/" in line for line in lines)
+
+
 def test_the_dump_its_replay_the_logs_and_the_report(tmp_path):
     model = llama()
     trainer = make(tmp_path, model, gradient_accumulation_steps=2)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from memguard.diagnostics.message import Figures, parse_figures
 from memguard.diagnostics.oom import ErrorKind
-from memguard.diagnostics.places import HOOK, OPTIMIZER, TRANSFER, Place, in_hook, place_in
+from memguard.diagnostics.places import OPTIMIZER, TRANSFER, Place, place_in
 from memguard.diagnostics.setup import Setup
 from memguard.formats.incident import Incident, MemoryState, PastStep
 from memguard.units import MIB, format_bytes, format_compared
@@ -33,8 +33,6 @@ class Case:
     def of_incident(cls, incident: Incident, setup: Setup, *, is_hopeless: bool) -> "Case":
         error = incident.error
         place = place_in(error.traceback) or _PLACE_OF_PHASE.get(incident.phase)
-        if incident.hook and (place is None or place.frame == HOOK.frame):
-            place = in_hook(incident.hook)
         figures = parse_figures(error.message)
         return cls(ErrorKind(error.kind), error.message, figures, incident.memory, place, setup, incident, is_hopeless)
 
@@ -56,9 +54,7 @@ class Case:
         """The latest with a batch at least as large. If there is one, this batch is not to blame."""
         if self.incident is None or (batch := self.incident.signature) is None:
             return None
-        capacity_bytes = self.incident.memory.capacity_bytes
-        fitted = (step for step in reversed(self.incident.history) if step.peak_allocated_bytes <= capacity_bytes)
-        return next((step for step in fitted if step.signature.covers(batch)), None)
+        return next((step for step in reversed(self.incident.history) if step.signature.covers(batch)), None)
 
 
 def _memory_in(figures: Figures) -> MemoryState | None:

@@ -58,7 +58,7 @@ def _decide(case: Case) -> Diagnosis:
 def _remarks(case: Case, cause: Cause) -> Iterator[str]:
     """What is worth knowing whichever rule has decided."""
     memory = case.memory
-    if case.place:
+    if case.place and not (case.incident and case.place is places.OPTIMIZER and cause == "static"):
         yield f"It happened {case.place.where}."
     if case.kind is ErrorKind.HOST and case.figures.requested_bytes:
         yield f"The request was for {format_bytes(case.figures.requested_bytes)}."
@@ -156,7 +156,7 @@ def _by_place(case: Case) -> Diagnosis | None:
         found = static_diagnosis(
             incident.footprint, memory.capacity_bytes, memory.outside_bytes, lead, setup=case.setup
         )
-        return replace(found, remedy=place.remedy) if incident.footprint.total_bytes < memory.usable_bytes else found
+        return replace(found, remedy=place.remedy)
     cause, *others = place.causes
     return Diagnosis("unknown" if others else cause, shortage(case), place.remedy, place.causes if others else ())
 
@@ -299,9 +299,3 @@ def _smaller_batches(case: Case, incident: Incident, by_hand: str) -> str:
     if case.setup.has_sampler and case.setup.is_stopping:
         return "Give the sampler a lower ceiling (max_duration or max_frames, max_cuts or max_batch_size)."
     return "Nothing needs changing: the sampler makes such batches smaller." if case.setup.has_sampler else by_hand
-
-
-def after_stopping(diagnosis: Diagnosis) -> Diagnosis:
-    """For a failure that ends the run, from which the sampler learns nothing."""
-    lower = "Give the sampler a lower ceiling (max_duration or max_frames, max_cuts or max_batch_size)."
-    return replace(diagnosis, remedy=lower) if diagnosis.remedy.startswith("Nothing needs") else diagnosis

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from memguard.diagnostics.message import parse_figures
 from memguard.diagnostics.oom import ErrorKind, classify, error_text
+from memguard.diagnostics.places import format_frames
 from memguard.formats.incident import ErrorRecord, MemoryState
 from memguard.memory.peaks import PeakTracker
 from memguard.units import format_compared
@@ -58,7 +59,7 @@ def examine(exception: Exception, tracker: PeakTracker, predicted_bytes: int | N
         allocator_retries=reading.retries,
     )
     tracker.budget.update(gpu, tracker.budget.resting_bytes)
-    frames = "".join(traceback.format_tb(exception.__traceback__))
+    frames = format_frames(traceback.walk_tb(exception.__traceback__))
     return Failure(kind, tracker.phase, ErrorRecord(type(exception).__name__, kind.value, message, frames), memory)
 
 

@@ -35,7 +35,7 @@ def kept(case: Case, memory: MemoryState) -> Holding:
     if incident and incident.history and (incident.stage != "train" or incident.accumulate_grad_batches == 1):
         first, last = incident.history[0], incident.history[-1]
         grown_bytes = last.peak_allocated_bytes - last.resting_bytes - first.peak_allocated_bytes + first.resting_bytes
-        if memory.resting_bytes - first.resting_bytes - max(grown_bytes, 0) > size_bytes / 2:
+        if memory.resting_bytes - first.resting_bytes > max(grown_bytes, size_bytes / 2):
             evidence += f" It has built up since step {first.step}."
             return size_bytes, _KEPT_SHARE, Diagnosis("leak", evidence, FIND_THE_LEAK)
     remedy = (

@@ -1,8 +1,7 @@
 """The run's totals: overall, by signature and by bucket. Its size is bounded, however long the run."""
 
 from collections import OrderedDict, deque
-from dataclasses import dataclass, field, replace
-from statistics import median
+from dataclasses import dataclass, replace
 
 from memguard.batches.signature import Signature
 
@@ -98,25 +97,9 @@ class SignatureRow:
     repeat_seconds: float | None = None
 
 
-@dataclass
-class BucketRow:
-    steps: int = 0
-    ooms: int = 0
-    splits: int = 0
-    #: The latest steps, so that the row shows where the bucket settled.
-    latest: deque[StepRecord] = field(default_factory=lambda: deque(maxlen=5))
-
-    @property
-    def batch_size(self) -> float:
-        sizes = [shape.batch_size for record in self.latest if (shape := record.shape or record.signature)]
-        return median(sizes or [0])
-
-
 class Ledger:
     def __init__(self) -> None:
         self.stats = Stats()
-        #: By the sampler's bucket, or without a sampler by the power of two above the batch's frames.
-        self.buckets: dict[int, BucketRow] = {}
         self.skipped_ids: deque[str] = deque(maxlen=10_000)
         self._rows: OrderedDict[Signature, SignatureRow] = OrderedDict()
 
@@ -133,23 +116,17 @@ class Ledger:
         self.stats.examples += examples
 
     def add(self, record: StepRecord) -> None:
-        shape = record.signature or record.shape
         self.stats.allocator_retries += record.retries
         self.note_peaks(record.peak_allocated_bytes, record.peak_reserved_bytes)
 
-        key = record.bucket if record.bucket is not None else (shape.frames - 1).bit_length() if shape else -1
-        bucket = self.buckets.get(key) or self.buckets.setdefault(key, BucketRow())
-        bucket.latest.append(record)
-        rows: list[BucketRow | SignatureRow] = [bucket]
         if record.signature is not None:
-            rows.append(row := self._row(record.signature))
+            row = self._row(record.signature)
             row.peak_allocated_bytes = max(row.peak_allocated_bytes, record.peak_allocated_bytes)
             row.peak_reserved_bytes = max(row.peak_reserved_bytes, record.peak_reserved_bytes)
             row.optimizer_peak_bytes = max(row.optimizer_peak_bytes, record.optimizer_peak_bytes)
-        for total in rows:
-            total.steps += 1
-            total.ooms += record.ooms
-            total.splits += record.pieces > 0
+            row.steps += 1
+            row.ooms += record.ooms
+            row.splits += record.pieces > 0
 
     def add_time(self, signature: Signature, seconds: float) -> bool:
         """A step's time is known a little after its memory. Returns whether its shape was new."""

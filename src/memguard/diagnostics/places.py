@@ -1,7 +1,10 @@
 """Where in a program memory ran out, read from a traceback, and what cures it there."""
 
 import re
+import traceback as tracebacks
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from types import FrameType
 
 from memguard.formats.causes import Cause
 
@@ -77,7 +80,7 @@ JOINING = Place(
 )
 OPTIMIZER = Place(
     "in the optimizer's step",
-    r"optim\w*(?:/\w+)*\.py:(?:step|wrapper|_init_group|init_state|_(?:single|multi)_tensor_\w+|_fused_\w+)$",
+    r"optim(?:i[sz]ers?)?(?:/\w+)*\.py:(?:step|wrapper|_init_group|init_state|_(?:single|multi)_tensor_\w+|_fused_\w+)$",
     ("static",),
     "No batch size cures this. Give the optimizer fused=True or foreach=False, which need no copy of its state. If "
     "that is not enough, use an optimizer with less state, train fewer parameters, or shard the model.",
@@ -102,7 +105,7 @@ TRANSFER = Place(
 #: Lightning's loops have methods that are named like hooks.
 HOOK = Place(
     "in a hook",
-    r":(on_(?!run_|advance_|iteration_)\w+)$",
+    r":on_(?!run_|advance_|iteration_)\w+$",
     ("outside_step",),
     "Look at what that hook allocates. Run it under torch.no_grad(), update copies of the weights in place, and keep "
     "what it collects on the CPU.",
@@ -112,30 +115,39 @@ HOOK = Place(
 _PLACES = PINNING, LOADER, LOADING, SAVING, METRIC, JOINING, OPTIMIZER, MODEL, TRANSFER, HOOK
 
 # As Python, Rich and IPython print a frame.
-_FRAME = re.compile(r"""(?<![^\s"'])([^\s"']+\.py)"?(?::\d+|, line \d+)?,? in (?:[\w<>]+\.)*([\w<>]+).*""")
+_FRAME = re.compile(
+    r"""(?<![^\s"'])([^\s"']+\.py)"?(?::\d+|, line \d+)?,? in (?:[\w<>]+\.)*?((?:\w+\.)?[\w<>]+)(?![\w.<>]).*"""
+)
 # Frameworks run the step inside the optimizer's, and a validation inside hooks. What is outside the step tells nothing.
 _STEP = re.compile(
-    r":(?:(?:training|validation|test|predict|prediction)_step|compute_loss|backward)$|closure\(\)", re.M
+    r":(?:(?:training|validation|test|predict|prediction)_step|compute_loss|backward)$|closure\(\)|guard\.py:evaluate$",
+    re.M,
 )
+
+
+def format_frames(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """As a traceback, outermost first. From Python 3.11 on, each method is named with its class."""
+    named = [
+        (f.f_code.co_filename, line, getattr(f.f_code, "co_qualname", f.f_code.co_name), None) for f, line in frames
+    ]
+    return "".join(tracebacks.format_list(named))
 
 
 def place_in(traceback: str) -> Place | None:
     """None for a step's forward or backward, and where the traceback does not tell."""
     _, *parts = _FRAME.split(traceback.replace("\\", "/"))
-    frames: list[str] = []
-    for path, function, source in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
+    frames: list[tuple[str, str]] = []  # The innermost first.
+    is_in_model = False
+    for path, name, source in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
         # Rich and IPython also show the lines around the one that ran.
         lines = [line for line in source.splitlines() if "❱" in line or "-> " in line[:8]] or source.splitlines()[:3]
-        frame = "\n".join([f"{path}:{function}", *filter(None, lines)])
-        frames = [] if _STEP.search(frame) else [frame, *frames]
+        frame = "\n".join([f"{path}:{name.rpartition('.')[2]}", *filter(None, lines)])
+        frames = [] if _STEP.search(frame) else [(name, frame), *frames]
+        is_in_model |= not frames or name.endswith("forward")
     for place in _PLACES:
-        for depth, frame in enumerate(frames):
-            # An outer frame's line may move the batch and also call the model.
-            text = frame.partition("\n")[0] if depth and place is TRANSFER else frame
-            if found := re.search(place.frame, text, re.M):
-                return in_hook(found[1]) if place is HOOK else place
+        for depth, (name, frame) in enumerate(frames):
+            # An outer frame's line may move the batch and also call the model, and a model joins tensors of its own.
+            trusts_source = not ((depth and place is TRANSFER) or (is_in_model and place is JOINING))
+            if re.search(place.frame, frame if trusts_source else frame.partition("\n")[0], re.M):
+                return replace(HOOK, where=f"in {name}") if place is HOOK else place
     return None
-
-
-def in_hook(name: str) -> Place:
-    return replace(HOOK, where=f"in {name}")

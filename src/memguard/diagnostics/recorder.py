@@ -1,5 +1,7 @@
 """Keeping account of each training step: the ledger, the run log, the loop's loggers and the warnings."""
 
+import logging
+import shlex
 from collections import deque
 from collections.abc import Callable
 from statistics import mean, median
@@ -14,7 +16,7 @@ from memguard.diagnostics.trends import Trends
 from memguard.formats.runlog import is_logged
 from memguard.loop import Loop
 from memguard.memory.meter import Stopwatch
-from memguard.units import GIB
+from memguard.units import GIB, counted, format_bytes
 
 _MANY_SHAPES = 5
 _MANY_RESCUES, _RESCUE_WINDOW = 10, 100
@@ -69,6 +71,22 @@ class Recorder:
                 return
             self._untimed.popleft()
             self._write(record, seconds)
+
+    def print_summary(self, pace: list[str]) -> None:
+        stats, who = self._ledger.stats, self._notices.who
+        peak, folder = format_bytes(stats.peak_allocated_bytes), self._notices.log.path.parent
+        counts = [counted(stats.steps, "step"), counted(stats.ooms, "OOM")]
+        counts += [f"{stats.recomputes} recomputed"] * bool(stats.recomputes)
+        counts += [f"{stats.offloads} offloaded"] * bool(stats.offloads)
+        counts += [f"{counted(stats.splits, 'batch', 'batches')} split"] * bool(stats.splits)
+        counts += [f"{counted(stats.skipped_examples, 'example')} skipped"] * bool(stats.skipped_examples)
+        self._notices.show(
+            "summary",
+            f"{who and f'on {who}alone: '}{', '.join(counts)}. The peak was {peak}.",
+            *pace,
+            f"For charts and each bucket's figures, run: memguard report {shlex.quote(str(folder))}",
+            level=logging.INFO,
+        )
 
     def _write(self, record: StepRecord, seconds: float | None) -> None:
         is_new_shape = None

@@ -4,7 +4,8 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from memguard.diagnostics.identify import with_ids
 from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind, without_quotes
+from memguard.diagnostics.places import place_in
 from memguard.diagnostics.setup import Setup
 from memguard.diagnostics.trends import Trends
 from memguard.formats.causes import Diagnosis
@@ -27,7 +29,7 @@ from memguard.formats.dump_folder import DumpFolder, NoRoomError
 from memguard.formats.incident import Footprint, Incident, PastStep
 from memguard.loop import Loop
 from memguard.memory.budget import Budget
-from memguard.memory.footprint import footprint_of, is_sharded, size_of, without_gradient
+from memguard.memory.footprint import footprint_of, is_sharded, size_of, state_tensors, without_gradient
 from memguard.memory.meter import Meter
 from memguard.memory.model import MemoryModel
 from memguard.memory.peaks import OUTSIDE
@@ -50,6 +52,8 @@ class BatchFacts:
     info: BatchInfo | None = None
     batch_idx: int = 0
     dataloader_idx: int | None = None
+    #: Tells apart the losses of a loop that has several, such as a GAN's.
+    loss: Hashable = None
     #: The loop's count of optimizer steps when its step began. A rescued step is reported after its update.
     step: int | None = None
 
@@ -59,6 +63,8 @@ class SavedDump:
     path: Path | None
     #: For the notice.
     text: str
+    #: Why it is missing or has no batch, which is told once even where the rescue is not.
+    lack: str = ""
 
 
 def versions() -> dict[str, str]:
@@ -87,6 +93,12 @@ class OOMReporter:
         self._folder.sweep()
         #: The ids of the parameters that the first backward left without a gradient.
         self._unused: set[int] | None = None
+        #: The count of batches, and the optimizers' state, when training began.
+        self._first_count, self._first_state_bytes = ledger.stats.steps, 0
+        #: The rescues so far, by stage and remedy, and whether one outside a step was told with no place.
+        self._rescues = Counter[tuple[str, str]]()
+        self._owes_place = False
+        self._told_lacks = {""}
 
     @property
     def knows_footprint(self) -> bool:
@@ -107,12 +119,15 @@ class OOMReporter:
         """Of what can be seen to be wrong before the first step."""
         loop, notices, gpu, footprint = self._loop, self._notices, budget.gpu, self.footprint()
         notices.log.footprint(footprint)
+        self._first_state_bytes = size_of(state_tensors(loop.optimizers))
         if loop.world_size > 1 and is_sharded(loop.model):
             return  # A sharding strategy holds a part of this, and knows better which.
         if footprint.total_bytes > gpu.capacity_bytes - gpu.outside_bytes:
             diagnosis = static_diagnosis(footprint, gpu.capacity_bytes, gpu.outside_bytes, setup=self._setup("train"))
             headline = f"warning: the model cannot fit (static): {diagnosis.evidence}"
             doubt = "That counts all the optimizer's parameters. Give those that run under no_grad requires_grad=False."
+            if self._options.offload != "never" and self._options.on_oom != "raise":
+                headline += " If the host can hold the rest, training goes on, more slowly."
             notices.notice("static", headline, diagnosis.remedy, doubt, by_all_ranks=True)
         elif footprint.total_bytes + gpu.foreign_bytes > budget.target_bytes:
             notices.notice(
@@ -135,12 +150,14 @@ class OOMReporter:
         frames_per_second = None
         if info and examples and self.frames_per_second:
             frames_per_second = self.frames_per_second * max(e.frames for e in examples) / info.shape.frames
+        footprint, trained = self.footprint(), self._ledger.table() if facts.stage != "train" else []
+        kept_bytes = self._kept_bytes(failure, facts.stage, footprint)
         return Incident(
             stage=facts.stage,
             phase=failure.phase,
             step=loop.step if facts.step is None else facts.step,
             error=failure.error,
-            memory=replace(failure.memory, leaked_bytes=self._trends.leaked_bytes),
+            memory=replace(failure.memory, leaked_bytes=self._trends.leaked_bytes, kept_bytes=kept_bytes),
             epoch=loop.epoch,
             batch_idx=facts.batch_idx,
             dataloader_idx=facts.dataloader_idx,
@@ -152,16 +169,18 @@ class OOMReporter:
             time=time.time(),
             signature=signature,
             examples=examples or (info.examples if info else ()),
-            footprint=self.footprint(),
+            footprint=footprint,
             history=tuple(history),
+            trained_frames=max((row.signature.frames for row in trained), default=None),
             slopes=model.fit.slopes if model.has_measurements else (0.0,) * 6,
             frames_per_second=frames_per_second,
             versions=versions(),
         )
 
-    def diagnose(self, incident: Incident, *, is_hopeless: bool = False) -> Diagnosis:
+    def diagnose(self, incident: Incident, *, is_hopeless: bool = False, is_stopping: bool = False) -> Diagnosis:
         with self._notices.best_effort("diagnosing"):
-            return diagnose(incident, is_hopeless=is_hopeless, setup=self._setup(incident.stage))
+            setup = replace(self._setup(incident.stage), is_stopping=is_stopping)
+            return diagnose(incident, is_hopeless=is_hopeless, setup=setup)
         return Diagnosis("unknown", "memguard could not diagnose it.", "The dump has the figures.")
 
     def save(self, incident: Incident, diagnosis: Diagnosis, batch: Any, replacing: Path | None = None) -> SavedDump:
@@ -169,14 +188,21 @@ class OOMReporter:
             with self._meter.unwatched():
                 return self._save(incident, diagnosis, batch, replacing)
         except NoRoomError as error:
-            text = f"No dump: {error}."
+            text, lack = f"No dump: {error}.", "no room"
         except Exception as error:  # A full disk is a RuntimeError in torch.save.
-            text = f"Warning: could not write the dump to {self._folder.path} ({error})."
-        return SavedDump(replacing, f"Saved {replacing}." if replacing else text)
+            text, lack = f"Warning: could not write the dump to {self._folder.path} ({error}).", "not written"
+        return SavedDump(replacing, f"Saved {replacing}." if replacing else text, lack)
 
     def tell(
-        self, incident: Incident, diagnosis: Diagnosis, info: BatchInfo | None, saved: SavedDump, *outcome: str
+        self,
+        incident: Incident,
+        diagnosis: Diagnosis,
+        info: BatchInfo | None,
+        saved: SavedDump,
+        *outcome: str,
+        is_rescue: bool = False,
     ) -> None:
+        """The run log gets every one. Of rescues that are alike, the console gets the first, and then each culprit."""
         notices = self._notices
         with notices.best_effort("logging"):
             count, bucket = self._ledger.stats.steps, info.bucket if info else None
@@ -187,14 +213,40 @@ class OOMReporter:
         where = where if incident.stage == "train" else f"in a {incident.stage} batch"
         shape = f" ({incident.signature})" if incident.signature else ""
         candidates = f" It may be: {', '.join(diagnosis.candidates)}." if diagnosis.candidates else ""
-        notices.show(
-            f"oom_{diagnosis.cause}",
-            f"{notices.who}{what} {where} at step {incident.step}{shape}.",
-            f"Cause ({diagnosis.cause}): {diagnosis.evidence}{candidates}",
-            *outcome[:-1],
-            f"{outcome[-1]} {saved.text}",
-            diagnosis.remedy,
+        headline = f"{notices.who}{what} {where} at step {incident.step}{shape}."
+        cause = f"Cause ({diagnosis.cause}): {diagnosis.evidence}{candidates}"
+        self._rescues[key := (incident.stage, diagnosis.remedy)] += is_rescue
+        count = self._rescues[key]
+        if not is_rescue or count == 1:
+            self._owes_place = incident.phase == OUTSIDE and not incident.error.traceback
+            ending = f"{outcome[-1]} {saved.text}"
+            notices.show(f"oom_{diagnosis.cause}_{is_rescue}", headline, cause, *outcome[:-1], ending, diagnosis.remedy)
+        elif saved.lack not in self._told_lacks:
+            notices.show("dump", f"{headline} {cause}", saved.text)
+        elif diagnosis.culprits:
+            notices.show("culprit", f"{headline} {cause}")
+        elif str(count).rstrip("0") == "1":
+            notices.show("rescues", f"{headline} That makes {count:,} such rescues; {notices.log.path} has each.")
+        self._told_lacks.add(saved.lack)
+
+    def name_place(self, frames: str) -> None:
+        """The standing reserve shows no place. The steps after it are watched, and do."""
+        if self._owes_place and (place := place_in(frames)):
+            self._owes_place = False
+            self._notices.notice("place", f"{self._notices.who}ran out of memory again {place.where}.", place.remedy)
+
+    def _kept_bytes(self, failure: Failure, stage: str, footprint: Footprint) -> int:
+        """What the step found held, less the weights and the optimizers' state that there was then."""
+        loop = self._loop
+        if is_sharded(loop.model):  # Its strategy keeps buffers and copies of the weights that nothing lists.
+            return 0
+        is_first_update = (
+            failure.phase == "optimizer" and self._ledger.stats.steps - self._first_count <= loop.accumulation
         )
+        state_bytes = self._first_state_bytes if is_first_update else size_of(state_tensors(loop.optimizers))
+        # Only training's resting memory leaves the gradients out.
+        gradient_bytes = 0 if stage == "train" else size_of(parameter.grad for parameter in loop.module.parameters())
+        return max(failure.memory.resting_bytes - footprint.weight_bytes - state_bytes - gradient_bytes, 0)
 
     def _setup(self, stage: str) -> Setup:
         modules = list(self._loop.model.modules())
@@ -207,6 +259,7 @@ class OOMReporter:
             has_signature_fn=self._options.signature_fn is not None,
             is_sharded=is_sharded(self._loop.model),
             has_blocking_launches=os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
+            host_reserve_bytes=self._meter.reserve.size_bytes,
             has_sampler=self.has_sampler and stage == "train",
         )
 
@@ -224,7 +277,7 @@ class OOMReporter:
         reason = "would pass max_dump_bytes" if is_readable else "can no longer be read from the device"
         shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
         without = f" without the batch, which {reason}" if wants_batch and not with_batch else ""
-        return SavedDump(path, f"Saved {shown}{without}.")
+        return SavedDump(path, f"Saved {shown}{without}.", without)
 
 
 def _recomputes(module: object) -> bool:

@@ -87,8 +87,6 @@ class Incident:
     step: int
     error: ErrorRecord
     memory: MemoryState
-    #: The hook that was running, such as ``Averager.on_train_batch_end``.
-    hook: str | None = None
     epoch: int = 0
     batch_idx: int = 0
     #: Where an evaluation has several DataLoaders.

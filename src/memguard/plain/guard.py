@@ -69,7 +69,7 @@ class Guard(BaseGuard):
 
         Calls accumulate until the gradients are cleared.
         """
-        with self._training_step(batch) as on_backward:
+        with self._training_step(batch, compute_loss) as on_backward:
             result = LossStep(compute_loss, self._loop.backward).run_once(batch, on_backward)
         if result.loss is None and self._session is not None:
             headline = "warning: compute_loss returned no loss, so its batch adds no gradient."
@@ -99,7 +99,7 @@ class Guard(BaseGuard):
         self._close(error)
 
     @contextmanager
-    def _training_step(self, batch: Any) -> Iterator[Callable[[], None]]:
+    def _training_step(self, batch: Any, compute_loss: Any = None) -> Iterator[Callable[[], None]]:
         """Yields what to call before backward."""
         session, loop = self._resume(), self._loop
         if session is None or session.is_in_step:
@@ -110,6 +110,7 @@ class Guard(BaseGuard):
         session.training_started()
         with session.holding(batch):
             facts = BatchFacts("train", batch, None, arrival.info, loop.batch_idx)
+            facts.loss = getattr(getattr(compute_loss, "func", compute_loss), "__code__", None)
             with session.run_step(session.begin_step(facts, arrival)):
                 yield session.backward_started
         loop.end_batch()

@@ -94,6 +94,9 @@ class TrainerGuard(Guard):
             patches.wrap(trainer.callback_handler, "on_step_end", self._on_step_end)
             patches.wrap(trainer, "training_step", self._train_batch)
             patches.wrap(trainer, "log", self._log)
+            for callback in trainer.callback_handler.callbacks:
+                if any(base.__name__ in ("ProgressCallback", "PrinterCallback") for base in type(callback).__mro__):
+                    patches.wrap(callback, "on_log", _print_without_metrics)
             patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
             return original(*args, **kwargs)
 
@@ -248,6 +251,12 @@ class SteeredLoader:
 def _site_of(loader: Any, guard: Guard) -> SamplerSite | None:
     with Patches() as patches:
         return find_sampler(loader, guard.options.adopt_sampler, patches)
+
+
+def _print_without_metrics(original: Method, *args: Any, logs: dict[str, Any], **kwargs: Any) -> Any:
+    """The guard's metrics are for the loggers, and would fill each of the console's lines."""
+    shown = {name: value for name, value in logs.items() if not name.startswith("memguard/")}
+    return original(*args, logs=shown, **kwargs)
 
 
 def _get_train_sampler(original: Method, *args: Any, **kwargs: Any) -> Any:

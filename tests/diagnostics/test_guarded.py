@@ -1,0 +1,105 @@
+"""What a guarded run is told: the cause that fits the place and the loss, and no more lines than it needs."""
+
+import sys
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+
+from memguard import Guard, MemGuard, MemoryBatchSampler
+from memguard.units import MIB
+from tests.toy import Toy, Utterances, events, fit, lengths, loader, pl, trainer
+
+
+def batch(*frames):
+    return {"inputs": torch.randn(len(frames), max(frames), 8), "input_lens": torch.tensor(frames)}
+
+
+def attend(model, batch):
+    x = model(batch["inputs"])
+    return ((x @ x.mT).softmax(-1) @ x).square().mean()
+
+
+def said(capsys):
+    return capsys.readouterr().out.splitlines()
+
+
+def test_a_kept_checkpoint_is_named_with_its_size(tmp_path):
+    model = nn.Sequential(nn.Linear(8, 256), *[nn.Linear(256, 256) for _ in range(8)])
+    optimizer, kept = torch.optim.AdamW(model.parameters()), []
+    with Guard(model, optimizer, memory_limit="13MiB", dump_dir=tmp_path / "memguard") as guard:
+        guard.evaluate(batch(2), lambda _: kept.append(torch.zeros(6 * MIB, dtype=torch.uint8)))
+        guard.backward(batch(20, 20), lambda b: model(b["inputs"]).square().mean())
+        optimizer.step()
+    (oom,) = events(tmp_path, "oom")
+    assert (oom["phase"], oom["cause"]) == ("optimizer", "held")
+    assert oom["evidence"].startswith("6.0 MiB of the GPU's 13.0 MiB is held between steps")
+
+
+def test_long_validation_clips_are_told_once_and_are_no_culprits(tmp_path, capsys):
+    model = nn.Linear(8, 8)
+    with Guard(model, memory_limit="4MiB", dump_dir=tmp_path / "memguard") as guard:
+        for _ in range(3):
+            guard.backward(batch(100, 100), lambda b: attend(model, b))
+        for more in range(12):
+            guard.evaluate(batch(1000 + more), lambda b: attend(model, b))
+    ooms, lines = events(tmp_path, "oom"), said(capsys)
+    assert [(oom["cause"], oom["culprits"]) for oom in ooms] == [("batch_too_large", [])] * 12
+    assert "no training batch had more than 100" in ooms[0]["evidence"]
+    assert len(list(tmp_path.glob("memguard/oom-*.pt"))) == 12
+    assert sum("training length" in line for line in lines) == 1
+    assert sum("That makes 10 such rescues" in line for line in lines) == 1
+    assert len(lines) < 10
+
+
+def test_one_loss_is_not_judged_by_the_others_history(tmp_path):
+    model, data = nn.Linear(8, 8), batch(600, 600)
+    with Guard(model, memory_limit="4MiB", dump_dir=tmp_path / "memguard") as guard:
+        guard.backward(data, lambda b: model(b["inputs"]).mean())
+        guard.backward(data, lambda b: attend(model, b))
+    assert [oom["cause"] for oom in events(tmp_path, "oom")] == ["batch_too_large"]
+
+
+@pytest.mark.parametrize("keeps_all", [False, True])
+def test_batches_of_rising_length_are_no_leak_and_hide_none(tmp_path, keeps_all):
+    model, kept = nn.Linear(8, 256), []
+
+    def loss(batch):
+        kept[:] = [*kept * keeps_all, (outputs := model(batch["inputs"])).detach()]
+        return outputs.square().mean()
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with Guard(model, optimizer, memory_limit="16MiB", dump_dir=tmp_path / "memguard") as guard:
+        for frames in range(100, 2600, 40):
+            guard.backward(batch(frames, frames), loss)
+            optimizer.step()
+            if guard.stats.offloads:
+                break
+    kinds = {notice["kind"] for notice in events(tmp_path, "notice")}
+    assert events(tmp_path, "oom")[0]["cause"] == ("leak" if keeps_all else "batch_too_large")
+    assert ("leak" in kinds) == keeps_all
+
+
+@pytest.mark.parametrize("on_oom", ["auto", "raise"])
+def test_a_callback_is_named(tmp_path, capsys, on_oom):
+    class Averager(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step >= 12:
+                torch.zeros(18 * MIB, dtype=torch.uint8)
+
+    run = trainer(tmp_path, MemGuard(memory_limit="16MiB", on_oom=on_oom), Averager())
+    with pytest.raises(torch.OutOfMemoryError) if on_oom == "raise" else nullcontext():
+        run.fit(Toy(), loader([(20, 2)] * 32, 2))
+    name = "Averager." * (sys.version_info >= (3, 11)) + "on_train_batch_end"
+    assert sum(f"in {name}." in line for line in said(capsys)) == 1
+    assert [oom["cause"] for oom in events(tmp_path, "oom")] == ["outside_step"]
+
+
+def test_a_healthy_run_prints_a_few_lines(tmp_path, capsys):
+    data = Utterances(sizes := lengths(1500))
+    sampler = MemoryBatchSampler(data.frames, data.tokens, shuffle=True)
+    stats = fit(tmp_path, Toy(), loader(sizes, batch_sampler=sampler), limit="4MiB").stats
+    lines = said(capsys)
+    assert (stats.plan_changes > 2, stats.ooms) == (True, 0)
+    assert len(lines) <= 6
