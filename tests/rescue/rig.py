@@ -16,7 +16,7 @@ from memguard import Guard
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 #: By device: the models' width, the frames of a batch of scale 1, and the memory that a tight run has.
-WIDTH, FRAMES, ROOM = {"cpu": 32, "cuda": 512}, {"cpu": 40, "cuda": 3000}, {"cpu": 2 * MIB, "cuda": 3 * GIB}
+WIDTH, FRAMES, ROOM = {"cpu": 32, "cuda": 512}, {"cpu": 25, "cuda": 3000}, {"cpu": 2 * MIB, "cuda": 3 * GIB}
 ROWS = 4
 
 
@@ -28,6 +28,13 @@ class Block(nn.Module):
 
     def forward(self, hidden):
         return hidden + self.project(self.dropout(self.linear(self.norm(hidden.mT).mT).tanh())) / 4
+
+
+class PlainBlock(Block):
+    """It draws no random numbers, and does not save its input."""
+
+    def forward(self, hidden):
+        return hidden + self.project(self.linear(2 * hidden).tanh()) / 4
 
 
 class Net(nn.Module):

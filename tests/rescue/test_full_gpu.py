@@ -12,7 +12,7 @@ from memguard import Guard
 from memguard.memory.allocator import _configure
 from memguard.memory.reserve import pooled_bytes
 from tests.ranks import run_ranks
-from tests.rescue.rig import GIB, Block, Net, batch_of, compare, helps, reserve_of, train
+from tests.rescue.rig import GIB, Net, PlainBlock, batch_of, compare, helps, reserve_of, train
 
 pytestmark = pytest.mark.cuda
 
@@ -89,13 +89,9 @@ def test_with_the_users_own_allocator_settings(tmp_path, settings):
 
 
 def test_inductor_allocates_past_the_dispatcher(tmp_path):
-    class Plain(Block):
-        def forward(self, hidden):
-            return hidden + self.project(self.linear(hidden).tanh()) / 4
-
     torch.compiler.reset()
     step = torch.compile(lambda model, batch: model(batch), fullgraph=True)
-    assert helps(compare(tmp_path, partial(Net, block=Plain, layers=3), [16, 16], "cuda", step=step))[1:] == (0, 2)
+    assert helps(compare(tmp_path, partial(Net, block=PlainBlock, layers=3), [16, 16], "cuda", step=step))[1:] == (0, 2)
 
 
 def test_the_generator_of_the_gpu_is_put_back_for_a_block_that_is_called_by_keyword(tmp_path):

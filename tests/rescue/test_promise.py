@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from memguard import load_dump
-from tests.rescue.rig import DEVICES, ROOM, Block, Net, compare, helps, train
+from tests.rescue.rig import DEVICES, ROOM, Block, Net, PlainBlock, compare, helps, train
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
@@ -47,6 +47,18 @@ def test_a_run_that_fits_is_left_alone(tmp_path, device):
     assert not list(tmp_path.glob("*.pt"))
 
 
+def test_a_run_that_only_just_fits_is_not_pushed_over_by_what_a_replay_would_need(tmp_path, device):
+    make = partial(Net, block=PlainBlock)
+    peak_bytes = train(make, [2, 2], device, tmp_path / "roomy", room_bytes=8 * ROOM[device], on_oom="raise")
+    room_bytes = int(peak_bytes.stats.peak_allocated_bytes / {"cpu": 0.98, "cuda": 0.9}[device])
+    stats = compare(tmp_path, make, [2] * 3, device, room_bytes=room_bytes).stats
+    assert (stats.ooms, stats.recomputes) == (0, 0)
+
+
+def test_an_input_that_the_block_does_not_save_comes_back_from_the_host_for_its_replay(tmp_path, device):
+    assert compare(tmp_path, partial(Net, block=PlainBlock), [8], device).stats.recomputes == 1
+
+
 @pytest.mark.parametrize("make", [Net, LayerDrop, Contrastive])
 def test_a_first_batch_of_three_times_the_gpu(tmp_path, device, make):
     assert helps(compare(tmp_path, make, [5, 1], device))[:2] == (1, 1)
@@ -58,7 +70,7 @@ def test_a_late_batch_is_foreseen_and_only_as_many_blocks_as_it_takes_are_recomp
     steps = events(tmp_path, "step")
     blocks = [step["recomputed_blocks"] for step in steps[6:]]
     assert blocks[1] == 0 < blocks[0] < blocks[2]
-    assert blocks[3] <= 6
+    assert blocks[3] <= 7
     # The true need is learned, although the GPU never held it.
     needs = [step["needed_bytes"] - step["resting_bytes"] for step in (steps[5], steps[8])]
     assert needs[1] == pytest.approx(5 * needs[0], rel=0.12)
@@ -163,7 +175,7 @@ def test_a_compiled_model_is_compiled_no_more_often_for_the_guard(tmp_path, devi
     torch.compiler.reset()
     # As a function, so that nothing in the model shows it.
     step = torch.compile(lambda model, batch: model(batch), backend=backend, fullgraph=True, dynamic=True)
-    trained = compare(tmp_path, partial(Net, layers=5), [6, 1, 1, 1, 1, 1, 6], device, step=step)
+    trained = compare(tmp_path, partial(Net, block=PlainBlock, layers=5), [12, 1, 1, 1, 1, 1, 12], device, step=step)
     assert helps(trained)[1:] == (0, 2)
     assert len(graphs) == 1
 

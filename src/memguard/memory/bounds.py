@@ -1,7 +1,7 @@
-"""Upper bounds from measured steps, which hold whatever the memory model says.
+"""Bounds from measured steps, which hold whatever the memory model says.
 
 Memory, and the size of any one tensor, is a non-negative sum of a batch's terms. So a batch that is at most k times a
-measured one in every term needs at most k times as much.
+measured one in every term needs at most k times as much, and one that is at least a k-th of it at least a k-th.
 """
 
 import math
@@ -14,9 +14,10 @@ from memguard.memory.model import Floats
 
 _MOST_KEPT = 256
 _ALIKE = 1.5
+_NOISE = 1.25  # Steps of one shape differ by less than this, as under LayerDrop.
 
 
-class UpperBounds:
+class Bounds:
     """Some measured batches, each as its ``terms`` and a value that grows with them."""
 
     def __init__(self, rows: Sequence[Sequence[float]] = ()) -> None:
@@ -36,6 +37,10 @@ class UpperBounds:
         factors = (np.array(terms, np.float64) / self._rows[:, :6]).max(axis=1)
         return float((np.maximum(factors, 1) * self._rows[:, 6]).min()), float(factors.min())
 
+    def least(self, terms: Sequence[float]) -> float:
+        """The least that such a batch's value can be."""
+        return float(self._lower_bounds(terms).max(initial=0))
+
     def has_like(self, terms: Sequence[float], factor: float) -> bool:
         """Whether a measured batch is within ``factor`` of this one, both ways and in every term."""
         ratios = np.maximum(np.array(terms, np.float64), 1) / self._rows[:, :6]
@@ -51,7 +56,13 @@ class UpperBounds:
         """Those that it proves wrong are forgotten, since the training has changed."""
         row = np.array([*terms, value], np.float64).clip(min=1)
         bounds = np.maximum((row[:6] / self._rows[:, :6]).max(axis=1), 1) * self._rows[:, 6]
-        self._rows = np.vstack([self._rows[bounds >= value], row])[-_MOST_KEPT:]
+        stand = (bounds >= value) & (self._lower_bounds(terms) <= _NOISE * value)
+        self._rows = np.vstack([self._rows[stand], row])[-_MOST_KEPT:]
+
+    def _lower_bounds(self, terms: Sequence[float]) -> Floats:
+        factors = (np.maximum(np.array(terms, np.float64), 1) / self._rows[:, :6]).min(axis=1)
+        bounds: Floats = np.minimum(factors, 1) * self._rows[:, 6]
+        return bounds
 
 
 class IndexLimit:
@@ -62,7 +73,7 @@ class IndexLimit:
 
     def __init__(self, rows: Sequence[Sequence[float]] = ()) -> None:
         #: Of the largest tensor in a step.
-        self.elements = UpperBounds(rows)
+        self.elements = Bounds(rows)
 
     def observe(self, shape: Signature, elements: int) -> None:
         self.elements.add(shape.terms, elements)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from memguard.batches.signature import Signature
-from memguard.memory.bounds import UpperBounds
+from memguard.memory.bounds import Bounds
 from memguard.memory.peaks import PeakTracker
 
 _FIRST_STEPS = 3  # The optimizer makes its state, and DDP its buckets a second time.
@@ -41,12 +41,11 @@ class Forecaster:
         #: Of a step's need, the share that recomputing can save.
         self.droppable_share = 0.0
         self._tracker = tracker
-        self._needs = UpperBounds()
+        self._needs = Bounds()
         #: The batches for which recomputing was enough.
-        self._recomputed = UpperBounds()
+        self._recomputed = Bounds()
         self._wary_until = _FIRST_STEPS
         self._measured = 0
-        self._has_overflowed = False
 
     @property
     def is_wary(self) -> bool:
@@ -59,7 +58,7 @@ class Forecaster:
 
     def forget(self) -> None:
         """The training has changed, so earlier steps bound nothing."""
-        self._needs, self._recomputed = UpperBounds(), UpperBounds()
+        self._needs, self._recomputed = Bounds(), Bounds()
         self.beware(_FIRST_STEPS)
 
     def most_bytes(self, room_bytes: float, host_bytes: float) -> float:
@@ -84,12 +83,13 @@ class Forecaster:
             is_watched = self.is_wary or not is_known or need_bytes * (1 + margin / 2) > room_bytes
             return Forecast(predicted_bytes, is_watched=is_watched, most_excess_bytes=most_bytes - room_bytes)
 
-        is_trusted = self._has_overflowed or self._measured >= _TRUSTED_STEPS
-        is_sure = self._has_overflowed or (is_trusted and need_bytes > (1 + margin) * room_bytes)
+        # What it needs at least. A young model's word is not enough to recompute a step that might have fitted.
+        least_bytes = max(self._needs.least(size.terms), need_bytes / (1 + margin) * (self._measured >= _TRUSTED_STEPS))
+        is_sure = least_bytes > room_bytes
         return Forecast(
             predicted_bytes,
             is_too_large=True,
-            is_hopeless=is_trusted and need_bytes > (1 + margin) * self.most_bytes(room_bytes, host_bytes),
+            is_hopeless=least_bytes > self.most_bytes(room_bytes, host_bytes),
             is_watched=self.is_wary or not is_sure or self._recomputed.bound(size.terms)[1] > _NEAR,
             drop_bytes=math.ceil(need_bytes * (1 + margin / 2) - _AIM * room_bytes) * is_sure,
             spill_bytes=max(math.ceil(need_bytes * (1 - self.droppable_share) - room_bytes), 0) * is_sure,
@@ -100,7 +100,6 @@ class Forecaster:
         tracker = self._tracker
         room_bytes = tracker.budget.gpu.usable_bytes - tracker.resting_bytes
         self._measured += 1
-        self._has_overflowed |= need_bytes > room_bytes
         if not tracker.is_usual and tracker.steps > 1:  # The next will have its gradients to begin with.
             need_bytes += tracker.model.fixed_bytes
         most_bytes, factor = self._needs.bound(size.terms)
@@ -109,6 +108,6 @@ class Forecaster:
         if factor > 1 or not 0.97 * most_bytes <= need_bytes <= most_bytes:
             self._needs.add(size.terms, need_bytes)
         if has_spilled and self._recomputed.bound(size.terms)[1] <= _NEAR:
-            self._recomputed = UpperBounds()
+            self._recomputed = Bounds()
         elif was_recomputed and not has_spilled:
             self._recomputed.add(size.terms, 1)

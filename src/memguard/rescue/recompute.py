@@ -16,7 +16,7 @@ from memguard.memory.footprint import size_of
 from memguard.memory.peaks import PeakTracker
 from memguard.patches import Patches
 from memguard.rescue.blocks import blocks_of, can_be_called_again
-from memguard.rescue.replay import BlockCall, active_hooks, is_in_backward
+from memguard.rescue.replay import BlockCall, Copies, active_hooks, is_in_backward
 
 
 class Recomputer:
@@ -34,7 +34,7 @@ class Recomputer:
         #: Blocks that have edited their parameters through ``.data``, which is looked for only in watched steps.
         self._editing = weakref.WeakSet[nn.Module]()
         self._calls: list[weakref.ref[BlockCall]] = []
-        self._copies: Any = weakref.WeakValueDictionary()
+        self._copies: Copies = weakref.WeakValueDictionary()
         #: For each group of blocks: the bytes that its latest call was given, and those that it kept.
         self._latest: dict[int, tuple[int, int]] = {}
         self._planned_bytes: float = 0
@@ -85,9 +85,11 @@ class Recomputer:
             self.drop_all()
             before_bytes = meter.read().allocated_bytes
 
-        call = BlockCall(block, forward, self._device, self._note_replay, checks_values=self._is_watched)
+        call = BlockCall(block, forward, meter, self._device, self._note_replay, checks_values=self._is_watched)
         outstanding_bytes = self._tracker.dropped_bytes
         outputs = call.run(args, kwargs)
+        if call.can_drop and not self._planned_bytes:
+            call.park_inputs(self._copies)
         kept_bytes = meter.read().allocated_bytes - before_bytes + self._tracker.dropped_bytes - outstanding_bytes
         self._latest[group] = given_bytes, kept_bytes
         if call.can_drop:

@@ -11,7 +11,7 @@
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager, suppress
 from operator import is_
 from typing import Any
@@ -21,6 +21,8 @@ from torch import Tensor, nn
 
 from memguard.batches.tensors import tensors_in
 from memguard.errors import MemGuardError
+from memguard.memory.footprint import storages_of
+from memguard.memory.meter import Meter
 from memguard.patches import Patches
 from memguard.ranks import collective_count
 from memguard.rescue.blocks import shared_values
@@ -37,6 +39,9 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (_backends.cudnn_sdp_enabled, _backends.enable_cudnn_sdp),
     (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
 ]
+
+#: The copies of inputs, by what they are copies of. The calls of one step share them, as they share a mask.
+Copies = MutableMapping[tuple[object, ...], Tensor]
 
 
 class _Saved:
@@ -59,6 +64,7 @@ class BlockCall:
         self,
         block: nn.Module,
         forward: Callable[..., Any],
+        meter: Meter,
         device: torch.device,
         on_replay: Callable[["BlockCall"], None],
         *,
@@ -72,6 +78,9 @@ class BlockCall:
         #: What dropping it has freed, until it is replayed.
         self.freed_bytes = 0
         self._forward, self._device, self._on_replay, self._checks_values = forward, device, on_replay, checks_values
+        self._meter = meter
+        #: By ``id``, the inputs that wait on the host, and their devices.
+        self._parked: dict[int, torch.device] = {}
         self._saved: list[weakref.ref[_Saved]] = []
         self._kinds: list[tuple[object, ...]] = []
         self._is_dropped = self._has_left_hooks = False
@@ -88,7 +97,7 @@ class BlockCall:
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
             for kind in {"cpu", self._device.type}
         ]
-        norms = _norms(self._own.uncopied_tensors) if self._checks_values else None
+        norms = self._value_norms()
         with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack), self._yielding_to_transforms():
             outputs = self._forward(*args, **kwargs)
         self.can_drop = bool(self._saved) and not (
@@ -99,8 +108,9 @@ class BlockCall:
             or counts != collective_count()
         )
         if self.can_drop:
-            self._sample = _sample(outputs)
-            if norms is not None and (after := _norms(self._own.uncopied_tensors)) is not None:
+            with self._meter.unwatched():
+                self._sample = _sample(outputs)
+            if norms is not None and (after := self._value_norms()) is not None:
                 self._norms = norms, after
         else:
             self.keep()
@@ -111,8 +121,23 @@ class BlockCall:
         self.can_drop, self._arguments, self._inputs, self._objects = False, None, [], []
         self._own = self._given = State(())
 
-    def drop(self, copies: dict[tuple[object, ...], Tensor]) -> bool:
-        """Returns whether it did. ``copies`` lets the calls of one step share their copy of a mask, say."""
+    def park_inputs(self, copies: Copies) -> None:
+        """Move to the host those that only a replay would need, so that they cannot push over a step that fits."""
+        saved = set(storages_of(each.tensor for each in self._living().values()))
+
+        def park(tensor: Tensor) -> Tensor:
+            if not (tensor.requires_grad and _can_copy(tensor)) or tensor.untyped_storage() in saved:
+                return tensor
+            self._inputs = [entry for entry in self._inputs if entry[0] is not tensor]
+            copy = _kept(tensor, torch.device("cpu"), copies, is_parked=True)
+            self._parked[id(copy)] = tensor.device
+            return copy
+
+        with self._meter.unwatched():
+            self._arguments = _map_tensors(self._arguments, park)
+
+    def drop(self, copies: Copies) -> bool:
+        """Returns whether it did."""
         could, self.can_drop = self.can_drop, False
         self.has_edited_values = could and self._norms is not None and not torch.equal(*self._norms)
         if not could or self.has_edited_values or self._has_edited_inputs():
@@ -125,7 +150,9 @@ class BlockCall:
         self._is_dropped = True
         # The step may yet edit an input in place, as in ``x += block(x)``. If there is no room, the replay checks.
         with suppress(torch.OutOfMemoryError):
-            self._arguments = _map_tensors(self._arguments, lambda tensor: _kept(tensor, copies))
+            self._arguments = _map_tensors(
+                self._arguments, lambda each: each if id(each) in self._parked else _kept(each, each.device, copies)
+            )
             self._inputs = [entry for entry in self._inputs if not _can_copy(entry[0])]
         return True
 
@@ -165,7 +192,15 @@ class BlockCall:
         return {index: saved for index, reference in enumerate(self._saved) if (saved := reference()) is not None}
 
     def _states(self) -> tuple[State, State]:
-        return State([self.block, *self._shared], self._device), State(self._objects)
+        with self._meter.unwatched():  # Next to a GPU these copies have no size, and next to the CPU meter they have.
+            return State([self.block, *self._shared], self._device), State(self._objects)
+
+    def _value_norms(self) -> Tensor | None:
+        with self._meter.unwatched():
+            return _norms(self._own.uncopied_tensors) if self._checks_values else None
+
+    def _input_again(self, tensor: Tensor) -> Tensor:
+        return _copy(tensor, self._parked[id(tensor)]) if id(tensor) in self._parked else _detached(tensor)
 
     def _replay(self) -> None:
         self._on_replay(self)
@@ -178,7 +213,7 @@ class BlockCall:
         if self._has_edited_inputs():
             raise self._differs("the step has since edited one of its inputs in place")
         with self._as_it_was(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda same: same):
-            args, kwargs = _map_tensors(self._arguments, _detached)
+            args, kwargs = _map_tensors(self._arguments, self._input_again)
             sample = _sample(self._forward(*args, **kwargs))
         if list(map(_kind, tensors)) != self._kinds or sample.shape != self._sample.shape:
             raise self._differs("it ran other operations the second time")
@@ -278,18 +313,21 @@ def _can_copy(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested and tensor.numel() > 0
 
 
-def _kept(tensor: Tensor, copies: dict[tuple[object, ...], Tensor]) -> Tensor:
-    """A copy with the same strides, so that the same kernels are chosen."""
+def _kept(tensor: Tensor, device: torch.device, copies: Copies, *, is_parked: bool = False) -> Tensor:
     if not _can_copy(tensor):
         return tensor
-    storage = weakref.ref(tensor.untyped_storage())
-    version = 0 if tensor.is_inference() else tensor._version
-    key = storage, version, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
+    place = weakref.ref(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride()
+    key = *place, 0 if tensor.is_inference() else tensor._version, tensor.dtype, tensor.requires_grad, is_parked
     if (copy := copies.get(key)) is None:
-        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        values = tensor.detach().as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
-        copy = copies[key] = values.detach().requires_grad_(tensor.requires_grad)
+        copy = copies[key] = _copy(tensor, device)
     return copy
+
+
+def _copy(tensor: Tensor, device: torch.device) -> Tensor:
+    """With the same strides, so that the same kernels are chosen."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    values = tensor.detach().as_strided((span,), (1,)).to(device, copy=True)
+    return values.as_strided(tensor.shape, tensor.stride()).detach().requires_grad_(tensor.requires_grad)
 
 
 @torch.no_grad()

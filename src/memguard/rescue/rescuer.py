@@ -102,7 +102,9 @@ class Rescuer:
             if self._mode.is_on:
                 self._mode.switch(is_on=True, is_on_top=True)
                 self._make_room_ahead(forecast)
-            if self.may_recompute and torch.is_grad_enabled():
+            # Where a measured step shows that it fits, the host will do for a surprise.
+            is_doubtful = forecast.most_excess_bytes > 0 or not self._can_use_host
+            if self.may_recompute and is_doubtful and torch.is_grad_enabled():
                 stack.enter_context(
                     self.recomputer.recording(
                         self._loop.model, self.tracker, forecast.drop_bytes, is_watched=self._mode.is_on
