@@ -68,6 +68,7 @@ class Overflows:
             step.stage.forecaster.beware()
         phase = next(phase for phase, need_bytes in tracker.needs.items() if need_bytes > usable_bytes)
         if step.diagnosis is not None or self._is_habit(phase):
+            self._reporter.name_place(self._rescuer.frames)
             return
         step.is_oom = not (step.forecast.is_too_large and phase in _BATCH_PHASES)
         stats.ooms += step.is_oom

@@ -80,7 +80,16 @@ CASES = {
         "static",
         "= 40.0 GiB, which is 9.0 GiB too much on a GPU of 32.0 GiB",
     ),
-    "the optimizer's step": (incident(phase="optimizer"), "static", "the optimizer's step does not fit"),
+    "the optimizer's step": (
+        incident(phase="optimizer", footprint=Footprint(7 * GIB, 7 * GIB, 14 * GIB)),
+        "static",
+        "the optimizer's step does not fit",
+    ),
+    "a burst around a small model's update": (
+        incident(with_one(Example(9000, 50)), phase="optimizer"),
+        "outside_step",
+        "outside a step",
+    ),
     "a model that leaves no room": (
         incident([USUAL], footprint=Footprint(7 * GIB, 7 * GIB, 14 * GIB), history=(), failed_alone=(0,)),
         "static",

@@ -81,6 +81,21 @@ def test_batches_of_rising_length_are_no_leak_and_hide_none(tmp_path, keeps_all)
     assert ("leak" in kinds) == keeps_all
 
 
+def test_a_long_batch_explains_no_later_rise(tmp_path):
+    model, kept = nn.Linear(8, 256), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+
+    def loss(batch):
+        kept.extend([torch.zeros(MIB, dtype=torch.uint8)] if step == 20 else [])
+        return model(batch["inputs"]).square().mean()
+
+    with Guard(model, optimizer, memory_limit="16MiB", dump_dir=tmp_path / "memguard") as guard:
+        for step in range(30):
+            guard.backward(batch(1000 if step == 10 else 50), loss)
+            optimizer.step()
+    assert "held" in {notice["kind"] for notice in events(tmp_path, "notice")}
+
+
 @pytest.mark.parametrize("on_oom", ["auto", "raise"])
 def test_a_callback_is_named(tmp_path, capsys, on_oom):
     class Averager(pl.Callback):

@@ -33,6 +33,10 @@ class Case:
     def of_incident(cls, incident: Incident, setup: Setup, *, is_hopeless: bool) -> "Case":
         error = incident.error
         place = place_in(error.traceback) or _PLACE_OF_PHASE.get(incident.phase)
+        # The hooks around an update count towards its phase, and no optimizer needs the whole model twice more.
+        explained_bytes = incident.memory.resting_bytes + 2 * incident.footprint.total_bytes
+        if place is OPTIMIZER and not error.traceback and incident.memory.needed_bytes > explained_bytes:
+            place = None
         figures = parse_figures(error.message)
         return cls(ErrorKind(error.kind), error.message, figures, incident.memory, place, setup, incident, is_hopeless)
 

@@ -27,6 +27,7 @@ Rule = Callable[[Case], Diagnosis | None]
 _NAMED_SHARE, _RISE_SHARE = 0.1, 0.01
 _NEARLY_FULL, _FAR_LONGER = 0.9, 1.5
 
+_OUTSIDE_PHASES = "outside a step", "optimizer"
 _TELL_THEM_APART = (
     "If it fails at batch size 1 or in the optimizer, the model is too large for the GPU. If it fails on rare "
     "batches, look for a very long example or very many short ones. If memory climbs from step to step, it is a leak. "
@@ -113,7 +114,7 @@ def static_diagnosis(
 
 
 def _outlier(case: Case, incident: Incident) -> Diagnosis | None:
-    found = find_outliers(incident)
+    found = [] if incident.phase in _OUTSIDE_PHASES else find_outliers(incident)
     if not found or case.is_hopeless or case.place not in (None, places.TRANSFER) or case.larger_step_that_fitted:
         return None
     first, rows = found[0], tuple(outlier.row for outlier in found)
@@ -218,8 +219,8 @@ def _many_short(case: Case, incident: Incident) -> Diagnosis | None:
 
 def _not_the_batch(case: Case, incident: Incident) -> Diagnosis | None:
     memory, earlier = incident.memory, case.larger_step_that_fitted
-    if incident.phase == "outside a step":
-        remedy = "Look at the work between steps, such as a hook or code that logs. The dump has the traceback."
+    if incident.phase in _OUTSIDE_PHASES:
+        remedy = "Look at the work around the steps and updates, such as a hook or code that logs."
         return Diagnosis("outside_step", f"it came from outside a step. {shortage(case)}", remedy)
     if earlier is None:
         return None

@@ -35,36 +35,36 @@ class LeakDetector:
         self.rises: deque[Rise] = deque(maxlen=32)
         self._level_bytes = 0
         self._settling: deque[int] = deque(maxlen=settle_steps)
-        #: What the settling steps added, and the most that an earlier one has: by now, and when the level last rose.
-        self._steps: deque[int] = deque(maxlen=settle_steps)
-        self._most_step_bytes = self._level_step_bytes = 0
+        #: The most that was held, the most that a step added, by how much the latest step passed that, and the part of
+        #: the rises to come that such records explain.
+        self._most_resting_bytes = self._most_step_bytes = self._grown_bytes = self._explained_bytes = 0
         self._recent: deque[int] = deque(maxlen=RECENT_STEPS)
 
     def follow(self, resting_bytes: int, step_bytes: int, capacity_bytes: int) -> int:
         """Take what a step found held and what it added. Return the rise that has now lasted ``settle_steps``, or 0.
 
-        A loop keeps a step's outputs until the next, so what is held rises as the batches get longer. Such a rise is
-        no more than that of the steps' own need, and sets ``follows_batches``.
+        A loop keeps a step's outputs until the next, so what is held rises as the batches get longer. Such a rise comes
+        straight after a step that needed as much more than any before, and sets ``follows_batches``.
         """
-        if len(self._steps) == self._steps.maxlen:
-            self._most_step_bytes = max(self._most_step_bytes, self._steps[0])
-        elif not self._steps:
-            self._most_step_bytes = self._level_step_bytes = step_bytes
-        self._steps.append(step_bytes)
         if not self._recent:
-            self._level_bytes = resting_bytes
+            self._level_bytes = self._most_resting_bytes = resting_bytes
+            self._most_step_bytes = step_bytes
+        self._explained_bytes += max(min(resting_bytes - self._most_resting_bytes, self._grown_bytes), 0)
+        self._grown_bytes = step_bytes - self._most_step_bytes
+        self._most_resting_bytes = max(self._most_resting_bytes, resting_bytes)
+        self._most_step_bytes = max(self._most_step_bytes, step_bytes)
         self._settling.append(resting_bytes)
         self._recent.append(resting_bytes)
         rise_bytes = min(self._settling) - self._level_bytes
         if rise_bytes >= _RISE_SHARE * capacity_bytes:
             self._level_bytes += rise_bytes
-            grown_bytes, self._level_step_bytes = self._most_step_bytes - self._level_step_bytes, self._most_step_bytes
-            self.follows_batches = rise_bytes <= grown_bytes
+            self.follows_batches = self._explained_bytes >= 0.75 * rise_bytes
+            self._explained_bytes = max(self._explained_bytes - rise_bytes, 0)
             return rise_bytes
         # A fall has to last longer: what is kept for one step comes and goes with the size of the batch.
         if -rise_bytes >= _RISE_SHARE * capacity_bytes and (fall_bytes := self._level_bytes - max(self._recent)) > 0:
             self._level_bytes -= fall_bytes
-            self._most_step_bytes = self._level_step_bytes = step_bytes
+            self._most_resting_bytes, self._most_step_bytes, self._explained_bytes = resting_bytes, step_bytes, 0
             self.leaked_bytes = max(self.leaked_bytes - fall_bytes, 0)
             if not self.leaked_bytes:
                 self.rises.clear()

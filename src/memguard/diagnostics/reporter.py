@@ -218,7 +218,7 @@ class OOMReporter:
         self._rescues[key := (incident.stage, diagnosis.remedy)] += is_rescue
         count = self._rescues[key]
         if not is_rescue or count == 1:
-            self._owes_place = incident.phase == OUTSIDE and not incident.error.traceback
+            self._owes_place = diagnosis.cause == "outside_step" and not incident.error.traceback
             ending = f"{outcome[-1]} {saved.text}"
             notices.show(f"oom_{diagnosis.cause}_{is_rescue}", headline, cause, *outcome[:-1], ending, diagnosis.remedy)
         elif saved.lack not in self._told_lacks:

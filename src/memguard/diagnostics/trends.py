@@ -97,8 +97,8 @@ class Trends:
             return
         is_jump = self._leaks.add_rise(Rise(first.count, kept_bytes, after_validation), capacity_bytes)
         if self.leak_rate and self.leaked_bytes >= max(_LEAK_SHARE * capacity_bytes, 3 * self._warned_bytes):
-            self._warned_bytes = self.leaked_bytes
             yield self._leak()
+            self._warned_bytes = self.leaked_bytes
         elif is_jump and after_validation:
             yield Finding("validation", f"{rose}, after validation.", "Check what validation keeps on the GPU.")
         elif is_jump:
@@ -115,7 +115,7 @@ class Trends:
             f"{format_bytes(bytes_a_step)} a step{when}. In about "
             f"{max(record.capacity_bytes - taken_bytes, 0) / bytes_a_step:.0f} steps, today's batches will no longer "
             "fit.",
-            FIND_THE_LEAK,
+            "" if self._warned_bytes else FIND_THE_LEAK,
         )
 
 

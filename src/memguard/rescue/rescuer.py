@@ -6,6 +6,7 @@
   reserve has grown. That costs time on the host, so other steps go without.
 """
 
+import sys
 import time
 import traceback
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from torch import Tensor
 from memguard.diagnostics.message import parse_figures
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind, classify
+from memguard.diagnostics.places import format_frames
 from memguard.loop import Loop
 from memguard.memory.footprint import parameters_of, size_of, state_tensors, static_tensors
 from memguard.memory.host import free_host_bytes
@@ -214,8 +216,8 @@ class Rescuer:
 
     def _note_frames(self) -> None:
         if not self.frames:
-            frames = [frame for frame in traceback.extract_stack() if "memguard/rescue/" not in frame.filename]
-            self.frames = "".join(traceback.format_list(frames))
+            stack = reversed(list(traceback.walk_stack(sys._getframe())))
+            self.frames = format_frames(pair for pair in stack if "memguard/rescue/" not in pair[0].f_code.co_filename)
 
     def _drop_blocks(self) -> bool:
         if has_dropped := self.recomputer.drop_all():
