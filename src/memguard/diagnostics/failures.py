@@ -77,5 +77,5 @@ def overflow(tracker: PeakTracker, phase: str, needed_bytes: int, predicted_byte
         predicted_bytes=predicted_bytes,
         allocator_retries=reading.retries,
     )
-    message = f"No error was raised. The step needed {needed}, and the device had {usable} for it."
+    message = f"Averted. The step needed {needed}, and the device had {usable} for it."
     return Failure(ErrorKind.OOM, phase, ErrorRecord("OutOfMemoryError", ErrorKind.OOM.value, message, frames), memory)
