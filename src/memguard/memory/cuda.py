@@ -58,7 +58,7 @@ class CudaMeter:
         self._undo.callback(self.reserve.hold_spare, 0)
         if self._limit_bytes is not None:
             self.release_cache()  # The cap holds only for new segments.
-        page_mib = page_mib_for(self._total_bytes, self._limit_bytes or int(self._user_fraction * self._total_bytes))
+        page_mib = page_mib_for(self._total_bytes, self.gpu(self.read().reserved_bytes).usable_bytes)
         self._is_tuned = tune_allocator and self._undo.enter_context(expandable_segments(page_mib, self._index))
         self.gpu(self.read().reserved_bytes)
 

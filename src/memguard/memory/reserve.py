@@ -134,9 +134,8 @@ class HostReserve:
     def shrink(self, *, keeps_standing: bool = True) -> None:
         if not keeps_standing:
             for pinning in self._pinning:
-                if not pinning.cancel():
-                    with suppress(OSError):
-                        pinning.result().close()
+                pinning.cancel()
+                pinning.add_done_callback(_discard)
             self._standing, self._pinning = [], []
         if not self._pools:
             return
@@ -214,6 +213,11 @@ def _obstacle(index: int) -> str | None:
     if torch.cuda.get_device_properties(index).is_integrated:
         return "this GPU shares the host's RAM"
     return None if Driver(index).can_use_host_pointers else "this GPU cannot work on the host's memory in place"
+
+
+def _discard(pinning: Future[HostPool]) -> None:
+    if not pinning.cancelled() and pinning.exception() is None:
+        pinning.result().close()
 
 
 def _allocate_anew(storage: UntypedStorage) -> None:

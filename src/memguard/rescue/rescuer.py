@@ -37,7 +37,7 @@ _STANDING_SHARE, _MOST_SHARE = 1 / 8, 1 / 2
 _HOST_CHECK_SECONDS = 5.0
 _GROWTH_SHARE = 1 / 4  # Of the GPU: what the reserve grows by, beyond the request that failed.
 _COMPILED_EXCESS = 4  # Times the GPU: what a compiled step of unknown need is given ahead.
-_SPARE_BYTES, _DOUBTFUL_SPARE_BYTES = GIB, GIB // 2
+_SPARE_SHARE, _MOST_SPARE_BYTES = 1 / 16, GIB
 _FULL, _FRAGILE = 0.9, 0.7  # Of the room.
 _MOST_NEEDLESS_SPILLS, _CALM_STEPS = 3, 64
 _MOST_TRIES = 32
@@ -232,7 +232,9 @@ class Rescuer:
         if is_compiling_in_use() and self._loop.device.type == "cuda" and not forecast.spill_bytes:
             excess_bytes = min(forecast.most_excess_bytes, _COMPILED_EXCESS * self.tracker.budget.gpu.usable_bytes)
         self._top_up(int(excess_bytes))
-        self.reserve.hold_spare(_SPARE_BYTES if forecast.spill_bytes else _DOUBTFUL_SPARE_BYTES)
+        # A step that may well fit gets less, or the spare itself would push it over.
+        share = _SPARE_SHARE if forecast.spill_bytes else _SPARE_SHARE / 4
+        self.reserve.hold_spare(min(int(share * self.tracker.budget.gpu.usable_bytes), _MOST_SPARE_BYTES))
 
     def _top_up(self, free_bytes: int) -> None:
         reserve = self.reserve
@@ -319,12 +321,11 @@ class Rescuer:
             return
         free_bytes, given_bytes = free_host_bytes() + reserve.size_bytes, self._options.max_offload_bytes
         self.host_bytes = int(_MOST_SHARE * free_bytes) if given_bytes is None else min(given_bytes, free_bytes)
-        capacity_bytes = self.tracker.budget.gpu.capacity_bytes
-        most_bytes = min(capacity_bytes // 2, self._meter.most_standing_bytes, self.host_bytes)
+        most_bytes = min(self.tracker.budget.gpu.usable_bytes // 2, self._meter.most_standing_bytes, self.host_bytes)
         wanted_bytes = min(most_bytes, int(_STANDING_SHARE * free_bytes))
         if self._is_in_pass or self._is_near_the_top or reserve.is_pinning:
             return
         if reserve.standing_bytes > 3 * _STANDING_SHARE * free_bytes:
             reserve.shrink(keeps_standing=False)
-        if not reserve.standing_bytes or wanted_bytes > 4 * reserve.standing_bytes:
+        if not reserve.standing_bytes or wanted_bytes > 2 * reserve.standing_bytes:
             reserve.stand(wanted_bytes)
