@@ -2,8 +2,9 @@
 
     python examples/check_ddp.py --devices 2
 
-It trains a small model twice, once with one rank short of memory in forward and at each depth of backward, and
-compares the weights. On GPUs it uses NCCL. It prints PASSED, or exits with an error; a hang ends at the timeout.
+It trains a small model twice on the same batches, of which some on the last rank are twice too large for the limit:
+once with room and no guard, and once under the limit and the guard. The weights must be identical. On GPUs it uses
+NCCL. It prints PASSED, or exits with an error; a hang ends at the timeout.
 """
 
 import argparse
@@ -19,58 +20,55 @@ from torch.utils.data import DataLoader
 
 from memguard import MemGuard
 
-LAYERS, WIDTH, BATCH_SIZE = 6, 256, 8
-MORE_THAN_ANY_GPU_BYTES = 2**40
-CPU_LIMIT_BYTES = 2**28
+ON_CUDA = torch.cuda.is_available()
+LAYERS, WIDTH, STEPS = 8, 128, 8
+LIMIT_BYTES = 2**32 if ON_CUDA else 2**25
+FRAME_BYTES = LAYERS * 9 * WIDTH * 4  # What backward needs of each frame.
 
 
 class Model(pl.LightningModule):
-    def __init__(self, *, runs_short: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.runs_short = runs_short
-        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH), nn.Dropout(0.1))
+            for _ in range(LAYERS)
+        )
 
-    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
-        hidden, target = batch
-        is_short = self.runs_short and self.global_rank == self.trainer.world_size - 1 and len(hidden) > 2
-        for depth, layer in enumerate(self.layers):
-            hidden = layer(hidden).tanh()
-            if is_short and depth == batch_idx % (LAYERS + 1) and hidden.requires_grad:
-                hidden.register_hook(self.ask_too_much)
-        if is_short and batch_idx % (LAYERS + 1) == LAYERS:
-            self.ask_too_much()
-        loss = nn.functional.mse_loss(hidden, target)
+    def training_step(self, batch: dict[str, Tensor]) -> Tensor:
+        hidden = batch["features"]
+        for block in self.blocks:
+            hidden = hidden + block(hidden)
+        loss = hidden.square().mean()
         self.log("loss", loss, sync_dist=True)
         return loss
 
-    def ask_too_much(self, *_: Any) -> None:
-        size_bytes = MORE_THAN_ANY_GPU_BYTES if self.device.type == "cuda" else 2 * CPU_LIMIT_BYTES
-        torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
-
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), lr=0.5)
+        return torch.optim.SGD(self.parameters(), lr=0.1)
 
     def train_dataloader(self) -> DataLoader[Any]:
-        # Each batch is shorter than the last, so that an earlier failure does not get it split ahead.
         generator = torch.Generator().manual_seed(self.global_rank)
-        lengths = range(2 * (LAYERS + 1), 0, -1)
-        batches = [[torch.randn(BATCH_SIZE, n, WIDTH, generator=generator) for _ in range(2)] for n in lengths]
+        is_last_rank = self.global_rank == self.trainer.world_size - 1
+        shares = [2 if is_last_rank and step % 3 == 0 else 0.1 for step in range(STEPS)]
+        lengths = [int(share * LIMIT_BYTES / FRAME_BYTES) // 4 for share in shares]
+        batches = [
+            {"features": torch.randn(4, length, WIDTH, generator=generator), "feature_lens": torch.full((4,), length)}
+            for length in lengths
+        ]
         return DataLoader(batches, batch_size=None)
 
 
-def train(devices: int, accumulation: int, *, runs_short: bool) -> tuple[Tensor, int]:
-    """Every rank's weights, and the number of batches that all ranks split."""
+def train(devices: int, accumulation: int, *, is_guarded: bool) -> tuple[Tensor, int]:
+    """Every rank's weights, and the number of steps in which some rank recomputed blocks."""
     with tempfile.TemporaryDirectory() as folder:
-        guard = MemGuard(memory_limit=None if torch.cuda.is_available() else CPU_LIMIT_BYTES, dump_dir=folder)
-        model = Model(runs_short=runs_short)
+        model, guard = Model(), MemGuard(memory_limit=LIMIT_BYTES, dump_dir=folder)
         trainer = pl.Trainer(
-            accelerator="cuda" if torch.cuda.is_available() else "cpu",
+            accelerator="cuda" if ON_CUDA else "cpu",
             devices=devices,
             strategy=pl.strategies.DDPStrategy(bucket_cap_mb=0.3, timeout=timedelta(minutes=2)),
             accumulate_grad_batches=accumulation,
             max_epochs=1,
-            callbacks=[guard],
+            callbacks=[guard] if is_guarded else [],
             use_distributed_sampler=False,
             logger=False,
             enable_checkpointing=False,
@@ -80,23 +78,22 @@ def train(devices: int, accumulation: int, *, runs_short: bool) -> tuple[Tensor,
         trainer.fit(model)
     device = trainer.strategy.root_device
     weights = nn.utils.parameters_to_vector(model.parameters()).detach().to(device)
-    splits = trainer.strategy.reduce(torch.tensor(guard.stats.splits, device=device), reduce_op="sum")
-    return trainer.strategy.all_gather(weights).reshape(devices, -1), int(splits)
+    rescues = trainer.strategy.reduce(torch.tensor(guard.stats.recomputes, device=device), reduce_op="sum")
+    return trainer.strategy.all_gather(weights).reshape(devices, -1), int(rescues)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--devices", type=int, default=torch.cuda.device_count() or 2)
     devices = parser.parse_args().devices
-    start = nn.utils.parameters_to_vector(Model(runs_short=False).parameters()).detach()
     for accumulation in (1, 2):
-        expected, _ = train(devices, accumulation, runs_short=False)
-        found, splits = train(devices, accumulation, runs_short=True)
-        error = float((found - expected).norm() / (expected.cpu() - start).norm())
-        if not (splits and (found == found[0]).all() and error < 1e-3):
-            sys.exit(f"FAILED with accumulation {accumulation}: {splits} splits, relative error {error:.1e}.")
+        expected, _ = train(devices, accumulation, is_guarded=False)
+        found, rescues = train(devices, accumulation, is_guarded=True)
+        if not (rescues and (found == expected[0]).all()):
+            error = float((found - expected[0]).abs().max())
+            sys.exit(f"FAILED with accumulation {accumulation}: {rescues} rescues, weights up to {error:.1e} apart.")
     if torch.distributed.get_rank() == 0:
-        print(f"PASSED on {devices} {torch.distributed.get_backend()} ranks: identical weights, error {error:.1e}.")
+        print(f"PASSED on {devices} {torch.distributed.get_backend()} ranks: identical weights.")
     torch.distributed.destroy_process_group()
 
 

@@ -85,7 +85,7 @@ def describe(oom: Event) -> str:
 
 def totals(out: Path, rank: int = 0) -> str:
     (end,) = events(out, "end", rank)
-    return ", ".join(f"{name}={end[name]}" for name in ("steps", "ooms", "splits", "skipped_examples"))
+    return ", ".join(f"{name}={end[name]}" for name in ("steps", "ooms", "recomputes", "offloads", "skipped_examples"))
 
 
 def main(run: Callable[[Path], list[str]], name: str) -> None:

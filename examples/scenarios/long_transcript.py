@@ -1,6 +1,6 @@
 """Late in a two-rank transducer run, one cut has a transcript far too long for its audio, and backward asks for 50 GiB.
 
-The guard names the cut and trains the rest of its batch. The other rank goes on, and the weights stay identical.
+The guard names the cut, and trains its batch whole with the host's memory. The other rank only waits for it.
 Lhotse's own sampler looks only at durations, so the cut reaches the step.
 """
 
@@ -98,8 +98,8 @@ def run(out: Path) -> list[str]:
         lines += [f"rank {rank}: {common.describe(oom)}" for oom in common.events(out, "oom", rank)]
         for name in filter(None, (oom["dump"] for oom in common.events(out, "oom", rank))):
             memory = load_dump(out / "memguard" / name).incident.memory
-            asked, capacity = format_bytes(memory.requested_bytes), format_bytes(memory.capacity_bytes)
-            lines.append(f"rank {rank}: asked for {asked} on a GPU of {capacity} ({name})")
+            needed, capacity = format_bytes(memory.needed_bytes), format_bytes(memory.capacity_bytes)
+            lines.append(f"rank {rank}: needed {needed} on a GPU of {capacity} ({name})")
         lines.append(f"rank {rank}: {common.totals(out, rank)}")
     return [*lines, f"the ranks' weights are identical: {are_identical}"]
 

@@ -1,7 +1,7 @@
 """Batches hold 160 seconds each. Those of sentences fit; those of hundreds of one-word commands do not.
 
 The encoder pads what is shorter than its window, so the sentences give no hint of what a command costs. The guard
-says ``many_short``, trains that batch in micro-batches, and caps the short buckets alone.
+says ``many_short``, trains that batch with its blocks recomputed, and caps the short buckets alone.
 """
 
 import random
@@ -42,7 +42,7 @@ def run(out: Path) -> list[str]:
     utterances = [Utterance(f"utt-{index}", size) for index, size in enumerate(frames)]
     sampler = MemoryBatchSampler(frames, max_frames=MAX_FRAMES, num_buckets=10, shuffle=True)
     loader = DataLoader(utterances, batch_sampler=sampler, collate_fn=common.RandomBatch(FEATURES))
-    common.make_trainer(out, MemGuard(memory_limit=LIMIT, loss_reduction="mean")).fit(Encoder(), loader)
+    common.make_trainer(out, MemGuard(memory_limit=LIMIT)).fit(Encoder(), loader)
 
     usual = common.events(out, "sampler")[0]["buckets"]["usual"]
     sizes = zip([frames for frames, _ in usual], common.events(out, "plan")[-1]["after"], strict=True)

@@ -1,9 +1,9 @@
-"""A model of 2.7 billion parameters is trained with Adam on a 24 GB GPU, and fails even at a batch size of one.
+"""A model of 2.7 billion parameters is trained with Adam on a 24 GB GPU, which cannot hold even its state.
 
-The guard shows the arithmetic before the first step, and stops at the first OOM. On the CPU, GiB become MiB.
+The guard shows the arithmetic before the first step, and trains on with the optimizer's state on the host. On the CPU,
+GiB become MiB.
 """
 
-from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -35,12 +35,11 @@ def run(out: Path) -> list[str]:
         model = Recognizer()
     utterances = [Utterance(f"utt-{index}", FRAMES, FRAMES // 4) for index in range(8)]
     loader = DataLoader(utterances, batch_size=1, collate_fn=common.RandomBatch(FEATURES, VOCABULARY))
-    with suppress(torch.OutOfMemoryError):
-        common.make_trainer(out, MemGuard(memory_limit=LIMIT)).fit(model, loader)
+    common.make_trainer(out, MemGuard(memory_limit=LIMIT)).fit(model, loader)
 
     return [
         f"{sum(parameter.numel() for parameter in model.parameters()):,} parameters",
-        *(f"at the start: {notice['text']}" for notice in common.events(out, "notice") if notice["kind"] == "static"),
+        *(notice["text"] for notice in common.events(out, "notice")),
         *map(common.describe, common.events(out, "oom")),
         common.totals(out),
     ]

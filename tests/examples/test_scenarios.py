@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_CUDA, reason="with a CUDA 
 
 def counts(out, rank=0):
     (end,) = events(out, "end", rank)
-    return end["ooms"], end["splits"], end["skipped_examples"]
+    return end["ooms"], end["recomputes"] + end["offloads"], end["skipped_examples"]
 
 
 def test_each_step_up_is_named_and_the_target_holds(tmp_path):
@@ -40,7 +40,7 @@ def test_each_step_up_is_named_and_the_target_holds(tmp_path):
     assert counts(tmp_path) == (0, 0, 0)
 
 
-def test_one_rank_skips_the_long_transcript_and_the_other_goes_on(tmp_path, pytestconfig):
+def test_one_rank_trains_the_long_transcript_and_the_other_goes_on(tmp_path, pytestconfig):
     command = [sys.executable, "-m", "examples.scenarios.long_transcript", "--out", tmp_path]
     loopback = "lo" if sys.platform == "linux" else "lo0"
     env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
@@ -52,22 +52,24 @@ def test_one_rank_skips_the_long_transcript_and_the_other_goes_on(tmp_path, pyte
     dump = load_dump(tmp_path / "memguard" / oom["dump"])
     assert (oom["cause"], oom["phase"]) == ("outlier", "backward")
     assert [dump.batch["ids"][row] for row in dump.diagnosis.culprits] == ["cut-340"]
-    assert dump.incident.memory.requested_bytes == pytest.approx(50 * MIB, rel=0.02)
-    assert f"Trained the other {dump.signature.batch_size - 1}" in oom["outcome"]
-    assert counts(tmp_path, 0)[1:] == (1, 1)
+    assert dump.incident.memory.needed_bytes > 50 * MIB
+    assert "Trained it whole" in oom["outcome"]
+    assert counts(tmp_path, 0)[1:] == (1, 0)
     assert counts(tmp_path, 1) == (0, 0, 0)
     assert len(events(tmp_path, "step", 0)) == len(events(tmp_path, "step", 1)) > oom["step"] + 1
 
 
-def test_a_model_too_large_is_static_and_nothing_is_tried_in_vain(tmp_path):
+def test_a_model_too_large_is_explained_and_trains_with_its_state_on_the_host(tmp_path):
     model_too_large.run(tmp_path)
 
-    (warning,), (oom,) = events(tmp_path, "notice"), events(tmp_path, "oom")
+    (warning, moved), (oom,) = events(tmp_path, "notice"), events(tmp_path, "oom")
+    assert moved["kind"] == "state_on_host"
     assert warning["kind"] == oom["cause"] == "static"
     for text in (warning["text"], f"{oom['evidence']} {oom['remedy']}"):
         assert re.search(r"10.1 MiB of weights \+ 10.1 MiB of gradients \+ 20.\d MiB of optimizer state = 40", text)
         assert "over 3 or more such GPUs" in text
-    assert counts(tmp_path) == (1, 0, 0)
+    (end,) = events(tmp_path, "end")
+    assert (end["steps"], end["skipped_examples"], end["failed"]) == (8, 0, False)
 
 
 def test_only_the_batches_of_many_short_examples_are_capped(tmp_path):
@@ -81,6 +83,7 @@ def test_only_the_batches_of_many_short_examples_are_capped(tmp_path):
     assert short < 0.6 * allowed[0]
     assert long == allowed[1:]
     assert sum(step["signature"]["batch_size"] for step in events(tmp_path, "step")) == 1700
+    assert counts(tmp_path)[1] >= len(ooms)
     assert counts(tmp_path)[2] == 0
 
 
