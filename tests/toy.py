@@ -1,6 +1,7 @@
 """A small model whose memory grows like a transducer's, and whose loss does not depend on padding."""
 
 import gc
+import hashlib
 import json
 import logging
 import os
@@ -8,6 +9,7 @@ import random
 from importlib import import_module
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
@@ -15,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from memguard import MemGuard
+from memguard.patches import Wrapped
 from memguard.rescue.forecast import Forecast, Forecaster
 
 pl = import_module(os.environ.get("MEMGUARD_TEST_LIGHTNING", "pytorch_lightning"))
@@ -181,6 +184,32 @@ def gradient_error(model, reference):
         for ours, theirs in zip(*steps, strict=True)
     ]
     return max(float((ours - theirs).norm() / theirs.norm().clamp(min=1e-12)) for ours, theirs in pairs)
+
+
+def what_training_left(model):
+    """Its weights and buffers to the bit, and the state of each global generator."""
+    tensors = {name: tensor.detach().cpu().reshape(-1).view(torch.uint8) for name, tensor in model.state_dict().items()}
+    tensors["torch's generator"] = torch.get_rng_state()
+    digests = {name: hashlib.sha256(tensor.numpy().tobytes()).hexdigest() for name, tensor in tensors.items()}
+    return digests | {"Python's generator": random.getstate(), "NumPy's generator": np.random.get_state()[1].tolist()}
+
+
+def seed_generators():
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(1)
+
+
+def allocate(size_bytes=SPIKE_BYTES):
+    torch.empty(size_bytes, dtype=torch.uint8)
+
+
+def assert_nothing_is_left(*owners):
+    """Of a guard: in this thread's dispatcher, in torch's classes, and on these objects."""
+    assert torch._C._len_torch_dispatch_stack() == 0
+    assert "resize_" not in vars(torch.UntypedStorage)
+    assert [name for owner in owners for name, value in vars(owner).items() if isinstance(value, Wrapped)] == []
+    for owner in owners:
+        assert not any(vars(owner).get(name) for name in ("_compiled_call_impl", "_optimizer_step_pre_hooks"))
 
 
 def events(folder, kind, rank=0):

@@ -115,8 +115,8 @@ class Session:
     def batch_fetched(self, stage: str, batch: Any) -> None:
         """Moving it, and whatever hooks make of it, is watched if it is the largest so far."""
         previous, most = self._stage, self._most_elements.get(stage, 0)
-        if previous is not None and self._rescuer.reserve.was_used():
-            self._overflows.check_outside(previous, self._meter.read(), BatchFacts(stage), OUTSIDE)
+        if previous is not None:
+            self._check_outside(previous)
         elements = sum([tensor.numel() for tensor in tensors_in(batch)])
         is_new = elements > _GROWN * most or previous is None or previous.name != stage
         self._most_elements[stage] = elements if elements > _GROWN * most else most
@@ -203,6 +203,8 @@ class Session:
         self.step, controller = None, self.data.controller
         self._update_scope.close()
         with self.notices.best_effort("measuring"):
+            if not step.has_used_host and self._training.tracker.phase == OUTSIDE:
+                self._check_outside(self._training)  # The loop may have done more since the update.
             self._learn(step)
             self.data.learn(step, self._recorder.trends.leak_rate, self._rescuer.largest_elements)
         with self.notices.best_effort("logging"):
@@ -211,7 +213,7 @@ class Session:
             self._recorder.add(self._training.record_of(step), step.stopwatch, is_resizing=is_resizing)
 
     def pass_ending(self) -> None:
-        """The hooks at the end of an epoch or an evaluation are about to run, and nothing is known of their need."""
+        """The hooks that begin or end an epoch or an evaluation are about to run, and their need is not known."""
         self._rescuer.watch()
 
     def step_aside(self) -> None:
@@ -227,7 +229,8 @@ class Session:
         """Dump and explain an error from outside ``run_step`` that is going to end the run, if it is about memory."""
         if self.step is not None and self.updates.is_updating:
             self._overflows.explain(error, self._training, self.step, is_mid_update=True)
-        self._overflows.explain_outside(error, self._stage or self._training, facts or BatchFacts("train"), phase)
+        stage = self._stage or self._training
+        self._overflows.explain_outside(error, stage, facts or BatchFacts(stage.name), phase)
 
     def close(self, error: BaseException | None = None) -> None:
         """Undo all that was set up, and finish the log. ``error`` is what ended the run, if anything did."""
@@ -249,7 +252,7 @@ class Session:
             self.record_step()
         if error is None and self._stage is not None:
             with self.notices.best_effort("measuring"):
-                self._overflows.check_outside(self._stage, self._meter.read(), BatchFacts(self._stage.name), OUTSIDE)
+                self._check_outside(self._stage)
 
     # What was learned.
 
@@ -337,6 +340,10 @@ class Session:
         # Some layouts are told by their values, and reading those on the device would wait for it.
         is_moved = type(fetched) is type(batch) and batch is not fetched
         return self.signature_of(fetched if is_moved and shapes_in(fetched) == shapes_of(tensors) else batch)
+
+    def _check_outside(self, stage: Stage) -> None:
+        if self._rescuer.reserve.was_used():
+            self._overflows.check_outside(stage, self._meter.read(), BatchFacts(stage.name), OUTSIDE)
 
     def _learn(self, step: Step) -> None:
         tracker = step.stage.tracker

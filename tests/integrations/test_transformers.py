@@ -10,7 +10,6 @@ import pytest
 import torch
 from lhotse.dataset import IterableDatasetWrapper
 from lhotse.testing.dummies import dummy_cut, dummy_supervision
-from packaging.version import Version
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
@@ -19,15 +18,16 @@ from memguard.patches import Wrapped
 from tests.cli.evidence import run, run_json
 from tests.ranks import run_ranks
 from tests.sampling.data import make_cuts, row_of
-from tests.toy import Spike, dumps, events
-
-pytestmark = pytest.mark.one_in(2)
+from tests.toy import Spike, allocate, assert_nothing_is_left, dumps, events, what_training_left
+from tests.trainer.test_rescues import places
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 Trainer, Seq2SeqTrainer = transformers.Trainer, transformers.Seq2SeqTrainer
 
-LIMIT, HUGE, PAD = "64MiB", 2**31, 1
+LIMIT, PAD = "64MiB", 1
+#: Both are past ``LIMIT``, and only the first is within its standing reserve.
+SPIKE_BYTES, PAST_THE_RESERVE = 72 * 2**20, 256 * 2**20
 
 
 @pytest.fixture(autouse=True)
@@ -84,11 +84,11 @@ def bart():
     return transformers.BartForConditionalGeneration(config)
 
 
-def run_out(model, when, place="forward"):
+def run_out(model, when, place="forward", size_bytes=SPIKE_BYTES):
     """A burst of memory in the model's last layer, in batches for which ``when(rows)`` holds."""
 
     def spike(module, inputs, output):
-        size = HUGE * when(len(output))
+        size = size_bytes * when(len(output))
         return Spike.apply(output, size * (place == "forward"), size * (place == "backward"))
 
     model.get_output_embeddings().register_forward_hook(spike)
@@ -129,8 +129,18 @@ def logged(trainer, name="loss"):
     return [entry[name] for entry in trainer.state.log_history if name in entry]
 
 
-def update_error(trainer, reference, start):
-    return float((weights(trainer) - weights(reference)).norm() / (weights(reference) - start).norm())
+def compare(folder, build, limit=LIMIT, call=lambda trainer: trainer.train().training_loss, guard=None, **options):
+    """Without a guard and with one, and assert that nothing differs. Returns the guard's stats."""
+    results = []
+    for is_guarded in (False, True):
+        trainer, calls = make(folder, build(), **options), []
+        trainer.model.register_forward_pre_hook(lambda *_, calls=calls: calls.append(None))
+        stats = is_guarded and guard_trainer(trainer, memory_limit=limit, **guard or {}).stats
+        returned, figures = call(trainer), [logged(trainer, name) for name in ("loss", "grad_norm", "eval_loss")]
+        results.append((returned, figures, len(calls), what_training_left(trainer.model)))
+    np.testing.assert_equal(results[1], results[0])
+    assert (stats.splits, stats.skipped_examples) == (0, 0)
+    return stats
 
 
 def trained_without_guard(folder, model, **options):
@@ -159,6 +169,19 @@ def summed_loss(outputs, labels, num_items_in_batch):
     return losses / num_items_in_batch
 
 
+class OwnBackward(Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        (loss := model(**inputs).loss).backward()
+        return loss.detach()
+
+
+class Clipping(Trainer):
+    def training_step(self, model, *args):
+        loss = super().training_step(model, *args)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        return loss
+
+
 CASES = {
     "divides by num_items_in_batch": (llama, {}),
     "ignores num_items_in_batch": (bart, {}),
@@ -166,86 +189,131 @@ CASES = {
     "compute_loss_func": (llama, {"extra": {"compute_loss_func": summed_loss}}),
     "its own compute_loss": (llama, {"cls": OwnLoss}),
     "its own training_step": (llama, {"cls": OwnStep}),
+    "a step that calls loss.backward()": (llama, {"cls": OwnBackward}),
+    "a step that edits the gradients": (llama, {"cls": Clipping}),
+    "bf16": (llama, {"bf16": True}),
     "checkpointing and clipping": (llama, {"gradient_checkpointing": True, "max_grad_norm": 0.1}),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.one_in(3)
 def test_an_accumulation_that_runs_out_gives_the_unguarded_weights_and_loss(case, tmp_path):
     build, options = CASES[case]
     data = rows(10)  # The first update has two batches, and the second a short one.
     options = {"gradient_accumulation_steps": 2, "data": data, **options}
-    reference, start = trained_without_guard(tmp_path, build(), **options)
-    calls = iter(range(1000))
-    model = run_out(build(), lambda size: size > 2 and next(calls) > 0, "backward")  # The first batch is run again.
-    trainer = make(tmp_path, model, **options)
-    guard = guard_trainer(trainer, memory_limit=LIMIT)
-    trainer.train()
-    assert guard.stats.ooms > 0
-    assert (guard.stats.examples, guard.stats.skipped_examples) == (10, 0)
-    assert update_error(trainer, reference, start) < 1e-4
-    assert logged(trainer) == pytest.approx(logged(reference), rel=1e-3)
+    stats = compare(tmp_path, lambda: run_out(build(), over(2), "backward"), **options)
+    assert (stats.offloads, stats.examples) == (2, 10)
+    assert load_dump(dumps(tmp_path)[0]).incident.precision == ("bf16-mixed" if case == "bf16" else "32-true")
 
 
-def test_a_model_that_a_split_would_change_is_offloaded_and_gives_the_same_bits(tmp_path):
-    """wav2vec2's group norm takes in the padding. It also has dropout, and masks frames with NumPy's generator."""
+def test_wav2vec2_has_its_layers_recomputed(tmp_path):
+    """Its group norm takes in the padding. It has dropout and LayerDrop, and masks frames with NumPy's generator."""
 
-    def train(**options):
+    def build():
         torch.manual_seed(0)
         sizes = {"hidden_size": 16, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 4}
         convolutions = {"conv_dim": [8], "conv_kernel": [4], "conv_stride": [4], "num_conv_pos_embeddings": 4}
-        config = transformers.Wav2Vec2Config(vocab_size=100, **sizes, **convolutions, layerdrop=0.0)
-        arguments = {"collate": as_audio, "data": rows(8), "max_grad_norm": 1, "remove_unused_columns": False}
-        trainer = make(tmp_path, transformers.Wav2Vec2ForCTC(config), **arguments)
-        guard = options and guard_trainer(trainer, **options)
-        trainer.train()
-        return weights(trainer), guard
+        return transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(vocab_size=100, **sizes, **convolutions))
 
     def as_audio(items):
         audio = [[np.sin(token * n) for token in item["input_ids"] for n in range(16)] for item in items]
         mask = padded([[1] * len(row) for row in audio], 0)
         return {"input_values": padded(audio, 0).float(), "attention_mask": mask, "labels": as_pairs(items)["labels"]}
 
-    (expected, _), (result, guard) = train(), train(memory_limit="3MiB")
-    assert (guard.stats.offloads > 0, guard.stats.splits) == (True, 0)
-    assert torch.equal(result, expected)
+    arguments = {"collate": as_audio, "data": rows(8), "max_grad_norm": 1, "remove_unused_columns": False}
+    assert compare(tmp_path, build, "3MiB", **arguments).recomputes == 2
 
 
-def test_a_step_that_edits_the_gradients_after_its_backward_is_not_split(tmp_path):
-    class Clipping(Trainer):
-        def training_step(self, model, *args):
-            loss = super().training_step(model, *args)
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-            return loss
+def test_a_layout_that_is_not_known(tmp_path):
+    class Unpacking(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(ids := inputs["open"](), labels=ids).loss
 
-    def model():
-        return llama(num_hidden_layers=4, intermediate_size=256)
+    def build():
+        return llama(num_hidden_layers=4, intermediate_size=256, attention_dropout=0.1)
 
-    options = {"cls": Clipping, "data": rows(8, (40, 48)), "gradient_accumulation_steps": 2}
-    reference, _ = trained_without_guard(tmp_path, model(), **options)
-    guard = guard_trainer(trainer := make(tmp_path, model(), **options), memory_limit="3MiB")
-    trainer.train()
-    assert (guard.stats.offloads > 0, guard.stats.splits) == (True, 0)
-    assert torch.equal(weights(trainer), weights(reference))
+    options = {"cls": Unpacking, "collate": lambda items: {"open": lambda: as_text(items)["input_ids"]}}
+    assert compare(tmp_path, build, "3MiB", data=rows(8, (40, 48)), **options).recomputes == 2
+    assert {load_dump(path).signature for path in dumps(tmp_path)} == {None}
 
 
-@pytest.mark.parametrize("precision", ["bf16", "scaler"])
-def test_mixed_precision(precision, tmp_path):
-    def train(model, is_guarded):
-        trainer = make(tmp_path, model, bf16=precision == "bf16", gradient_accumulation_steps=2)
-        if precision == "scaler":  # As fp16=True sets on a GPU. The first step overflows, and is skipped.
-            trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
-            model.lm_head.weight.register_hook(lambda grad: grad if logged(trainer) else grad * torch.inf)
-        if is_guarded:
-            guard_trainer(trainer, memory_limit=LIMIT)
+def test_a_discriminator_that_starts_in_mid_epoch_and_needs_more_than_the_gpu(tmp_path):
+    class Adversarial(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            outputs = model(**inputs)
+            return outputs.loss + (model.judge(outputs.logits).mean() if self.state.global_step >= 6 else 0)
+
+    def build():
+        model = llama()
+        model.judge = torch.nn.Sequential(torch.nn.Linear(100, 512), torch.nn.Tanh(), torch.nn.Linear(512, 1))
+        return model
+
+    options = {"cls": Adversarial, "data": rows(40, (40, 40)), "learning_rate": 0.01}
+    need_bytes = compare(tmp_path / "roomy", build, **options).peak_allocated_bytes
+    assert compare(tmp_path, build, int(need_bytes / 1.4), **options).offloads == 4
+    assert min(load_dump(path).incident.step for path in dumps(tmp_path)) == 6
+
+
+def test_an_optimizer_that_does_not_fit(tmp_path):
+    options = {"optim": "adamw_torch", "learning_rate": 0.01, "data": rows(4, (4, 4)), "per_device_train_batch_size": 1}
+    assert compare(tmp_path, lambda: llama(intermediate_size=4096), "3MiB", **options).offloads > 0
+    assert places(tmp_path)[0] == ("train", "optimizer")
+
+
+def bursting(hook, count, size_bytes):
+    """The Trainer's arguments for a run in which the ``count``-th call of a callback's ``hook`` needs ``size_bytes``."""
+
+    class Bursting(transformers.TrainerCallback):
+        calls = 0
+
+    def burst(self, *_, **__):
+        self.calls += 1
+        allocate(size_bytes * (self.calls == count))
+
+    setattr(Bursting, hook, burst)
+    options = {"data": rows(8, (6, 6)), "per_device_train_batch_size": 1, "eval_strategy": "epoch"}
+    return options | {"extra": {"callbacks": [Bursting]}}
+
+
+@pytest.mark.parametrize(
+    ("hook", "count", "size_bytes"),
+    [
+        *((hook, 7, SPIKE_BYTES) for hook in ("on_pre_optimizer_step", "on_optimizer_step", "on_step_end")),
+        *((hook, 1, PAST_THE_RESERVE) for hook in ("on_train_begin", "on_epoch_end", "on_evaluate")),
+    ],
+)
+def test_a_callback_that_overflows(tmp_path, hook, count, size_bytes):
+    stats = compare(tmp_path, llama, **bursting(hook, count, size_bytes))
+    assert (stats.ooms, stats.offloads, len(dumps(tmp_path))) == (1, 1, 1)
+
+
+def test_a_callback_that_outgrows_the_standing_reserve_stops_with_its_dump_and_remedy(tmp_path, capsys):
+    trainer = make(tmp_path, llama(), **bursting("on_step_end", 7, PAST_THE_RESERVE))
+    guard_trainer(trainer, memory_limit=LIMIT)
+    with pytest.raises(torch.OutOfMemoryError):
         trainer.train()
-        return trainer
+    assert places(tmp_path) == [("train", "outside a step")]
+    assert 'offload="always" would help' in capsys.readouterr().out
 
-    start = torch.cat([parameter.detach().flatten() for parameter in llama().parameters()])
-    reference, trainer = train(llama(), False), train(run_out(llama(), over(2), "backward"), True)
-    assert update_error(trainer, reference, start) < (0.05 if precision == "bf16" else 1e-4)
-    assert load_dump(dumps(tmp_path)[0]).incident.precision == ("bf16-mixed" if precision == "bf16" else "32-true")
+
+def test_a_batch_whose_transfer_overflows(tmp_path):
+    class Moving(Trainer):
+        def _prepare_inputs(self, inputs):
+            allocate(SPIKE_BYTES * (self.state.global_step == 6))
+            return super()._prepare_inputs(inputs)
+
+    stats = compare(tmp_path, llama, cls=Moving, data=rows(8, (6, 6)), per_device_train_batch_size=1)
+    assert (stats.offloads, [load_dump(path).incident.step for path in dumps(tmp_path)]) == (1, [6])
+
+
+def test_a_scaler_that_skips_the_first_step(tmp_path):
+    def train(trainer):
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu")  # As fp16=True sets on a GPU.
+        trainer.model.lm_head.weight.register_hook(lambda grad: grad if logged(trainer) else grad * torch.inf)
+        trainer.train()
+
+    stats = compare(tmp_path, lambda: run_out(llama(), over(2), "backward"), call=train, gradient_accumulation_steps=2)
+    assert stats.offloads == 4
 
 
 def replayed():
@@ -293,45 +361,20 @@ def test_a_healthy_run_is_bit_identical_over_several_calls(tmp_path):
 
     (reference, expected, _), (trainer, losses, guard) = train(False), train(True)
     assert torch.equal(weights(trainer), weights(reference))
-    assert (losses, guard.stats.steps, guard.run) == (expected, 4, None)
-
-
-class KeepsMode(Trainer):
-    def training_step(self, model, inputs, num_items_in_batch=None):
-        self.accelerator.backward(loss := model(**inputs).loss)
-        return loss.detach()
-
-
-@pytest.mark.parametrize("cls", [Trainer, KeepsMode])
-def test_a_model_that_comes_in_eval_mode_trains_in_the_mode_that_its_step_sets(cls, tmp_path):
-    """As ``from_pretrained`` gives it. In training mode this loss is a sum, and otherwise a mean."""
-
-    def build():
-        model = llama().eval()
-        model.loss_function = lambda logits, **_: logits.square().mean() * (len(logits) if model.training else 1)
-        return model
-
-    options = {"cls": cls, "data": rows(8, lengths=(6, 6))}
-    reference, start = trained_without_guard(tmp_path, build(), **options)
-    trainer = make(tmp_path, run_out(build(), over(3)), **options)
-    guard = guard_trainer(trainer, memory_limit=LIMIT)
-    trainer.train()
-    assert guard.stats.ooms > 0
-    assert trainer.model.training == reference.model.training == (cls is Trainer)
-    assert update_error(trainer, reference, start) < 1e-4
+    assert (losses, guard.stats.steps, guard.stats.offloads, guard.stats.recomputes) == (expected, 4, 0, 0)
 
 
 def test_an_error_leaves_the_trainer_as_it_was(tmp_path):
     is_failing = True
     trainer = make(tmp_path, run_out(llama(), lambda _: is_failing), Steered, max_steps=2)
-    guard = guard_trainer(trainer, memory_limit=LIMIT, on_oom="raise")
+    guard_trainer(trainer, memory_limit=LIMIT, offload=False)
     for call in (trainer.train, trainer.evaluate):
         with pytest.raises(torch.OutOfMemoryError):
             call()
         owners = (trainer, trainer.accelerator, trainer.callback_handler, trainer.model)
         patched = {name for owner in owners for name, value in vars(owner).items() if isinstance(value, Wrapped)}
-        assert (patched, guard.run, trainer.args.ignore_data_skip) == ({"train", "evaluation_loop"}, None, False)
-        assert "backward" not in vars(trainer.accelerator)
+        assert (patched, trainer.args.ignore_data_skip) == ({"train", "evaluation_loop"}, False)
+        assert_nothing_is_left(*owners[1:], trainer.optimizer.optimizer, *trainer.model.modules())
     assert len(dumps(tmp_path)) == 2
     is_failing = False
     assert trainer.train().global_step == 2
@@ -340,54 +383,43 @@ def test_an_error_leaves_the_trainer_as_it_was(tmp_path):
 # Evaluation.
 
 
-@pytest.mark.parametrize("side", ["right", "left"])
-def test_split_logits_are_the_whole_batches(side, tmp_path):
-    def collate(items):  # Wider than its longest example, as with pad_to_multiple_of.
-        return {name: value[:-1] for name, value in as_text([*items, {"input_ids": [5] * 32}], side).items()}
+def test_logits_and_the_loss_of_an_evaluation(tmp_path):
+    def call(trainer):
+        output = trainer.predict(rows(8))
+        return output.predictions, output.label_ids, output.metrics["test_loss"], trainer.evaluate()["eval_loss"]
 
-    expected = make(tmp_path, llama(), collate=collate).predict(rows(8))
-    trainer = make(tmp_path, run_out(llama(), over(2)), collate=collate)
-    guard = guard_trainer(trainer, memory_limit=LIMIT)
-    output, is_real = trainer.predict(rows(8)), expected.label_ids != -100
-    assert guard.stats.ooms > 0
-    assert np.array_equal(output.label_ids, expected.label_ids)
-    assert output.predictions.shape == expected.predictions.shape
-    assert np.allclose(output.predictions[is_real], expected.predictions[is_real], atol=1e-5)
-    assert side == "left" or (output.predictions[:, -1] == -100).any()
-    if side == "right":
-        assert output.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-5)
-        assert trainer.evaluate()["eval_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-5)
+    assert compare(tmp_path, lambda: run_out(llama(), over(2)), call=call).offloads == 2
+    assert sorted(places(tmp_path)) == [("predict", "forward"), ("validate", "forward")]
 
 
-def test_split_generation_is_the_whole_batches(tmp_path):
-    def evaluate(model, is_guarded):
-        seen = []
-        extra = {"compute_metrics": lambda prediction: seen.append(prediction) or {}}
-        model.generation_config.update(max_length=6, eos_token_id=list(range(2, 40)), forced_eos_token_id=None)
-        trainer = make(tmp_path, model, Seq2SeqTrainer, extra=extra, predict_with_generate=True)
-        guard = is_guarded and guard_trainer(trainer, memory_limit=LIMIT)
-        return trainer.evaluate(max_length=9)["eval_loss"], seen[0], guard
+@pytest.mark.parametrize("how", [{"num_beams": 2}, {"do_sample": True}], ids=["beams", "sampled"])
+def test_generate(tmp_path, how):
+    def call(trainer):
+        trainer.model.generation_config.update(eos_token_id=list(range(2, 40)), forced_eos_token_id=None)
+        output = trainer.predict(rows(8), max_length=9, **how)
+        assert len({tuple(row) for row in output.predictions}) > 1
+        return output.predictions, output.metrics["test_loss"]
 
-    (expected_loss, expected, _), (loss, output, guard) = (
-        evaluate(bart(), False),
-        evaluate(run_out(bart(), over(2)), True),
-    )
-    assert guard.stats.ooms > 0
-    assert len({(row != PAD).sum() for row in expected.predictions}) > 1
-    assert np.array_equal(output.predictions, expected.predictions)
-    assert np.array_equal(output.label_ids, expected.label_ids)
-    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    def build():
+        return run_out(bart(), over(4), size_bytes=PAST_THE_RESERVE)
+
+    assert compare(tmp_path, build, call=call, cls=Seq2SeqTrainer, predict_with_generate=True).offloads == 1
 
 
-def test_an_example_that_never_fits_is_left_out_of_a_loss_but_not_of_predictions(tmp_path):
-    model, has_example = llama(), []
-    model.register_forward_pre_hook(lambda _, __, kw: has_example.append(5 in kw["input_ids"][:, 0]), with_kwargs=True)
-    trainer = make(tmp_path, run_out(model, lambda _: has_example[-1]), per_device_eval_batch_size=1)
-    guard_trainer(trainer, memory_limit=LIMIT)
-    loss, keeps_nan = trainer.evaluate(rows(3))["eval_loss"], Version(transformers.__version__) < Version("5.27")
-    assert loss == pytest.approx(trainer.evaluate(rows(2))["eval_loss"]) or (keeps_nan and np.isnan(loss))
-    with pytest.raises(MemGuardError, match="cannot be left out"):
-        trainer.predict(rows(3))
+def test_predictions_that_together_outgrow_the_gpu(tmp_path):
+    def call(trainer):
+        return trainer.predict(rows(48, (20, 20))).predictions
+
+    assert compare(tmp_path, lambda: llama(vocab_size=1000), "2MiB", call).offloads > 0
+
+
+def test_an_example_that_not_even_the_host_can_hold_stops_an_evaluation(tmp_path, capsys):
+    trainer = make(tmp_path, run_out(llama(), over(0), size_bytes=PAST_THE_RESERVE), per_device_eval_batch_size=1)
+    guard = guard_trainer(trainer, memory_limit=LIMIT, max_offload_bytes=LIMIT)
+    with pytest.raises(torch.OutOfMemoryError):
+        trainer.evaluate()
+    assert (guard.stats.skipped_examples, places(tmp_path)) == (0, [("validate", "forward")])
+    assert "Raise max_offload_bytes" in capsys.readouterr().out
 
 
 # A steered sampler.
@@ -435,7 +467,6 @@ class Prepared(Steered):
     ("cls", "accumulation", "strategy"),
     [(Steered, 1, "steps"), (Prepared, 3, "steps"), (Steered, 3, "epoch"), (FromCuts, 2, "steps")],
 )
-@pytest.mark.one_in(3)
 def test_a_steered_run_resumes_exactly_from_every_checkpoint(cls, accumulation, strategy, tmp_path):
     def train(checkpoint=None):
         options = {"save_strategy": "no" if checkpoint else strategy, "save_steps": 1, "data": rows(10)}
@@ -494,17 +525,17 @@ def test_a_place_in_the_data_that_an_unguarded_run_carried_along_is_not_used(tmp
 
 def _two_ranks(rank, folder):
     options = {"gradient_accumulation_steps": 2, "ddp_backend": "gloo", "ddp_timeout": 60, "data": rows(24)}
-    reference, start = trained_without_guard(folder, llama(), **options)
+    reference, _ = trained_without_guard(folder, llama(), **options)
     expected = reference.predict(rows(9))
     trainer = make(folder, run_out(llama(), lambda size: rank == 1 and size > 2, "backward"), **options)
     guard = guard_trainer(trainer, memory_limit=LIMIT)
     trainer.train()
     assert (guard.stats.ooms > 0) == (rank == 1)
-    assert update_error(trainer, reference, start) < 1e-4
+    assert torch.equal(weights(trainer), weights(reference))
     run_out(trainer.model, lambda size: rank == 1 and size > 2)
-    output, is_real = trainer.predict(rows(9)), expected.label_ids != -100
-    assert np.allclose(output.predictions[is_real], expected.predictions[is_real], atol=1e-4)
-    assert output.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-4)
+    output = trainer.predict(rows(9))
+    assert np.array_equal(output.predictions, expected.predictions)
+    assert output.metrics["test_loss"] == expected.metrics["test_loss"]
 
     options |= {"max_steps": 4, "save_strategy": "steps", "save_steps": 1}
     runs = [make(folder / name, llama(), Steered, **options) for name in ("whole", "resumed")]
@@ -532,12 +563,6 @@ def test_two_ranks(tmp_path):
 # What cannot work.
 
 
-class OwnBackward(Trainer):
-    def training_step(self, model, inputs, num_items_in_batch=None):
-        (loss := model(**inputs).loss).backward()
-        return loss.detach()
-
-
 class AsSampler(Trainer):
     def _get_train_sampler(self, *_):
         return MemoryBatchSampler([5] * 16)
@@ -548,7 +573,6 @@ class AsSampler(Trainer):
     [
         ({"auto_find_batch_size": True}, {}, "Set auto_find_batch_size=False"),
         ({}, {"loss_reduction": "token_mean"}, 'Leave loss_reduction="auto"'),
-        ({"cls": OwnBackward}, {}, r"Call self\.accelerator\.backward"),
         ({"cls": AsSampler}, {}, "Override get_train_dataloader"),
     ],
 )
@@ -584,7 +608,6 @@ def test_data_parallel_and_other_trainers_are_refused(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.costly
 def test_whisper_is_fine_tuned_through_an_oom(tmp_path):
     from examples.huggingface.whisper import make_trainer
 
@@ -603,23 +626,22 @@ def test_whisper_is_fine_tuned_through_an_oom(tmp_path):
         return trainer
 
     reference, trainer = make_whisper(), make_whisper()
-    start = weights(reference)
     reference.train()
-    guard = guard_trainer(trainer, memory_limit="235MiB")
+    guard = guard_trainer(trainer, memory_limit="220MiB")
     trainer.train()
     assert guard.stats.ooms > 0
     assert (guard.stats.examples, guard.stats.skipped_examples) == (6, 0)
-    assert update_error(trainer, reference, start) < 1e-2
+    assert torch.equal(weights(trainer), weights(reference))
     assert logged(trainer)[1] < logged(trainer)[0]
 
     reference.args.predict_with_generate = trainer.args.predict_with_generate = True
     expected, ooms = reference.predict(cuts, max_length=8, language="en"), guard.stats.ooms
-    run_out(trainer.model, over(2))  # A pair has to fit, or nothing shows how the loss is reduced.
+    run_out(trainer.model, over(2), size_bytes=PAST_THE_RESERVE)
     output = trainer.predict(cuts, max_length=8, language="en")
     assert guard.stats.ooms > ooms
     assert np.array_equal(output.predictions, expected.predictions)
     assert np.array_equal(output.label_ids, expected.label_ids)
-    assert output.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-3)
+    assert output.metrics["test_loss"] == expected.metrics["test_loss"]
 
 
 def recover_and_settle(folder, limit, sizes, lengths, batch_size, steps, **arguments):

@@ -94,16 +94,18 @@ class Unguarded:
         self._backward(loss)
         return type("Result", (), {"loss": loss.detach(), "outputs": outputs})
 
+    @torch.no_grad()
+    def evaluate(self, batch, fn):
+        return fn(batch)
+
 
 def weights_of(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()]).cpu()
 
 
-def assert_same_training(found, expected, tolerance=1e-4):
-    """Compares how far the weights have moved."""
-    moved = (expected - weights_of(Net())).norm()
-    assert moved > 0
-    assert (found - expected).norm() < tolerance * moved
+def assert_same_training(found, expected):
+    assert not torch.equal(expected, weights_of(Net()))
+    assert torch.equal(found, expected)
 
 
 def times_trained(model, count):

@@ -69,17 +69,17 @@ def test_it_recovers_and_settles(tmp_path, machine):
     too_large, loop = loader(sizes[:128], 32), {"every": 2, "overflows": True}
     expected = weights_of(train(machine, too_large, **loop)[0])[MOST_EXAMPLES:]
     model, guard = train(machine, too_large, tmp_path, memory_limit=machine.limit_bytes(), **loop)
-    assert guard.stats.ooms > 0
+    assert (guard.stats.offloads, guard.stats.splits) == (4, 0)
     assert load_dump(dumps(tmp_path)[0]).incident.error.type == "OutOfMemoryError"
     assert times_trained(model, 128) == [0] * 64 + [1] * 64
     moved = expected - weights_of(Net(width=machine.width))[MOST_EXAMPLES:]
-    assert (weights_of(model)[MOST_EXAMPLES:] - expected).norm() < 0.02 * moved.norm()
+    assert (weights_of(model)[MOST_EXAMPLES:] - expected).norm() <= (machine.device == "cuda") * 0.02 * moved.norm()
 
     steered = loader(sizes, batch_sampler=MemoryBatchSampler(*zip(*sizes, strict=True), num_buckets=3, shuffle=True))
     model, guard = train(machine, steered, tmp_path / "steered", memory_limit=machine.limit_bytes())
-    assert (times_trained(model, len(sizes)), guard.stats.ooms) == ([1] * len(sizes), 0)
+    assert (times_trained(model, len(sizes)), guard.stats.offloads) == ([1] * len(sizes), 0)
     steps = events(tmp_path / "steered", "step")
     shares = [(step["batch_peak_bytes"] + step["outside_bytes"]) / step["target_bytes"] for step in steps]
     print(f"{len(shares)} steps, as shares of the budget:", *(f"{share:.2f}" for share in shares))
     assert statistics.median(shares[len(shares) // 2 :]) > 0.75
-    assert max(shares) < 1.05
+    assert max(shares[5:]) < 1.05  # While they grow, batches need only fit the GPU.

@@ -78,7 +78,7 @@ def check_recovery(folder, framework, rank=0, ranks=1):
                     assert guard.backward(batch, summed(loop.model)).outputs["utterances"] == 4
             found.append(weights_of(module))
         ours.close()
-        assert_same_training(*found, tolerance=0.02 if is_mixed else 1e-4)
+        assert_same_training(*found)
         assert (ours.stats.ooms > 0, ours.state_dict()["loop"]["step"]) == (rank == ranks - 1, 4 // ranks)
 
 
@@ -115,7 +115,6 @@ def test_recovery(tmp_path, framework):
 
 
 @pytest.mark.parametrize("kind", ["indices", "cuts"])
-@pytest.mark.one_in(3)
 def test_a_steered_sampler_resumes_in_a_later_epoch(tmp_path, framework, kind):
     assert sorted(check_resume(tmp_path, framework, kind)) == sorted([*range(32)] * 3)
     assert events(tmp_path, "step")[-1]["bucket"] is not None

@@ -11,12 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from memguard import Guard, MemGuardError, load_dump
 from tests.loops.parts import (
-    Metrics,
     Net,
     Unguarded,
     assert_same_training,
     crowded,
     guarded,
+    ids_of,
     sgd,
     summed,
     times_trained,
@@ -25,11 +25,8 @@ from tests.loops.parts import (
 from tests.ranks import run_ranks
 from tests.toy import dumps, events, lengths, loader
 
-pytestmark = pytest.mark.one_in(2)
-
 SIZES = lengths(48, frames=(8, 24))
 BATCHES = list(loader(SIZES, 4))
-PLACES = ("forward", "backward")
 
 
 class Custom(torch.optim.Optimizer):
@@ -98,20 +95,21 @@ def train(folder, spike, *, batches=BATCHES[:6], every=3, clear="bottom", set_to
     return weights_of(module), metrics, guard
 
 
-def assert_as_unguarded(folder, spike, **options):
-    (found, metrics, guard), (expected, whole, _) = train(folder, spike, **options), train(None, None, **options)
+def assert_as_unguarded(folder, spike, rescues=1, **options):
+    seen = []
+    found, metrics, guard = train(folder, lambda ids: seen.append(ids) or spike(ids), **options)
+    expected, whole, _ = train(None, None, **options)
+    assert seen == list(map(ids_of, options.get("batches", BATCHES[:6])))
     assert_same_training(found, expected)
     for ours, theirs in zip(metrics, whole, strict=True):
-        assert type(ours) is Metrics
-        assert [type(value) for value in ours.values()] == [type(value) for value in theirs.values()]
-        assert dict(ours) == pytest.approx(dict(theirs), rel=1e-4, nan_ok=True)
-    assert guard.stats.skipped_examples == 0
+        assert dict(ours) == pytest.approx(dict(theirs), rel=0, abs=0, nan_ok=True)
+    assert (guard.stats.offloads, guard.stats.splits, guard.stats.skipped_examples) == (rescues, 0, 0)
     return guard
 
 
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("index", [0, 1, 2, 3, 5])
-@pytest.mark.one_in(3)
+@pytest.mark.parametrize(
+    ("place", "index"), [("forward", 0), ("backward", 1), ("forward", 2), ("backward", 3), ("backward", 5)]
+)
 def test_an_oom_in_any_batch_of_an_accumulation(tmp_path, place, index):
     guard = assert_as_unguarded(tmp_path, crowded(place, [4 * index]))
     assert (guard.stats.steps, guard.stats.examples, guard.stats.ooms > 0) == (6, 24, True)
@@ -120,9 +118,7 @@ def test_an_oom_in_any_batch_of_an_accumulation(tmp_path, place, index):
 
 
 @pytest.mark.parametrize("clear", ["top", "bottom"])
-@pytest.mark.parametrize("set_to_none", [True, False])
-@pytest.mark.parametrize("overflow", [None, 1])
-@pytest.mark.one_in(3)
+@pytest.mark.parametrize(("set_to_none", "overflow"), [(True, None), (True, 1), (False, 1)])
 def test_the_guard_sees_where_an_accumulation_ends(tmp_path, clear, set_to_none, overflow):
     """With an overflow the scaler skips the first step."""
     assert_as_unguarded(tmp_path, crowded("backward", [16]), clear=clear, set_to_none=set_to_none, overflow=overflow)
@@ -138,14 +134,14 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_what_the_user_does_to_gradients_between_calls_is_kept(tmp_path, edit):
-    assert_as_unguarded(tmp_path, crowded("backward", [4, 20]), edit=EDITS[edit])
+    assert_as_unguarded(tmp_path, crowded("backward", [4, 20]), rescues=2, edit=EDITS[edit])
 
 
-def change_between_calls(folder, spike, change, **options):
+def change_between_calls(folder, spike, change):
     """Updates of two batches, in a loop that changes something after each."""
     model = Net(spike)
     first, second = sgd(model.front), sgd(torch.nn.ModuleList([model.embed, model.join]))
-    guard = guarded(folder, model, first, **options) if folder else Unguarded()
+    guard = guarded(folder, model, first) if folder else Unguarded()
     for count, batch in enumerate(BATCHES[:4], 1):
         model.join.requires_grad_(change != "frozen" or count % 2 == 1)
         guard.backward(batch, lambda part: model(part).sum() * (count if change == "variable" else 1))  # noqa: B023
@@ -157,47 +153,26 @@ def change_between_calls(folder, spike, change, **options):
                 optimizer.zero_grad()
     if folder:
         guard.close()
+        assert guard.stats.offloads == 2
     return weights_of(model)
 
 
-@pytest.mark.parametrize(
-    ("change", "is_small"),
-    [("variable", True), ("weights", True), ("frozen", False), ("given optimizer", False), ("other optimizer", False)],
-)
-def test_what_the_loop_changes_inside_an_accumulation_does_not_reach_its_earlier_batches(tmp_path, change, is_small):
-    found = change_between_calls(tmp_path, crowded("backward", [4, 12]), change, is_small=is_small)
+@pytest.mark.parametrize("change", ["variable", "weights", "frozen", "given optimizer", "other optimizer"])
+def test_what_the_loop_changes_inside_an_accumulation_does_not_reach_its_earlier_batches(tmp_path, change):
+    found = change_between_calls(tmp_path, crowded("backward", [4, 12]), change)
     assert_same_training(found, change_between_calls(None, None, change))
 
 
-@pytest.mark.parametrize("change", ["variable", "weights", None])
-def test_an_earlier_batch_that_runs_differently_is_pointed_out_and_none_is_run_again(tmp_path, change):
-    seen, spike = [], crowded("backward", [4, 12])
-    change_between_calls(tmp_path, lambda ids: seen.append(ids) or spike(ids), change)
-    warnings = [event for event in events(tmp_path, "notice") if event["kind"] == "rerun_differs"]
-    last = next(index for index, ids in enumerate(seen) if 12 in ids)
-    assert (len(warnings), any(8 in ids for ids in seen[last:])) == ((1, False) if change else (0, True))
-
-
-def test_a_loss_that_would_go_wrong_unnoticed_is_pointed_out(tmp_path):
-    model, head = Net(), torch.nn.Linear(1, 1)
+def test_a_missing_loss_is_pointed_out(tmp_path):
+    model = Net()
     with guarded(tmp_path, model, sgd(model)) as guard:
-        guard.backward(BATCHES[0], lambda batch: None)
-        for batch in BATCHES[:2]:
-            guard.backward(batch, lambda batch: head(model(batch)[:, None]).sum())
-    no_loss, unknown = (event["text"] for event in events(tmp_path, "notice"))
-    assert "returned no loss" in no_loss
-    assert "trains 2 parameters that the Guard was not given" in unknown
+        assert guard.backward(BATCHES[0], lambda batch: None).loss == 0
+    (notice,) = events(tmp_path, "notice")
+    assert "returned no loss" in notice["text"]
 
 
 def test_gradients_that_are_never_cleared_are_kept(tmp_path):
     assert_as_unguarded(tmp_path, crowded("backward", [12]), clear="never")
-
-
-def test_a_long_accumulation_is_not_run_again_from_its_start(tmp_path, monkeypatch):
-    monkeypatch.setattr("memguard.plain.loop._MOST_RERUN_BATCHES", 4)
-    seen, spike = [], crowded("backward", [20])
-    assert_as_unguarded(tmp_path, lambda ids: seen.append(ids[0]) or spike(ids), every=6)
-    assert (seen.count(0), seen.count(12)) == (1, 2)
 
 
 @pytest.mark.parametrize("optimizer", ["custom", "lookalike", "two"])
@@ -229,11 +204,11 @@ def _icefall_rank(rank, folder):
         print(options := dict(case))
         spike, settings = crowded(options.pop("place"), [8 * options.pop("index") + 4]), options.pop("wrap", {})
         options["wrap"] = lambda module, settings=settings: DistributedDataParallel(module, **settings)
-        guard = assert_as_unguarded(folder / str(number), spike, batches=BATCHES[rank::2], **options)
+        guard = assert_as_unguarded(folder / str(number), spike, rescues=rank, batches=BATCHES[rank::2], **options)
         assert (guard.stats.ooms > 0) == (rank == 1)
 
     module = Net(crowded("backward", [12]))
-    with guarded(folder, module, sgd(module), is_small=True) as guard:
+    with guarded(folder, module, sgd(module)) as guard:
         guard.evaluate(BATCHES[0], summed(module))
         model = DistributedDataParallel(module)  # Only now.
         with model.no_sync():
@@ -266,27 +241,11 @@ def test_an_autocast_around_the_call(tmp_path):
             guard.backward(BATCHES[0], summed(model))
             optimizer.step()
         found.append(weights_of(model))
-    assert_same_training(*found, tolerance=0.02)
+    assert guard.stats.offloads == 1
+    assert_same_training(*found)
 
 
-@pytest.mark.parametrize("scales", [False, True])
-def test_a_batch_of_which_nothing_fits(tmp_path, scales):
-    model = Net(lambda ids: "backward" if set(ids) & {4, 5, 6, 7} else None)
-    optimizer, scaler, total = sgd(model), torch.amp.GradScaler("cpu", enabled=scales), Metrics()
-    backward = (lambda loss: scaler.scale(loss).backward()) if scales else None
-    with guarded(tmp_path, model, optimizer, backward=backward, max_skipped_fraction=1) as guard:
-        for batch in BATCHES[:3]:
-            result = guard.backward(batch, summed(model))
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
-            total += result.outputs
-            assert result.loss.item() == pytest.approx(result.outputs["loss"])
-    assert times_trained(model, 12) == [1] * 4 + [0] * 4 + [1] * 4
-    assert (total["utterances"], sorted(guard.skipped_ids)) == (8, ["4", "5", "6", "7"])
-
-
-def test_evaluation_merges_what_the_whole_batch_would_give(tmp_path):
+def test_an_evaluation_between_a_backward_and_its_update(tmp_path):
     model, whole = Net(crowded("forward", [4])), Net()
     with guarded(tmp_path, model, optimizer := sgd(model)) as guard:
         guard.backward(BATCHES[0], summed(model))
@@ -294,8 +253,9 @@ def test_evaluation_merges_what_the_whole_batch_would_give(tmp_path):
         rows = guard.evaluate(BATCHES[1], model)
         optimizer.step()
     expected_loss, expected = summed(whole)(BATCHES[1])
-    assert (loss.item(), dict(info)) == (pytest.approx(expected_loss.item()), pytest.approx(dict(expected)))
-    assert torch.allclose(rows, whole(BATCHES[1]))
+    assert (loss.item(), dict(info)) == (expected_loss.item(), dict(expected))
+    assert torch.equal(rows, whole(BATCHES[1]))
+    assert guard.stats.offloads == 2
     assert not rows.requires_grad
     assert times_trained(model, 8) == [1] * 4 + [0] * 4
 

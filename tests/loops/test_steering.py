@@ -21,8 +21,6 @@ from tests.ranks import run_ranks
 from tests.sampling.data import FromCuts, make_cuts
 from tests.toy import dumps, events, lengths, loader
 
-pytestmark = pytest.mark.one_in(2)
-
 SIZES = [(8, 1), (16, 2), (16, 2)] * 12  # Nine batches of four.
 KINDS = ("indices", "cuts", "wrapped")
 
@@ -54,7 +52,6 @@ def one_pass(guard, model, optimizer, batches):
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "adopted"])
-@pytest.mark.one_in(3)
 def test_batches_settle_under_the_budget(tmp_path, kind):
     sizes, model = lengths(400, frames=(30, 60)), Net()
     data, _ = make(kind, sizes, most=2 if kind == "adopted" else None)
@@ -107,10 +104,10 @@ def train(folder, kind, way, *, saved=None, sets_epoch=True, workers=0, every=2,
     return held
 
 
-@pytest.mark.parametrize("way", ["guard", "sampler"])
-@pytest.mark.parametrize("sets_epoch", [True, False])
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.one_in(5)
+@pytest.mark.parametrize(
+    ("kind", "way", "sets_epoch"),
+    [("indices", "guard", True), ("cuts", "sampler", True), ("wrapped", "guard", False), ("indices", "sampler", False)],
+)
 def test_a_resumed_run_trains_the_same_batches(tmp_path, kind, way, sets_epoch):
     saves, points = {}, [("fetched", 1), ("backward", 3), ("stepped", 9), ("epoch", 9), ("backward", 14)]
 
@@ -126,7 +123,6 @@ def test_a_resumed_run_trains_the_same_batches(tmp_path, kind, way, sets_epoch):
 
 
 @pytest.mark.parametrize(("kind", "way"), [("cuts", "sampler"), ("indices", "guard"), ("wrapped", "guard")])
-@pytest.mark.one_in(2)
 def test_a_state_saved_after_an_exception_leaves_out_what_workers_prefetched(tmp_path, kind, way):
     def on(event, count, save):
         if (event, count) == ("backward", 3):
@@ -169,8 +165,9 @@ def test_weights_that_an_optimizer_left_half_updated_are_not_saved(tmp_path):
             torch.empty(2**31, dtype=torch.uint8)
 
     model = Net()
-    with pytest.raises(torch.OutOfMemoryError), guarded(tmp_path, model, opt := Failing(model.parameters())) as guard:
-        one_pass(guard, model, opt, guard.batches(make("indices")[0]))
+    optimizer = Failing(model.parameters())
+    with pytest.raises(torch.OutOfMemoryError), guarded(tmp_path, model, optimizer, offload=False) as guard:
+        one_pass(guard, model, optimizer, guard.batches(make("indices")[0]))
     with pytest.raises(MemGuardError, match="half-way"):
         guard.state_dict()
     assert events(tmp_path, "oom")[0]["phase"] == "optimizer"
@@ -312,7 +309,12 @@ def test_an_adopted_sampler_resumes_from_the_guards_state(tmp_path, capsys):
 
 def _steered_rank(rank, folder):
     dist.init_process_group("gloo")
-    sizes, module, state, seen = lengths(200, frames=(30, 60)), Net(crowded("backward", [7], most=1)), [None], []
+    sizes, module, state, seen = (
+        lengths(200, frames=(30, 60)),
+        Net(crowded("backward", [7], 0), spike_bytes=2**20),
+        [None],
+        [],
+    )
     model, optimizer = DistributedDataParallel(module), sgd(module)
     for stop in (9, None):
         data, sampler = make("cuts", sizes, most=None)

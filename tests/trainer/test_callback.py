@@ -3,6 +3,8 @@
 import copy
 import csv
 import pickle
+import signal
+from contextlib import nullcontext
 
 import lightning.pytorch
 import pytest
@@ -10,7 +12,21 @@ import pytorch_lightning
 import torch
 
 from memguard import MemGuard, MemGuardError, MemoryBatchSampler, Signature, signature_of, split_batch
-from tests.toy import ROOMY, Toy, Utterances, dumps, events, fit, lengths, loader, pl, too_many, trainer
+from tests.deep import Deep
+from tests.toy import (
+    Toy,
+    Utterances,
+    allocate,
+    assert_nothing_is_left,
+    dumps,
+    events,
+    fit,
+    lengths,
+    loader,
+    pl,
+    too_many,
+    trainer,
+)
 
 SIZES = lengths(32)
 GIB = 2**30
@@ -98,15 +114,9 @@ def test_the_table_has_each_signatures_peaks(tmp_path, capsys):
     assert "to 64 frames" in capsys.readouterr().out
 
 
-def test_both_peaks_count_an_attempt_that_failed(tmp_path):
-    class Bursts(Toy):
-        def loss(self, batch):
-            if len(batch["ids"]) > 3:
-                torch.empty(2**26, dtype=torch.uint8)
-            return super().loss(batch)
-
-    stats = fit(tmp_path, Bursts(spike=too_many(3, "forward")), loader(SIZES[:8])).stats
-    assert stats.peak_reserved_bytes >= stats.peak_allocated_bytes > 2**26
+def test_both_peaks_are_the_gpus_and_leave_the_host_out(tmp_path):
+    stats = fit(tmp_path, Toy(spike=too_many(3, "forward")), loader(SIZES[:8])).stats
+    assert (stats.offloads, stats.peak_reserved_bytes, stats.peak_allocated_bytes) == (1, GIB, GIB)
 
 
 def test_metrics_go_to_the_logger(tmp_path):
@@ -116,28 +126,36 @@ def test_metrics_go_to_the_logger(tmp_path):
     with open(f"{logger.log_dir}/metrics.csv") as file:
         rows = list(csv.DictReader(file))
     assert [(row["step"], row["memguard/effective_batch_size"]) for row in rows] == [("0", "16"), ("1", "16")]
-    assert int(rows[-1]["memguard/ooms"]) == guard.stats.ooms
-    assert 0 < float(rows[-1]["memguard/peak_allocated_gib"]) < 0.01
+    assert int(rows[-1]["memguard/ooms"]) == guard.stats.ooms > 0
+    assert float(rows[-1]["memguard/peak_allocated_gib"]) == 1
 
 
-@pytest.mark.parametrize("fails", [False, True])
-def test_every_patch_is_undone(tmp_path, fails):
+@pytest.mark.parametrize("error", [None, torch.OutOfMemoryError, KeyboardInterrupt])
+def test_every_patch_is_undone(tmp_path, error):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
     data = Utterances(SIZES)
     sampler = MemoryBatchSampler(data.frames, data.tokens, max_frames=600)
-    model = Toy(spike=too_many(3, "middle"))
-    fitter = trainer(tmp_path, MemGuard(memory_limit=ROOMY, on_oom="raise" if fails else "split"))
-    loop = fitter.fit_loop.epoch_loop
+    model, guard = Deep(layers=6), MemGuard(memory_limit="1MiB", offload=error is not torch.OutOfMemoryError)
+    if error is not None:
+        model.network.decoder.register_forward_hook(interrupt if error is KeyboardInterrupt else lambda *_: allocate())
+    fitter = trainer(tmp_path, guard)
+    loop, estimate = fitter.fit_loop.epoch_loop, pl.Trainer.estimated_stepping_batches
     parts = [fitter, fitter.strategy, fitter.precision_plugin, loop, loop.automatic_optimization, loop.val_loop]
-    parts += [fitter.fit_loop._data_source, loop._results, fitter.predict_loop, model]
+    parts += [fitter.fit_loop, fitter.fit_loop._data_source, loop._results, fitter.predict_loop, *model.modules()]
+    handler = signal.getsignal(signal.SIGINT)
     try:
-        fitter.fit(model, loader(SIZES, batch_sampler=sampler))
-    except torch.OutOfMemoryError:
-        assert fails
-    assert [name for part in parts for name, value in vars(part).items() if type(value).__name__ == "partial"] == []
-    assert "log" not in vars(loop._results)
+        with pytest.raises((error, SystemExit)) if error else nullcontext():
+            fitter.fit(model, loader(SIZES, batch_sampler=sampler))
+        assert error is KeyboardInterrupt or signal.getsignal(signal.SIGINT) is handler
+    finally:
+        signal.signal(signal.SIGINT, handler)  # After Ctrl+C Lightning ignores it.
+    assert error or guard.stats.recomputes > 0
+    assert_nothing_is_left(*parts, *fitter.optimizers, torch.autograd.graph)
+    assert pl.Trainer.estimated_stepping_batches is estimate
     assert not sampler.feed.is_steered
-    assert torch._C._len_torch_dispatch_stack() == 0
-    assert events(tmp_path, "end")[0]["failed"] is fails
+    assert events(tmp_path, "end")[0]["failed"] is (error is not None)
 
 
 def test_a_guard_can_be_copied_and_used_again(tmp_path):

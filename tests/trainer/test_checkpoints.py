@@ -16,8 +16,6 @@ from memguard import MemGuard, MemGuardError, MemoryBatchSampler, MemoryBucketin
 from tests.sampling.data import FromCuts, make_cuts
 from tests.toy import ROOMY, Utterances, collate, loader, pl, trainer
 
-pytestmark = pytest.mark.one_in(2)
-
 #: Ten batches of four.
 SIZES = [(5, 1)] * 40
 
@@ -150,7 +148,7 @@ class Job:
     runs: int = 0
 
     def trainer(self, *callbacks):
-        guard = MemGuard(memory_limit=ROOMY, loss_reduction="sum")
+        guard = MemGuard(memory_limit=ROOMY)
         return trainer(
             self.folder,
             *([guard, *callbacks] if self.is_guard_first else [*callbacks, guard]),

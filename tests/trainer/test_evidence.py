@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from memguard import MemGuard, MemGuardError, load_dump
+from memguard import MemGuard, load_dump
 from memguard.batches.registry import examples_of
 from tests.toy import Toy, collate, dumps, events, fit, loader, too_many, trainer
 
@@ -22,11 +22,12 @@ class Keeps(Toy):
 
 
 def test_a_leak_in_validation_is_a_leak_and_blames_no_example(tmp_path):
-    with pytest.raises(MemGuardError, match="cause: leak"):
-        trainer(tmp_path, MemGuard(memory_limit="6MiB")).validate(Keeps(), loader(ALIKE, 4), verbose=False)
+    guard = MemGuard(memory_limit="6MiB", max_offload_bytes="1MiB")
+    with pytest.raises(torch.OutOfMemoryError):
+        trainer(tmp_path, guard).validate(Keeps(), loader(ALIKE, 4), verbose=False)
     last = max(map(load_dump, dumps(tmp_path)), key=lambda dump: dump.incident.batch_idx)
     assert last.incident.batch_idx > 20
-    assert (last.diagnosis.cause, bool(last.incident.failed_alone), last.culprits) == ("leak", True, ())
+    assert (last.incident.stage, last.diagnosis.cause, last.culprits) == ("validate", "leak", ())
 
 
 class WithEncoder(Toy):
@@ -49,11 +50,12 @@ def test_parameters_that_get_no_gradient_do_not_make_a_model_too_large(tmp_path)
     assert load_dump(dumps(tmp_path)[0]).incident.footprint.total_bytes < 5 * 2**20
 
 
-def test_but_those_that_do_stop_the_run_before_any_update(tmp_path):
-    guard = MemGuard(memory_limit="12MiB")
-    with pytest.raises(MemGuardError, match="cause: static"):
-        trainer(tmp_path, guard).fit(WithEncoder(trains_it=True), loader(ALIKE[:24]))
-    assert (guard.stats.steps, guard.stats.splits, guard.stats.skipped_examples) == (0, 0, 0)
+def test_but_those_that_do_are_named_as_the_cause(tmp_path):
+    model = WithEncoder(trains_it=True)
+    model.spike = None
+    with pytest.raises(torch.OutOfMemoryError):
+        fit(tmp_path, model, loader(ALIKE[:24]), "12MiB", {"offload": False})
+    assert [load_dump(path).diagnosis.cause for path in dumps(tmp_path)] == ["static"]
 
 
 def test_metadata_leaves_out_what_an_error_quotes(tmp_path):

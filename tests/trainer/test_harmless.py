@@ -37,10 +37,12 @@ from memguard import (
 )
 from memguard.batches import registry
 from memguard.formats.runlog import RunLog
+from memguard.memory.bounds import IndexLimit
 from tests.ranks import ddp, run_ranks
 from tests.sampling.data import FromCuts, make_cuts
 from tests.toy import (
     ROOMY,
+    SPIKE_BYTES,
     Toy,
     Utterances,
     collate,
@@ -172,8 +174,8 @@ def _own_layouts(monkeypatch):
 def test_a_layout_whose_lengths_are_not_python_integers(tmp_path, convert):
     register_layout(ToyLayout(convert))
     model = Toy(spike=too_many(4, "middle"))
-    assert fit(tmp_path, model, loader(SIZES)).stats.splits == 4
-    assert gradient_error(model, unguarded(tmp_path, Toy(), loader(SIZES))) < 1e-5
+    assert fit(tmp_path, model, loader(SIZES)).stats.offloads == 4
+    assert gradient_error(model, unguarded(tmp_path, Toy(), loader(SIZES))) == 0
     assert events(tmp_path, "step")[0]["signature"]["frames"] == max(frames for frames, _ in SIZES[:8])
     assert dumps(tmp_path)
 
@@ -182,7 +184,7 @@ def broken(*_, **__):
     raise KeyError("no-such-field")
 
 
-@pytest.mark.usefixtures("_own_layouts")
+@pytest.mark.usefixtures("_own_layouts", "forgiving")
 @pytest.mark.parametrize("is_steered", [False, True])
 @pytest.mark.parametrize("culprit", ["signature_fn", "matches", "examples"])
 def test_a_failure_to_measure_a_batch_is_reported_once(tmp_path, capsys, culprit, is_steered):
@@ -195,6 +197,7 @@ def test_a_failure_to_measure_a_batch_is_reported_once(tmp_path, capsys, culprit
     assert times_said(capsys, "no-such-field") == 1
 
 
+@pytest.mark.usefixtures("forgiving")
 def test_a_signature_fn_that_fails_on_one_batch(tmp_path):
     def signature_fn(batch):
         return broken() if "8" in batch["ids"] else Signature(*batch["features"].shape[:2])
@@ -210,6 +213,7 @@ class Logging(Toy):
         return loss
 
 
+@pytest.mark.usefixtures("forgiving")
 def test_a_logger_that_refuses_the_guards_metrics(tmp_path, capsys):
     class Picky(pl.loggers.Logger):
         name, version = "picky", 0
@@ -279,9 +283,9 @@ def test_a_temp_folder_that_is_cleaned_under_a_sampler_in_a_worker(tmp_path, mon
 
 
 def test_a_dump_folder_that_is_deleted(tmp_path):
-    model = Toy(spike=lambda batch: ("middle", 2**31) if "24" in batch["ids"] and len(batch["ids"]) > 4 else None)
+    model = Toy(spike=lambda batch: ("middle", SPIKE_BYTES) if "24" in batch["ids"] else None)
     cleaner = Deleting(tmp_path, "memguard")
-    assert fit(tmp_path, model, loader(SIZES), callbacks=[cleaner]).stats.splits == 1
+    assert fit(tmp_path, model, loader(SIZES), callbacks=[cleaner]).stats.offloads == 1
     assert cleaner.deleted
     assert times_trained(model) == {1}
 
@@ -401,17 +405,6 @@ def test_validating_a_checkpoint_does_not_make_the_next_fit_resume_from_it(tmp_p
     assert times_trained(model) == {1}
 
 
-def test_a_scaler_with_nothing_to_step(tmp_path):
-    unfit = {"10", "11"}
-    sizes = [(400, 60) if str(row) in unfit else size for row, size in enumerate(SIZES)]
-    model = Toy(spike=lambda batch: ("forward", 2**31) if unfit & set(batch["ids"]) else None)
-    precision = pl.plugins.MixedPrecision("16-mixed", "cpu", scaler=torch.amp.GradScaler("cpu", init_scale=4.0))
-    options = {"plugins": [precision], "accumulate_grad_batches": 2}
-    guard = fit(tmp_path, model, loader(sizes, 1), guard={"max_skipped_fraction": 1.0}, **options)
-    assert set(guard.skipped_ids) == unfit
-    assert model.times_trained[: len(sizes)].tolist() == [str(row) not in unfit for row in range(len(sizes))]
-
-
 def test_what_a_step_logs_can_be_read_within_it(tmp_path):
     class Reading(OneWeight):
         def training_step(self, batch, batch_idx):
@@ -460,24 +453,18 @@ class Logbook(Toy):
         return tuple((name, float(value)) for table in tables for name, value in table.items())
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-@pytest.mark.parametrize("place", [None, "forward", "middle"])
-@pytest.mark.one_in(2)
-def test_every_attempt_reads_the_metrics_of_an_unguarded_step_and_counts_once(tmp_path, place, accumulate):
-    plain, guarded = Logbook(), Logbook(spike=place and too_many(4, place))
+@pytest.mark.parametrize(("place", "accumulate"), [("forward", 1), ("middle", 2)])
+def test_a_rescued_step_reads_the_metrics_of_an_unguarded_one_and_counts_once(tmp_path, place, accumulate):
+    plain, guarded = Logbook(), Logbook(spike=too_many(4, place))
     unguarded(tmp_path, plain, loader(SIZES), accumulate_grad_batches=accumulate)
-    fit(tmp_path, guarded, loader(SIZES), accumulate_grad_batches=accumulate)
-    if (place, accumulate) == ("middle", 2):  # A batch that is run again has logged before.
-        guarded.read, plain.read = (
-            {after for i in model.read for _, after in model.read[i]} for model in (guarded, plain)
-        )
+    assert fit(tmp_path, guarded, loader(SIZES), accumulate_grad_batches=accumulate).stats.offloads == 4
     assert guarded.read == plain.read
     assert guarded.metrics() == plain.metrics()
 
 
 def logs_with_one_rank_failing(rank, folder):
     model = Logbook(spike=too_many(4, "forward") if rank else None)
-    fit(folder, model, loader(SIZES), guard={"loss_reduction": "mean"}, **ddp())
+    assert fit(folder, model, loader(SIZES), **ddp()).stats.offloads == 2 * rank
     return [dict(after)["synced"] for reads in model.read.values() for _, after in reads], dict(model.metrics())
 
 
@@ -498,13 +485,15 @@ def test_a_strategys_step_that_is_called_with_keywords(tmp_path):
     assert sorted(map(int, model.validated)) == sorted(list(range(len(SIZES))) * 3)
 
 
-@pytest.mark.parametrize("event", ["start", "footprint", "sampler", "plan", "notice", "step", "end"])
-@pytest.mark.one_in(2)
+@pytest.mark.parametrize("event", ["start", "footprint", "sampler", "plan", "notice", "oom", "step", "end"])
+@pytest.mark.usefixtures("forgiving")
 def test_an_event_that_cannot_be_logged(tmp_path, capsys, monkeypatch, event):
     write = RunLog.write
     monkeypatch.setattr(RunLog, "write", lambda log, kind, /, **f: (broken if kind == event else write)(log, kind, **f))
-    model = Toy(spike=too_many(4, "middle"))
-    fit(tmp_path, model, steered(), "8MiB")
+    if event == "step":
+        monkeypatch.setattr("memguard.formats.runlog.to_json", broken)
+    model = Toy(spike=lambda batch: ("middle", 2**23) if "9" in batch["ids"] else None)
+    fit(tmp_path, model, steered(), "8MiB", {"memory_fraction": 0.001 if event == "notice" else 0.85})
     assert times_trained(model) == {1}
     assert times_said(capsys, "no-such-field") == 1
 
@@ -517,20 +506,20 @@ def test_numpy_numbers_as_options_are_logged_as_numbers(tmp_path):
     assert events(tmp_path, "sampler")
 
 
-@pytest.mark.parametrize("on_oom", ["split", "raise"])
+@pytest.mark.parametrize("on_oom", ["auto", "raise"])
 def test_only_a_run_that_goes_on_is_told_that_its_sampler_adapts(tmp_path, capsys, on_oom):
     with suppress(torch.OutOfMemoryError):
         fit(tmp_path, Toy(), steered([(100, 20)] * 32, max_frames=3200), "4MiB", {"on_oom": on_oom})
     remedy = load_dump(dumps(tmp_path)[0]).diagnosis.remedy
-    assert ("Nothing needs changing" if on_oom == "split" else "lower ceiling") in remedy
+    assert ("Nothing needs changing" if on_oom == "auto" else "lower ceiling") in remedy
     assert times_said(capsys, remedy)
 
 
-@pytest.mark.parametrize("ending", ["healthy", "split", "error", "idle error", "validate"])
+@pytest.mark.parametrize("ending", ["healthy", "rescued", "error", "idle error", "validate"])
 def test_a_guard_keeps_neither_the_model_nor_the_trainer_alive(tmp_path, ending):
     guard = MemGuard(memory_limit=None if ending == "idle error" else ROOMY)
     model = Validating()
-    model.spike = {"split": too_many(4, "middle"), "error": broken, "idle error": broken}.get(ending)
+    model.spike = {"rescued": too_many(4, "middle"), "error": broken, "idle error": broken}.get(ending)
     fitter = trainer(tmp_path, guard)
     with suppress(KeyError):
         (fitter.validate if ending == "validate" else fitter.fit)(model, steered(max_frames=900))
@@ -554,7 +543,7 @@ def test_the_error_with_which_the_guard_stops_a_run_is_the_one_raised(tmp_path):
 
 
 @pytest.mark.parametrize("stage", ["validate", "test"])
-def test_a_few_unfit_examples_in_a_long_evaluation_are_skipped(tmp_path, stage):
+def test_a_few_outliers_in_a_long_evaluation_are_run_whole(tmp_path, stage):
     class Evaluating(pl.LightningModule):
         def test_step(self, batch, batch_idx):
             torch.ones(*batch["inputs"].shape[:2], 250)
@@ -567,7 +556,7 @@ def test_a_few_unfit_examples_in_a_long_evaluation_are_skipped(tmp_path, stage):
     data = DataLoader([1200 if row % 300 == 299 else 10 for row in range(2000)], batch_size=50, collate_fn=pad)
     guard = MemGuard(memory_limit="1MiB")
     getattr(trainer(tmp_path, guard), stage)(Evaluating(), data)
-    assert guard.stats.skipped_examples == 6
+    assert (guard.stats.offloads, guard.stats.skipped_examples) == (6, 0)
 
 
 @pytest.mark.parametrize("container", [list, dict])
@@ -640,7 +629,7 @@ def test_a_run_makes_one_process_group_and_destroys_it(tmp_path):
     assert [outcome.value for outcome in run_ranks(reloads, tmp_path)] == [([2] * 4, 1)] * 2
 
 
-def test_batches_that_fit_are_not_split_after_an_early_oom(tmp_path):
+def test_batches_fit_again_soon_after_an_early_oom(tmp_path):
     class Frames(torch.utils.data.Dataset):
         def __getitem__(self, cuts):
             frames = [round(100 * cut.duration) for cut in cuts]
@@ -664,12 +653,12 @@ def test_batches_that_fit_are_not_split_after_an_early_oom(tmp_path):
     cuts = make_cuts([(round(100 * rng.uniform(1, 6)), 0) for _ in range(200)])
     sampler = MemoryBucketingSampler(cuts, max_duration=60, shuffle=True, num_buckets=5)
     data = DataLoader(Frames(), sampler=sampler, batch_size=None)
-    stats = fit(tmp_path, Framewise(), data, "8MiB", {"loss_reduction": "sum"}, max_steps=120).stats
+    stats = fit(tmp_path, Framewise(), data, "8MiB", max_steps=120).stats
     assert stats.ooms > 0
-    assert stats.splits <= 16
+    assert 0 < stats.offloads <= 16
 
 
-def test_a_shape_that_failed_is_not_tried_whole_again(tmp_path):
+def test_a_shape_that_has_overflowed_is_foreseen(tmp_path):
     """Every sixth batch has many short examples. Each has a fixed cost, which the other batches hardly show."""
     rng, sizes, batches = random.Random(0), [], []
     for index in range(48):
@@ -677,9 +666,9 @@ def test_a_shape_that_failed_is_not_tried_whole_again(tmp_path):
         batches.append(list(range(len(sizes), len(sizes) + 1000 // frames)))
         sizes += [(frames, frames // 10)] * len(batches[-1])
     model = Toy(spike=lambda batch: ("forward", 110_000 * len(batch["ids"])))
-    stats = fit(tmp_path, model, loader(sizes, batch_sampler=batches), "9MiB", {"loss_reduction": "mean"}).stats
+    stats = fit(tmp_path, model, loader(sizes, batch_sampler=batches), "9MiB").stats
     assert times_trained(model, sizes) == {1}
-    assert stats.splits == 8
+    assert stats.offloads == 8
     assert 1 <= stats.ooms <= 2
 
 
@@ -689,69 +678,73 @@ LIBRARY_FAILURES = {
 }
 
 
+@torch.library.custom_op("memguard_tests::library_kernel", mutates_args=())
+def library_kernel(tensor: torch.Tensor) -> torch.Tensor:
+    Failing.fail()
+    return tensor.clone()
+
+
+library_kernel.register_autograd(lambda _, gradient: gradient)
+
+
 class Failing(Toy):
-    """Its third batch fails some number of times, with next to nothing on the device."""
+    """A library's kernel fails some number of times in its third batch, with next to nothing on the device."""
 
     def __init__(self, place, times):
         super().__init__()
         self.place = place
-        self.fail = mock.Mock(side_effect=[RuntimeError(LIBRARY_FAILURES[place])] * times + [None] * 100)
+        Failing.fail = mock.Mock(side_effect=[RuntimeError(LIBRARY_FAILURES[place])] * times + [None])
 
     def training_step(self, batch, batch_idx):
-        if batch_idx != 2:
-            return self.loss(batch)
-        if self.place == "forward":
-            self.fail()
-            return self.loss(batch)
-        hook = self.front.register_forward_hook(lambda _, __, hidden: self.fail_in_backward(hidden))
-        with hook:
-            return self.loss(batch)
-
-    def fail_in_backward(self, hidden):
-        if hidden.requires_grad:
-            hidden.register_hook(lambda _: self.fail())
+        loss = self.loss(batch)
+        if batch_idx == 2 and self.place == "backward":
+            loss.register_hook(library_kernel)
+        return library_kernel(loss) if batch_idx == 2 and self.place == "forward" else loss
 
 
-@pytest.mark.parametrize("accumulate", [1, 4])
-@pytest.mark.parametrize("place", LIBRARY_FAILURES)
-def test_a_librarys_allocation_failure_is_tried_again_on_an_empty_gpu(tmp_path, place, accumulate):
+@pytest.mark.parametrize(("place", "accumulate"), [("forward", 1), ("backward", 4)])
+def test_a_librarys_allocation_failure_in_a_watched_step_is_tried_again(tmp_path, place, accumulate):
     model = Failing(place, 1)
-    guard = fit(tmp_path, model, loader(SIZES), accumulate_grad_batches=accumulate)
-    assert guard.stats.skipped_examples == 0
-    assert gradient_error(model, unguarded(tmp_path, Toy(), loader(SIZES), accumulate_grad_batches=accumulate)) < 1e-5
+    fit(tmp_path, model, loader(SIZES), accumulate_grad_batches=accumulate)
+    assert model.fail.call_count == 2
+    assert gradient_error(model, unguarded(tmp_path, Toy(), loader(SIZES), accumulate_grad_batches=accumulate)) == 0
 
 
-def test_a_librarys_allocation_failure_is_raised_if_it_comes_again(tmp_path):
+def test_a_librarys_allocation_failure_is_raised_if_it_keeps_coming(tmp_path):
     model = Failing("forward", 100)
     with pytest.raises(RuntimeError, match="CUBLAS_STATUS_ALLOC_FAILED"):
         fit(tmp_path, model, loader(SIZES))
-    assert model.fail.call_count == 2
+    assert (model.fail.call_count, len(dumps(tmp_path))) == (3, 1)
 
 
 class Indexed(Toy):
     """It stands for a kernel with 32-bit indices, which ends at 2**31 elements whatever memory is free."""
 
-    MAX_FRAMES = 600
+    MOST_ELEMENTS = 300_000
 
-    def loss(self, batch):
-        if batch["features"].shape[:2].numel() > self.MAX_FRAMES:
+    def __init__(self):
+        super().__init__()
+        self.elements = []
+        self.join.register_forward_pre_hook(lambda _, inputs: self.run_kernel(*inputs))
+
+    def run_kernel(self, joint):
+        self.elements.append(joint.numel())
+        if joint.numel() > self.MOST_ELEMENTS:
             raise RuntimeError(
                 "Expected canUse32BitIndexMath(input) && canUse32BitIndexMath(output) to be true, but got false."
             )
-        return super().loss(batch)
 
 
-def test_a_batch_past_the_32_bit_index_limit_is_split(tmp_path):
-    model = Indexed()
-    assert fit(tmp_path, model, loader(SIZES)).stats.splits == 4
-    assert gradient_error(model, unguarded(tmp_path, Toy(), loader(SIZES))) < 1e-5
+def test_a_batch_past_the_32_bit_index_limit_stops_with_its_dump_and_remedy(tmp_path, capsys):
+    with pytest.raises(RuntimeError, match="canUse32BitIndexMath"):
+        fit(tmp_path, Indexed(), loader(SIZES))
+    assert [load_dump(path).batch["ids"][0] for path in dumps(tmp_path)] == ["0"]
+    assert times_said(capsys, "Limit the size of a batch") == 1
 
 
-@pytest.mark.parametrize("max_frames", [None, 2000])
-def test_the_sampler_stays_under_the_32_bit_index_limit_once_it_was_met(tmp_path, max_frames):
-    sizes, model = lengths(600), Indexed()
-    guard = fit(tmp_path, model, steered(sizes, max_frames=max_frames, shuffle=True, num_buckets=3), "64MiB")
+def test_a_growing_sampler_stays_under_the_32_bit_index_limit_by_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr(IndexLimit, "most_elements", IndexLimit.most_elements / 2**31 * Indexed.MOST_ELEMENTS)
+    sizes, model = lengths(400), Indexed()
+    fit(tmp_path, model, steered(sizes, shuffle=True, num_buckets=3), "64MiB")
     assert times_trained(model, sizes) == {1}
-    assert guard.stats.splits > 0
-    late = [len(batch) * max(sizes[row][0] for row in batch) for batch in model.batches[len(model.batches) // 2 :]]
-    assert Indexed.MAX_FRAMES / 2 < max(late) <= Indexed.MAX_FRAMES
+    assert max(model.elements) > Indexed.MOST_ELEMENTS / 2

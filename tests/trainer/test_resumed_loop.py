@@ -217,6 +217,7 @@ def test_an_epoch_that_was_saved_after_its_last_batch_is_validated_and_ended_onc
 
 
 @needs_open_epochs
+@pytest.mark.usefixtures("forgiving")
 def test_an_epoch_end_that_needs_training_batches_does_not_end_the_resumed_run(tmp_path, capsys):
     class Averaging(Counting):
         losses = ()

@@ -210,7 +210,7 @@ class OOMReporter:
         what = "met an error that is no memory problem" if diagnosis.cause == "not_oom" else "ran out of memory"
         what = "passed a kernel's size limit" if incident.error.kind == ErrorKind.INDEX_LIMIT.value else what
         where = incident.phase if incident.phase == OUTSIDE else f"in {incident.phase}"
-        where = where if incident.stage == "train" else f"in a {incident.stage} batch"
+        where = where if incident.stage == "train" or incident.phase == OUTSIDE else f"in a {incident.stage} batch"
         shape = f" ({incident.signature})" if incident.signature else ""
         candidates = f" It may be: {', '.join(diagnosis.candidates)}." if diagnosis.candidates else ""
         headline = f"{notices.who}{what} {where} at step {incident.step}{shape}."

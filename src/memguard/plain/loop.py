@@ -142,6 +142,8 @@ class PlainLoop(Loop):
         for batch in loader:
             session.batch_fetched("train", batch)
             yield batch
+            if not session.is_in_step:
+                session.record_step()
         if self._loader is None and self.batch_idx > first_idx:
             self._epoch, self.batch_idx = self._epoch + 1, 0
             session.epoch_ended()

@@ -249,7 +249,7 @@ class Rescuer:
             return False
         self._follow_the_host()
         step_bytes = int(_GROWTH_SHARE * self.tracker.budget.gpu.usable_bytes)
-        if (request_bytes or 0) > self.host_bytes - self.reserve.size_bytes:
+        if tries < 2 and (request_bytes or 0) > self.host_bytes - self.reserve.size_bytes:
             self.reserve.shrink()  # A request must fit one pool, so empty ones are only in the way.
         wanted_bytes = request_bytes + step_bytes if request_bytes else step_bytes << tries
         size_bytes = min(wanted_bytes, self.host_bytes - self.reserve.size_bytes)

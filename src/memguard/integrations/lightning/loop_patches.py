@@ -54,6 +54,8 @@ class LoopPatches:
         self._batch_scope: ExitStack | None = None
         self._arrival: Arrival | None = None
         self._host_batch: Any = None
+        #: The batch in hand, from its fetch until its step begins.
+        self._on_its_way: BatchFacts | None = None
         self._has_stepped = self._is_fetched = False
         self._fetches_its_own = trainer.state.fn == "fit" and loop.takes_iterator("train")
 
@@ -74,8 +76,9 @@ class LoopPatches:
         for evaluation_loop in (epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
             self._wrap_step(evaluation_loop, "_evaluation_step", self._around_batch)
         for any_loop in (epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
-            self._wrap_step(any_loop, "on_run_end", self._end_pass)
-        self._wrap_step(fit_loop, "on_advance_end", self._end_pass)
+            self._wrap_step(any_loop, "on_run_start", self._between_passes)
+            self._wrap_step(any_loop, "on_run_end", self._between_passes)
+        self._wrap_step(fit_loop, "on_advance_end", self._between_passes)
         for stage in ("validate", "test", "predict"):
             self._wrap_step(trainer.strategy, HOOKS[stage], partial(self._evaluate, stage))
         # The run.
@@ -108,7 +111,12 @@ class LoopPatches:
         try:
             with ExitStack() as self._batch_scope:
                 return run_batch(*args, **kwargs)
+        except Exception as error:
+            if self._on_its_way is not None:
+                self._session.explain(error, "transfer", self._on_its_way)
+            raise
         finally:
+            self._on_its_way = None
             self._batch_scope, self._host_batch, self._is_fetched = outer
 
     def _train(self, run_step: Original, *args: Any) -> Any:
@@ -117,6 +125,7 @@ class LoopPatches:
         arrival = Arrival(self._host_batch, *((self._arrival.info, self._arrival.worker) if self._arrival else ()))
         facts = BatchFacts("train", args[-1].get("batch"), None, arrival.info, loop.batch_idx)
         loop.is_in_batch = self._has_stepped = True
+        self._on_its_way = None
         fetched, accumulation = trainer.fit_loop._data_fetcher.fetched, trainer.accumulate_grad_batches
         opens_accumulation = accumulation > 1 and facts.batch_idx % accumulation == 0
         step = session.begin_step(facts, arrival, opens_accumulation=opens_accumulation)
@@ -149,15 +158,16 @@ class LoopPatches:
         session = self._session
         if session.is_in_step:
             return run_step(*args, **kwargs)
+        self._on_its_way = None
         given = {**kwargs, **dict(zip(("batch", "batch_idx", "dataloader_idx"), args, strict=False))}
         batch = None if isinstance(given.get("batch"), Iterator) else given.get("batch")
         facts = BatchFacts(stage, batch, None, None, given.get("batch_idx", 0), given.get("dataloader_idx"))
         with session.run_step(session.begin_step(facts, Arrival(self._host_batch))):
             return run_step(*args, **kwargs)
 
-    def _end_pass(self, end: Original, *args: Any, **kwargs: Any) -> Any:
+    def _between_passes(self, run_hooks: Original, *args: Any, **kwargs: Any) -> Any:
         self._session.pass_ending()
-        return end(*args, **kwargs)
+        return run_hooks(*args, **kwargs)
 
     # The data.
 
@@ -218,24 +228,19 @@ class LoopPatches:
 
     def _receive(self, convert: Original, batch: Any) -> Any:
         if self._batch_scope is not None and not self._is_fetched and not self._session.is_in_step:
-            self._is_fetched = True
+            self._is_fetched, info = True, None
             if self._trainer.training:
                 self._arrival = self._session.data.receive(batch)
-                batch = self._arrival.batch
+                batch, info = self._arrival.batch, self._arrival.info
+            self._on_its_way = BatchFacts(self._stage, batch, None, info)
             self._session.batch_fetched(self._stage, batch)
         return convert(batch)
 
     def _transfer(self, transfer: Original, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._batch_scope is None or self._host_batch is not None or self._session.is_in_step:
-            return transfer(batch, *args, **kwargs)
-        self._host_batch = batch
-        self._batch_scope.enter_context(self._session.holding(batch))
-        try:
-            return transfer(batch, *args, **kwargs)
-        except Exception as error:
-            info = self._arrival.info if self._arrival and self._trainer.training else None
-            self._session.explain(error, "transfer", BatchFacts(self._stage, batch, None, info))
-            raise
+        if self._batch_scope is not None and self._host_batch is None and not self._session.is_in_step:
+            self._host_batch = batch
+            self._batch_scope.enter_context(self._session.holding(batch))
+        return transfer(batch, *args, **kwargs)
 
     @property
     def _stage(self) -> str:

@@ -92,6 +92,9 @@ class TrainerGuard(Guard):
             patches.wrap(trainer.callback_handler, "on_train_begin", self._on_train_begin)
             patches.wrap(trainer.callback_handler, "on_epoch_begin", self._on_epoch_begin)
             patches.wrap(trainer.callback_handler, "on_step_end", self._on_step_end)
+            for hook in ("on_epoch_end", "on_evaluate", "on_train_end"):
+                patches.wrap(trainer.callback_handler, hook, self._between_passes)
+            patches.wrap(trainer, "_save_checkpoint", self._between_passes)
             patches.wrap(trainer, "training_step", self._train_batch)
             patches.wrap(trainer, "log", self._log)
             for callback in trainer.callback_handler.callbacks:
@@ -128,6 +131,8 @@ class TrainerGuard(Guard):
             self.load_state_dict(state)
         if loop.step and loop.has_sampler and loop.rank == 0 and not (state and state["sampler"]):
             say("the checkpoint holds no place in the data, so the sampler starts from its first batch.")
+        if session is not None:
+            session.training_started()
         return original(*args)
 
     def _on_epoch_begin(self, original: Method, *args: Any) -> Any:
@@ -135,6 +140,11 @@ class TrainerGuard(Guard):
         if self._session is not None and not self._loop.has_sampler:
             self._session.epoch_ended()
         return original(*args)
+
+    def _between_passes(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        if self._session is not None:
+            self._session.pass_ending()
+        return original(*args, **kwargs)
 
     def _train_batch(self, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with self._training_step(inputs):
