@@ -261,7 +261,7 @@ def test_an_optimizer_that_does_not_fit(tmp_path):
 
 
 def bursting(hook, count, size_bytes):
-    """The Trainer's arguments for a run in which the ``count``-th call of a callback's ``hook`` needs ``size_bytes``."""
+    """Arguments for a run in which the ``count``-th call of a callback's ``hook`` needs ``size_bytes``."""
 
     class Bursting(transformers.TrainerCallback):
         calls = 0

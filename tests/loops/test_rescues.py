@@ -1,4 +1,4 @@
-"""Whatever overflows in a loop that the user writes, the result is that of an endless GPU, and nothing is left behind."""
+"""Whatever overflows in a loop that the user writes, the result is that of an endless GPU."""
 
 import gc
 import signal

@@ -111,7 +111,7 @@ def test_the_table_has_each_signatures_peaks(tmp_path, capsys):
     assert 2 * joint_bytes < long.peak_allocated_bytes - short.peak_allocated_bytes < 4 * joint_bytes
     assert 0 < long.optimizer_peak_bytes < short.peak_allocated_bytes
     assert long.peak_reserved_bytes >= long.peak_allocated_bytes == guard.stats.peak_allocated_bytes
-    assert "to 64 frames" in capsys.readouterr().out
+    assert "4 steps, 0 OOMs" in capsys.readouterr().out
 
 
 def test_both_peaks_are_the_gpus_and_leave_the_host_out(tmp_path):
