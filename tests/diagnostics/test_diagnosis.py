@@ -235,13 +235,6 @@ def test_a_batch_of_one_is_not_to_be_made_smaller(message, has_sampler):
     assert "Cut such examples shorter" in diagnosis.remedy
 
 
-@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "bf16-true"])
-def test_a_small_model_is_not_advised_what_it_has(precision):
-    setup = Setup(has_activation_checkpointing=True)
-    assert "checkpointing, mixed precision" in diagnose(incident(), is_hopeless=True).remedy
-    assert "Use shorter examples" in diagnose(incident(precision=precision), is_hopeless=True, setup=setup).remedy
-
-
 def test_an_index_limit_is_the_batch_unless_one_example_passes_it():
     assert diagnose(incident(message=INDEX_LIMIT)).cause == "batch_too_large"
     alone = diagnose(incident(message=INDEX_LIMIT, failed_alone=(2,)))
@@ -285,9 +278,3 @@ def test_without_nvml_the_holder_is_most_likely_another_process():
 def test_static_counts_the_cards_that_sharding_needs():
     case = incident(footprint=Footprint(10 * GIB, 10 * GIB, 20 * GIB), memory={"capacity": 24})
     assert "over 3 or more such GPUs" in diagnose(case).remedy
-
-
-def test_when_ordinary_examples_keep_failing_a_small_model_is_not_told_to_shard():
-    diagnosis = diagnose(incident(with_one(Example(9000, 50)), failed_alone=(7, 0, 1, 2)), is_hopeless=True)
-    assert diagnosis.cause == "static"
-    assert "activation checkpointing" in diagnosis.remedy

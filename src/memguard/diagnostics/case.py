@@ -26,11 +26,9 @@ class Case:
     place: Place | None
     setup: Setup
     incident: Incident | None = None
-    #: Ordinary examples keep failing alone.
-    is_hopeless: bool = False
 
     @classmethod
-    def of_incident(cls, incident: Incident, setup: Setup, *, is_hopeless: bool) -> "Case":
+    def of_incident(cls, incident: Incident, setup: Setup) -> "Case":
         error = incident.error
         place = place_in(error.traceback) or _PLACE_OF_PHASE.get(incident.phase)
         # The hooks around an update count towards its phase, and no optimizer needs the whole model twice more.
@@ -38,7 +36,7 @@ class Case:
         if place is OPTIMIZER and not error.traceback and incident.memory.needed_bytes > explained_bytes:
             place = None
         figures = parse_figures(error.message)
-        return cls(ErrorKind(error.kind), error.message, figures, incident.memory, place, setup, incident, is_hopeless)
+        return cls(ErrorKind(error.kind), error.message, figures, incident.memory, place, setup, incident)
 
     @classmethod
     def of_message(cls, kind: ErrorKind, message: str, figures: Figures, traceback: str, setup: Setup) -> "Case":

@@ -35,11 +35,9 @@ _TELL_THEM_APART = (
 )
 
 
-def diagnose(incident: Incident, *, is_hopeless: bool = False, setup: Setup = UNKNOWN_SETUP) -> Diagnosis:
-    """For a failure that the guard saw. ``is_hopeless`` says that ordinary examples keep failing alone."""
-    if "16" in incident.precision or "transformer-engine" in incident.precision:
-        setup = replace(setup, has_mixed_precision=True)
-    return _decide(Case.of_incident(incident, setup, is_hopeless=is_hopeless))
+def diagnose(incident: Incident, *, setup: Setup = UNKNOWN_SETUP) -> Diagnosis:
+    """For a failure that the guard saw."""
+    return _decide(Case.of_incident(incident, setup))
 
 
 def diagnose_message(
@@ -101,21 +99,16 @@ def static_diagnosis(
     left_bytes = usable_bytes - footprint.total_bytes
     verdict = f"leaves {format_bytes(left_bytes)}" if left_bytes > 0 else f"is {format_bytes(-left_bytes)} too much"
     evidence = f"{lead}{footprint}, which {verdict} on a GPU of {format_bytes(capacity_bytes)}."
-    if footprint.total_bytes < usable_bytes / 2:
-        checkpointing = "" if setup.has_activation_checkpointing else "activation checkpointing, "
-        precision = "" if setup.has_mixed_precision else "mixed precision, "
-        remedy = f"Use {checkpointing}{precision}shorter examples or a larger GPU."
-    else:
-        shard = f"Shard the model over {footprint.gpus_needed(usable_bytes)} or more such GPUs (FSDP or DeepSpeed)"
-        less = "train fewer parameters, or use an optimizer with less state"
-        remedy = f"{'Use more GPUs' if setup.is_sharded else shard}, "
-        remedy += f"{less}." if footprint.optimizer_bytes else "or train fewer parameters."
+    shard = f"Shard the model over {footprint.gpus_needed(usable_bytes)} or more such GPUs (FSDP or DeepSpeed)"
+    less = "train fewer parameters, or use an optimizer with less state"
+    remedy = f"{'Use more GPUs' if setup.is_sharded else shard}, "
+    remedy += f"{less}." if footprint.optimizer_bytes else "or train fewer parameters."
     return Diagnosis("static", evidence, f"No batch size cures this. {remedy}")
 
 
 def _outlier(case: Case, incident: Incident) -> Diagnosis | None:
     found = [] if incident.phase in _OUTSIDE_PHASES else find_outliers(incident)
-    if not found or case.is_hopeless or case.place not in (None, places.TRANSFER) or case.larger_step_that_fitted:
+    if not found or case.place not in (None, places.TRANSFER) or case.larger_step_that_fitted:
         return None
     first, rows = found[0], tuple(outlier.row for outlier in found)
     if not first.is_dense and first.row not in incident.failed_alone and _fails_without(incident, rows):
@@ -178,8 +171,7 @@ def _longer_than_trained(case: Case, incident: Incident) -> Diagnosis | None:
 def _no_room_for_any(case: Case, incident: Incident) -> Diagnosis | None:
     memory, alone = incident.memory, (0,) if len(incident.examples) == 1 else incident.failed_alone
     is_nearly_full = incident.footprint.total_bytes > 0.8 * memory.usable_bytes and not incident.history
-    is_hopeless = case.is_hopeless and incident.stage == "train"
-    if not (is_hopeless or (is_nearly_full and any(is_ordinary(incident, row) for row in alone))):
+    if not (is_nearly_full and any(is_ordinary(incident, row) for row in alone)):
         return None
     lead = "ordinary examples fail even alone: "
     return static_diagnosis(incident.footprint, memory.capacity_bytes, memory.outside_bytes, lead, setup=case.setup)

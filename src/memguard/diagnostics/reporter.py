@@ -100,11 +100,6 @@ class OOMReporter:
         self._owes_place = False
         self._told_lacks = {""}
 
-    @property
-    def knows_footprint(self) -> bool:
-        """Before the first backward it is not known which parameters get a gradient, and so optimizer state."""
-        return self._unused is not None
-
     def note_gradients(self) -> None:
         """Call after a backward."""
         if self._unused is None:
@@ -177,21 +172,21 @@ class OOMReporter:
             versions=versions(),
         )
 
-    def diagnose(self, incident: Incident, *, is_hopeless: bool = False, is_stopping: bool = False) -> Diagnosis:
+    def diagnose(self, incident: Incident, *, is_stopping: bool = False) -> Diagnosis:
         with self._notices.best_effort("diagnosing"):
             setup = replace(self._setup(incident.stage), is_stopping=is_stopping)
-            return diagnose(incident, is_hopeless=is_hopeless, setup=setup)
+            return diagnose(incident, setup=setup)
         return Diagnosis("unknown", "memguard could not diagnose it.", "The dump has the figures.")
 
-    def save(self, incident: Incident, diagnosis: Diagnosis, batch: Any, replacing: Path | None = None) -> SavedDump:
+    def save(self, incident: Incident, diagnosis: Diagnosis, batch: Any) -> SavedDump:
         try:
             with self._meter.unwatched():
-                return self._save(incident, diagnosis, batch, replacing)
+                return self._save(incident, diagnosis, batch)
         except NoRoomError as error:
             text, lack = f"No dump: {error}.", "no room"
         except Exception as error:  # A full disk is a RuntimeError in torch.save.
             text, lack = f"Warning: could not write the dump to {self._folder.path} ({error}).", "not written"
-        return SavedDump(replacing, f"Saved {replacing}." if replacing else text, lack)
+        return SavedDump(None, text, lack)
 
     def tell(
         self,
@@ -249,13 +244,9 @@ class OOMReporter:
         return max(failure.memory.resting_bytes - footprint.weight_bytes - state_bytes - gradient_bytes, 0)
 
     def _setup(self, stage: str) -> Setup:
-        modules = list(self._loop.model.modules())
-        is_halved = any(parameter.dtype.itemsize < 4 for parameter in self._loop.model.parameters())
         return Setup(
             has_expandable_segments=self._meter.has_expandable_segments,
             has_auto_allocator=self._options.allocator == "auto",
-            has_mixed_precision=is_halved or self._loop.may_autocast,
-            has_activation_checkpointing=any(map(_recomputes, modules)),
             has_signature_fn=self._options.signature_fn is not None,
             is_sharded=is_sharded(self._loop.model),
             has_blocking_launches=os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
@@ -263,23 +254,18 @@ class OOMReporter:
             has_sampler=self.has_sampler and stage == "train",
         )
 
-    def _save(self, incident: Incident, diagnosis: Diagnosis, batch: Any, replacing: Path | None) -> SavedDump:
+    def _save(self, incident: Incident, diagnosis: Diagnosis, batch: Any) -> SavedDump:
         if self._options.dump_contents == "metadata":
             incident = replace(incident, error=replace(incident.error, message=without_quotes(incident.error.message)))
-        free_bytes = self._folder.free_bytes(replacing)
+        free_bytes = self._folder.free_bytes()
         wants_batch = self._options.dump_contents == "batch" and batch is not None
         is_readable = self._meter.is_alive() or all(tensor.device.type == "cpu" for tensor in tensors_in(batch))
         with_batch = wants_batch and is_readable and size_of(tensors_in(batch)) + _METADATA_BYTES <= free_bytes
         snapshot = self._meter.snapshot() if self._options.dump_snapshot else None
         document = dump_document(incident, diagnosis, batch, with_batch=with_batch, snapshot=snapshot)
-        path = replacing or self._folder.new_path(incident.step, incident.rank)
+        path = self._folder.new_path(incident.step, incident.rank)
         self._folder.write(document, path)
         reason = "would pass max_dump_bytes" if is_readable else "can no longer be read from the device"
         shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
         without = f" without the batch, which {reason}" if wants_batch and not with_batch else ""
         return SavedDump(path, f"Saved {shown}{without}.", without)
-
-
-def _recomputes(module: object) -> bool:
-    """As far as it shows: by torch's wrapper, or by the flag that transformers and others set."""
-    return type(module).__name__ == "CheckpointWrapper" or vars(module).get("gradient_checkpointing") is True

@@ -11,9 +11,6 @@ class Setup:
     has_expandable_segments: bool = False
     #: ``allocator="auto"``.
     has_auto_allocator: bool = False
-    #: Autocast, or 16-bit weights. ``diagnose`` also reads it from the incident's precision.
-    has_mixed_precision: bool = False
-    has_activation_checkpointing: bool = False
     #: One of memguard's samplers makes the batches of this stage, and the guard resizes them.
     has_sampler: bool = False
     has_signature_fn: bool = False
