@@ -185,6 +185,7 @@ class Session:
         if id(optimizer) not in self._updated:  # It is about to make its state.
             self._updated.add(id(optimizer))
             self._rescuer.watch()
+            self._rescuer.expect_only_these_layers()
             if not self._loop.steps_optimizers_itself:
                 self._reporter.note_gradients()
         self._rescuer.watch_if_spilling()

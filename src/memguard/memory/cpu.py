@@ -29,7 +29,7 @@ class CpuMeter:
     has_expandable_segments = False
 
     def __init__(self, capacity_bytes: int) -> None:
-        self.reserve = _Reserve(self)
+        self.reserve, self.headroom = _Reserve(self), _NoHeadroom()
         self.capacity_bytes = self.most_standing_bytes = capacity_bytes
         self.live_bytes = self._peak_bytes = self._ooms = 0
         #: Above 0 while the host's own work runs.
@@ -202,8 +202,15 @@ class _Reserve:
         spilled_bytes = min(self._meter.live_bytes - self._meter.capacity_bytes, self.size_bytes - self.resident_bytes)
         self.size_bytes, self.is_used = self.resident_bytes + max(self.standing_bytes, spilled_bytes), False
 
-    def hold_spare(self, size_bytes: int) -> None:
+
+class _NoHeadroom:
+    """Nothing allocates past the CPU meter."""
+
+    def keep(self, size_bytes: int) -> None:
         pass
+
+    def check(self) -> bool:
+        return False
 
     def lend(self) -> bool:
         return False

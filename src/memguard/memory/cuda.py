@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from memguard.memory.allocator import are_segments_expandable, expandable_segments, is_native, page_mib_for
+from memguard.memory.headroom import GpuHeadroom
 from memguard.memory.host import available_host_bytes
 from memguard.memory.limits import GPUS
 from memguard.memory.meter import GpuMemory, Reading
@@ -21,6 +22,7 @@ _NOTABLE_BYTES = 16 * MIB
 # Reserving memory ahead leaves this much of the cap for small tensors.
 # Reserving up to the cap also leaves this share of the GPU for NCCL, cuFFT and the like.
 _SPARE_BYTES, _SPARE_SHARE = 512 * MIB, 0.05
+_FROZEN_FRACTION = 1e-6
 
 #: By GPU: the memory fraction that a meter left set, and the user's own, to which it had added the pools.
 _left_fractions: dict[int, tuple[float, float]] = {}
@@ -46,6 +48,8 @@ class CudaMeter:
         #: The peaks from before the reserve last changed, which had to reset the allocator's.
         self._earlier_peaks = (0, 0)
         self.reserve = HostReserve(self._index, self._resizing)
+        self.headroom = GpuHeadroom(self._index, self.reserve.driver, self._freeze)
+        self._is_frozen = False
         self._is_capped = self._limit_bytes is not None or self._user_fraction < 1
         self._processes = Processes(str(properties.uuid))
         self._foreign_bytes = -GIB
@@ -55,10 +59,11 @@ class CudaMeter:
         self._undo.callback(self._processes.close)
         self._undo.callback(self._restore_cap)
         self._undo.callback(self.reserve.shrink, keeps_standing=False)
-        self._undo.callback(self.reserve.hold_spare, 0)
+        self._undo.callback(self.headroom.keep, 0)
         if self._limit_bytes is not None:
             self.release_cache()  # The cap holds only for new segments.
-        page_mib = page_mib_for(self._total_bytes, self.gpu(self.read().reserved_bytes).usable_bytes)
+        gpu = self.gpu(self.read().reserved_bytes)
+        page_mib = page_mib_for(self._total_bytes - self._foreign_bytes, gpu.capacity_bytes)
         self._is_tuned = tune_allocator and self._undo.enter_context(expandable_segments(page_mib, self._index))
         self.gpu(self.read().reserved_bytes)
 
@@ -98,7 +103,7 @@ class CudaMeter:
             return self._gpu
         if self._is_integrated:  # The GPU shares the host's RAM, and CUDA counts the page cache as used.
             free_bytes = max(free_bytes, available_host_bytes())
-        reserved_bytes += self.reserve.spare_bytes
+        reserved_bytes += self.headroom.spare_bytes
         foreign_bytes = max(self._total_bytes - free_bytes - reserved_bytes, 0)
         if abs(foreign_bytes - self._foreign_bytes) > _NOTABLE_BYTES:
             self._foreign_bytes = foreign_bytes
@@ -112,7 +117,7 @@ class CudaMeter:
     def _resizing(self, added_bytes: int) -> Iterator[None]:
         """Around a change of the reserve, which torch takes for the GPU's memory."""
         reading = self.read()
-        self._set_cap(added_bytes + _SPARE_BYTES)  # The cache may be a little past the cap.
+        self._set_cap(added_bytes and added_bytes + _SPARE_BYTES)  # The cache may be a little past the cap.
         try:
             yield
         finally:
@@ -121,9 +126,15 @@ class CudaMeter:
             self.reset_peak()
             self._earlier_peaks = reading.peak_allocated_bytes, reading.peak_reserved_bytes
 
+    def _freeze(self, is_frozen: bool) -> None:
+        self._is_frozen = is_frozen
+        self._set_cap()
+
     def _set_cap(self, added_bytes: int = 0) -> None:
-        if self._is_capped:
-            fraction = min((self._allowed_bytes + self._pooled_bytes + added_bytes) / self._total_bytes, 1.0)
+        fraction = min((self._allowed_bytes + self._pooled_bytes + added_bytes) / self._total_bytes, 1.0)
+        fraction = _FROZEN_FRACTION if self._is_frozen and not added_bytes else fraction
+        # Before torch 2.10, setting even 1 would cap the GPU and the reserve together.
+        if fraction != min(torch.cuda.get_per_process_memory_fraction(self._index), 1.0):
             torch.cuda.set_per_process_memory_fraction(fraction, self._index)
 
     def _restore_cap(self) -> None:

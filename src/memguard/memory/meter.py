@@ -98,11 +98,18 @@ class Reserve(Protocol):
     def shrink(self, *, keeps_standing: bool = True) -> None:
         """Give back what holds no tensor. It waits for the device."""
 
-    def hold_spare(self, size_bytes: int) -> None:
-        """Keep about this much of the device from the allocator, which would leave none for cuBLAS or cuFFT."""
+
+class Headroom(Protocol):
+    """Memory of the device that is kept from torch's allocator, for libraries and for loading kernels."""
+
+    def keep(self, size_bytes: int) -> None:
+        """From now on, and about this much. It has to be followed by calls of ``check``."""
+
+    def check(self) -> bool:
+        """Call before each operator. Returns whether the allocator has just been given more of the device."""
 
     def lend(self) -> bool:
-        """Free a part of the spare. Returns whether there was any."""
+        """Free a part of what is still held. Returns whether there was any."""
 
 
 class Meter(Protocol):
@@ -112,6 +119,9 @@ class Meter(Protocol):
 
     @property
     def reserve(self) -> Reserve: ...
+
+    @property
+    def headroom(self) -> Headroom: ...
 
     @property
     def most_standing_bytes(self) -> int:

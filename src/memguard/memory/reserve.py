@@ -1,4 +1,4 @@
-"""The host reserve of a CUDA device: its pools, and the spare that is kept for libraries."""
+"""The host reserve of a CUDA device: the pools of pinned memory that its allocator falls back to."""
 
 import sys
 from collections import defaultdict
@@ -17,7 +17,6 @@ from memguard.units import MIB
 
 _SMALL_SEGMENTS = 32  # For each stream of a pool.
 _LEAST_SHARE_BYTES = _SMALL_SEGMENTS * SEGMENT_BYTES + LEAST_LARGE_BYTES
-_SPARE_PART_BYTES = 128 * MIB
 _ROUNDING_BYTES = 8 * MIB  # An error gives the size of a request to a hundredth of a GiB.
 # Before 2.10 the allocator goes on asking a pool that has been deleted.
 _CAN_DELETE_POOLS = torch.__version__ >= "2.10"
@@ -41,10 +40,9 @@ class HostReserve:
         self.resident_bytes = 0
         self.obstacle = _obstacle(index)
         self._index, self._resizing, self._pools = index, resizing, _pools[index]
-        self._driver = Driver(index) if self.obstacle is None else None
+        self.driver = Driver(index) if self.obstacle is None else None
         self._standing: list[HostPool] = []
         self._pinning: list[Future[HostPool]] = []
-        self._spare: list[int] = []
         #: The pools of the tensors that were moved to the host for good.
         self._homes: list[HostPool] = []
 
@@ -60,12 +58,8 @@ class HostReserve:
     def is_pinning(self) -> bool:
         return bool(self._pinning)
 
-    @property
-    def spare_bytes(self) -> int:
-        return len(self._spare) * _SPARE_PART_BYTES
-
     def stand(self, size_bytes: int) -> None:
-        if self._driver is None:
+        if self.driver is None:
             return
         if not _CAN_DELETE_POOLS:  # An earlier guard's.
             self._standing = list(self._pools)
@@ -73,7 +67,7 @@ class HostReserve:
         # One live tensor holds a whole pool, so there are two. A request must fit one, so the first is large.
         sizes = [_rounded(share * size_bytes // 4) for share in (3, 1) if share * size_bytes >= 4 * _LEAST_SHARE_BYTES]
         executor = ThreadPoolExecutor(1, "memguard-pin")
-        self._pinning = [executor.submit(HostPool, self._driver, self._index, size) for size in sizes]
+        self._pinning = [executor.submit(HostPool, self.driver, self._index, size) for size in sizes]
         executor.shutdown(wait=False)
 
     def take_up_standing(self) -> None:
@@ -89,12 +83,10 @@ class HostReserve:
         request_bytes = _rounded(request_bytes + _ROUNDING_BYTES) * (request_bytes > largest_split_bytes())
         size_bytes = max(_rounded(size_bytes + _ROUNDING_BYTES) - request_bytes, LEAST_LARGE_BYTES)
         size_bytes += request_bytes + _SMALL_SEGMENTS * SEGMENT_BYTES
-        while self._driver is not None:
-            with suppress(OSError, torch.OutOfMemoryError):
-                self._fill(HostPool(self._driver, self._index, size_bytes), [self._stream], request_bytes)
+        with suppress(OSError, torch.OutOfMemoryError):
+            if self.driver is not None:
+                self._fill(HostPool(self.driver, self._index, size_bytes), [self._stream], request_bytes)
                 return True
-            if not self.lend():  # The GPU keeps the page tables of pinned memory.
-                break
         return False
 
     def holds(self, tensor: Tensor) -> bool:
@@ -113,7 +105,6 @@ class HostReserve:
     def bring_back(self, tensors: Iterable[Tensor]) -> None:
         born = [each for each in storages_of(tensors) if self._holds(each.data_ptr()) and not self._is_home(each)]
         torch.cuda.synchronize(self._index)  # They may be in use on any stream.
-        torch.cuda.empty_cache()  # The allocator asks the pools before it does so itself.
         for storage in born:
             _allocate_anew(storage)
             if self._holds(storage.data_ptr()):
@@ -148,18 +139,6 @@ class HostReserve:
                     pool.close()
         self._homes = [pool for pool in self._homes if pool not in empty]
         self.resident_bytes *= bool(self._homes)
-
-    def hold_spare(self, size_bytes: int) -> None:
-        while self._driver and self.spare_bytes < size_bytes and (part := self._driver.allocate(_SPARE_PART_BYTES)):
-            self._spare.append(part)
-        while self.spare_bytes >= size_bytes + _SPARE_PART_BYTES:
-            self.lend()
-
-    def lend(self) -> bool:
-        if self._driver is None or not self._spare:
-            return False
-        self._driver.free(self._spare.pop())
-        return True
 
     @property
     def _stream(self) -> int:

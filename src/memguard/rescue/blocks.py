@@ -3,11 +3,15 @@
 import inspect
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
+import torch
 from torch import nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback  # type: ignore[attr-defined]
+from torch._dynamo.eval_frame import skip_code
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _MOST_STAGES = 4  # So few like modules, each with more blocks inside, are a network's stages or whole networks.
@@ -59,6 +63,15 @@ def shared_values(block: nn.Module) -> list[object]:
     return values
 
 
+def intercept(module: nn.Module, call: Callable[..., Any]) -> Callable[..., Any]:
+    """What to set as the module's ``_compiled_call_impl``, so that its calls go to ``call`` unless they are compiled.
+
+    A module sends its calls there if that is set. Unlike a hook or a new ``forward``, it is hidden from
+    ``torch.compile``, which would compile again, and from copies of the module.
+    """
+    return partial(_unless_compiled, module, call)
+
+
 def is_compiling_in_use() -> bool:
     """Whether anything in the process has asked for Inductor, whose kernels allocate past the dispatcher."""
     return "torch._inductor.compile_fx" in sys.modules
@@ -93,3 +106,11 @@ def _can_be_block(module: nn.Module) -> bool:
 def _is_compiled(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     return module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable")
+
+
+def _unless_compiled(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    is_compiled = torch.compiler.is_compiling() or get_eval_frame_callback() is not None
+    return (module._call_impl if is_compiled else call)(*args, **kwargs)
+
+
+skip_code(_unless_compiled.__code__)  # After a graph break it would be compiled by itself.

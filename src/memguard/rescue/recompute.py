@@ -8,14 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo.eval_frame import get_eval_frame_callback  # type: ignore[attr-defined]
-from torch._dynamo.eval_frame import skip_code
 
 from memguard.batches.tensors import tensors_in
 from memguard.memory.footprint import size_of
 from memguard.memory.peaks import PeakTracker
 from memguard.patches import Patches
-from memguard.rescue.blocks import blocks_of, can_be_called_again
+from memguard.rescue.blocks import blocks_of, can_be_called_again, intercept
 from memguard.rescue.replay import BlockCall, Copies, active_hooks, is_in_backward
 
 
@@ -57,14 +55,13 @@ class Recomputer:
         with Patches() as patches:
             for group, blocks in enumerate(blocks_of(module)):
                 for block in blocks:
-                    # A module sends its calls here if this is set. Unlike a new ``forward`` or a hook, that is
-                    # hidden from torch.compile, which would compile again, and from copies of the module.
-                    patches.set(block, "_compiled_call_impl", partial(_call_block, block, partial(self._run, group)))
+                    call = partial(_call_block, block, partial(self._run, group))
+                    patches.set(block, "_compiled_call_impl", intercept(block, call))
             patches.set(self, "_is_recording", True)
             patches.callback(self._keep_the_rest)
             yield
-        # One block's activations are there again while it is replayed.
-        self.droppable_bytes = max(self._kept_bytes - max((k for _, k in self._latest.values()), default=0), 0)
+        if is_watched:  # One block's activations are there again while it is replayed.
+            self.droppable_bytes = max(self._kept_bytes - max((k for _, k in self._latest.values()), default=0), 0)
 
     def drop_all(self) -> bool:
         """Also the calls that are yet to come in this step. Returns whether there was any to drop now."""
@@ -75,7 +72,9 @@ class Recomputer:
         # Hooks that are set already are the user's own checkpointing or offloading.
         is_differentiated = torch.is_grad_enabled() and not is_in_backward() and active_hooks() is None
         is_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled() and block not in self._editing
-        if not (is_differentiated and is_allowed and can_be_called_again(block)):
+        # A step that is not watched has been measured, so the plan is all that it needs.
+        is_wanted = self._is_watched or self._tracker.dropped_bytes < self._planned_bytes
+        if not (is_differentiated and is_allowed and is_wanted and can_be_called_again(block)):
             return forward(*args, **kwargs)
         meter, usable_bytes = self._tracker.meter, self._tracker.budget.gpu.usable_bytes
         given_bytes = size_of(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
@@ -126,8 +125,6 @@ class Recomputer:
 
 def _call_block(block: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The block's hooks, FSDP2's among them, run once and around what is recorded."""
-    if torch.compiler.is_compiling() or get_eval_frame_callback() is not None:
-        return block._call_impl(*args, **kwargs)
 
     def forward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         patches.close()
@@ -136,6 +133,3 @@ def _call_block(block: nn.Module, run: Callable[..., Any], /, *args: Any, **kwar
     with Patches() as patches:
         patches.wrap(block, "forward", forward)
         return block._call_impl(*args, **kwargs)
-
-
-skip_code(_call_block.__code__)  # After a graph break it would be compiled by itself.

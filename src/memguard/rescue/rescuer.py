@@ -30,6 +30,7 @@ from memguard.rescue.blocks import is_compiling_in_use
 from memguard.rescue.forecast import Forecast
 from memguard.rescue.recompute import Recomputer
 from memguard.rescue.retry import RetryOperators
+from memguard.rescue.tripwires import Tripwires
 from memguard.units import GIB, counted, format_bytes
 
 # Shares of this rank's part of the free RAM.
@@ -39,7 +40,7 @@ _GROWTH_SHARE = 1 / 4  # Of the GPU: what the reserve grows by, beyond the reque
 _COMPILED_EXCESS = 4  # Times the GPU: what a compiled step of unknown need is given ahead.
 _SPARE_SHARE, _MOST_SPARE_BYTES = 1 / 16, GIB
 _FULL, _FRAGILE = 0.9, 0.7  # Of the room.
-_MOST_NEEDLESS_SPILLS, _CALM_STEPS = 3, 64
+_MOST_NEEDLESS_SPILLS, _CALM_STEPS, _TRIAL_STEPS = 3, 64, 8
 _MOST_TRIES = 32
 _LIBRARIES = ("CUFFT_", "CUBLAS_", "CUDNN_", "CUSOLVER_", "CUSPARSE_")
 _NO_NVML = "NVML_SUCCESS == r"  # On MIG the allocator fails while it words its OOM, and does not count it.
@@ -57,12 +58,15 @@ class Rescuer:
         #: The most that the reserve may hold.
         self.host_bytes = 0
         self._loop, self._options, self._meter, self._notices = loop, options, meter, notices
+        self._headroom = meter.headroom
+        self.before_operator = meter.headroom.check
+        self._tripwires = Tripwires(self._on_new_layer)
         self._mode = RetryOperators(self, loop.device)
         self._is_on = options.on_oom != "raise"
         self._wants_host = self._is_on and options.offload != "never"
         self._is_in_pass = self._is_near_the_top = False
-        #: It is near the top with segments that cannot grow, where a step that fits may fail for want of one gap.
-        self._is_fragile = False
+        #: Near the top a step that fits may fail for want of one gap. The first few are watched, to find that out.
+        self._is_fragile, self._on_trial_until = False, 0
         self._may_shrink_at = 0.0
         self._known_ooms = 0
         self._needless_spills: list[int] = []
@@ -76,16 +80,29 @@ class Rescuer:
 
     def lacks_net(self, forecast: Forecast) -> bool:
         """Whether a step that looks usual has to be watched, since the standing reserve is not there to catch it."""
-        if not self._is_fragile:
+        tracker = self.tracker
+        if not self._is_fragile and tracker.steps > self._on_trial_until:
             return self.reserve.is_pinning
-        return (forecast.predicted_bytes or 0) > _FRAGILE * self.tracker.budget.gpu.usable_bytes
+        room_bytes = tracker.budget.gpu.usable_bytes - tracker.resting_bytes
+        return (forecast.predicted_bytes or 0) - tracker.resting_bytes > _FRAGILE * room_bytes
 
-    def watch(self, *, is_on: bool = True) -> None:
-        """Turn operator retry on or off. It stays so until the next call, also while the user's own code runs."""
+    def watch(self, *, is_on: bool = True, spare_share: float = _SPARE_SHARE / 4) -> None:
+        """Turn operator retry on or off. It stays so until the next call, also while the user's own code runs.
+
+        ``spare_share`` of the GPU is kept for libraries meanwhile.
+        """
         is_on = self._is_on and (is_on or self._options.offload == "always")
+        if is_on or self._mode.is_on:
+            spare_bytes = min(int(spare_share * self.tracker.budget.gpu.usable_bytes), _MOST_SPARE_BYTES)
+            self._headroom.keep(spare_bytes * (is_on and self._can_use_host))
         if is_on != self._mode.is_on:
             self._known_ooms = self._meter.read().ooms
             self._mode.switch(is_on=is_on)
+
+    def expect_only_these_layers(self) -> None:
+        """Call after a backward. A step that goes on to call others is watched from there on."""
+        if self._is_on:
+            self._tripwires.set(self._loop.model)
 
     def reset(self) -> None:
         self.frames, self.is_host_full, self.largest_elements = "", False, 0
@@ -93,7 +110,9 @@ class Rescuer:
     @contextmanager
     def helping(self, forecast: Forecast) -> Iterator[None]:
         """Around one forward and backward, or one step of an evaluation."""
-        self.watch(is_on=forecast.is_watched)
+        # A step that may well fit gets a smaller spare, or none, which would itself push it over.
+        spare_share = _SPARE_SHARE / (1 if forecast.spill_bytes else 4) * (forecast.most_excess_bytes > 0)
+        self.watch(is_on=forecast.is_watched, spare_share=spare_share)
         self.recomputer.reset()
         if not (self._mode.is_on or (forecast.drop_bytes and self.may_recompute)):
             yield
@@ -132,23 +151,22 @@ class Rescuer:
             return False
         self._note_frames()
         if is_allocators:
-            has_room = self.recomputer.drop_all() or self._grow(parse_figures(text).requested_bytes, tries)
-            has_room = has_room or self.reserve.lend()
+            # The allocator has emptied its cache, which may be all that a frozen one lacked.
+            has_room = self._headroom.check() or self._make_room_for(parse_figures(text).requested_bytes, tries)
         else:  # It allocates for itself, so the cache is of no use to it.
             self._meter.release_cache()
-            has_room = self.reserve.lend() or tries == 0 or (self._is_full and self._drop_blocks()) or tries == 1
+            has_room = self._headroom.lend() or tries == 0 or (self._is_full and self._drop_blocks()) or tries == 1
         if has_room:
             self.tracker.known_ooms = ooms
         return has_room
 
     def before_only_try(self, operator: Any, args: Any) -> None:
-        """On a full GPU its first call may have to load its kernel, and it may want scratch space."""
+        """It may want scratch space, for which the reserve cannot grow once it has failed."""
         if operator in self._seen_once or not self.reserve.was_used():
             return
         self._seen_once.add(operator)
         tensors = [each for arg in args for each in (arg if type(arg) is list else [arg]) if type(each) is Tensor]
         self._top_up(4 * max((tensor.nbytes for tensor in tensors if tensor.layout is torch.strided), default=0))
-        self._meter.release_cache()
 
     def note_result(self, tensor: Tensor) -> None:
         if tensor.ndim > 2 and tensor.numel() > self.largest_elements:  # Weights have two axes.
@@ -178,6 +196,8 @@ class Rescuer:
     def clear_spill(self) -> None:
         """Bring back what was born on the host and lives on. The pools stay, in case the next step spills too."""
         module, optimizers = self._loop.model, self._loop.optimizers
+        self._meter.release_cache()  # The allocator asks the reserve before it does so itself.
+        self._headroom.check()
         gradients = [parameter.grad for parameter in parameters_of(module, optimizers) if parameter.grad is not None]
         self.reserve.bring_back([*static_tensors(module, optimizers), *gradients])
         self.reserve.forget_use()
@@ -186,11 +206,13 @@ class Rescuer:
     def step_aside(self) -> None:
         """Until the next step that it is told of."""
         self._mode.switch(is_on=False)
+        self._headroom.keep(0)
         self.reserve.shrink(keeps_standing=False)
         self._host_checked_at = float("-inf")
 
     def close(self) -> None:
         self._mode.switch(is_on=False)
+        self._tripwires.clear()
         if self.reserve.size_bytes > self.reserve.standing_bytes or self.reserve.was_used():
             with self._notices.best_effort("giving the host's memory back"):
                 if self._meter.is_alive():
@@ -211,7 +233,6 @@ class Rescuer:
     def _end_pass(self) -> None:
         self._is_in_pass = False
         self._seen_once.clear()
-        self.reserve.hold_spare(0)
         self._mode.switch(is_on=self._mode.is_on)
 
     def _note_frames(self) -> None:
@@ -232,9 +253,6 @@ class Rescuer:
         if is_compiling_in_use() and self._loop.device.type == "cuda" and not forecast.spill_bytes:
             excess_bytes = min(forecast.most_excess_bytes, _COMPILED_EXCESS * self.tracker.budget.gpu.usable_bytes)
         self._top_up(int(excess_bytes))
-        # A step that may well fit gets less, or the spare itself would push it over.
-        share = _SPARE_SHARE if forecast.spill_bytes else _SPARE_SHARE / 4
-        self.reserve.hold_spare(min(int(share * self.tracker.budget.gpu.usable_bytes), _MOST_SPARE_BYTES))
 
     def _top_up(self, free_bytes: int) -> None:
         reserve = self.reserve
@@ -242,6 +260,19 @@ class Rescuer:
         missing_bytes = free_bytes - (reserve.size_bytes - reserve.resident_bytes - spilled_bytes)
         if self._can_use_host and (size_bytes := min(missing_bytes, self.host_bytes - reserve.size_bytes)) > 0:
             reserve.grow(size_bytes)
+
+    def _make_room_for(self, request_bytes: int | None, tries: int) -> bool:
+        usable_bytes, needed_bytes = self.tracker.budget.gpu.usable_bytes, self._allocated_bytes + (request_bytes or 0)
+        # It fails by fragmentation, which would end a usual step.
+        self._is_fragile |= self._is_near_the_top and needed_bytes < usable_bytes
+        if self.recomputer.drop_all() or self._grow(request_bytes, tries):
+            return True
+        self._headroom.keep(0)
+        return tries == 0 and needed_bytes < usable_bytes
+
+    def _on_new_layer(self) -> None:
+        if self._mode.is_on or not self._is_in_pass:
+            self.watch()
 
     def _grow(self, request_bytes: int | None, tries: int) -> bool:
         """An error that does not give its request is answered by doubling."""
@@ -272,6 +303,7 @@ class Rescuer:
         self._needless_spills.append(tracker.steps)
         if need_bytes > _FULL * room_bytes or len(self._needless_spills) >= _MOST_NEEDLESS_SPILLS:
             self._is_near_the_top, self._is_fragile = True, not self._meter.has_expandable_segments
+            self._on_trial_until = tracker.steps + _TRIAL_STEPS
             self.reserve.shrink(keeps_standing=False)
             self._notices.notice(
                 "near_the_top",

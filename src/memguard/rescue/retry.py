@@ -24,6 +24,8 @@ class Helper(Protocol):
     def make_room(self, error: RuntimeError, tries: int) -> bool:
         """See ``Recover``."""
 
+    def before_operator(self) -> object: ...
+
     def before_only_try(self, operator: Any, args: Any) -> None:
         """This operator cannot be tried again, so any room that it needs must be made now."""
 
@@ -97,6 +99,7 @@ class RetryOperators(LastingMode):
             return func(*args, **kwargs)
         if types and any(hasattr(each, "__tensor_flatten__") for each in types):
             return NotImplemented  # DTensor and its like go first, and their operators on plain tensors come back here.
+        self._helper.before_operator()
         effects = _effects_of(func)
         if types and any(each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types):
             effects = _UNREPEATABLE
