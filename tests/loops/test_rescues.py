@@ -183,6 +183,7 @@ def test_everything_is_undone(tmp_path, ending):
     assert (guard.stats.recomputes, torch._C._len_torch_dispatch_stack()) == (1, 2)
     if ending == "closed":
         guard.close()
+        assert len(list(batches)) == 1
     elif ending == "error":
         with pytest.raises(KeyError), guard:
             guard.backward(next(batches), lambda batch: model(batch) + batch["no such field"])

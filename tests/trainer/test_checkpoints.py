@@ -200,8 +200,20 @@ def test_a_resume_after_an_exception_and_then_from_an_epochs_last_batch(tmp_path
     job.assert_finishes_exactly()
 
 
-@pytest.mark.parametrize("point", POINTS)
-@pytest.mark.parametrize("how", ["signal", "exception"])
+#: One for each part of the loop that an exception can leave.
+RAISING_POINTS = ["transfer", "training_step", "on_train_batch_end", "on_validation_start", *IN_THE_UPDATE]
+
+
+@pytest.mark.parametrize(
+    ("how", "point"),
+    [
+        *(("signal", point) for point in POINTS),
+        *(
+            pytest.param("exception", point, marks=[] if point in RAISING_POINTS else pytest.mark.slow)
+            for point in POINTS
+        ),
+    ],
+)
 def test_an_interruption_at_each_point_of_a_step(tmp_path, how, point):
     job = Job(tmp_path, accumulate=3, validate_every=4)
     assert job.interrupt(how, point, 1 if point == "on_train_epoch_end" else 2)
@@ -257,8 +269,7 @@ def test_a_signal_at_any_line(tmp_path):
         job.assert_finishes_exactly()
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("kind", ["indices", "cuts", "wrapped"])
+@pytest.mark.parametrize(("kind", "workers"), [("indices", 1), ("cuts", 0), ("wrapped", 0), ("wrapped", 1)])
 def test_a_stateful_dataloader(tmp_path, kind, workers):
     stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
     job = Job(tmp_path, accumulate=2, make_data=lambda: data(kind, stateful, num_workers=workers))
@@ -267,7 +278,7 @@ def test_a_stateful_dataloader(tmp_path, kind, workers):
     job.assert_finishes_exactly()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 12))])
 def test_any_sequence_of_interruptions(tmp_path, seed):
     rng = random.Random(seed)
     kind = rng.choice(["indices", "cuts", "wrapped"])

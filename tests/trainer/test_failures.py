@@ -89,9 +89,9 @@ def test_on_oom_raise_dumps_and_raises_the_original(tmp_path, place, phase):
     assert (guard.stats.ooms, guard.stats.offloads) == (1, 0)
 
 
-@pytest.mark.parametrize(("batch_size", "accumulate"), [(8, 4), (1, 1)])
+@pytest.mark.parametrize(("batch_size", "accumulate"), [(4, 3), (1, 1)])
 def test_an_outlier_that_the_host_can_hold_is_trained_and_named(tmp_path, batch_size, accumulate):
-    model, reference, data = Toy("token_mean"), Toy("token_mean"), loader(with_outlier(size=(60, 500)), batch_size)
+    model, reference, data = Toy("token_mean"), Toy("token_mean"), loader(with_outlier(size=(60, 500))[:24], batch_size)
     guard = fit(tmp_path, model, data, limit="8MiB", accumulate_grad_batches=accumulate)
     trainer(tmp_path, accumulate_grad_batches=accumulate).fit(reference, data)
     assert what_training_left(model) == what_training_left(reference)

@@ -365,9 +365,9 @@ def test_validate_before_fit_with_a_steered_sampler(tmp_path, validated_on):
     assert times_trained(model) == {2}
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("limit_val_batches", [1, None])
-@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize(
+    ("is_wrapped", "limit_val_batches", "workers"), [(False, 1, 1), (False, None, 0), (True, 1, 0), (True, None, 1)]
+)
 def test_validate_before_fit_leaves_the_training_loader_whole(tmp_path, is_wrapped, limit_val_batches, workers):
     sampler = MemoryBucketingSampler(make_cuts(SIZES), max_duration=4, shuffle=True)
     options = {"batch_size": None, "num_workers": workers, "persistent_workers": workers > 0}

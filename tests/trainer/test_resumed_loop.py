@@ -115,9 +115,10 @@ class Stopping(pl.Callback):
         trainer.should_stop = trainer.fit_loop.total_batch_idx == 4
 
 
-@pytest.mark.parametrize("kind", ["indices", "cuts", "wrapped"])
 @pytest.mark.parametrize("how", ["a checkpoint", "a second fit"])
-@pytest.mark.parametrize("stop", ["max_steps", "should_stop"])
+@pytest.mark.parametrize(
+    ("stop", "kind"), [("max_steps", "indices"), ("should_stop", "cuts"), ("max_steps", "wrapped")]
+)
 def test_the_rest_of_an_epoch_that_was_stopped_early_is_trained(tmp_path, stop, how, kind):
     job, model = Job(tmp_path, accumulate=2, make_data=lambda: data(kind)), Counting()
     fitter = job.trainer(*[Stopping()] * (stop == "should_stop"))

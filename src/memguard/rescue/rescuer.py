@@ -211,6 +211,7 @@ class Rescuer:
         self._host_checked_at = float("-inf")
 
     def close(self) -> None:
+        self._is_on = False  # A pass over the data may outlive its guard.
         self._mode.switch(is_on=False)
         self._tripwires.clear()
         if self.reserve.size_bytes > self.reserve.standing_bytes or self.reserve.was_used():
