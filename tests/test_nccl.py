@@ -14,6 +14,7 @@ import torch.distributed as dist
 from memguard import MemGuard, MemoryBatchSampler, load_dump
 from memguard.ranks import RankGroup, collective_count
 from tests.ranks import ddp_across_hosts, run_ranks
+from tests.sampling.data import was_rescued
 from tests.toy import Toy, dumps, events, lengths, loader, trainer
 
 on_both = pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -21,7 +22,7 @@ on_both = pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", ma
 #: The smaller rank's memory. On a GPU it also holds the CUDA context and NCCL's buffers.
 LIMIT_BYTES = {"cpu": 2**25, "cuda": 6 * 2**30}
 BATCHES, SIZE = 6, 6
-#: Where rank 1's batches fail. Each batch is shorter than the last, so that it is tried whole in spite of them.
+#: Where rank 1's batches pass its limit. Each is shorter than the last, so that nothing foretells it.
 FAILURES = {1: "forward", 2: "early", 3: "middle", 5: "late"}
 
 
@@ -65,9 +66,10 @@ def test_ooms_in_forward_and_backward_on_one_rank_leave_the_weights_of_an_uncapp
             short[capped],
         )
         assert torch.equal(first, second)
-        assert (first - expected).norm() < 1e-3 * expected.norm()
+        # A GPU's sums differ in their last bits from run to run.
+        assert (first - expected).norm() <= 1e-5 * expected.norm() * (accelerator == "cuda")
         assert (first_stats.ooms, second_stats.skipped_examples) == (0, 0)
-        assert second_stats.ooms >= len(FAILURES)
+        assert (second_stats.offloads, second_stats.splits) == (len(FAILURES), 0)
     assert {load_dump(path).incident.phase for path in dumps(tmp_path / "1")} == {"forward", "backward"}
 
 
@@ -105,7 +107,7 @@ def test_ranks_steer_one_sampler_over_a_gloo_group_to_fit_the_smaller(tmp_path, 
     assert counts.total() <= len(sizes) + 1  # An odd example out is repeated, so that both ranks have a last batch.
     assert first[2].skipped_examples == second[2].skipped_examples == 0
     late = [events(tmp_path, "step", rank)[-15:-1] for rank in range(2)]
-    assert not any(step["ooms"] or step["pieces"] for steps in late for step in steps)
+    assert not any(was_rescued(step) for steps in late for step in steps)
     larger, smaller = (max(step["batch_peak_bytes"] for step in steps) / LIMIT_BYTES[accelerator] for steps in late)
     assert 0.4 < smaller < 0.86
     assert larger == pytest.approx(smaller, rel=0.2)

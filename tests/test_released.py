@@ -32,8 +32,8 @@ SIZES = [(20 + row * 37 % 80, 2 + row * 11 % 13) for row in range(200)]
 ROWS = list(range(len(SIZES)))
 LIMIT = "1MiB"
 OUTLIER = 7
-#: "auto" splits as "split" did, and offloads where that would be inexact.
-NEW_DEFAULTS = {("MemGuard", "on_oom"): "'auto'"}
+#: Both are changed so that the defaults give an endless GPU's result, and lose no example.
+NEW_DEFAULTS = {("MemGuard", "on_oom"): "'auto'", ("MemGuard", "set_aside"): "False"}
 
 
 class Model(pl.LightningModule):
@@ -85,7 +85,7 @@ def fit_with_every_event(folder):
     """Returns the guard, and the names of the metrics that it logged."""
     sizes = SIZES[:120]
     sizes[OUTLIER] = 50, 400
-    guard, logger = MemGuard(memory_limit=LIMIT, set_aside=False), pl.loggers.CSVLogger(folder)
+    guard, logger = MemGuard(memory_limit=LIMIT, max_offload_bytes=2**21), pl.loggers.CSVLogger(folder)
     trainer(folder, guard, logger=logger, log_every_n_steps=1).fit(Model(), make_loader("cuts", sizes))
     return guard, Path(logger.log_dir, "metrics.csv").read_text().splitlines()[0].split(",")
 

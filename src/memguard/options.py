@@ -112,7 +112,7 @@ class Options(BaseModel):
     dump_snapshot: _Flag = False
     allocator: Annotated[str, _choice("auto", "keep")] = "auto"
     adopt_sampler: Annotated[str, _choice("no", "shrink", "grow", also={"true": "shrink", "false": "no"})] = "no"
-    set_aside: _Flag = True
+    set_aside: _Flag = False
     resume_data: _Flag = True
     signature_fn: Annotated[Function | None, _option(_function, optional=True)] = None
     split_fn: Annotated[Function | None, _option(_function, optional=True)] = None

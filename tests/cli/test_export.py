@@ -65,7 +65,7 @@ def test_a_long_tail_gets_its_own_bin_and_a_cut_that_never_fits_none(tmp_path):
     assert document["bucket_batch_size"][-2] > 2 * document["bucket_batch_size"][-1]
 
     again = cut_loader(lazy_cuts(sizes, tmp_path), sizes, plan=tmp_path / "memguard/plan.json")
-    guard = fit(tmp_path / "roomy", Toy(), again, guard={"set_aside": False})
+    guard = fit(tmp_path / "roomy", Toy(), again)
     assert guard.stats.examples == len(sizes)
 
 

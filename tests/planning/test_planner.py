@@ -47,7 +47,7 @@ def simulate(
     sampler = MemoryBatchSampler(*rows.T, shuffle=True, buffer_size=buffer_size)
     feed, budget = sampler.feed, Budget(0.85, gpu)
     feed.steer()
-    planner, batches = Planner(feed.buckets, feed.plan, budget, can_split=lambda: accumulation > 1), iter(sampler)
+    planner, batches = Planner(feed.buckets, feed.plan, budget), iter(sampler)
     planner.model.fixed_bytes = gradient_bytes
     budget.set_accumulation(accumulation)
     history, changes = [], []
@@ -170,7 +170,7 @@ def test_when_steps_come_to_need_far_less_it_grows_by_stages_again():
     feed.steer()
     budget, example_bytes = Budget(0.85, V100), GIB // 2
     planner = Planner(feed.buckets, feed.plan, budget)
-    for size in [*range(30, 50), 400]:  # The last was split, so its bytes are an estimate.
+    for size in [*range(30, 50), 400]:  # The last ran as micro-batches, so its bytes are an estimate.
         planner.observe(Signature(size, 1000, 60), size * example_bytes, rough=size == 400)
         planner.adopt(planner.propose())
     for _ in range(3):

@@ -51,3 +51,8 @@ class WorkersShare:
     def __iter__(self):
         worker = torch.utils.data.get_worker_info()
         return iter(self.cuts[worker.id :: worker.num_workers] if worker else self.cuts)
+
+
+def was_rescued(step):
+    """For a step's event in the run log."""
+    return bool(step["ooms"] or step["offloaded_bytes"] or step["recomputed_blocks"] or step["pieces"])

@@ -1,5 +1,7 @@
 """Samplers inside other samplers, and DataLoaders inside wrappers: each is steered, or named."""
 
+from itertools import chain
+
 import pytest
 from lhotse.dataset import (
     DynamicBucketingSampler,
@@ -13,7 +15,7 @@ from torch.utils.data import DataLoader
 from memguard import Guard, MemGuard, MemGuardError, MemoryBucketingSampler
 from tests.cli.evidence import run
 from tests.ranks import ddp, run_ranks
-from tests.sampling.data import FromCuts, make_cuts
+from tests.sampling.data import FromCuts, make_cuts, was_rescued
 from tests.toy import ROOMY, Toy, events, fit, lengths, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using Dynamic", "error:.*cannot find its place")
@@ -38,9 +40,9 @@ def fused(wrap, **options):
     return wrap(sampler(CUTS[:350], **options), sampler(CUTS[350:], **options))
 
 
-def late_splits(folder):
+def late_rescues(folder):
     steps = events(folder, "step")
-    return [step["pieces"] + step["ooms"] > 0 for step in steps[len(steps) // 2 :]]
+    return list(map(was_rescued, steps[len(steps) // 2 :]))
 
 
 def notices(folder, kind):
@@ -56,8 +58,8 @@ def test_each_sampler_of_a_round_robin_is_steered(tmp_path, workers, cls):
     theirs = both.samplers
     guard = fit(tmp_path, model, loader_of(both, workers), LIMIT, guard={"adopt_sampler": True}, max_epochs=2)
     assert model.times_trained[:700].tolist() == [2] * 700
-    assert guard.stats.splits > 0
-    assert not any(late_splits(tmp_path))
+    assert guard.stats.offloads > 0
+    assert not any(late_rescues(tmp_path))
     assert (both.samplers, both._transforms) == (theirs, [])
     assert "drew from 2 samplers" in run("export", tmp_path).stderr
 
@@ -65,11 +67,85 @@ def test_each_sampler_of_a_round_robin_is_steered(tmp_path, workers, cls):
 def test_zipped_samplers_share_the_budget(tmp_path):
     model = Toy()
     fit(tmp_path, model, loader_of(fused(ZipSampler)), LIMIT, max_steps=50)
-    splits = late_splits(tmp_path)
-    assert sum(splits) <= len(splits) // 8
+    rescues = late_rescues(tmp_path)
+    assert sum(rescues) <= len(rescues) // 8
     assert max(step["batch_peak_bytes"] / step["capacity_bytes"] for step in events(tmp_path, "step")[25:]) > 0.6
     assert all(min(batch) < 350 <= max(batch) for batch in model.batches)
-    assert ["last examples untrained" in text for text in notices(tmp_path, "zipped")] == [True]
+
+
+def short_and_long(workers=None):
+    """The one has eight examples in a batch for each of the other's, and far more to spare."""
+    short, long = ([cut for cut in CUTS if low < cut.duration <= high] for low, high in ((0, 0.9), (1.1, 2)))
+    return loader_of(ZipSampler(sampler(short, max_duration=24), sampler(long, max_duration=6)), workers)
+
+
+def trained_with_room(folder, workers=None):
+    trainer(folder).fit(model := Toy(), short_and_long(workers))
+    return model
+
+
+@pytest.mark.parametrize(("limit", "workers"), [("8MiB", None), ("1MiB", None), ("8MiB", 1)])
+def test_zipped_samplers_shrink_together_and_train_what_they_would_with_room(tmp_path, limit, workers):
+    expected, model = trained_with_room(tmp_path, workers), Toy()
+    fit(tmp_path, model, short_and_long(workers), limit)
+    assert model.times_trained.tolist() == expected.times_trained.tolist()
+    assert len(model.batches) > 2 * len(expected.batches)
+    assert all({CUTS[row].duration > 1 for row in batch} == {False, True} for batch in model.batches)
+    assert limit == "1MiB" or sum(rescues := late_rescues(tmp_path)) <= len(rescues) // 6
+
+
+@pytest.mark.parametrize("steps", [9, 10])
+def test_zipped_samplers_resume_in_the_middle_of_a_divided_batch(tmp_path, steps):
+    first, second = Toy(), Toy()
+    fitter = trainer(tmp_path, MemGuard(memory_limit="8MiB"), max_steps=steps)
+    fitter.fit(first, short_and_long())
+    fitter.save_checkpoint(tmp_path / "last.ckpt")
+    trainer(tmp_path, MemGuard(memory_limit="8MiB")).fit(second, short_and_long(), ckpt_path=tmp_path / "last.ckpt")
+    assert (first.times_trained + second.times_trained).tolist() == trained_with_room(tmp_path).times_trained.tolist()
+
+
+def _zipped_on_a_rank(rank, folder, limits):
+    fit(folder, model := Toy(), short_and_long(), limits[rank], use_distributed_sampler=False, **ddp())
+    return model.batches
+
+
+def test_zipped_samplers_shrink_together_on_two_ranks(tmp_path):
+    roomy, tight = (
+        [outcome.value for outcome in run_ranks(_zipped_on_a_rank, tmp_path, limits)]
+        for limits in ([ROOMY] * 2, [ROOMY, "8MiB"])
+    )
+    assert len(tight[0]) == len(tight[1]) > len(roomy[0])
+    for expected, found in zip(roomy, tight, strict=True):
+        assert sorted(chain(*found)) == sorted(chain(*expected))
+
+
+def test_zipped_samplers_that_grow_need_endless_data(tmp_path):
+    with pytest.raises(MemGuardError, match="each with a max_duration"):
+        fit(tmp_path, Toy(), loader_of(fused(ZipSampler, max_duration=None)), LIMIT)
+    options = {"max_duration": None, "buffer_size": 300, "num_cuts_for_bins_estimate": 300}
+    endless = [sampler(make_cuts(SIZES).repeat(), seed=seed, **options) for seed in range(2)]
+    fit(tmp_path, model := Toy(), loader_of(ZipSampler(*endless, merge_batches=True)), LIMIT, max_steps=20)
+    assert max(map(len, model.batches)) > 2 * len(model.batches[0])
+
+
+def test_so_do_those_whose_batches_stay_apart(tmp_path):
+    class Apart(FromCuts):
+        def __getitem__(self, cut_sets):
+            return [FromCuts.__getitem__(self, cuts) for cuts in cut_sets]
+
+    class Both(Toy):
+        def training_step(self, batch, batch_idx):
+            return sum(map(self.loss, batch))
+
+    def make():
+        both = ZipSampler(sampler(CUTS[:500]), sampler(CUTS[500:], max_duration=12), merge_batches=False)
+        return DataLoader(Apart(SIZES), sampler=both, batch_size=None)
+
+    guard = fit(tmp_path, model := Both(), make(), LIMIT)
+    trainer(tmp_path).fit(expected := Both(), make())
+    assert model.times_trained.tolist() == expected.times_trained.tolist()
+    assert guard.stats.offloads > 0
+    assert sum(rescues := late_rescues(tmp_path)) <= len(rescues) // 8
 
 
 def test_zipped_batches_that_fit_stay_as_they_are(tmp_path):
@@ -80,7 +156,6 @@ def test_zipped_batches_that_fit_stay_as_they_are(tmp_path):
     fit(tmp_path, model, make(), "64MiB", max_steps=12)
     trainer(tmp_path, max_steps=12).fit(reference, make())
     assert model.batches == reference.batches
-    assert not notices(tmp_path, "zipped")
 
 
 @pytest.mark.parametrize("workers", [None, 0, 1])
@@ -118,7 +193,7 @@ def test_a_round_robin_on_two_ranks(tmp_path):
     first, second = (outcome.value for outcome in run_ranks(_round_robin_on_a_rank, tmp_path))
     assert len(first) == len(second)
     assert sorted(row for batch in first + second for row in batch) == list(range(700))
-    assert not any(late_splits(tmp_path)[2:])
+    assert not any(late_rescues(tmp_path)[2:])
 
 
 class Passing:
@@ -149,7 +224,7 @@ def test_a_sampler_is_found_behind_wrappers_that_pass_batches_on(tmp_path, worke
     model, data = Toy(), Passing(Passing(loader_of(sampler(cls=DynamicBucketingSampler), workers)))
     fit(tmp_path, model, data, LIMIT, guard={"adopt_sampler": True}, max_epochs=2)
     assert model.times_trained[:700].tolist() == [2] * 700
-    assert not any(late_splits(tmp_path))
+    assert not any(late_rescues(tmp_path))
     assert len(set(map(frozenset, model.batches))) == len(model.batches)
     assert list(vars(data)) == ["_source"]
 

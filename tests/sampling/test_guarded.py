@@ -8,9 +8,9 @@ from lhotse.dataset import DynamicBucketingSampler, IterableDatasetWrapper
 from lhotse.dataset.sampling.dynamic_bucketing import FixedBucketBatchSizeConstraint
 from torch.utils.data import DataLoader, get_worker_info
 
-from memguard import MemGuard, MemGuardError, MemoryBatchSampler, MemoryBucketingSampler
-from tests.sampling.data import FromCuts, lazy_cuts, make_cuts, row_of
-from tests.toy import ROOMY, Toy, events, fit, lengths, loader, pl, trainer
+from memguard import MemGuard, MemGuardError, MemoryBatchSampler, MemoryBucketingSampler, load_dump
+from tests.sampling.data import FromCuts, lazy_cuts, make_cuts, row_of, was_rescued
+from tests.toy import ROOMY, Toy, dumps, events, fit, lengths, loader, pl, trainer
 
 SIZES = lengths(1200)
 LIMIT = "8MiB"
@@ -37,8 +37,8 @@ def test_only_the_buckets_that_do_not_fit_shrink(tmp_path, workers):
     guard = fit(tmp_path, model, data, limit=LIMIT, max_epochs=2)
     assert model.times_trained[:1200].tolist() == [2] * 1200
     steps = events(tmp_path, "step")
-    assert guard.stats.splits > 0
-    assert sum(step["pieces"] + step["ooms"] for step in steps[len(steps) // 3 :]) == 0
+    assert guard.stats.offloads > 0
+    assert not any(map(was_rescued, steps[len(steps) // 3 :]))
     assert max(shares(tmp_path, len(steps) // 2)) <= 0.85
     padded = [(step["bucket"], step["shape"]["batch_size"] * step["shape"]["frames"]) for step in steps]
     assert max(frames for _, frames in padded) <= 2400
@@ -98,7 +98,7 @@ class Heavy(Toy):
 )
 def test_it_grows_to_the_budget_with_no_oom_and_stays(tmp_path, model_class, limit):
     guard = fit(tmp_path, model_class(), index_loader(lengths(4000), workers=2), limit=limit, max_steps=150)
-    assert (guard.stats.ooms, guard.stats.splits) == (0, 0)
+    assert (guard.stats.ooms, guard.stats.offloads) == (0, 0)
     used = shares(tmp_path)
     assert max(used) <= 0.87
     assert statistics.median(used[80:100]) > 0.95 * 0.85
@@ -135,20 +135,30 @@ def test_the_plan_follows_layers_that_are_unfrozen_and_frozen_again(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"offload": False}, {"max_offload_bytes": 2**23}], ids=["GPU", "GPU and host"])
-def test_an_example_that_can_never_fit_is_not_loaded(tmp_path, capsys, options):
+def test_on_request_an_example_that_can_never_fit_is_not_loaded(tmp_path, capsys, options):
     sizes = [*SIZES[:600], (110, 9000)]
-    model = Toy()
-    guard = fit(tmp_path, model, cut_loader(lazy_cuts(sizes, tmp_path), sizes, buffer_size=200), LIMIT, options)
+    model, data = Toy(), cut_loader(lazy_cuts(sizes, tmp_path), sizes, buffer_size=200)
+    guard = fit(tmp_path, model, data, LIMIT, {"set_aside": True, **options})
     assert (guard.skipped_ids, guard.stats.ooms) == (["600"], 0)
     assert sorted(row for batch in model.batches for row in batch) == list(range(600))
     assert "can never fit, by the memory model: 600" in capsys.readouterr().out
 
 
-def test_a_dataset_that_crops_keeps_its_long_examples(tmp_path):
-    cuts, model = lazy_cuts([*SIZES[:600], (90_000, 20)], tmp_path), Toy()
-    data = cut_loader(cuts, buffer_size=200, num_cuts_for_bins_estimate=500)
-    fit(tmp_path, model, data, limit=LIMIT, guard={"set_aside": False})
-    assert model.times_trained[:601].tolist() == [1] * 601
+@pytest.mark.parametrize("max_duration", [None, 10])
+def test_a_dataset_that_crops_keeps_its_long_examples_and_its_batches(tmp_path, max_duration):
+    given = [(57_600_000, 20) if row % 200 == 199 else size for row, size in enumerate(SIZES)]
+    model, options = Toy(), {"buffer_size": 200, "duration_bins": [0.5, 0.8, 1.2], "max_duration": max_duration}
+    fit(tmp_path, model, cut_loader(lazy_cuts(given, tmp_path), **options), LIMIT, {"max_offload_bytes": 2**23})
+    assert model.times_trained[:1200].tolist() == [1] * 1200
+    assert [len(batch) for batch in model.batches if any(row % 200 == 199 for row in batch)] == [1] * 6
+    assert statistics.median(map(len, model.batches[-20:])) > 7
+
+
+def test_an_example_that_is_hopeless_as_loaded_is_left_out(tmp_path):
+    sizes, model = [*SIZES[:600], (110, 90_000)], Toy()
+    data = cut_loader(lazy_cuts(sizes, tmp_path), sizes, buffer_size=200)
+    assert fit(tmp_path, model, data, LIMIT, {"max_offload_bytes": 2**23}).skipped_ids == ["600"]
+    assert model.times_trained[:601].tolist() == [1] * 600 + [0]
 
 
 def test_drop_last_never_empties_an_epoch(tmp_path):
@@ -167,7 +177,7 @@ def test_lengths_that_predict_loosely_are_pointed_out(tmp_path, capsys):
     assert "give it tokens_fn or tokens" in capsys.readouterr().out
 
 
-def test_an_unfit_example_is_named_by_the_sampler_and_shrinks_nothing(tmp_path):
+def test_an_outlier_is_named_by_the_sampler_and_shrinks_nothing(tmp_path):
     class Anonymous(FromCuts):
         def __getitem__(self, cuts):
             return {key: value for key, value in super().__getitem__(cuts.sort_by_duration()).items() if key != "ids"}
@@ -180,7 +190,9 @@ def test_an_unfit_example_is_named_by_the_sampler_and_shrinks_nothing(tmp_path):
     sizes[300] = 71, 900
     sampler = MemoryBucketingSampler(make_cuts(sizes), max_duration=6, shuffle=True, tokens_fn=lambda cut: 0)
     guard = fit(tmp_path, Model(), DataLoader(Anonymous(sizes), sampler=sampler, batch_size=None), limit=LIMIT)
-    assert guard.skipped_ids == ["300"]
+    dump = load_dump(*dumps(tmp_path))
+    assert [dump.incident.examples[row].id for row in dump.culprits] == ["300"]
+    assert (guard.stats.offloads, guard.stats.examples) == (1, 600)
     assert guard.stats.plan_changes == 0
 
 
@@ -238,6 +250,19 @@ def test_adopting_a_frameworks_sampler(tmp_path, in_workers, mode):
     largest = max(step["shape"]["batch_size"] * step["shape"]["frames"] for step in events(tmp_path, "step"))
     assert (largest > 2400) is (mode == "grow")
     assert (data.dataset if in_workers else data).sampler is theirs
+
+
+def test_adopting_a_loader_whose_persistent_workers_have_run(tmp_path):
+    theirs = DynamicBucketingSampler(make_cuts(SIZES[:300]), max_duration=40, num_buckets=3, shuffle=True)
+    model = Toy()
+    data = DataLoader(FromCuts(SIZES), sampler=theirs, batch_size=None, num_workers=1, persistent_workers=True)
+    first = next(iter(data))["ids"]
+    guard = fit(tmp_path, model, data, LIMIT, {"adopt_sampler": "shrink"}, max_epochs=2)
+    assert model.times_trained[:300].tolist() == [2] * 300
+    assert guard.stats.plan_changes > 0
+    assert not any(map(was_rescued, events(tmp_path, "step")[-10:]))
+    theirs.set_epoch(0)
+    assert next(iter(data))["ids"] == first
 
 
 def test_adopting_fixed_bucket_sizes(tmp_path):

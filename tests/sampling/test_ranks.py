@@ -7,10 +7,10 @@ import pytest
 
 from memguard import MemGuard, MemoryBatchSampler
 from tests.ranks import ddp, run_ranks
-from tests.sampling.data import make_cuts
+from tests.sampling.data import make_cuts, was_rescued
 from tests.sampling.test_guarded import SIZES, cut_loader, index_loader
 from tests.sampling.test_resume import KillAt, Killed
-from tests.toy import Toy, events, lengths, pl, trainer
+from tests.toy import Toy, events, lengths, loader, pl, trainer
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +45,7 @@ def test_unlike_ranks_take_the_same_steps_and_train_everything_once(tmp_path, ma
     assert_each_trained(outcomes, times=2, padding=2 * 2)
     assert (outcomes[1].value[1].ooms > 0) is bool(max_duration)
     steps = [events(tmp_path, "step", rank)[-25:-1] for rank in range(3)]
-    assert not any(step["pieces"] for own in steps for step in own)
+    assert not any(was_rescued(step) for own in steps for step in own)
     assert 0.8 < max(step["batch_peak_bytes"] / step["capacity_bytes"] for step in steps[1]) <= 0.86
     peaks = [[step["batch_peak_bytes"] for step in together] for together in zip(*steps, strict=True)]
     assert sorted(min(together) / max(together) for together in peaks)[len(peaks) // 4] > 0.8
@@ -105,3 +105,21 @@ def test_a_shrink_after_one_rank_has_drawn_the_end_adds_no_step_on_the_other():
     smaller = replace(behind.feed.plan, reach_size=5)
     behind.feed.schedule(smaller, max(ahead.feed.next_step, behind.feed.next_step))
     assert 1 + len(list(batches)) == steps == 4
+
+
+def with_a_corrupt_transcript(rank, folder, options, is_cropped):
+    given = [(110, 90_000) if row in (700, 1199) else size for row, size in enumerate(SIZES)]
+    sampler = MemoryBatchSampler(*zip(*given, strict=True), buffer_size=200, num_buckets=4, **options)
+    model, guard = Toy(), MemGuard(memory_limit="4MiB", max_offload_bytes="8MiB")
+    data = loader(SIZES if is_cropped else given, batch_sampler=sampler)
+    trainer(folder, guard, **ddp(), use_distributed_sampler=False).fit(model, data)
+    return model.times_trained[:1200].bool().tolist(), guard.skipped_ids
+
+
+@pytest.mark.parametrize("is_cropped", [False, True])
+@pytest.mark.parametrize("options", [{}, {"max_frames": 600}], ids=["growing", "ceiling"])
+def test_an_example_is_left_out_only_if_it_is_hopeless_as_loaded(tmp_path, options, is_cropped):
+    first, second = (each.value for each in run_ranks(with_a_corrupt_transcript, tmp_path, options, is_cropped))
+    left_out = [] if is_cropped else [700, 1199]
+    assert [row for row, is_trained in enumerate(first[0]) if not is_trained] == left_out
+    assert sorted(map(int, first[1] + second[1])) == left_out

@@ -5,9 +5,9 @@ import statistics
 import pytest
 import torch
 
-from memguard import MemoryBatchSampler, Signature
+from memguard import MemoryBatchSampler
 from tests.ranks import ddp, run_ranks
-from tests.toy import Spike, Toy, events, fit, lengths, loader
+from tests.toy import Toy, events, fit, lengths, loader
 
 MIB = 2**20
 LIMIT = "32MiB"
@@ -46,7 +46,7 @@ def run(folder, model, sizes=VARIED, workers=0, steps=100, **options):
 )
 def test_memory_that_any_batch_needs_does_not_hold_batches_at_one(tmp_path, step_mib, sizes, workers):
     stats, steps = run(tmp_path, Burdened(step_mib), sizes, workers, steps=140 if workers else 100)
-    assert (stats.ooms, stats.splits) == (0, 0)
+    assert (stats.ooms, stats.offloads) == (0, 0)
     assert steps[0]["shape"]["batch_size"] == 1
     used = [step["batch_peak_bytes"] / step["capacity_bytes"] for step in steps]
     assert 0.8 < statistics.median(used[-20:]) <= max(used) <= 0.87
@@ -54,15 +54,11 @@ def test_memory_that_any_batch_needs_does_not_hold_batches_at_one(tmp_path, step
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("example_mib", "ooms"), [pytest.param(14, 0, marks=pytest.mark.slow), (22, 2)])
-def test_a_pair_that_is_too_large_is_given_up_for_good(tmp_path, example_mib, ooms, workers):
+@pytest.mark.parametrize("example_mib", [pytest.param(14, marks=pytest.mark.slow), 22])
+def test_a_pair_that_is_too_large_is_given_up_for_good(tmp_path, example_mib, workers):
     model = Burdened(example_mib=example_mib)
-    _, steps = run(tmp_path, model, workers=workers, steps=150)
-    failed = [step for step in steps if step["ooms"]]
-    assert [step["ooms"] for step in failed[:1]] == [ooms] * (ooms > 0)  # Whole, and then offloaded.
-    for step in failed[1:]:  # A smaller pair that was already prefetched is only tried offloaded.
-        assert (workers, step["ooms"]) == (2, 1)
-        assert not Signature(**step["signature"]).covers(Signature(**failed[0]["signature"]))
+    stats, steps = run(tmp_path, model, workers=workers, steps=150)
+    assert stats.offloads == sum(len(batch) == 2 for batch in model.batches) * (example_mib == 22)
     assert max(step["shape"]["batch_size"] for step in steps[:40]) == 2
     assert {step["shape"]["batch_size"] for step in steps[40:]} == {1}
     assert model.times_trained.sum() == sum(map(len, model.batches))
@@ -79,47 +75,8 @@ def test_without_recovery_a_ceiling_gives_the_batches_that_are_known_to_fit(tmp_
     assert [step["shape"]["batch_size"] for step in events(tmp_path, "step")] == [6] * 60
 
 
-class Sealed:
-    def __init__(self, batch):
-        self.open = lambda: batch
-
-
-class TakesSealed(Burdened):
-    def training_step(self, batch, batch_idx):
-        return self.loss(batch.open())
-
-
 def test_without_recovery_a_pair_that_could_fail_is_not_tried(tmp_path):
     _, steps = run(tmp_path, Burdened(example_mib=22), steps=60, on_oom="raise")
-    assert [step["shape"]["batch_size"] for step in steps] == [1] * 60
-
-
-def sealed_signature(batch):
-    return Signature(len(batch.open()["ids"]), 100, 10)
-
-
-@pytest.mark.parametrize("options", [{}, {"signature_fn": sealed_signature}], ids=["unknown", "no split_fn"])
-def test_nor_is_a_pair_that_could_not_be_split(tmp_path, options):
-    data = loader(ALIKE, batch_sampler=MemoryBatchSampler(*zip(*ALIKE, strict=True)))
-    collate = data.collate_fn
-    data.collate_fn = lambda items: Sealed(collate(items))
-    fit(tmp_path, TakesSealed(example_mib=22), data, limit=LIMIT, max_steps=60, guard=options)
-    assert [step["shape"]["batch_size"] for step in events(tmp_path, "step")] == [1] * 60
-
-
-def test_nor_is_a_pair_whose_second_piece_would_be_skipped(tmp_path):
-    class Wide(Burdened):
-        def __init__(self):
-            super().__init__()
-            self.ballast = torch.nn.Parameter(torch.ones(6 * MIB // 4))
-
-        def loss(self, batch):
-            # The burst comes before this batch's own gradient, and in a second micro-batch on top of the first's.
-            burst = Spike.apply(self.ballast[0], 0, 21 * MIB * len(batch["ids"]))
-            return super().loss(batch) + burst
-
-    stats, steps = run(tmp_path, Wide(), steps=60)
-    assert (stats.ooms, stats.skipped_examples) == (0, 0)
     assert [step["shape"]["batch_size"] for step in steps] == [1] * 60
 
 
@@ -135,5 +92,5 @@ def train_on_a_rank(rank, folder, burden):
 def test_ranks_try_a_pair_together(tmp_path, grows):
     for outcome in run_ranks(train_on_a_rank, tmp_path, {"step_mib" if grows else "example_mib": 22}):
         sizes, stats = outcome.value
-        assert (stats.ooms, stats.skipped_examples) == (0 if grows else 2, 0)
+        assert (stats.offloads == 0, stats.skipped_examples) == (grows, 0)
         assert statistics.median(sizes[80:]) > 5 if grows else set(sizes[40:]) == {1}

@@ -8,7 +8,6 @@ import pytest
 import rich
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torchmetrics import SumMetric
 
 from memguard import MemGuard, MemoryBatchSampler
 from tests.toy import ROOMY, Toy, Utterances, events, fit, lengths, loader, pl, too_many, trainer
@@ -61,7 +60,7 @@ def test_a_schedulers_log_gets_plain_whole_lines(tmp_path, capsys):
     fit(tmp_path, Logging(), loader(SIZES))
     output = capsys.readouterr().out
     assert not re.search("[\x1b\r]", output)
-    assert re.search(r"^  Trained all 8 in \d micro-batches\. Saved \S+\.pt\.$", output, re.MULTILINE)
+    assert re.search(r"^  Trained it whole, with .* on the host\. That took .* Saved \S+\.pt\.$", output, re.MULTILINE)
 
 
 def test_tensorboard_and_csv_get_the_guards_figures_at_the_steps_of_the_loss(tmp_path):
@@ -79,7 +78,7 @@ def test_tensorboard_and_csv_get_the_guards_figures_at_the_steps_of_the_loss(tmp
     assert steps == {"loss": list("1357"), "memguard/splits": list("1357"), "val_loss": list("37")}
 
 
-def test_device_stats_are_logged_once_a_batch_however_many_its_pieces(tmp_path, monkeypatch):
+def test_device_stats_are_logged_once_a_batch(tmp_path, monkeypatch):
     monkeypatch.setattr(pl.callbacks.device_stats_monitor, "_PSUTIL_AVAILABLE", True)  # The figures are made up below.
     logger = pl.loggers.TensorBoardLogger(tmp_path)
     accelerator = pl.accelerators.CPUAccelerator()
@@ -88,10 +87,10 @@ def test_device_stats_are_logged_once_a_batch_however_many_its_pieces(tmp_path, 
     options = {"accelerator": accelerator, "logger": logger, "log_every_n_steps": 1}
     guard = fit(tmp_path, Logging(), loader(SIZES), callbacks=[monitor], **options)
     logged = EventAccumulator(logger.log_dir).Reload().Scalars("DeviceStatsMonitor.on_train_batch_end/used")
-    assert len(logged) == guard.stats.splits == 4
+    assert len(logged) == guard.stats.offloads == 4
 
 
-def test_the_best_checkpoint_is_chosen_by_a_loss_measured_in_pieces(tmp_path):
+def test_the_best_checkpoint_is_chosen_by_the_loss_of_rescued_batches(tmp_path):
     def best(model, *guards):
         saver = pl.callbacks.ModelCheckpoint(tmp_path / str(len(guards)), monitor="val_loss")
         fitter = trainer(tmp_path, saver, *guards, enable_checkpointing=True, max_epochs=2, num_sanity_val_steps=1)
@@ -101,7 +100,7 @@ def test_the_best_checkpoint_is_chosen_by_a_loss_measured_in_pieces(tmp_path):
     whole = Logging()
     whole.spike = None
     saver = best(Logging(), MemGuard(memory_limit=ROOMY))
-    assert float(saver.best_model_score) == pytest.approx(float(best(whole).best_model_score), rel=1e-4)
+    assert float(saver.best_model_score) == float(best(whole).best_model_score)
     assert "MemGuard" in torch.load(saver.best_model_path, weights_only=True)["callbacks"]
 
 
@@ -118,8 +117,8 @@ def test_several_validation_loaders_keep_their_own_metrics(tmp_path):
     guard = MemGuard(memory_limit=ROOMY)
     found = trainer(tmp_path, guard).validate(Logging(), parts, verbose=False)
     expected = trainer(tmp_path).validate(whole, parts, verbose=False)
-    assert guard.stats.splits == 4
-    assert found == [pytest.approx(metrics, rel=1e-4) for metrics in expected]
+    assert guard.stats.offloads == 4
+    assert found == expected
 
 
 class TwoSources(Toy):
@@ -127,12 +126,13 @@ class TwoSources(Toy):
         return self.loss(batch["read"]) + self.loss(batch["spoken"])
 
 
-def test_several_training_loaders_of_one_batch_size_are_split_together(tmp_path):
+def test_batches_of_several_training_loaders_are_rescued_together(tmp_path):
     def train(model, limit):
-        fit(tmp_path, model, {"read": loader(SIZES), "spoken": loader(SIZES[::-1])}, limit)
+        stats = fit(tmp_path, model, {"read": loader(SIZES), "spoken": loader(SIZES[::-1])}, limit).stats
+        assert stats.offloads == 4 * bool(limit)
         return torch.cat([parameter.flatten() for parameter in model.parameters()])
 
-    torch.testing.assert_close(train(TwoSources(spike=too_many(3, "forward")), ROOMY), train(TwoSources(), None))
+    assert torch.equal(train(TwoSources(spike=too_many(3, "forward")), ROOMY), train(TwoSources(), None))
 
 
 def test_several_training_loaders_of_different_sizes_keep_them_and_are_read(tmp_path, capsys):
@@ -149,35 +149,3 @@ def test_on_a_device_that_it_cannot_measure_it_says_so_once_and_patches_no_loop(
         guard.setup(fitter, Toy(), stage)
     assert capsys.readouterr().out == "memguard: idle: it does not measure memory on meta.\n"
     assert "advance" not in vars(fitter.fit_loop.epoch_loop)
-
-
-class Switching(Toy):
-    def loss(self, batch):
-        was, self.reduction = self.reduction, "sum"
-        loss = super().loss(batch)
-        self.reduction = was
-        return loss / len(batch["ids"]) if was == "mean" else loss
-
-
-def test_a_setting_that_a_failed_step_left_switched_is_put_back(tmp_path):
-    model = Switching(spike=too_many(3, "forward"))
-    assert fit(tmp_path, model, loader(SIZES)).stats.ooms > 0
-    assert model.reduction == "mean"
-
-
-def test_finding_the_loss_reduction_syncs_no_metric(tmp_path):
-    class SyncsInEval(Toy):
-        def training_step(self, batch, batch_idx):
-            if not self.training:
-                self.errors.update(1)
-                totals.append(self.errors.compute())
-            return self.loss(batch) + self.training * torch.rand(())
-
-    model, totals, synced = SyncsInEval(spike=too_many(3, "forward")), [], []
-    model.errors = SumMetric(
-        distributed_available_fn=lambda: True, dist_sync_fn=lambda x, group: synced.append(x) or [x]
-    )
-    fit(tmp_path, model, loader(SIZES))
-    assert totals
-    assert not synced
-    assert model.errors.distributed_available_fn()

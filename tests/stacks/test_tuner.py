@@ -32,14 +32,14 @@ def sampled(model, **options):
     return model
 
 
-def test_lr_find_recovers_and_sees_the_whole_batchs_losses(tmp_path):
+def test_lr_find_is_rescued_and_sees_the_whole_batchs_losses(tmp_path):
     def losses(model, *guards):
         return Tuner(trainer(tmp_path, *guards)).lr_find(model, num_training=6, max_lr=0.01, update_attr=False)
 
     guard = MemGuard(memory_limit=ROOMY)
     found = losses(Tunable(spike=too_many(3, "middle")), guard)
-    assert guard.stats.splits == 6
-    assert found.results["loss"] == pytest.approx(losses(Tunable()).results["loss"], rel=1e-4)
+    assert guard.stats.offloads == 6
+    assert found.results["loss"] == losses(Tunable()).results["loss"]
 
 
 def test_a_fit_after_lr_find_trains_the_whole_epoch(tmp_path):
@@ -69,9 +69,9 @@ def test_scale_batch_size_meets_its_ooms(tmp_path):
     fitter = trainer(tmp_path, guard)
     assert Tuner(fitter).scale_batch_size(model, steps_per_trial=1) == 8
     assert (guard.stats.ooms, dumps(tmp_path)) == (0, [])
-    model.batch_size = 16
+    model.spike = too_many(3, "forward")
     fitter.fit(model)
-    assert guard.stats.splits == 4
+    assert guard.stats.offloads == 8
 
 
 def test_scale_batch_size_has_nothing_to_do_for_a_memguard_sampler(tmp_path):

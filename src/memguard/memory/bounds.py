@@ -14,6 +14,7 @@ from memguard.memory.model import Floats
 
 _MOST_KEPT = 256
 _ALIKE = 1.5
+_NEAR, _TELLING_STEPS = 1 / 4, 16
 _NOISE = 1.25  # Steps of one shape differ by less than this, as under LayerDrop.
 
 
@@ -46,12 +47,6 @@ class Bounds:
         ratios = np.maximum(np.array(terms, np.float64), 1) / self._rows[:, :6]
         return bool(((ratios.max(axis=1) <= factor) & (ratios.min(axis=1) >= 1 / factor)).any())
 
-    def most_examples(self, example_terms: Floats, limit: float) -> Floats:
-        """For each row of ``example_terms``: how many such examples are sure to keep the value under ``limit``."""
-        vouched = self._rows[:, :6] * (limit / self._rows[:, 6:])
-        sizes: Floats = (vouched / np.maximum(example_terms[:, None], 1e-9)).min(axis=2).max(axis=1, initial=0)
-        return sizes
-
     def add(self, terms: Sequence[float], value: float) -> None:
         """Those that it proves wrong are forgotten, since the training has changed."""
         row = np.array([*terms, value], np.float64).clip(min=1)
@@ -66,25 +61,46 @@ class Bounds:
 
 
 class IndexLimit:
-    """Keeps a growing sampler's batches from a tensor of 2^31 elements, which some kernels refuse or index wrongly."""
+    """Keeps a growing sampler's batches from a tensor of 2^31 elements, which some kernels refuse or index wrongly.
 
-    #: With a margin for the longer examples of a bucket.
+    A tensor that grows with one term has no more elements for each unit of it than any measured step's largest had. So
+    a cap on each term holds for batches of any shape, and is no tighter than it must be for shapes like those measured.
+    """
+
+    #: With a margin for what the model pads.
     most_elements = 0.75 * 2**31
 
     def __init__(self, rows: Sequence[Sequence[float]] = ()) -> None:
         #: Of the largest tensor in a step.
-        self.elements = Bounds(rows)
+        self.elements, self._steps = Bounds(rows), len(rows)
+        #: The most that a batch may have of each of its ``terms``.
+        self.caps = self._find_caps()
 
     def observe(self, shape: Signature, elements: int) -> None:
-        self.elements.add(shape.terms, elements)
+        # A batch of one may be a recording that the Dataset crops, and would then vouch for any length.
+        if shape.batch_size > 1 or not len(self.elements):
+            self.elements.add(shape.terms, elements)
+            self._steps += 1
+            self.caps = self._find_caps()
 
     def is_unsure(self, shape: Signature) -> bool:
-        """Whether such a batch may be near the limit, and none like it has been seen."""
-        is_near = len(self.elements) > 0 and self.elements.bound(shape.terms)[0] > self.most_elements / 2
-        return is_near and not self.elements.has_like(shape.terms, _ALIKE)
+        """Whether such a batch may be near the limit, and too few like it have been seen."""
+        is_near = any(term > _NEAR * cap for term, cap in zip(shape.terms, self.caps, strict=True))
+        is_new = is_near and (self._steps < _TELLING_STEPS or not self.elements.has_like(shape.terms, _ALIKE))
+        return is_new and shape.batch_size > 1
 
-    def sizes(self, example_terms: Floats) -> Floats:
-        """The most examples of each kind that are sure to stay under the limit."""
+    def _find_caps(self) -> list[float]:
         if not len(self.elements):
-            return np.full(len(example_terms), np.inf)
-        return self.elements.most_examples(example_terms, self.most_elements)
+            return [math.inf] * 6
+        rows = np.array(self.elements.to_rows())
+        counts, terms_an_element = rows[:, 6], rows[:, :6] / rows[:, 6:]
+        most = terms_an_element.max(axis=0)
+        # A tensor that grows with a sum of terms, as a speech LM's logits do, is larger than any one of them says.
+        # Steps near the limit show by how much, and until then it may be twice. A count that batches of different
+        # sizes share is of a tensor that does not grow.
+        is_fixed = ((counts == counts[:, None]) & (rows[:, 0] != rows[:, :1])).any(axis=1)
+        is_telling = (counts > _NEAR * self.most_elements) & ~is_fixed
+        is_known = self._steps >= _TELLING_STEPS and is_telling.any()
+        share = (terms_an_element[is_telling] / most).max(axis=1).min() if is_known else 0.5
+        caps: list[float] = (most * self.most_elements * share).tolist()
+        return caps

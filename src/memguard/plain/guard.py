@@ -106,6 +106,8 @@ class Guard(BaseGuard):
             yield lambda: None
             return
         session.end_step()
+        if session.data.controller is None:
+            loop.repeats.note_step(resumes_data=self.options.resume_data)
         arrival = loop.begin_batch(session, batch)
         session.training_started()
         with session.holding(batch):

@@ -19,6 +19,7 @@ from memguard.errors import MemGuardError
 from memguard.loop import Loop
 from memguard.memory.footprint import parameters_of
 from memguard.plain.fetched import FetchedBatches
+from memguard.sampling.passes import RepeatCheck
 from memguard.session import Session
 from memguard.steering.channel import Arrival
 from memguard.steering.loaders import has_sampler
@@ -43,7 +44,7 @@ class PlainLoop(Loop):
         if backward is not None and not callable(backward):
             raise TypeError(f"backward={backward!r} is not accepted. Give a function that takes the loss.")
         self.backward = backward
-        self.batches = FetchedBatches()
+        self.batches, self.repeats = FetchedBatches(), RepeatCheck()
         #: One gradient that the latest backward left, its parameter, and both their counts of in-place edits.
         self._witness: tuple[Tensor, weakref.ref[Tensor], int, int] | None = None
         #: Within the epoch.
@@ -97,10 +98,11 @@ class PlainLoop(Loop):
         return not self._waiting
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self._step, "epoch": self._epoch}
+        return {"step": self._step, "epoch": self._epoch, "unsteered": self.repeats.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._step, self._epoch = state.get("step", 0), state.get("epoch", 0)
+        self.repeats.load_state_dict(state.get("unsteered"))
 
     def open(self, session: Session) -> None:
         self._opened_on, self._is_watching = self.device, False

@@ -93,6 +93,11 @@ class Plan:
     ceiling: Ceiling = field(default_factory=Ceiling)
     #: Until the memory model has earned trust: a cap on batch size times tokens in each bucket.
     reach_tokens: tuple[Whole, ...] = ()
+    #: Caps on batch size times each of ``1, T, U, T², TU, U²``, which keep tensors under a kernel's index limit.
+    index_caps: tuple[Whole, ...] = ()
+    #: An unfit example is not set aside, but gets one companion. Should it be too large as loaded, its rank then still
+    #: has a step to run beside the others.
+    pairs_unfit: bool = False
 
     @classmethod
     def opening(cls, edges: tuple[int, ...], ceiling: Ceiling) -> "Plan":
@@ -113,18 +118,25 @@ class Plan:
             self.reach_frames[bucket] // frames,
             self.reach_size,
             self.reach_tokens[bucket] // tokens if tokens and self.reach_tokens else UNLIMITED,
+            self.indexable_size(frames, tokens),
         )
         if size >= (allowed := self.ceiling.batch_size(bucket, frames)):
             return max(allowed, 1)
         spare_bits = max(size.bit_length() - _SIZE_BITS, 0)
         return max(size >> spare_bits << spare_bits, 1)
 
+    def indexable_size(self, frames: int, tokens: int) -> int:
+        if not self.index_caps:
+            return UNLIMITED
+        terms = 1, frames, tokens, frames * frames, frames * tokens, tokens * tokens
+        return min([cap // term for cap, term in zip(self.index_caps, terms, strict=True) if term])
+
     def allowed_size(self, frames: int) -> int:
         """``batch_size`` if memory were no concern."""
         return max(self.ceiling.batch_size(bisect_left(self.edges, frames), max(frames, 1)), 1)
 
     @property
-    def sets_aside(self) -> bool:
+    def knows_unfit(self) -> bool:
         return self.unfit_bytes < UNLIMITED
 
     def is_unfit(self, frames: int, tokens: int) -> bool:
@@ -137,10 +149,11 @@ class Plan:
         return self.cost(frames, tokens) - excess > self.unfit_bytes * COST_SCALE
 
     def to_dict(self) -> dict[str, Any]:
-        """As run logs, plan files and checkpoints store it. The two keys that a plan may lack are left out if unset."""
+        """As run logs, plan files and checkpoints store it. The keys that a plan may lack are left out if unset."""
         data = stored(self)
-        if not self.reach_tokens:
-            del data["reach_tokens"]
+        for key in ("reach_tokens", "index_caps", "pairs_unfit"):
+            if not data[key]:
+                del data[key]
         if not self.ceiling.has_constraint:
             del data["ceiling"]["has_constraint"]
         return data
@@ -167,6 +180,8 @@ class Plan:
         for key, length in lengths.items():
             if length != count:
                 raise ValueError(f"{count - 1} edges need {count} limits, and {key} has {length}")
+        if len(self.index_caps) not in (0, 6):
+            raise ValueError(f"index_caps needs 6 caps, and has {len(self.index_caps)}")
         if list(self.edges) != sorted(self.edges):
             raise ValueError("the edges do not ascend")
         return self

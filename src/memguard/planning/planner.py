@@ -21,6 +21,7 @@ _UNFIT_FACTOR = 1.3
 _MOST_GROWTH = 32  # Times a measured batch. A term in the square of the batch size would not show in a far smaller one.
 _ALIKE = 1.05  # Up to this many times the smallest peak, a step may show only what every step needs.
 _CLOSE_MARGIN = 0.1  # Of a fit that explains its steps.
+_TIGHTER = 0.95  # An index cap that falls to less moves the plan, even if no usual batch reaches it.
 _PAIR = 2.1  # Two examples, and enough to leave the band within which sizes stay.
 
 
@@ -45,7 +46,8 @@ class Planner:
         plan: Plan,
         budget: Budget,
         *,
-        sets_aside: bool = True,
+        sets_aside: bool = False,
+        has_peers: bool = False,
         most_bytes: Callable[[float], float] = float,
     ) -> None:
         self.buckets = buckets
@@ -53,7 +55,8 @@ class Planner:
         self.model = MemoryModel()
         #: Something happened that the plan should answer at once.
         self.is_urgent = False
-        self.budget, self._sets_aside, self._most_bytes = budget, sets_aside, most_bytes
+        self.budget, self._finds_unfit, self._most_bytes = budget, sets_aside or has_peers, most_bytes
+        self._pairs_unfit = has_peers and not sets_aside
         self._is_growing = not plan.ceiling.sets_batches
         self._steps = 0
         self.index_limit = IndexLimit()
@@ -95,6 +98,11 @@ class Planner:
             self._event = min(self._event, Reason.OOM if oom else Reason.OVER_BUDGET)
             self.is_urgent = True
 
+    def observe_elements(self, shape: Signature, elements: int) -> None:
+        """Learn of a step's largest tensor. Batches that the user sized are the user's to keep indexable."""
+        if self._is_growing and not self.plan.is_unfit(shape.frames, shape.tokens):  # Then the Dataset has cropped it.
+            self.index_limit.observe(shape, elements)
+
     def propose(self, *, leads: bool = True) -> Proposal | None:
         """The sizes that this rank can hold. None until something is measured."""
         observations = self.model.observations
@@ -114,15 +122,10 @@ class Planner:
             limit_bytes[0] = _PAIR * cost_bytes[0]
         unlimited = np.inf * cost_bytes, np.inf * cost_bytes, np.inf
         reach_frames, reach_tokens, reach_size = self._reach(observations, fit) if is_growing else unlimited
-        if (
-            is_growing
-            and (is_near := (sizes := self.index_limit.sizes(self._usual_terms)) * cost_bytes < 4 * limit_bytes).any()
-        ):
-            sizes = np.where(is_near, np.maximum(sizes, 1), np.inf)
-            reach_frames = np.minimum(reach_frames, sizes * self._usual_terms[:, 1])
-            reach_tokens = np.minimum(reach_tokens, sizes * np.maximum(self._usual_terms[:, 2], 1))
 
-        is_trusted = self._sets_aside and sum(not observation.rough for observation in observations) >= 2 * _YOUNG_STEPS
+        is_trusted = (
+            self._finds_unfit and sum(not observation.rough for observation in observations) >= 2 * _YOUNG_STEPS
+        )
         # Neighbours come and go, so an example is unfit only if it would be with the GPU to itself.
         alone_bytes = self.budget.hard_room_bytes + self.budget.gpu.other_process_bytes - fit.constant_bytes
         return Proposal(
@@ -131,8 +134,9 @@ class Planner:
             reach_frames=reach_frames,
             reach_tokens=reach_tokens,
             slopes=np.array(fit.slopes) if leads else np.full(6, np.inf),
+            index_caps=np.array(self.index_limit.caps),
             reach_size=reach_size,
-            unfit_bytes=-(_UNFIT_FACTOR + fit.margin) * self._most_bytes(alone_bytes)
+            unfit_bytes=-((1 if self._pairs_unfit else _UNFIT_FACTOR) + fit.margin) * self._most_bytes(alone_bytes)
             if is_trusted and alone_bytes > 0
             else -np.inf,
             margin=-fit.margin,
@@ -151,8 +155,12 @@ class Planner:
             costs=tuple(round(slope * COST_SCALE) for slope in proposal.slopes),
             reach_frames=tuple(_whole(frames) for frames in proposal.reach_frames),
             reach_tokens=tuple(map(_whole, proposal.reach_tokens)) if np.isfinite(proposal.reach_tokens).any() else (),
+            index_caps=tuple(map(_whole, proposal.index_caps))
+            if np.isfinite(proposal.index_caps).any()
+            else old.index_caps,
             reach_size=_whole(proposal.reach_size),
             unfit_bytes=_whole(-proposal.unfit_bytes),
+            pairs_unfit=self._pairs_unfit,
             measured=(int(-proposal.measured_frames), int(-proposal.measured_tokens)),
         )
         wanted = replace(new, limit_bytes=self._limits(new, proposal.sizes))
@@ -161,10 +169,13 @@ class Planner:
         band = -proposal.margin / 2
         moves = (ratio < 1 - band * proposal.slack) | (ratio > 1.015 + band)
         is_capped = max(old.reach_frames) == UNLIMITED > max(new.reach_frames)
-        is_same_kind = new.sets_aside == old.sets_aside and len(new.reach_tokens) == len(old.reach_tokens)
+        is_capped |= bool((np.array(new.index_caps or np.inf) < _TIGHTER * np.array(old.index_caps or np.inf)).any())
+        is_same_kind = new.knows_unfit == old.knows_unfit and len(new.reach_tokens) == len(old.reach_tokens)
         if not moves.any() and not is_capped and is_same_kind:
             return None
-        held = self._sizes(replace(old, reach_frames=(UNLIMITED,) * len(self.buckets), reach_size=UNLIMITED))
+        held = self._sizes(
+            replace(old, reach_frames=(UNLIMITED,) * len(self.buckets), reach_size=UNLIMITED, index_caps=())
+        )
         holds = ~moves & (held <= self._sizes(old))
         self.plan = replace(new, limit_bytes=self._limits(new, np.where(holds, held, proposal.sizes)))
         self._event = Reason.GROWING
@@ -272,7 +283,12 @@ class Planner:
     def _sizes(self, plan: Plan) -> Floats:
         """Each bucket's batch size by memory alone, not rounded."""
         sizes = [
-            min(limit_bytes * COST_SCALE / plan.cost(*shape), reach_frames / shape[0], plan.reach_size)
+            min(
+                limit_bytes * COST_SCALE / plan.cost(*shape),
+                reach_frames / shape[0],
+                plan.reach_size,
+                plan.indexable_size(*shape),
+            )
             for shape, limit_bytes, reach_frames in zip(
                 self.buckets.usual, plan.limit_bytes, plan.reach_frames, strict=True
             )

@@ -48,6 +48,7 @@ class Proposal:
     reach_tokens: Floats
     #: The fit's slopes from the first rank, and infinity from the others.
     slopes: Floats
+    index_caps: Floats
     reach_size: float
     #: Negated, as are the next three, since the largest is the safe one.
     unfit_bytes: float
@@ -58,12 +59,12 @@ class Proposal:
 
     @staticmethod
     def length(buckets: int) -> int:
-        return 4 * buckets + 12
+        return 4 * buckets + 18
 
     def to_array(self) -> Floats:
         return np.concatenate([np.atleast_1d(np.asarray(value, dtype=np.float64)) for value in vars(self).values()])
 
     @classmethod
     def from_array(cls, array: Floats, buckets: int) -> "Proposal":
-        sizes, slack, reach_frames, reach_tokens, slopes, rest = np.split(array, np.cumsum([*[buckets] * 4, 6]))
-        return cls(sizes, slack, reach_frames, reach_tokens, slopes, *rest.tolist())
+        sizes, slack, frames, tokens, slopes, caps, rest = np.split(array, np.cumsum([*[buckets] * 4, 6, 6]))
+        return cls(sizes, slack, frames, tokens, slopes, caps, *rest.tolist())

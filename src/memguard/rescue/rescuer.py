@@ -71,6 +71,8 @@ class Rescuer:
         self._known_ooms = 0
         self._needless_spills: list[int] = []
         self._seen_once: set[object] = set()
+        #: Of weights and buffers, and so of their casts, transposes and gradients, none of which is an activation.
+        self._static_shapes: set[tuple[int, ...]] = set()
         self._host_checked_at = float("-inf")
         self._follow_the_host()
 
@@ -123,6 +125,7 @@ class Rescuer:
             if self._mode.is_on:
                 self._mode.switch(is_on=True, is_on_top=True)
                 self._make_room_ahead(forecast)
+                self._static_shapes = {tuple(sorted(each.shape)) for each in static_tensors(self._loop.model, ())}
             # Where a measured step shows that it fits, the host will do for a surprise.
             is_doubtful = forecast.most_excess_bytes > 0 or not self._can_use_host
             if self.may_recompute and is_doubtful and torch.is_grad_enabled():
@@ -169,7 +172,8 @@ class Rescuer:
         self._top_up(4 * max((tensor.nbytes for tensor in tensors if tensor.layout is torch.strided), default=0))
 
     def note_result(self, tensor: Tensor) -> None:
-        if tensor.ndim > 2 and tensor.numel() > self.largest_elements:  # Weights have two axes.
+        is_largest = tensor.ndim > 1 and tensor.numel() > self.largest_elements
+        if is_largest and self._is_in_pass and tuple(sorted(tensor.shape)) not in self._static_shapes:
             self.largest_elements = tensor.numel()
         is_news = self.recomputer.can_drop or not self.frames
         if is_news and self.reserve.holds(tensor) and self._allocated_bytes > self.tracker.budget.gpu.usable_bytes:

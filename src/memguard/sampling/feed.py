@@ -1,10 +1,11 @@
 """What both samplers are inside: epochs, ranks, saved state, and the controls that the guard steers by."""
 
 import copy
+import math
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -13,16 +14,17 @@ from typing import Any, Generic, TypeVar
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from memguard.batches.signature import Example
+from memguard.batches.signature import Example, Signature
 from memguard.errors import MemGuardError
 from memguard.formats.versions import SAMPLER_STATE_VERSION, check_version
 from memguard.log import say
 from memguard.planning.buckets import Buckets
-from memguard.planning.plan import Plan
+from memguard.planning.plan import Ceiling, Plan
 from memguard.records import stored
 from memguard.sampling.config import SamplerConfig, Source
 from memguard.sampling.cursor import Bookmark, Cursor
 from memguard.sampling.lookback import Drawn, Lookback
+from memguard.sampling.passes import UnsteeredPass
 from memguard.sampling.plan_file import PlanFile
 from memguard.sampling.reader import StreamChangedError
 from memguard.sampling.stream import BatchInfo, Stream
@@ -55,11 +57,18 @@ class Feed(Generic[T]):
         self.is_training_pass: Callable[[], bool] | None = None
         #: Set by the guard: from the state after the last draw, that after the last batch that the weights hold.
         self.trained_state: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+        #: Set by the guard: the feeds that are zipped together, this one among them.
+        self.partners: list[Feed[Any]] = []
+        #: Their batches become one, so each one's plan is for the whole of that.
+        self.is_merged = False
         self._source = source
+        #: The newest plan, and the one that the next batch obeys.
         self._plan: Plan | None = None
+        self._plan_in_force: Plan | None = None
         self._scheduled: deque[tuple[int, Plan]] = deque()
         self._resume_at: Cursor | None = None
         self._stream: Stream[T] | None = None
+        self._pass: UnsteeredPass | None = None
         self._is_fresh = self._has_ended = False
         self._step_counts: dict[tuple[int, int], int] = {}
 
@@ -97,9 +106,12 @@ class Feed(Generic[T]):
         return cursor if cursor and cursor.epoch == self.epoch else None
 
     @property
+    def has_own_sizes(self) -> bool:
+        return self.config.frozen is not None or self.config.ceiling.limits_batches
+
+    @property
     def knows_sizes(self) -> bool:
-        config = self.config
-        return self.is_steered or self._plan is not None or config.frozen is not None or config.ceiling.limits_batches
+        return self.is_steered or self._plan is not None or self.has_own_sizes
 
     @property
     def is_resized(self) -> bool:
@@ -134,6 +146,13 @@ class Feed(Generic[T]):
             self._step_counts[key] = side._stream.count_steps()
         return self._step_counts[key]
 
+    def count_own_steps(self) -> int:
+        """Of the first epoch, if memory were no concern."""
+        side = self._side_copy()
+        side._plan, side._step_counts = None, {}
+        side.epoch = 0
+        return side.count_steps(0)
+
     def allowed_size(self, frames: int) -> int:
         """About the batch size at that length if memory were no concern."""
         return self.buckets.within_constraint(self.plan.allowed_size(frames), frames)
@@ -156,7 +175,7 @@ class Feed(Generic[T]):
 
     def steer(self, *, keeps_sizes: bool = False) -> None:
         """Come under a guard, from the opening plan."""
-        if keeps_sizes and self.config.frozen is None and not self.config.ceiling.limits_batches:
+        if keeps_sizes and not self.has_own_sizes:
             raise MemGuardError(
                 f"keep_batches=True trains each batch as it comes, so {self.config.name} needs a size for them. Give "
                 f'it {self.config.ceiling_name}=, or adopt a sampler with adopt_sampler="shrink".'
@@ -169,7 +188,8 @@ class Feed(Generic[T]):
 
     def release(self) -> None:
         """Go on alone, with the last plan."""
-        self.is_steered, self.keeps_sizes, self.lookback = False, False, Lookback()
+        self.is_steered = self.keeps_sizes = self.is_merged = False
+        self.lookback, self.partners = Lookback(), []
         self.plan_file = self.anchor = self.is_training_pass = self.trained_state = None
         self.draws.clear()
 
@@ -209,14 +229,11 @@ class Feed(Generic[T]):
         if self.lookback.rewind(self.anchor if self._stream else None):
             self.schedule(self.plan)
             return
-        self._resume_at = self._resume_at or self.anchor
+        self._resume_at, self._pass = self._resume_at or self.anchor, None
         self._stream, self._is_fresh, self._has_ended = self._open(self._resume_at), True, False
 
     def next_batch(self) -> list[T] | None:
-        if self._stream is None:
-            self.start()
-        if self._is_fresh:
-            self._seek()
+        self._begin()
         drawn = self.lookback.again() or self._draw()
         if drawn is None:
             return None
@@ -224,15 +241,55 @@ class Feed(Generic[T]):
         if self.is_steered:
             self.draws.append(drawn.draw)
             self.set_aside += drawn.set_aside
+        else:
+            cursor = drawn.draw.cursor
+            self._pass = self._pass or UnsteeredPass(self.config.name, cursor.epoch, trained=cursor.step - 1)
+            self._pass.note_draw(cursor.step, is_last=cursor.done)
         return drawn.items
 
-    def _draw(self) -> Drawn[T] | None:
+    def _begin(self) -> None:
+        if self._stream is None:
+            self.start()
+        if self._is_fresh:
+            self._seek()
+
+    def _follow_plan(self) -> Stream[T]:
+        self._begin()
         assert self._stream is not None
         stream = self._stream
         if self.plan_file is not None and get_worker_info() is not None and self.plan_file.has_news():
             self.schedule(self.plan_file.read()[0])
         while self._scheduled and self._scheduled[0][0] <= stream.step:
-            stream.use(self._scheduled.popleft()[1])
+            self._plan_in_force = self._scheduled.popleft()[1]
+            stream.use(self._packing_plan(self._plan_in_force))
+        return stream
+
+    def _packing_plan(self, plan: Plan) -> Plan:
+        """Partners pack the user's batches, and so run out as they would on an endless GPU."""
+        return Plan.opening(plan.edges, plan.ceiling) if self.partners and self.is_resized else plan
+
+    def _shrink_with_partners(self) -> None:
+        """Each gives the same share of its next batch: the most that all their plans allow, or one example."""
+        streams = [feed._follow_plan() for feed in self.partners]
+        shapes, possible = zip(*(stream.peek() for stream in streams), strict=True)
+        if min(possible) < 2:
+            return
+        plans = [feed._plan_in_force or feed.plan for feed in self.partners]
+        if self.is_merged:
+            merged = list(map(_merged, zip(*shapes, strict=True)))
+            plans, shapes = [replace(plan, ceiling=Ceiling()) for plan in plans], (merged,) * len(plans)
+        needed = max(
+            math.ceil(shape.batch_size / plan.batch_size(shape.frames, shape.tokens))
+            for plan, own in zip(plans, shapes, strict=True)
+            for shape in own
+        )
+        for stream in streams if needed > 1 else ():
+            stream.divide_next_step(min(needed, *possible))
+
+    def _draw(self) -> Drawn[T] | None:
+        if self.partners and self is self.partners[0]:  # It is the first to draw.
+            self._shrink_with_partners()
+        stream = self._follow_plan()
         found, set_aside = stream.draw(), self._account_for_losses(stream)
         if found is not None:
             self.lookback.keep(drawn := Drawn(*found, set_aside))
@@ -288,6 +345,7 @@ class Feed(Generic[T]):
     def _side_copy(self) -> "Feed[T]":
         side = copy.copy(self)
         side.draws, side._scheduled, side._resume_at, side._plan = deque(), deque(), None, self.plan
+        side._pass = None
         side.release()
         return side
 
@@ -340,7 +398,8 @@ class Feed(Generic[T]):
         if settings.sync_buckets and self.reads_its_own:
             settings = replace(settings, shared_seed=worker.id if worker else 0)
         epoch, seed = (cursor.epoch, cursor.seed) if cursor else (self.epoch, self._source.resolve_seed())
-        return Stream(self._source.open(epoch, seed, bookmark), settings, self.plan, epoch, seed)
+        self._plan_in_force = self.plan
+        return Stream(self._source.open(epoch, seed, bookmark), settings, self._packing_plan(self.plan), epoch, seed)
 
     def _seek(self) -> None:
         assert self._stream is not None
@@ -382,6 +441,11 @@ class Feed(Generic[T]):
             ids = ", ".join(ascii(example.id) for example in examples)
             warnings.warn(f"{self.config.name} left out what its plan says can never fit: {ids}", stacklevel=2)
         return []
+
+
+def _merged(shapes: Sequence[Signature]) -> Signature:
+    sizes, frames, tokens = zip(*((each.batch_size, each.frames, each.tokens) for each in shapes), strict=True)
+    return Signature(sum(sizes), max(frames), max(tokens))
 
 
 def _in_a_launcher() -> bool:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from memguard.batches.signature import Signature
+from memguard.errors import MemGuardError
 from memguard.patches import Patches
 from memguard.sampling.feed import Feed
 from memguard.sampling.stream import BatchInfo
@@ -22,6 +23,26 @@ def members_of(sampler: Any) -> list[Any]:
     if not is_fused(sampler):
         return [sampler]
     return list({id(member): member for inner in sampler.samplers for member in members_of(inner)}.values())
+
+
+def shrink_together(sampler: Any) -> None:
+    """Make partners of the samplers in each ``ZipSampler``, whose epoch ends with the first of them to run out."""
+    if not is_fused(sampler):
+        return
+    feeds = [member.feed for member in members_of(sampler)]
+    if not isinstance(sampler, sys.modules["lhotse.dataset.sampling"].ZipSampler) or len(feeds) == 1:
+        for inner in sampler.samplers:
+            shrink_together(inner)
+    elif len(feeds) == len(sampler.samplers) and all(feed.has_own_sizes for feed in feeds):
+        is_alike = all(feed.is_resized for feed in feeds) and len({f.buckets.frames_per_second for f in feeds}) == 1
+        for feed in feeds:
+            feed.partners, feed.is_merged = feeds, sampler.merge_batches and is_alike
+    elif any(feed.is_resized for feed in feeds) and any(feed.size is not None for feed in feeds):
+        raise MemGuardError(
+            "These zipped samplers would be resized one by one, so the first to run out would end the epoch with the "
+            "others' examples untrained. Zip the samplers themselves, each with a max_duration (or adopt them with "
+            'adopt_sampler="shrink"); or repeat their data endlessly.'
+        )
 
 
 def join_each_batch(sampler: Any, patches: Patches) -> None:

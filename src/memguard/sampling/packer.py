@@ -1,13 +1,17 @@
 """Packing a pool of examples into batches that obey a plan."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from memguard.planning.plan import Plan
 from memguard.sampling.reader import Ints, compact
+
+Flags = NDArray[np.bool_]
 
 #: Noise on the order, or an example would have the same neighbours in every epoch. A pool that is only a part of the
 #: epoch has other examples each time, and needs less.
@@ -47,6 +51,14 @@ def line_up(frames: Ints, tokens: Ints, edges: Sequence[int], rng: np.random.Gen
     return packed
 
 
+def spread(anchors: Flags) -> Ints:
+    """An order in which the other examples are evenly spread among the anchors, and an anchor comes last."""
+    places = np.zeros(len(anchors))
+    for kind, shift in ((anchors, 1), (~anchors, 0.5)):
+        places[kind] = (np.arange(kind.sum()) + shift) / kind.sum()
+    return np.argsort(places, kind="stable")
+
+
 #: A slice of the sorted pool, and the lengths that it is padded to: start, end, frames, tokens. A plain tuple, as the
 #: garbage collector soon stops tracking those.
 Batch = tuple[int, int, int, int]
@@ -55,10 +67,20 @@ Batch = tuple[int, int, int, int]
 class Packer:
     """Cuts a sorted pool into batches. The work is by the batch, not by the example, as every rank packs for all.
 
-    ``takes(start, end)`` says how many of those examples the user's constraint allows in a batch.
+    ``takes(start, end)`` says how many of those examples the user's constraint allows in a batch. With ``anchors``,
+    each batch gets one of those examples, even if it is then larger than the plan allows and has to be rescued.
     """
 
-    def __init__(self, frames: Ints, tokens: Ints, plan: Plan, takes: Callable[[int, int], int] | None = None) -> None:
+    def __init__(
+        self,
+        frames: Ints,
+        tokens: Ints,
+        plan: Plan,
+        takes: Callable[[int, int], int] | None = None,
+        anchors: Flags | None = None,
+    ) -> None:
+        #: The places just after each anchor.
+        self._anchor_ends = None if anchors is None else (np.flatnonzero(anchors) + 1).tolist()
         self._plan, self._takes, self._batch_size = plan, takes, cache(plan.batch_size)
         self._frames, self._tokens = _RangeMax(frames), _RangeMax(tokens)
         #: The shapes at which the plan refused one more example.
@@ -77,9 +99,9 @@ class Packer:
             if self._takes is not None:
                 most = self._batch_size(self._frames.values[start], self._tokens.values[start])
                 stop = start + self._takes(start, min(start + most + 1, end))
-            batches.append(batch := self._longest(start, min(start + size, stop), stop))
+            batches.append(batch := self._with_anchor(self._longest(start, min(start + size, stop), stop), end))
             is_repeated, size = batch[1] - start == size, batch[1] - start
-            if is_repeated and self._takes is None:
+            if is_repeated and self._takes is None and self._anchor_ends is None:
                 batches += self._run_of(size, start + size, end)
             start = batches[-1][1]
         return batches
@@ -94,6 +116,37 @@ class Packer:
             count += ranks
         *steps, last = (parts[start : start + ranks] for start in range(0, len(parts), ranks))
         return [*steps, [last[rank % len(last)] for rank in range(ranks)]]
+
+    def most_parts(self, batch: Batch) -> int:
+        return len(self._bounds_in(batch)) - 1
+
+    def first_part(self, batch: Batch, parts: int) -> tuple[Batch, Batch]:
+        """The first of so many parts, and the rest."""
+        bounds = self._bounds_in(batch)
+        middle = bounds[(len(bounds) - 1) // parts]
+        return self.batch(batch[0], middle), self.batch(middle, batch[1])
+
+    def batch(self, start: int, end: int) -> Batch:
+        return start, end, self._frames.of(start, end), self._tokens.of(start, end)
+
+    def _anchor_ends_in(self, start: int, end: int) -> list[int]:
+        ends = self._anchor_ends
+        return ends[bisect_right(ends, start) : bisect_right(ends, end)] if ends else []
+
+    def _bounds_in(self, batch: Batch) -> Sequence[int]:
+        """Its ends, and where it may be cut between them."""
+        start, end, _, _ = batch
+        ends = self._anchor_ends_in(start, end)
+        return [start, *ends[:-1], end] if ends else range(start, end + 1)
+
+    def _with_anchor(self, batch: Batch, stop: int) -> Batch:
+        """Lengthened up to the next anchor, if it has none. Only an unfit example may so pass the user's limits."""
+        (start, end, frames, tokens), ends = batch, self._anchor_ends
+        if not ends or start >= ends[-1] or not end < (longer := ends[bisect_right(ends, start)]) <= stop:
+            return batch
+        is_allowed = longer - start <= self._plan.allowed_size(self._frames.of(start, longer))
+        is_allowed = is_allowed and (self._takes is None or self._takes(start, longer) == longer - start)
+        return self.batch(start, longer) if is_allowed or self._plan.is_unfit(frames, tokens) else batch
 
     def _longest(self, start: int, guess: int, stop: int) -> Batch:
         """Neighbouring batches are much the same size, so the search starts from a ``guess`` at the end."""
@@ -126,18 +179,19 @@ class Packer:
     def _obeys(self, batch: Batch) -> bool:
         start, end, frames, tokens = batch
         is_allowed = self._takes is None or self._takes(start, end) == end - start
-        return is_allowed and end - start <= self._batch_size(frames, tokens)
+        return self.most_parts(batch) == 1 or (is_allowed and end - start <= self._batch_size(frames, tokens))
 
     def _divide(self, batches: list[Batch], count: int) -> list[Batch]:
-        sizes = np.array([end - start for start, end, _, _ in batches])
+        sizes = np.array(list(map(self.most_parts, batches)))
         shares = np.ones(len(batches), dtype=np.int64)
         for _ in range(min(count, sizes.sum()) - len(batches)):
             shares[np.argmax(sizes / shares)] += 1
         parts = []
-        for (start, end, _, _), share in zip(batches, shares.tolist(), strict=True):
-            size, larger = divmod(end - start, share)
-            bounds = (start + part * size + min(part, larger) for part in range(share + 1))
-            parts += [(*span, self._frames.of(*span), self._tokens.of(*span)) for span in pairwise(bounds)]
+        for batch, share in zip(batches, shares.tolist(), strict=True):
+            possible = self._bounds_in(batch)
+            size, larger = divmod(len(possible) - 1, share)
+            bounds = (possible[part * size + min(part, larger)] for part in range(share + 1))
+            parts += [self.batch(*span) for span in pairwise(bounds)]
         return parts
 
 

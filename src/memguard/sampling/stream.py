@@ -14,7 +14,7 @@ from memguard.batches.signature import Example, Signature
 from memguard.planning.plan import Plan
 from memguard.sampling import packer
 from memguard.sampling.cursor import Cursor, pack_positions
-from memguard.sampling.packer import Batch, Packer, group_edges
+from memguard.sampling.packer import Batch, Flags, Packer, group_edges
 from memguard.sampling.reader import NO_ROWS, Ints, RowReader, Rows, StreamChangedError, compact
 
 T = TypeVar("T")
@@ -106,9 +106,8 @@ class Stream(Generic[T]):
             raise StreamChangedError
         self._plan, self.cursor = cursor.plan, cursor
         self._pack_pool()
-        for _ in range(min(cursor.taken, len(self._steps))):
-            self._remove(self._steps.popleft())
         is_left = np.isin(positions, cursor.positions(cursor.left))
+        self._pass_over_taken(is_left)
         is_same_packing, self._is_waiting = np.array_equal(is_left, self._is_waiting), is_left
         if not is_same_packing or cursor.world_size != self._settings.world_size:
             self._discard_steps()
@@ -150,6 +149,20 @@ class Stream(Generic[T]):
             is_ending=self._is_all_read or self._is_pool_small,
         )
 
+    def peek(self) -> tuple[list[Signature], int]:
+        """Each rank's batch of the next step, and into how many parts all of them can be divided."""
+        if not self._make_steps():
+            return [], 0
+        assert self._packer is not None
+        shapes = [Signature(end - start, frames, tokens) for start, end, frames, tokens in self._steps[0]]
+        return shapes, min(map(self._packer.most_parts, self._steps[0]))
+
+    def divide_next_step(self, parts: int) -> None:
+        """Make the first of so many parts a step of its own, before the rest."""
+        assert self._packer is not None
+        first, rest = zip(*(self._packer.first_part(batch, parts) for batch in self._steps.popleft()), strict=True)
+        self._steps.extendleft([list(rest), list(first)])
+
     def count_steps(self) -> int:
         """The steps of the whole epoch under the present plan. It uses the stream up."""
         while self._make_steps():
@@ -180,6 +193,19 @@ class Stream(Generic[T]):
         indices = np.concatenate([self._order[start:end] for start, end in spans])
         self._is_waiting[indices] = False
         return self._pool.positions.take(indices)
+
+    def _pass_over_taken(self, is_left: Flags) -> None:
+        """Remove the first steps as far as their examples are gone. The last of them may have been divided."""
+        assert self._packer is not None
+        gone = np.concatenate([[0], np.cumsum(~is_left[self._order])]).tolist()
+        while self._steps:
+            spans = [(start, start + gone[end] - gone[start], end) for start, end, _, _ in self._steps[0]]
+            if not all(middle > start for start, middle, _ in spans):
+                return
+            self._steps.popleft()
+            self._remove([(start, middle, 0, 0) for start, middle, _ in spans])
+            if all(middle < end for _, middle, end in spans):
+                self._steps.appendleft([self._packer.batch(middle, end) for _, middle, end in spans])
 
     def _discard_steps(self) -> None:
         self._steps.clear()
@@ -223,17 +249,12 @@ class Stream(Generic[T]):
         )
 
     def _without_unfit(self, rows: Rows) -> Rows:
-        if not self._plan.sets_aside:
+        if self._plan.pairs_unfit or not (is_unfit := _unfit_flags(rows, self._plan)).any():
             return rows
-        most_frames, most_tokens = self._plan.measured
-        is_kept = (rows.frames <= most_frames) & (rows.tokens <= most_tokens)
-        for index in np.flatnonzero(~is_kept).tolist():
+        for index in np.flatnonzero(is_unfit).tolist():
             item, frames, tokens = rows.items.item(index), rows.frames.item(index), rows.tokens.item(index)
-            if self._plan.is_unfit(frames, tokens):
-                self.set_aside.append((item, Example(frames, tokens, self._reader.measurer.name(item))))
-            else:
-                is_kept[index] = True
-        return rows if is_kept.all() else rows[is_kept]
+            self.set_aside.append((item, Example(frames, tokens, self._reader.measurer.name(item))))
+        return rows[~is_unfit]
 
     def _pack_pool(self) -> None:
         """Pack the pool into steps. This depends on nothing but the pool and the cursor."""
@@ -260,17 +281,20 @@ class Stream(Generic[T]):
         self._is_pool_small = len(steps) < _FEW_STEPS
 
     def _pack_groups(self) -> tuple[list[Batch], list[Batch]]:
-        """The batches that are ready, and those that wait for more examples: at most one of each group."""
+        """The batches that are ready, and those that wait to be filled: at most one of each group."""
         pool, order, plan, limiter = self._pool, self._order, self.cursor.plan, self._reader.limiter
-        bounds, takes = [0, len(pool)], None
+        bounds, takes = [0, *(np.flatnonzero(np.diff(pool.groups[order])) + 1).tolist(), len(pool)], None
+        if (anchors := _anchor_flags(pool, plan)) is not None:
+            for start, end in pairwise(bounds):
+                order[start:end] = order[start:end][packer.spread(anchors[order[start:end]])]
+            anchors = anchors[order]
         if limiter is not None:
             items = pool.items[order]
-            bounds[1:1] = (np.flatnonzero(np.diff(pool.groups[order])) + 1).tolist()
 
             def takes(start: int, end: int) -> int:
                 return limiter.takes(items[start:end])
 
-        self._packer = Packer(compact(pool.frames)[order], compact(pool.tokens)[order], plan, takes)
+        self._packer = Packer(compact(pool.frames)[order], compact(pool.tokens)[order], plan, takes, anchors)
         overdue = self.cursor.read - _MAX_WAIT_POOLS * max(self._settings.buffer_size, len(pool))
         ready, partial = [], []
         for start, end in pairwise(bounds if len(pool) else ()):
@@ -282,6 +306,10 @@ class Stream(Generic[T]):
                 is_ready = is_overdue or limiter.takes([*items[first:end], items[end - 1]]) <= end - first
             if not is_ready:
                 partial.append(ready.pop())
+        if anchors is not None and not self._is_last_packing:  # Later pools may bring one for those that have none.
+            ready = [
+                b for b in ready if anchors[b[0] : b[1]].any() or pool.positions[order[b[0] : b[1]]].min() < overdue
+            ]
         return ready, partial
 
     def _sort_pool(self, rng: np.random.Generator) -> Ints:
@@ -318,3 +346,23 @@ class Stream(Generic[T]):
         for lengths in (pool.frames, pool.tokens):
             checksum = zlib.crc32(np.ascontiguousarray(lengths, dtype="<i8").data, checksum)
         return checksum
+
+
+def _unfit_flags(rows: Rows, plan: Plan) -> Flags:
+    if not plan.knows_unfit:
+        return np.zeros(len(rows), dtype=bool)
+    flags: Flags = (rows.frames > plan.measured[0]) | (rows.tokens > plan.measured[1])
+    flags[flags] = list(map(plan.is_unfit, rows.frames[flags].tolist(), rows.tokens[flags].tolist()))
+    return flags
+
+
+def _anchor_flags(rows: Rows, plan: Plan) -> Flags | None:
+    """The examples of which a batch needs one, or None if any will do.
+
+    NeMo's speech LMs raise on conversations of which none has audio, and an unfit example may be left out of its batch.
+    """
+    flags = ~_unfit_flags(rows, plan)
+    if rows.items.dtype == object and any(hasattr(cls, "has_audio_turns") for cls in set(map(type, rows.items))):
+        has_audio = np.array([getattr(item, "has_audio_turns", True) for item in rows.items])
+        flags &= has_audio | ~has_audio.any()
+    return flags if flags.any() and not flags.all() else None

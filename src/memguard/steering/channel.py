@@ -13,7 +13,7 @@ from memguard.patches import Patches
 from memguard.planning.plan import Plan
 from memguard.sampling.batch_info import CollateWithInfo, point_at_sampler, unpack
 from memguard.sampling.cursor import Cursor
-from memguard.sampling.fusion import is_fused, join_each_batch
+from memguard.sampling.fusion import is_fused, join_each_batch, shrink_together
 from memguard.sampling.lookback import Lookback
 from memguard.sampling.plan_file import PlanFile
 from memguard.sampling.stream import BatchInfo
@@ -64,6 +64,7 @@ class SamplerChannel:
             patches.callback(feed.release)
             feed.is_training_pass = lambda: self.is_fetching
             feed.plan_file = plan_file(index) if site.workers else None
+        shrink_together(site.sampler)
         if is_fused(site.sampler) and not site.is_in_dataset:
             join_each_batch(site.sampler, patches)
         collate_fn = CollateWithInfo(loader.collate_fn, site.sampler) if site.is_in_dataset else loader.collate_fn

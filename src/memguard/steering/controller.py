@@ -2,11 +2,12 @@
 
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import mean
 
 import numpy as np
 
+from memguard.batches.signature import Signature
 from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
 from memguard.planning.plan import UNLIMITED
@@ -41,7 +42,7 @@ class BatchSizeController:
         self._ledger, self._notices = ledger, notices
         self._steps = self._next_at = self._moved_at = 0
         self._cursor: Cursor | None = None
-        self._has_noted_sizes = self._is_zipped = False
+        self._has_noted_sizes = False
         feed, feeds = channel.feed, channel.feeds
         self._group = group if channel.is_shared else None
         self._end_check = EndOfDataCheck(group, feed.config.name) if group and not channel.is_shared else None
@@ -62,7 +63,6 @@ class BatchSizeController:
     def after_batch(self, info: BatchInfo, *, is_last: bool) -> None:
         """Every rank calls this once for each of its batches, whatever became of it: it may send a collective."""
         self._steps, self._cursor = self._steps + 1, info.cursor
-        self._is_zipped |= len(info.draws) > 1
         if self._end_check is not None:
             self._end_check.check(is_near_end=info.is_ending, is_at_end=is_last or self.channel.progress.is_at_end)
         with self._notices.best_effort("planning"):
@@ -76,17 +76,12 @@ class BatchSizeController:
             self._end_check.check_was_agreed()
 
     def observe(self, info: BatchInfo, step_bytes: int, *, rough: bool, oom: bool, is_opening: bool) -> None:
-        """Samplers whose batches are zipped share a step's memory as their ceilings share its examples, or equally.
+        for planner, shape, scale in self._parts(info):
+            planner.observe(shape, round(step_bytes * scale), rough=rough, oom=oom, is_opening=is_opening)
 
-        Each learns what the step would have needed if all had gone as far past their share as it did.
-        """
-        draws = info.draws
-        shares = np.array([self.channel.feeds[draw.sampler].allowed_size(draw.shape.frames) for draw in draws], float)
-        shares = np.ones(len(draws)) if shares.max() >= UNLIMITED // max(info.frames) else shares
-        for draw, share in zip(draws, shares / shares.sum(), strict=True):
-            scale = draw.shape.batch_size / info.shape.batch_size / share
-            planner = self.planners[draw.sampler]
-            planner.observe(draw.shape, round(step_bytes * scale), rough=rough, oom=oom, is_opening=is_opening)
+    def observe_elements(self, info: BatchInfo, elements: int) -> None:
+        for planner, shape, scale in self._parts(info):
+            planner.observe_elements(shape, round(elements * scale))
 
     def replan(self) -> None:
         for index, planner in enumerate(self.planners):
@@ -95,6 +90,21 @@ class BatchSizeController:
             self._note_smaller_batches()
         # A new plan's batches come after all that were prefetched, however many, and need an answer soon.
         self._next_at = self._steps + min(max((self._steps - self._moved_at) // 8, _BUSY_STEPS), _CALM_STEPS)
+
+    def _parts(self, info: BatchInfo) -> Iterator[tuple[Planner, Signature, float]]:
+        """Zipped samplers each learn of the whole batch if theirs are merged into it.
+
+        Otherwise they share its memory as their ceilings share its examples, or equally, and each learns what the step
+        would have needed if all had gone as far past their share as it did.
+        """
+        draws = info.draws
+        if all(self.channel.feeds[draw.sampler].is_merged for draw in draws):
+            yield from ((self.planners[draw.sampler], info.shape, 1.0) for draw in draws)
+            return
+        shares = np.array([self.channel.feeds[draw.sampler].allowed_size(draw.shape.frames) for draw in draws], float)
+        shares = np.ones(len(draws)) if shares.max() >= UNLIMITED // max(info.frames) else shares
+        for draw, share in zip(draws, shares / shares.sum(), strict=True):
+            yield self.planners[draw.sampler], draw.shape, draw.shape.batch_size / info.shape.batch_size / share
 
     def _replan(self, index: int, planner: Planner) -> None:
         feed, buckets = self.channel.feeds[index], len(planner.buckets)
@@ -159,15 +169,6 @@ class BatchSizeController:
                 after=update.after,
             )
         self._ledger.stats.plan_changes += bool(moved)
-        if moved and self._is_zipped:
-            notices.notice(
-                "zipped",
-                "zipped samplers are resized one by one, so they may not run out together.",
-                "An epoch ends with the first that does, and leaves the others' last examples untrained. Repeat the "
-                "data endlessly, or pass keep_batches=True.",
-                once=True,
-                by_all_ranks=True,
-            )
         if not moved or update.reason >= Reason.GROWING or not self._leads:
             return
         moved.sort(key=lambda bucket: -abs(np.log(update.after[bucket] / update.before[bucket])))

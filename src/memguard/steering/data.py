@@ -154,8 +154,8 @@ class TrainingData:
             planner.model.fixed_bytes = tracker.model.fixed_bytes
         if cause == "outlier":
             return
-        for draw in info.draws if largest_elements and not step.microbatches else ():
-            self.controller.planners[draw.sampler].index_limit.observe(draw.shape, largest_elements)
+        if largest_elements and not step.microbatches:
+            self.controller.observe_elements(info, largest_elements)
         need_bytes = (step.microbatches and tracker.predict(step.facts.signature)) or tracker.batch_need_bytes
         is_oom = cause not in _NOT_THE_BUCKET and need_bytes > tracker.budget.gpu.usable_bytes
         is_opening = not tracker.is_usual and not step.microbatches
@@ -262,6 +262,7 @@ class TrainingData:
             feed.plan,
             self._stage.tracker.budget,
             sets_aside=self._options.set_aside,
+            has_peers=self._notices.world_size > 1,
             most_bytes=self._stage.most_bytes,
         )
 

@@ -62,6 +62,9 @@ def find_sampler(loader: Any, adopt: str, patches: Patches) -> SamplerSite | Non
         if not members or (outer is not loader and not passes_batches_on(outer)):
             return None
         stand_ins = {id(member): _stand_in(member, adopt) for member in members if not _is_ours(member)}
+        if stand_ins:  # The iterator of persistent workers keeps the sampler that it was made with.
+            loader._iterator = None
+            patches.callback(setattr, loader, "_iterator", None)
         if (sampler := _with_stand_ins(getattr(holder, name), stand_ins, patches)) is not getattr(holder, name):
             patches.set(holder, name, sampler)
         if holder is loader and not hasattr(outer, "sampler"):  # Lightning sets the epoch through this.

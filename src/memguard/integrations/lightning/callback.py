@@ -46,7 +46,7 @@ class MemGuard(BaseGuard, Callback):
         allocator: ``"auto"`` sets up the CUDA allocator against fragmentation, unless you did. ``"keep"`` does not.
         adopt_sampler: Take over Lhotse's ``DynamicBucketingSampler`` or ``DynamicCutSampler``: ``"shrink"`` keeps its
             sizes as a ceiling, and ``"grow"`` fills the budget.
-        set_aside: Have the sampler leave out, unloaded, examples that are predicted never to fit.
+        set_aside: Have the sampler leave out, unloaded, examples that by their given lengths can never fit.
         resume_data: On resuming, go on from the checkpoint's place in the epoch. That reads the manifest up to it.
         signature_fn: For a batch layout that memguard does not know: from a batch to its ``Signature``.
         split_fn: Likewise: from a batch and a count to a list of that many batches.
@@ -75,7 +75,7 @@ class MemGuard(BaseGuard, Callback):
         dump_snapshot: bool = False,
         allocator: str = "auto",
         adopt_sampler: str | bool = False,
-        set_aside: bool = True,
+        set_aside: bool = False,
         resume_data: bool = True,
         signature_fn: str | Callable[..., Any] | None = None,
         split_fn: str | Callable[..., Any] | None = None,

@@ -29,6 +29,8 @@ class LightningLoop(Loop):
         self.reduced: list[nn.Parameter] | None = None
         #: Lightning has begun the batch in hand, and not yet counted it as a logging step.
         self.is_in_batch = False
+        #: Where schedulers follow the data: their steps in an epoch, and those that they have made.
+        self.epoch_steps = self.scheduler_steps = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(LightningLoop())
@@ -111,6 +113,12 @@ class LightningLoop(Loop):
         is_last_batch = self.is_in_batch and self.is_last_batch
         counters = Counters(self.epoch, progress.current.ready, progress.total.ready, logging_step, is_last_batch)
         return counters.at_next_epoch() if is_epoch_over else counters
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch_steps": self.epoch_steps, "scheduler_steps": self.scheduler_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch_steps, self.scheduler_steps = state.get("epoch_steps", 0), state.get("scheduler_steps", 0)
 
     def is_combined(self, batch: Any) -> bool:
         loader = getattr(self.trainer._active_loop, "_combined_loader", None)

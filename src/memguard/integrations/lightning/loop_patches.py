@@ -16,6 +16,7 @@ from memguard.diagnostics.reporter import BatchFacts
 from memguard.errors import MemGuardError
 from memguard.integrations.lightning.epoch_length import EpochLength
 from memguard.integrations.lightning.loop import HOOKS, LightningLoop
+from memguard.integrations.lightning.schedules import Schedules
 from memguard.options import Options
 from memguard.patches import Patches
 from memguard.session import Session
@@ -67,7 +68,7 @@ class LoopPatches:
         patches.wrap(epoch_loop, "on_run_start", self._iterate)
         patches.wrap(trainer.precision_plugin, "convert_input", self._receive)
         patches.wrap(trainer.strategy, "batch_to_device", self._transfer)
-        self._watch_step_estimate(EpochLength(trainer, session))
+        Schedules(loop, session, EpochLength(trainer, session))
         # The steps.
         self._wrap_step(epoch_loop, "advance", self._advance)
         self._wrap_step(epoch_loop.automatic_optimization, "run", self._train)
@@ -245,28 +246,6 @@ class LoopPatches:
     @property
     def _stage(self) -> str:
         return "validate" if self._trainer.sanity_checking else str(self._trainer.state.stage.value)
-
-    def _watch_step_estimate(self, length: EpochLength) -> None:
-        """``estimated_stepping_batches`` answers -1 without a word. A property can be wrapped only on its class."""
-        cls, name = type(self._trainer), "estimated_stepping_batches"
-        original = getattr(cls, name)
-
-        def estimate(trainer: Any) -> Any:
-            steps = original.fget(trainer)
-            if steps == -1 and trainer is self._trainer and (controller := self._session.data.controller):
-                text = (
-                    f"trainer.{name} is -1, because with {controller.channel.feed.config.name} the number of steps in "
-                    "an epoch is not known. A schedule built on it would train at a learning rate of zero. Set "
-                    "Trainer(max_steps=...)."
-                )
-                if not trainer.optimizers:
-                    raise MemGuardError(text)
-                self._session.notices.notice("no_estimate", f"warning: {text}", once=True, by_all_ranks=True)
-            return length.total_steps(steps) if trainer is self._trainer else steps
-
-        undo = partial(setattr, cls, name, original) if name in vars(cls) else partial(delattr, cls, name)
-        self._session.patches.callback(undo)
-        setattr(cls, name, property(estimate))
 
     # The run.
 

@@ -1,0 +1,85 @@
+"""Schedules over ``max_epochs``, where nobody knows how many steps an epoch will take."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+
+from memguard import Guard, MemGuard, MemGuardError
+from tests.sampling.test_guarded import index_loader
+from tests.toy import ROOMY, Toy, fit, lengths, trainer
+
+SIZES = lengths(300)
+
+
+class OneCycle(Toy):
+    interval = "step"
+
+    def configure_optimizers(self):
+        optimizer, self.total = super().configure_optimizers(), self.trainer.estimated_stepping_batches
+        self.schedule, self.places = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.002, total_steps=self.total), []
+        return [optimizer], [{"scheduler": self.schedule, "interval": self.interval}]
+
+    def on_train_batch_end(self, *_):
+        self.places.append(self.schedule.last_epoch)
+
+
+def data():
+    return index_loader(SIZES, max_frames=2000)
+
+
+@pytest.mark.parametrize("limit", [ROOMY, "3MiB"])
+def test_a_scheduler_follows_the_data_whatever_shrinks(tmp_path, limit):
+    guard = fit(tmp_path, model := OneCycle(), data(), limit, max_epochs=3)
+    assert model.places[-1] == model.total == 3 * data().batch_sampler.num_batches(0)
+    assert (guard.stats.steps > 1.5 * model.total) is (limit != ROOMY)
+    done = [count / 900 * model.total for count in accumulate(map(len, model.batches))]
+    assert model.places == pytest.approx(done, abs=1)
+
+
+@pytest.mark.parametrize(("options", "total"), [({"accumulate_grad_batches": 4}, 8), ({"limit_train_batches": 5}, 10)])
+def test_it_ends_with_the_run_under_accumulation_and_a_limit(tmp_path, options, total):
+    fit(tmp_path, model := OneCycle(), data(), "3MiB", max_epochs=2, **options)
+    assert model.places[-1] == model.total == total
+    assert sorted(set(model.places) - {0}) == list(range(1, total + 1))
+
+
+def test_it_resumes_where_it_was_with_the_total_that_it_had(tmp_path):
+    class Stopping(OneCycle):
+        def on_train_batch_end(self, *_):
+            super().on_train_batch_end()
+            if self.global_step == 12:
+                self.trainer.save_checkpoint(tmp_path / "last.ckpt")
+                self.trainer.should_stop = True
+
+    fit(tmp_path, first := Stopping(), data(), "3MiB", max_epochs=2)
+    fitter = trainer(tmp_path, MemGuard(memory_limit=ROOMY), max_epochs=2)
+    fitter.fit(second := OneCycle(), index_loader(SIZES, max_frames=1000), ckpt_path=tmp_path / "last.ckpt")
+    assert second.places[-1] == second.total == first.total
+    done = [count / 600 * first.total for count in accumulate(map(len, first.batches + second.batches))]
+    assert first.places + second.places == pytest.approx(done, abs=1)
+
+
+@pytest.mark.parametrize("setting", [{"interval": "epoch"}, {"automatic_optimization": False}])
+def test_the_estimate_is_refused_where_lightning_steps_no_scheduler_by_the_batch(tmp_path, setting):
+    model = OneCycle()
+    for name, value in setting.items():
+        setattr(model, name, value)
+    with pytest.raises(MemGuardError, match='interval="step"'):
+        fit(tmp_path, model, data(), max_epochs=2)
+    assert not model.batches
+
+
+def test_a_plain_loop_steps_its_scheduler_by_the_epochs_progress(tmp_path):
+    model, batches = Toy(), index_loader(SIZES)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer := model.configure_optimizers(), 0.002, total_steps=200)
+    with Guard(model, optimizer, memory_limit="3MiB", dump_dir=tmp_path) as guard:
+        for epoch in range(2):
+            batches.batch_sampler.set_epoch(epoch)
+            for batch in guard.batches(batches):
+                optimizer.zero_grad()
+                guard.backward(batch, model.loss)
+                optimizer.step()
+                while schedule.last_epoch < 100 * (epoch + guard.epoch_progress):
+                    schedule.step()
+            assert schedule.last_epoch == 100 * (epoch + 1)
