@@ -6,8 +6,7 @@ import statistics
 import subprocess
 import sys
 import warnings
-from contextlib import closing, nullcontext, suppress
-from functools import partial
+from contextlib import closing, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -23,15 +22,15 @@ from memguard.memory.cuda import CudaMeter
 from tests.batches.helpers import assert_same, utterances
 from tests.batches.lookalikes import PaddedBatch
 from tests.batches.test_microbatches import alternating, named
-from tests.execution.test_gradient import PLACES, SIZES, Counting
-from tests.execution.test_outputs import Returning
 from tests.ranks import run_ranks
-from tests.toy import Toy, dumps, events, fit, gradient_error, lengths, loader, too_many, trainer, trying_every_batch
+from tests.rescue.rig import Net, train
+from tests.toy import Toy, dumps, events, fit, lengths, loader, too_many, trainer
 
 pytestmark = pytest.mark.cuda
 
 GIB, LIMIT, CUDA = 2**30, "2GiB", {"accelerator": "cuda"}
 DEVICE = torch.device("cuda", 0)
+SIZES, SPIKE = lengths(32), too_many(3, "middle", 2 * GIB)
 
 
 @pytest.fixture(autouse=True)
@@ -96,19 +95,14 @@ def test_segments_stay_fixed_if_the_first_expandable_one_fails(monkeypatch):
 
 def recovers_under_cuda_malloc_async(folder):
     assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
-    expected = reference(folder, Toy("token_mean"))
-    total_bytes = torch.cuda.get_device_properties(0).total_memory
-    for limit, place, size in [(None, "forward", 2 * total_bytes), ("4GiB", "middle", 4 * GIB)]:
-        model, run = Toy("token_mean", spike=too_many(3, place, size)), folder / place
-        guard = fit(run, model, loader(SIZES), limit, {"dump_snapshot": True}, **CUDA)
-        assert (guard.stats.splits, guard.stats.skipped_examples) == (4, 0)
-        assert gradient_error(model, expected) < 1e-5
-        assert load_dump(dumps(run)[0]).incident.memory.capacity_bytes == (4 * GIB if limit else total_bytes)
-        assert all(0 < step["batch_peak_bytes"] < GIB for step in events(run, "step"))
+    guarded = train(Net, [1, 1.1, 0.9, 1, 1, 4], "cuda", folder, room_bytes=16 * GIB, memory_limit=4 * GIB)
+    torch.testing.assert_close(guarded.state, train(Net, [1, 1.1, 0.9, 1, 1, 4], "cuda").state, rtol=0, atol=0)
+    assert (guarded.stats.recomputes, guarded.stats.offloads) == (1, 0)
+    assert "there is no host reserve" in (folder / "run-rank0.jsonl").read_text()
     torch.empty(5 * GIB, dtype=torch.uint8, device=DEVICE)  # The limit is lifted.
 
 
-def test_cuda_malloc_async_with_and_without_a_limit(tmp_path):
+def test_cuda_malloc_async_has_no_reserve_and_still_recomputes(tmp_path):
     """torch chooses the backend when it is imported."""
     code = "import pathlib, sys, tests.test_cuda as t; t.recovers_under_cuda_malloc_async(pathlib.Path(sys.argv[1]))"
     done = subprocess.run(
@@ -132,8 +126,9 @@ def test_segments_grow_by_pages_that_suit_the_gpu_and_then_by_torchs_own():
         return (torch.cuda.memory_reserved() - before_bytes) / 2**20
 
     with closing(CudaMeter(DEVICE)):
-        _, total_bytes = torch.cuda.mem_get_info()
-        assert growth_mib() == page_mib_for(total_bytes, total_bytes)
+        torch.cuda.empty_cache()
+        free_bytes, total_bytes = torch.cuda.mem_get_info()
+        assert growth_mib() == page_mib_for(free_bytes + torch.cuda.memory_reserved(), total_bytes) > 20
     assert growth_mib() == 20
 
 
@@ -154,8 +149,9 @@ def test_a_cache_that_retried_under_a_cap_is_mapped_in_one_range(tmp_path, alloc
             return self.loss(batch)
 
     # Each request is a little more than the cache holds, and the two together are more than the cap.
+    options = {"allocator": allocator, "offload": False}
     with expandable_segments() if allocator == "keep" else nullcontext():
-        guard = fit(tmp_path, Growing(), loader([(60, 20)] * 20, 2), "8GiB", {"allocator": allocator}, **CUDA)
+        guard = fit(tmp_path, Growing(), loader([(60, 20)] * 20, 2), "8GiB", options, **CUDA)
     retried = [step["count"] for step in events(tmp_path, "step") if step["retries"]]
     assert retried == ([1] if is_mended else list(range(1, 10)))
     assert guard.stats.ooms == 0
@@ -169,72 +165,23 @@ def test_without_a_cap_no_memory_is_taken_ahead():
         assert meter.read().reserved_bytes == reserved_bytes
 
 
-@pytest.mark.parametrize("request_bytes", [2**23, 16 * GIB], ids=["left_full", "left_empty"])
-def test_a_cache_that_is_fitted_after_an_oom_serves_large_and_small_tensors_without_a_retry(request_bytes):
-    take_bytes = partial(torch.empty, dtype=torch.uint8, device=DEVICE)
-    with closing(CudaMeter(DEVICE, 8 * GIB)) as meter:
-        with suppress(torch.OutOfMemoryError):
-            [take_bytes(request_bytes) for _ in range(2000)]
-        meter.fit_cache(3 * GIB)
-        fitted = meter.read()
-        assert fitted.reserved_bytes - fitted.allocated_bytes == pytest.approx(3 * GIB, rel=0.2)
-        held = [take_bytes(size) for size in (2 * GIB, *[2**19] * 100)]
-        assert meter.read().retries == fitted.retries
-        assert meter.read().reserved_bytes - fitted.reserved_bytes <= sum(tensor.nbytes for tensor in held[1:]) + 2**21
-
-
 def test_it_works_without_nvml(tmp_path, monkeypatch):
     def missing():
         raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
 
     monkeypatch.setattr(pynvml, "nvmlInit", missing)
-    assert fit(tmp_path, Toy(spike=too_many(3, "middle")), loader(SIZES), LIMIT, **CUDA).stats.splits == 4
+    assert fit(tmp_path, Toy(spike=SPIKE), loader(SIZES), LIMIT, **CUDA).stats.offloads == 4
     assert not load_dump(dumps(tmp_path)[0]).incident.memory.attributed
 
 
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("accumulate", [1, 3])
-def test_the_gradient_and_the_logs(tmp_path, place, accumulate):
-    model = Counting(reduction="token_mean", spike=too_many(3, place), checkpointing="reentrant")
-    with trying_every_batch():
-        fit(tmp_path, model, loader(SIZES), LIMIT, **CUDA, accumulate_grad_batches=accumulate)
-    expected = reference(tmp_path, Counting(reduction="token_mean"), accumulate_grad_batches=accumulate)
-    assert gradient_error(model, expected) < 1e-5
-    assert model.seen == 32
-    torch.testing.assert_close(model.trainer.callback_metrics, expected.trainer.callback_metrics)
-
-
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
-def test_mixed_precision(tmp_path, precision):
-    class Unscaled(Toy):
-        def loss(self, batch):
-            return super().loss(batch) / 64  # So that the first loss scale overflows nothing.
-
-    model = Unscaled("token_mean", spike=too_many(3, "middle"))
-    fit(tmp_path, model, loader(SIZES), LIMIT, **CUDA, precision=precision)
-    assert gradient_error(model, reference(tmp_path, Unscaled("token_mean"), precision=precision)) < 0.02
+def test_mixed_precision_in_a_trainer(tmp_path, precision):
+    model, options = Toy("token_mean", spike=SPIKE), {"precision": precision, "accumulate_grad_batches": 2}
+    assert fit(tmp_path, model, loader(SIZES), LIMIT, **CUDA, **options).stats.offloads == 4
+    torch.testing.assert_close(model.state_dict(), reference(tmp_path, Toy("token_mean"), **options).state_dict())
 
 
-@pytest.mark.parametrize(("width", "home"), [(2**21, "cuda"), (2**25, "cpu")])
-def test_large_outputs_come_back_to_the_gpu_if_they_fit(tmp_path, width, home):
-    def make(losses):
-        return losses.sum(1, keepdim=True).repeat(1, width)
-
-    model, expected = Returning(make, spike=too_many(3, "forward")), Returning(make)
-    assert fit(tmp_path, model, loader(SIZES[:8]), LIMIT, **CUDA).stats.skipped_examples == 0
-    trainer(tmp_path, **CUDA).fit(expected, loader(SIZES[:8]))
-    assert model.extra.device.type == home
-    torch.testing.assert_close(model.extra, expected.extra, check_device=False, rtol=1e-4, atol=0)
-
-
-def test_inductor(tmp_path):
-    model = Toy("token_mean", spike=too_many(3, "middle"))
-    model.block.compile(dynamic=True)
-    assert fit(tmp_path, model, loader(SIZES), LIMIT, **CUDA).stats.splits == 4
-    assert gradient_error(model, reference(tmp_path, Toy("token_mean"))) < 1e-5
-
-
-def test_only_steps_that_compare_parameters_gain_a_synchronisation_and_the_weights_are_bit_identical(tmp_path):
+def test_a_usual_step_gains_no_synchronisation_and_the_weights_are_bit_identical(tmp_path):
     class Watched(Toy):
         def on_train_batch_start(self, batch, batch_idx):
             warnings.warn("next step", stacklevel=1)
@@ -262,8 +209,7 @@ def test_only_steps_that_compare_parameters_gain_a_synchronisation_and_the_weigh
     gained = [ours - theirs for ours, theirs in zip(guarded_waits, plain_waits, strict=True)]
     assert sum(plain_waits) > 0
     assert len(gained) > 32
-    # Steps 1, 2, 4, 8 and so on read the parameters' norms before and after, to find edits through .data.
-    assert all(count <= 2 * (step.bit_count() == 1) for step, count in enumerate(gained, 1)), gained
+    assert not any(gained[2:-1]), gained
     assert all(map(torch.equal, plain.parameters(), guarded.parameters()))
 
 
@@ -286,56 +232,17 @@ def test_only_the_first_microbatch_of_a_batch_waits_for_the_device(collate):
     assert_same(map_tensors(piece, torch.Tensor.cpu), take(batch, [2, 3]))
 
 
-def test_the_oom_that_torchaudio_hides(tmp_path):
-    rnnt_loss = pytest.importorskip("torchaudio.functional").rnnt_loss
-
-    class Transducer(Toy):
-        def loss(self, batch):
-            size, frames, _ = batch["features"].shape
-            scores = self.join.bias.repeat(1000)[:8000]
-            logits = scores.expand(size, frames, batch["tokens"].shape[1] + 1, 8000).contiguous()
-            return rnnt_loss(logits, batch["tokens"].int(), batch["feature_lens"].int(), batch["token_lens"].int(), 0)
-
-    # The logits take 2.4 GiB, and the loss's own gradient as much again.
-    guard = fit(tmp_path, Transducer(), loader([(200, 50)] * 8), "5GiB", **CUDA)
-    assert (guard.stats.splits, guard.stats.offloads) == (1, 0)
-    assert load_dump(dumps(tmp_path)[0]).incident.error.kind == "oom"
-
-
-def test_a_thousand_ooms_leave_memory_where_it_began(tmp_path):
-    class Flaky(Toy):
-        def training_step(self, batch, batch_idx):
-            self.spike = too_many(1, PLACES[batch_idx % 4]) if batch_idx > 1 else None
-            return self.loss(batch)
-
-    with trying_every_batch():
-        guard = fit(tmp_path, Flaky(), loader([(60, 20)] * 2004, 2), LIMIT, {"loss_reduction": "mean"}, **CUDA)
-    assert guard.stats.ooms == 1000
+def test_many_rescues_leave_memory_where_it_began(tmp_path):
+    guard = fit(tmp_path, Toy(spike=SPIKE), loader([(60, 20)] * 160, 4), LIMIT, **CUDA)
+    assert guard.stats.offloads == 40
     assert len({step["resting_bytes"] for step in events(tmp_path, "step")[3:]}) == 1
 
 
 def test_the_snapshot_opens_with_weights_only(tmp_path):
-    fit(tmp_path, Toy(spike=too_many(3, "middle")), loader(SIZES[:8]), LIMIT, {"dump_snapshot": True}, **CUDA)
+    fit(tmp_path, Toy(spike=SPIKE), loader(SIZES[:8]), LIMIT, {"dump_snapshot": True}, **CUDA)
     snapshot = torch.load(dumps(tmp_path)[0], weights_only=True)["snapshot"]
     assert snapshot["segments"]
     assert any(entry["action"] == "oom" for entry in snapshot["device_traces"][0])
-
-
-def test_a_lean_optimizer_step(tmp_path, capsys):
-    class Wide(Toy):
-        def __init__(self):
-            super().__init__(optimizer="adam")
-            self.ballast = torch.nn.ParameterList(torch.ones(2**24) for _ in range(32))
-
-        def loss(self, batch):
-            return super().loss(batch) + sum(row[0] for row in self.ballast)
-
-        def on_before_optimizer_step(self, optimizer):
-            pass
-
-    # 2 GiB of weights make 8 with gradients and state, and foreach would take 2 more.
-    assert fit(tmp_path, Wide(), loader(SIZES), "10GiB", **CUDA).stats.ooms == 0
-    assert "foreach=False" in capsys.readouterr().out
 
 
 NEIGHBOUR = (

@@ -47,6 +47,25 @@ def test_a_cold_process_whose_first_batch_is_four_times_the_gpu(tmp_path):
     assert outcome.value[:2] == (1, 1)
 
 
+class Adversarial(Net):
+    """From the sixth step on it has a discriminator, with kernels that were never loaded."""
+
+    def __init__(self, width):
+        super().__init__(width)
+        layers = [layer for _ in range(20) for layer in (nn.Conv1d(width, width, 3, padding=1), nn.Mish(), nn.ELU())]
+        self.critic, self.steps = nn.Sequential(*layers), 0
+
+    def loss(self, hidden, batch):
+        self.steps += 1
+        verdict = self.critic(hidden.mT).cumsum(-1).erf().var() if self.steps > 5 else 0
+        return super().loss(hidden, batch) + verdict
+
+
+def test_a_cold_process_whose_discriminator_starts_late(tmp_path):
+    (outcome,) = run_ranks(cold, tmp_path, Adversarial, [1.2] * 8, world_size=1)
+    assert outcome.value[0] == 1
+
+
 def test_the_reserve_is_given_back_and_what_was_born_there_is_brought_back(tmp_path):
     model = Net(512).cuda()
     with ballast(3 * GIB), Guard(model, dump_dir=tmp_path, recompute=False) as guard:

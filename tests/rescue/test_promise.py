@@ -1,4 +1,4 @@
-"""A batch that does not fit gives the result of an endless GPU, with the step called once. On a GPU it is really full."""
+"""A batch that does not fit gives the result of an endless GPU, with the step called once. A GPU is really full."""
 
 import json
 import random

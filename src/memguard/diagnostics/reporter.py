@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +100,8 @@ class OOMReporter:
         self._rescues = Counter[tuple[str, str]]()
         self._owes_place = False
         self._told_lacks = {""}
+        #: The footprint and the optimizers' state as they were last listed, and the resting memory then.
+        self._listed, self._listed_at_bytes = (Footprint(), 0), -1
 
     def note_gradients(self) -> None:
         """Call after a backward."""
@@ -145,7 +148,7 @@ class OOMReporter:
         frames_per_second = None
         if info and examples and self.frames_per_second:
             frames_per_second = self.frames_per_second * max(e.frames for e in examples) / info.shape.frames
-        footprint, trained = self.footprint(), self._ledger.table() if facts.stage != "train" else []
+        footprint, trained = self._footprint_at(failure), self._ledger.table() if facts.stage != "train" else []
         kept_bytes = self._kept_bytes(failure, facts.stage, footprint)
         return Incident(
             stage=facts.stage,
@@ -230,15 +233,27 @@ class OOMReporter:
             self._owes_place = False
             self._notices.notice("place", f"{self._notices.who}ran out of memory again {place.where}.", place.remedy)
 
+    @cached_property
+    def _is_sharded(self) -> bool:
+        return is_sharded(self._loop.model)
+
+    def _footprint_at(self, failure: Failure) -> Footprint:
+        """Listing the model's tensors takes a tenth of a step, so it is done again only if resting memory has moved."""
+        resting_bytes = failure.memory.resting_bytes
+        if abs(resting_bytes - self._listed_at_bytes) > resting_bytes // 100 or failure.phase == "optimizer":
+            self._listed_at_bytes = resting_bytes
+            self._listed = self.footprint(), size_of(state_tensors(self._loop.optimizers))
+        return self._listed[0]
+
     def _kept_bytes(self, failure: Failure, stage: str, footprint: Footprint) -> int:
         """What the step found held, less the weights and the optimizers' state that there was then."""
         loop = self._loop
-        if is_sharded(loop.model):  # Its strategy keeps buffers and copies of the weights that nothing lists.
+        if self._is_sharded:  # Its strategy keeps buffers and copies of the weights that nothing lists.
             return 0
         is_first_update = (
             failure.phase == "optimizer" and self._ledger.stats.steps - self._first_count <= loop.accumulation
         )
-        state_bytes = self._first_state_bytes if is_first_update else size_of(state_tensors(loop.optimizers))
+        state_bytes = self._first_state_bytes if is_first_update else self._listed[1]
         # Only training's resting memory leaves the gradients out.
         gradient_bytes = 0 if stage == "train" else size_of(parameter.grad for parameter in loop.module.parameters())
         return max(failure.memory.resting_bytes - footprint.weight_bytes - state_bytes - gradient_bytes, 0)
@@ -248,7 +263,7 @@ class OOMReporter:
             has_expandable_segments=self._meter.has_expandable_segments,
             has_auto_allocator=self._options.allocator == "auto",
             has_signature_fn=self._options.signature_fn is not None,
-            is_sharded=is_sharded(self._loop.model),
+            is_sharded=self._is_sharded,
             has_blocking_launches=os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
             host_reserve_bytes=self._meter.reserve.size_bytes,
             has_sampler=self.has_sampler and stage == "train",

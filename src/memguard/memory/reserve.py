@@ -191,7 +191,10 @@ def _obstacle(index: int) -> str | None:
         return "the allocator's backend is cudaMallocAsync"
     if torch.cuda.get_device_properties(index).is_integrated:
         return "this GPU shares the host's RAM"
-    return None if Driver(index).can_use_host_pointers else "this GPU cannot work on the host's memory in place"
+    try:
+        return None if Driver(index).can_use_host_pointers else "this GPU cannot work on the host's memory in place"
+    except OSError as error:
+        return f"the CUDA driver's library did not load ({error})"
 
 
 def _discard(pinning: Future[HostPool]) -> None:

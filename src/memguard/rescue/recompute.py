@@ -102,10 +102,9 @@ class Recomputer:
         while self._calls and tracker.dropped_bytes < self._planned_bytes:
             if (call := self._calls.pop(0)()) is None:
                 continue
-            before_bytes = tracker.fold().allocated_bytes
+            tracker.fold()
             if call.drop(self._copies):
                 self.dropped_calls += 1
-                call.freed_bytes = before_bytes - tracker.meter.read().allocated_bytes
                 tracker.note_dropped(call.freed_bytes)
             elif call.has_edited_values:
                 self._editing.add(call.block)

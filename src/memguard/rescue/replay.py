@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from memguard.batches.tensors import tensors_in
 from memguard.errors import MemGuardError
-from memguard.memory.footprint import storages_of
+from memguard.memory.footprint import size_of
 from memguard.memory.meter import Meter
 from memguard.patches import Patches
 from memguard.ranks import collective_count
@@ -52,6 +52,10 @@ class _Saved:
     def __init__(self, call: "BlockCall", tensor: Tensor) -> None:
         self.call, self.version = call, tensor._version
         self.tensor: Tensor | None = tensor.detach()
+
+    @property
+    def storage_id(self) -> int | None:
+        return id(self.tensor.untyped_storage()) if self.tensor is not None and _can_copy(self.tensor) else None
 
 
 class BlockCall:
@@ -123,18 +127,18 @@ class BlockCall:
 
     def park_inputs(self, copies: Copies) -> None:
         """Move to the host those that only a replay would need, so that they cannot push over a step that fits."""
-        saved = set(storages_of(each.tensor for each in self._living().values()))
+        unsaved = set(map(id, self._unsaved_inputs()))
 
         def park(tensor: Tensor) -> Tensor:
-            if not (tensor.requires_grad and _can_copy(tensor)) or tensor.untyped_storage() in saved:
+            if id(tensor) not in unsaved:
                 return tensor
-            self._inputs = [entry for entry in self._inputs if entry[0] is not tensor]
             copy = _kept(tensor, torch.device("cpu"), copies, is_parked=True)
             self._parked[id(copy)] = tensor.device
             return copy
 
         with self._meter.unwatched():
             self._arguments = _map_tensors(self._arguments, park)
+        self._inputs = [entry for entry in self._inputs if id(entry[0]) not in unsaved]
 
     def drop(self, copies: Copies) -> bool:
         """Returns whether it did."""
@@ -142,12 +146,14 @@ class BlockCall:
         self.has_edited_values = could and self._norms is not None and not torch.equal(*self._norms)
         if not could or self.has_edited_values or self._has_edited_inputs():
             return False
-        living = self._living()
-        if any(saved.tensor is None or saved.tensor._version != saved.version for saved in living.values()):
+        living = self._living().values()
+        if any(saved.tensor is None or saved.tensor._version != saved.version for saved in living):
             return False  # Autograd has an error to raise.
-        for saved in living.values():
+        # The first of the inputs is the block's own. The others, such as an encoder's output, are there anyway.
+        before_bytes = self._meter.read().allocated_bytes - size_of(self._unsaved_inputs()[:1])
+        for saved in living:
             saved.tensor = None
-        self._is_dropped = True
+        self._is_dropped, self.freed_bytes = True, before_bytes - self._meter.read().allocated_bytes
         # The step may yet edit an input in place, as in ``x += block(x)``. If there is no room, the replay checks.
         with suppress(torch.OutOfMemoryError):
             self._arguments = _map_tensors(
@@ -181,6 +187,12 @@ class BlockCall:
     def _has_edited_inputs(self) -> bool:
         is_edited = any(tensor._version != version for tensor, version in self._inputs)
         return is_edited or any(self._given.edited_parameters())
+
+    def _unsaved_inputs(self) -> list[Tensor]:
+        """Activations that an ordinary step would not keep for this block's backward."""
+        saved = {each.storage_id for each in self._living().values()}
+        inputs = (tensor for tensor, _ in self._inputs if tensor.requires_grad and _can_copy(tensor))
+        return [tensor for tensor in inputs if id(tensor.untyped_storage()) not in saved]
 
     def _pack(self, tensor: Tensor) -> _Saved:
         saved = _Saved(self, tensor)

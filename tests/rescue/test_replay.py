@@ -1,0 +1,297 @@
+"""Whatever a block does, it is either replayed without a trace, or seen not to be replayable and left alone."""
+
+import random
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from memguard import MemGuardError
+from memguard.rescue.blocks import blocks_of
+from tests.rescue.rig import Block, Net, PlainBlock, compare, train
+
+#: A first batch, of which nothing is known, and later ones that are foreseen.
+SCALES = [4, 1, 1, 1, 4, 4]
+LOG, COUNT = [], 0
+
+
+def make_block(forward, **attributes):
+    """``forward(block, hidden)`` changes a usual block's input. Each attribute is made by its function."""
+
+    class Odd(Block):
+        def __init__(self, width):
+            super().__init__(width)
+            for name, make in attributes.items():
+                value = make()
+                self.register_buffer(name, value) if name == "buffer" else setattr(self, name, value)
+
+        def forward(self, hidden):
+            return super().forward(forward(self, hidden))
+
+    return partial(Net, block=Odd)
+
+
+def counts_in_an_attribute(block, hidden):
+    block.calls = getattr(block, "calls", 0) + 1
+    return hidden * (1 + block.calls / 10)
+
+
+def keeps_its_attention(block, hidden):
+    block.attention = hidden.softmax(-1)
+    return hidden + block.attention
+
+
+def edits_a_buffer(block, hidden):
+    block.buffer.data.mul_(0.9).add_(hidden.detach().mean())
+    return hidden + block.buffer
+
+
+def rebinds_a_buffer(block, hidden):
+    block.buffer = torch.cat([block.buffer, hidden.detach().mean()[None]])
+    return hidden + block.buffer.sum()
+
+
+def draws(block, hidden):
+    own = block.python.random() + block.numpy.random() + torch.rand((), generator=block.torch)
+    return hidden * (0.5 + (own + random.random() + np.random.rand() + torch.rand(())) / 6)
+
+
+class ReadsTwice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden):
+        ctx.save_for_backward(hidden.sin(), hidden.cos())
+        return hidden * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (ctx.saved_tensors[0] ** 2 + ctx.saved_tensors[1] ** 2)
+
+
+def penalises(block, hidden):
+    (gradient,) = torch.autograd.grad(hidden.sin().sum(), hidden, create_graph=True)
+    return hidden + gradient / 9
+
+
+generators = {"python": partial(random.Random, 1), "numpy": partial(np.random.default_rng, 2), "torch": torch.Generator}
+REPLAYED = {
+    "counter": make_block(counts_in_an_attribute),
+    "kept attention": make_block(keeps_its_attention),
+    "buffer": make_block(edits_a_buffer, buffer=lambda: torch.ones(1)),
+    "rebound buffer": make_block(rebinds_a_buffer, buffer=lambda: torch.ones(1)),
+    "generators": make_block(draws, **generators),
+    "saved tensors read twice": make_block(lambda _, hidden: ReadsTwice.apply(hidden)),
+    "gradient in forward": make_block(penalises),
+    "sparse": make_block(lambda _, x: x + torch.sparse.mm(torch.eye(x.shape[1]).to_sparse(), x[0])),
+    "complex": make_block(lambda _, x: x + torch.fft.irfft(torch.fft.rfft(x).conj()) / 9),
+}
+
+
+@pytest.mark.parametrize("make", REPLAYED.values(), ids=REPLAYED)
+def test_a_block_is_replayed_as_it_was_called_and_leaves_no_trace(tmp_path, make):
+    trained = compare(tmp_path, make, SCALES)
+    assert trained.stats.recomputes >= 3
+    ours, theirs = trained.model.blocks[0], trained.plain.blocks[0]
+    assert vars(ours).keys() == vars(theirs).keys()
+    assert getattr(ours, "calls", None) == getattr(theirs, "calls", None)
+
+
+def estimates(block, hidden):
+    """As Zipformer's Balancer does, which keeps a running estimate in a plain object."""
+    block.estimator.count += 1
+    return hidden * (1 + block.estimator.count / 10)
+
+
+def appends(block, hidden):
+    block.history.append(len(block.history))
+    return hidden * (1 + len(block.history) / 10)
+
+
+def edits_a_parameter(block, hidden):
+    with torch.no_grad():
+        block.linear.weight.mul_(0.9999)
+    return hidden
+
+
+def edits_a_parameter_unseen(block, hidden):
+    block.linear.weight.data.mul_(0.9999)
+    return hidden
+
+
+class Logs(Block):
+    def forward(self, hidden):
+        LOG.append(1)
+        return super().forward(hidden)
+
+
+class Counts(Block):
+    def forward(self, hidden):
+        global COUNT
+        COUNT += 1
+        return super().forward(hidden)
+
+
+class Hooked(Block):
+    def __init__(self, width):
+        super().__init__(width)
+        self.linear.register_forward_hook(lambda *_: LOG.append(1))
+
+
+LEFT_ALONE = {
+    "held object": make_block(estimates, estimator=partial(SimpleNamespace, count=0)),
+    "held list": make_block(appends, history=list),
+    "parameter": make_block(edits_a_parameter),
+    "parameter through data": make_block(edits_a_parameter_unseen),
+    "input": partial(
+        Net, block=type("InPlace", (PlainBlock,), {"forward": lambda b, x: PlainBlock.forward(b, x.mul_(0.9))})
+    ),
+    "rnn with dropout": make_block(
+        lambda b, x: x + b.rnn(x[:, :2])[0].mean(), rnn=lambda: nn.GRU(32, 2, 2, dropout=0.1)
+    ),
+    "torch.func": make_block(lambda _, x: x + torch.func.grad(lambda y: y.sin().sum())(x) / 9),
+}
+
+
+@pytest.mark.parametrize("make", LEFT_ALONE.values(), ids=LEFT_ALONE)
+def test_a_block_that_cannot_be_replayed_goes_to_the_host(tmp_path, make):
+    stats = compare(tmp_path, make, SCALES).stats
+    assert stats.recomputes == 0
+    assert stats.offloads >= 3
+
+
+@pytest.mark.parametrize("block", [Logs, Counts, Hooked])
+def test_what_a_block_does_outside_itself_is_done_once(tmp_path, block):
+    before = len(LOG) + COUNT
+    assert train(partial(Net, block=block), SCALES, "cpu", tmp_path).stats.offloads == 3
+    assert len(LOG) + COUNT - before == 12 * len(SCALES)
+
+
+class EditsItsInputLater(Net):
+    def encode(self, hidden):
+        for block in self.blocks:
+            hidden += block(hidden) / 9
+        return hidden
+
+
+class SharesACache(Net):
+    """As a decoder's layers do, each adds to an object that it is given."""
+
+    class Layer(Block):
+        def forward(self, hidden, *, cache):
+            cache.keys.append(hidden.mean())
+            return super().forward(hidden) + sum(cache.keys) / 99
+
+    def __init__(self, width):
+        super().__init__(width, self.Layer)
+
+    def encode(self, hidden):
+        cache = SimpleNamespace(keys=[])
+        for block in self.blocks:
+            hidden = block(hidden, cache=cache)
+        return hidden
+
+
+class Attends(Net):
+    """The choice of kernel is made around the model, and is gone by the time of the replay."""
+
+    def __init__(self, width):
+        super().__init__(width, lambda width: nn.TransformerEncoderLayer(width, 2, 32, 0.0, batch_first=True), 6)
+
+    def encode(self, hidden):
+        with sdpa_kernel(SDPBackend.MATH):
+            return super().encode(hidden)
+
+
+class RunsTwice(Net):
+    def encode(self, hidden):
+        return super().encode(hidden[:2]) + super().encode(hidden[2:])
+
+
+def backward_twice(model, batch):
+    (loss := model(batch)).backward(retain_graph=True)
+    return loss
+
+
+def second_order(model, batch):
+    loss = model(batch)
+    return loss + torch.autograd.grad(loss, model.front.weight, create_graph=True)[0].square().sum()
+
+
+@pytest.mark.parametrize(
+    ("make", "step"),
+    [
+        (partial(EditsItsInputLater, block=PlainBlock), None),
+        (SharesACache, None),
+        (Attends, None),
+        (RunsTwice, None),
+        (Net, backward_twice),
+        (Net, second_order),
+    ],
+    ids=["input edited later", "cache", "kernel choice", "block called twice", "retained graph", "second order"],
+)
+def test_whatever_the_step_does_around_its_blocks(tmp_path, make, step):
+    assert compare(tmp_path, make, [6, 1, 1, 1, 6, 6], step=step).stats.recomputes >= 3
+
+
+@pytest.mark.parametrize("how", ["output", "operations"])
+def test_a_replay_that_differs_stops_the_run_before_the_update(tmp_path, how):
+    clock = iter(range(1, 1000))  # State that no snapshot can see.
+
+    def drifts(block, hidden):
+        return hidden * next(clock) ** 0.1 if how == "output" else hidden.sin() if next(clock) > 12 else hidden
+
+    class Watched(torch.optim.SGD):
+        def step(self):
+            pytest.fail("The optimizer stepped.")
+
+    with pytest.raises(MemGuardError, match=r"computed again.*recompute=False"):
+        train(make_block(drifts), [4], "cpu", tmp_path, optimizer=Watched)
+
+
+@pytest.mark.parametrize("scale", [1, 4])
+def test_autograd_still_refuses_a_saved_tensor_that_was_edited(tmp_path, scale):
+    make = make_block(lambda _, hidden: hidden.tanh().mul_(2))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        train(make, [scale], "cpu", tmp_path)
+
+
+def test_it_stands_aside_for_the_users_own_hooks(tmp_path):
+    def step(model, batch):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.bfloat16(), lambda x: x.float()):
+            return model(batch)
+
+    stats = compare(tmp_path, Net, [8], step=step).stats
+    assert (stats.recomputes, stats.offloads) == (0, 1)
+
+
+def sizes_of(module):
+    return [len(group) for group in blocks_of(module)]
+
+
+def test_blocks_are_the_outermost_like_modules_but_not_whole_networks_or_single_layers():
+    assert sizes_of(Net(8)) == [12]
+    assert sizes_of(nn.ModuleList([Net(8), Net(8, layers=5)])) == [12, 5]
+    assert sizes_of(nn.Transformer(8, 2, 3, 2, 8, batch_first=True)) == [3, 2]
+    assert sizes_of(nn.Sequential(*(nn.Linear(8, 8) for _ in range(6)))) == []
+    assert sizes_of(nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(6)))) == [6]
+
+
+def test_finding_blocks_draws_no_random_number():
+    class DropsWhenIterated(nn.ModuleList):
+        def __iter__(self):
+            return (layer for layer in super().__iter__() if torch.rand(()) > 0.5)
+
+    layers = DropsWhenIterated(Block(8) for _ in range(9))
+    before = torch.get_rng_state()
+    assert sizes_of(layers) == [9]
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_blocks_in_a_compiled_region_are_not_found():
+    model = Net(8)
+    assert sizes_of(torch.compile(model)) == []
+    model.blocks[0].compile()
+    assert sizes_of(model) == [11]

@@ -1,0 +1,223 @@
+"""Operator retry, and which steps get it."""
+
+import sys
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+import memguard
+from memguard import Guard
+from memguard.rescue.retry import RetryOperators
+from tests.rescue.rig import GIB, MIB, ROOM, Net, batch_of, compare, helps, reserve_of, train
+from tests.rescue.test_promise import events, with_burst
+from tests.toy import Toy, fit, lengths, loader
+
+NVML_ASSERT = 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":1016, please report a bug'
+
+
+class FailAfter(TorchDispatchMode):
+    """Runs an operator whose name holds ``name``, and then fails it, as long as ``is_failing(count of calls)``."""
+
+    def __init__(self, name, error=None, is_failing=lambda calls: calls == 1):
+        super().__init__()
+        self.name, self.error, self.is_failing, self.calls = name, error, is_failing, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if self.name in str(func):
+            self.calls += 1
+            if self.is_failing(self.calls):
+                raise RuntimeError(self.error) if self.error else torch.OutOfMemoryError("out of memory")
+        return result
+
+
+def in_a_watched_step(folder, function, mode):
+    torch.manual_seed(0)
+    guard = Guard(nn.Linear(1, 1), memory_limit=MIB, dump_dir=folder)
+    with guard, mode(guard) if isinstance(mode, partial) else mode:
+        return guard.evaluate({"x": torch.linspace(-1, 1, 64).view(4, 16)}, lambda batch: function(batch["x"]))
+
+
+def normalize(x):
+    layer = nn.BatchNorm1d(16)
+    return [layer(x), layer.running_mean, layer.running_var]
+
+
+def draw_from_own_generator(x):
+    generator = torch.Generator().manual_seed(3)
+    return [torch.poisson(x.abs(), generator), torch.rand(3, generator=generator)]
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("batch_norm", normalize),
+        ("rand_like", lambda x: [torch.rand_like(x), torch.rand_like(x)]),
+        ("bernoulli_", lambda x: torch.empty_like(x).bernoulli_(0.5)),
+        ("poisson", draw_from_own_generator),
+        ("add.out", lambda x: torch.add(x, 1, out=torch.empty_like(x))),
+    ],
+)
+def test_an_operator_that_failed_late_leaves_no_trace(tmp_path, name, function):
+    expected, mode = in_a_watched_step(tmp_path, function, nullcontext()), FailAfter(name)
+    torch.testing.assert_close(in_a_watched_step(tmp_path, function, mode), expected, rtol=0, atol=0)
+    assert mode.calls >= 2
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("add_", lambda x: x.add_(1)),
+        ("_foreach_mul_", lambda x: torch._foreach_mul_([x], 2)),
+        ("add.out", lambda x: torch.add(x, 1, out=x)),
+    ],
+)
+def test_an_operator_that_may_have_edited_its_input_is_not_retried(tmp_path, name, function):
+    with pytest.raises(torch.OutOfMemoryError):
+        in_a_watched_step(tmp_path, function, mode := FailAfter(name))
+    assert mode.calls == 1
+
+
+@pytest.mark.parametrize(
+    "error",
+    ["cuFFT error: CUFFT_INVALID_SIZE", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"],
+)
+def test_a_library_that_fails_is_tried_again_but_not_for_ever(tmp_path, error):
+    assert in_a_watched_step(tmp_path, torch.tanh, FailAfter("tanh", error)).shape == (4, 16)
+    with pytest.raises(RuntimeError, match="CU"):
+        in_a_watched_step(tmp_path, torch.tanh, mode := FailAfter("tanh", error, lambda _: True))
+    assert mode.calls == 3
+
+
+def test_on_mig_the_reserve_grows_although_the_error_gives_no_size_and_is_not_counted(tmp_path):
+    def until_there_is_room(guard):
+        return FailAfter("tanh", NVML_ASSERT, lambda _: reserve_of(guard).size_bytes < 20 * MIB)
+
+    assert in_a_watched_step(tmp_path, torch.tanh, partial(until_there_is_room)).shape == (4, 16)
+
+
+def test_another_error_is_not_retried(tmp_path):
+    with pytest.raises(RuntimeError, match="shapes"):
+        in_a_watched_step(tmp_path, torch.tanh, mode := FailAfter("tanh", "the shapes do not match"))
+    assert mode.calls == 1
+
+
+def is_watched():
+    return any(isinstance(mode, RetryOperators) for mode in _get_current_dispatch_mode_stack())
+
+
+def watched_steps(folder, scales, before=lambda model, index: None, **options):
+    seen = []
+
+    def step(model, batch):
+        seen.append(is_watched())
+        loss = model(batch)
+        before(model, len(seen))
+        return loss
+
+    train(Net, scales, "cpu", folder, step=step, **options)
+    return [index for index, watched in enumerate(seen) if watched]
+
+
+def test_the_first_steps_are_watched_and_a_shape_far_past_those_measured(tmp_path):
+    assert watched_steps(tmp_path, [0.3] * 6 + [0.32, 1.2, 1.2, 0.3]) == [0, 1, 2, 7]
+
+
+def test_a_batch_that_is_too_large_is_watched_only_until_recomputing_has_proved_enough(tmp_path):
+    assert watched_steps(tmp_path, [0.6, 1, 0.8, 1, 1, 3, 1, 3, 3]) == [0, 1, 2, 5]
+
+
+def test_the_steps_after_layers_are_unfrozen_are_watched(tmp_path):
+    def before(model, index):
+        model.front.requires_grad_(index >= 6 or index == 0) if index != 1 else None
+
+    assert watched_steps(tmp_path, [0.5] * 12, before) == [0, 1, 2, 6, 7, 8, 9]
+
+
+@pytest.mark.parametrize(("options", "count"), [({"offload": "always"}, 6), ({"on_oom": "raise"}, 0)])
+def test_all_steps_or_none_are_watched_on_request(tmp_path, options, count):
+    assert len(watched_steps(tmp_path, [0.5] * 6, **options)) == count
+
+
+def test_a_step_is_watched_from_where_it_calls_a_layer_that_no_step_has(tmp_path):
+    class Late(Net):
+        def __init__(self, width):
+            super().__init__(width)
+            self.critic, self.steps = nn.Linear(width, 200 * width), 0
+
+        def loss(self, hidden, batch):
+            self.steps += 1
+            return super().loss(hidden, batch) + (self.critic(hidden).tanh().mean() if self.steps > 6 else 0)
+
+    trained = compare(tmp_path, Late, [1] * 7, room_bytes=3 * MIB)
+    assert helps(trained) == (1, 0, 1)
+    assert events(tmp_path, "step")[-1]["needed_bytes"] > 2 * 3 * MIB
+    assert "_compiled_call_impl" not in vars(trained.model.critic)
+
+
+def test_a_usual_step_that_outgrows_the_standing_reserve_stops_and_says_what_would_have_saved_it(tmp_path):
+    with pytest.raises(torch.OutOfMemoryError):
+        train(Net, [1] * 12, "cpu", tmp_path, step=with_burst(8, 2, "cpu"))
+    assert 'offload="always"' in events(tmp_path, "oom")[0]["outcome"]
+    assert compare(tmp_path, Net, [1] * 12, step=with_burst(8, 2, "cpu"), offload="always").stats.offloads == 1
+
+
+def test_what_a_watched_step_added_is_given_back_and_the_rest_while_the_host_is_short(tmp_path, monkeypatch):
+    free = {"bytes": GIB}
+    monkeypatch.setattr("memguard.rescue.rescuer.free_host_bytes", lambda: free["bytes"])
+    monkeypatch.setattr("memguard.rescue.rescuer._HOST_CHECK_SECONDS", 0)
+    model, sizes = Net(32), []
+    with Guard(model, memory_limit=ROOM["cpu"], dump_dir=tmp_path, recompute=False) as guard:
+        for scale, free["bytes"] in [(5, GIB), (1, GIB), (1, GIB), (1, MIB), (1, MIB), (1, GIB), (1, GIB)]:
+            guard.backward(batch_of(scale, "cpu"), model)
+            sizes.append(reserve_of(guard).size_bytes / ROOM["cpu"])
+    assert sizes[0] > 2
+    assert sizes[2] == sizes[6] == 0.5
+    assert sizes[4] <= 1 / 8
+
+
+def calls_in_a_usual_step(run):
+    """The median count of calls into memguard, and of its files, without the CPU meter's own. ``run(mark)`` trains."""
+    root, steps = str(Path(memguard.__file__).parent), [[]]
+
+    def profile(frame, event, _):
+        name = frame.f_code.co_filename
+        if event == "call" and name.startswith(root) and not name.endswith(("cpu.py", "modes.py")):
+            steps[-1].append(name)
+
+    sys.setprofile(profile)
+    try:
+        run(lambda: steps.append([]))
+    finally:
+        sys.setprofile(None)
+    usual = sorted(steps[40:60], key=len)[10]
+    return len(usual), len(set(usual))
+
+
+def in_a_plain_loop(folder, mark):
+    model = Toy()
+    optimizer = model.configure_optimizers()
+    with Guard(model, optimizer, memory_limit="256MiB", dump_dir=folder) as guard:
+        for batch in guard.batches(loader(lengths(512))):
+            mark()
+            guard.backward(batch, model.loss)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def in_lightning(folder, mark):
+    model = Toy()
+    model.on_train_batch_start = lambda *_: mark()
+    fit(folder, model, loader(lengths(512)), "256MiB")
+
+
+@pytest.mark.parametrize("loop", [in_a_plain_loop, in_lightning])
+def test_a_step_that_fits_takes_a_short_path(tmp_path, loop):
+    calls, files = calls_in_a_usual_step(partial(loop, tmp_path))
+    assert calls <= 250
+    assert files <= 30
