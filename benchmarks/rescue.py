@@ -185,10 +185,13 @@ def fitting(bench: Bench, share: float, steps: int) -> dict[str, Any]:
     batches = [{name: each.cpu() for name, each in bench.batch(*shape).items()} for shape in shapes]
     moved = _Moved([batches[index % 10] for index in range(steps)], bench.device)
     found: dict[str, Any] = {"share_of_the_gpu": share, "steps": steps}
-    for arm in ("plain", "guarded"):
+    for arm in ("guarded", "plain"):
         with bench.full(is_guarded=arm == "guarded"), _segments(bench.device, is_guarded=arm == "guarded"):
-            found[f"{arm}_first_round_seconds"] = round(bench.seconds(_Moved(batches, bench.device)), 3)
-            found[f"{arm}_seconds"] = round(bench.seconds(moved), 3)
+            try:
+                found[f"{arm}_first_round_seconds"] = round(bench.seconds(_Moved(batches, bench.device)), 3)
+                found[f"{arm}_seconds"] = round(bench.seconds(moved), 3)
+            except torch.OutOfMemoryError:
+                return found | {"ran_out_of_memory": arm}
             if bench.guard is not None:
                 found |= {"recomputes": bench.guard.stats.recomputes, "offloads": bench.guard.stats.offloads}
     return found | {"slowdown": round(found["guarded_seconds"] / found["plain_seconds"] - 1, 4)}

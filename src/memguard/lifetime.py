@@ -53,7 +53,7 @@ class BaseGuard:
     def table(self) -> list[SignatureRow]:
         """A row for each training signature seen, up to the 10,000 latest."""
         if self._session is not None and not self._session.is_in_step:
-            self._session.record_step()
+            self._session.flush()
         return self._ledger.table()
 
     def state_dict(self) -> dict[str, Any]:

@@ -213,6 +213,11 @@ class Session:
             is_resizing = controller is not None and controller.is_moving
             self._recorder.add(self._training.record_of(step), step.stopwatch, is_resizing=is_resizing)
 
+    def flush(self) -> None:
+        """Bring the ledger up to date, between steps."""
+        self.record_step()
+        self._recorder.flush()
+
     def pass_ending(self) -> None:
         """The hooks that begin or end an epoch or an evaluation are about to run, and their need is not known."""
         self._rescuer.watch()

@@ -1,7 +1,7 @@
 """Telling whether an error is about memory, and recording how the GPU stood when a step did not fit."""
 
 import traceback
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from memguard.diagnostics.message import parse_figures
 from memguard.diagnostics.oom import ErrorKind, classify, error_text
@@ -49,7 +49,7 @@ def examine(exception: Exception, tracker: PeakTracker, predicted_bytes: int | N
     else:
         allocated_bytes = max(allocated_bytes, min(reading.peak_allocated_bytes, figures.allocated_bytes or 0))
     memory = MemoryState(
-        **vars(gpu),
+        **asdict(gpu),
         allocated_bytes=allocated_bytes + tracker.dropped_bytes,
         reserved_bytes=reserved_bytes,
         peak_allocated_bytes=reading.peak_allocated_bytes + tracker.dropped_bytes,
@@ -69,7 +69,7 @@ def overflow(tracker: PeakTracker, phase: str, needed_bytes: int, predicted_byte
     gpu = tracker.meter.gpu(reading.reserved_bytes)
     needed, usable = format_compared(needed_bytes, gpu.usable_bytes)
     memory = MemoryState(
-        **vars(gpu),
+        **asdict(gpu),
         allocated_bytes=min(needed_bytes, gpu.usable_bytes),
         reserved_bytes=min(needed_bytes, gpu.usable_bytes),
         peak_allocated_bytes=needed_bytes,

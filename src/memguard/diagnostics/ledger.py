@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from memguard.batches.signature import Signature
 
@@ -71,11 +72,11 @@ class StepRecord:
     def was_rescued(self) -> bool:
         return bool(self.offloaded_bytes or self.recomputed_blocks)
 
-    @property
+    @cached_property
     def peak_allocated_bytes(self) -> int:
         return max(self.batch_peak_bytes, self.optimizer_peak_bytes)
 
-    @property
+    @cached_property
     def share(self) -> float:
         """How full the GPU was at the peak, counting all that was on it but the allocator's idle cache."""
         return (self.peak_allocated_bytes + self.outside_bytes + self.other_process_bytes) / self.capacity_bytes

@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+import time
 from collections import deque
 from collections.abc import Callable
 from statistics import mean, median
@@ -19,6 +20,7 @@ from memguard.memory.meter import Stopwatch
 from memguard.units import GIB, counted, format_bytes
 
 _MANY_SHAPES = 5
+_FLUSH_STEPS, _FLUSH_SECONDS = 8, 1.0
 _MANY_RESCUES, _RESCUE_WINDOW = 10, 100
 
 
@@ -39,6 +41,7 @@ class Recorder:
         self._loop, self._ledger, self._notices = loop, ledger, notices
         #: Steps whose time the device has yet to tell.
         self._untimed: deque[tuple[StepRecord, Stopwatch]] = deque()
+        self._flush_at = 0.0
         self._accumulated_examples = 0
         self._highest_share = 0.0
         #: Whether each of the latest steps needed help, and its time.
@@ -47,6 +50,10 @@ class Recorder:
     @property
     def usual_seconds(self) -> float | None:
         """The time of the latest steps that fitted."""
+        self.flush()
+        return self._usual_seconds()
+
+    def _usual_seconds(self) -> float | None:
         usual = [seconds for is_slow, seconds in self._latest if not is_slow]
         return median(usual) if usual else None
 
@@ -56,7 +63,8 @@ class Recorder:
         self._untimed.append((record, stopwatch))
         if self._attention:
             self._attention.end_step(record.count, has_updated=self._loop.step != record.step)
-        self.flush()
+        if len(self._untimed) >= _FLUSH_STEPS or record.was_rescued or time.monotonic() > self._flush_at:
+            self.flush()
         for finding in self.trends.add(record, is_resizing=is_resizing):
             where = f"on {notices.who.strip()}, " if notices.who else ""
             notices.notice(finding.kind, where + finding.text, finding.remedy)
@@ -64,6 +72,8 @@ class Recorder:
             self._log_metrics(record)
 
     def flush(self, *, is_last: bool = False) -> None:
+        """Log the steps whose time is known. Asking the device for several at once costs a step less."""
+        self._flush_at = time.monotonic() + _FLUSH_SECONDS
         while self._untimed:
             record, stopwatch = self._untimed[0]
             seconds = stopwatch.seconds()
@@ -117,7 +127,7 @@ class Recorder:
         self._latest.append((record.was_rescued, seconds))
         if not record.was_rescued or len(slow := [s for is_slow, s in self._latest if is_slow]) < _MANY_RESCUES:
             return
-        others = f", against {usual:.3g} s for the others" if (usual := self.usual_seconds) else ""
+        others = f", against {usual:.3g} s for the others" if (usual := self._usual_seconds()) else ""
         parts = (
             "Much of their memory is outside the model's blocks, so micro-batches are faster: keep_batches=True gives "
             'the same updates, and on_oom="split" cuts only these batches, exactly or not.'

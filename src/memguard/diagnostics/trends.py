@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from operator import truediv
+from operator import attrgetter, truediv
 
 from memguard.batches.signature import Signature
 from memguard.diagnostics.leaks import FIND_THE_LEAK, JUMP_SHARE, RECENT_STEPS, LeakDetector, Rise
@@ -14,6 +14,7 @@ _SETTLE_STEPS = 3  # A level is the least over this many steps, or over a round 
 _WARM_UP_STEPS, _REMEMBERED_SHAPES = 20, 100
 _LARGE_SHARE, _LEAK_SHARE = 0.05, 0.01  # Of the GPU.
 _FAR_LONGER = 1.5
+_outside_bytes, _other_process_bytes = attrgetter("outside_bytes"), attrgetter("other_process_bytes")
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,8 @@ class Trends:
     def _foreign_findings(self, record: StepRecord) -> Iterator[Finding]:
         levels = self._foreign_levels
         for kind, holder, now in (
-            ("outside_allocator", "memory outside the allocator", min(step.outside_bytes for step in self._window)),
-            ("other_process", "other processes' memory", min(step.other_process_bytes for step in self._window)),
+            ("outside_allocator", "memory outside the allocator", min(map(_outside_bytes, self._window))),
+            ("other_process", "other processes' memory", min(map(_other_process_bytes, self._window))),
         ):
             before = levels[kind] = min(levels.get(kind, now), now)
             if now - before >= JUMP_SHARE * record.capacity_bytes:

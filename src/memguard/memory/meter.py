@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
@@ -36,12 +37,12 @@ class GpuMemory:
     #: False without NVML, when ``outside_bytes`` may include other processes.
     attributed: bool = True
 
-    @property
+    @cached_property
     def foreign_bytes(self) -> int:
         """What is held outside this process's allocator."""
         return self.outside_bytes + self.other_process_bytes
 
-    @property
+    @cached_property
     def usable_bytes(self) -> int:
         """The most that the allocator can hold."""
         return self.capacity_bytes - self.foreign_bytes

@@ -1,6 +1,6 @@
 """Measuring each step of one stage, and teaching the memory model."""
 
-from torch import nn
+from torch import Tensor, nn
 
 from memguard.batches.signature import Signature
 from memguard.memory.budget import Budget
@@ -9,7 +9,7 @@ from memguard.memory.meter import Meter, Reading
 from memguard.memory.model import MemoryModel
 
 _FIRST_MEND_WAIT, _LONGEST_MEND_WAIT = 8, 256  # In steps. Where mending does not help, it must not cost much either.
-_RECOUNT_STEPS = 32
+_GRADIENT_STEPS, _RECOUNT_STEPS = 32, 128
 OUTSIDE = "outside a step"
 
 
@@ -43,6 +43,9 @@ class PeakTracker:
         self.held_bytes = 0
         self._trained = trained
         self._gradient_bytes = self._opening_gradient_bytes = self._counted_at_bytes = 0
+        #: Each parameter, and the size of its gradient.
+        self._sizes: list[tuple[Tensor, int]] = []
+        self._sizes_due_at = 0
         self._is_mend_due = False
         self._may_mend_at, self._mend_wait = 0, _FIRST_MEND_WAIT
 
@@ -98,7 +101,7 @@ class PeakTracker:
     def open_optimizer_phase(self) -> None:
         self.switch("optimizer")
         # A loop that clears its gradients before each step has none for open_step to count.
-        if self._trained is not None and not self._opening_gradient_bytes and (self.steps - 1) % _RECOUNT_STEPS == 0:
+        if self._trained is not None and not self._opening_gradient_bytes and self.steps % _GRADIENT_STEPS == 1:
             self.model.fixed_bytes = self._count_gradients() or self.model.fixed_bytes
 
     def note_dropped(self, size_bytes: int) -> None:
@@ -149,4 +152,8 @@ class PeakTracker:
 
     def _count_gradients(self) -> int:
         assert self._trained is not None
-        return size_of([parameter.grad for parameter in parameters_of(self._trained)])
+        if self.steps >= self._sizes_due_at:  # Listing them takes longer than all else in a step.
+            parameters = [each for each in parameters_of(self._trained) if not nn.parameter.is_lazy(each)]
+            self._sizes = [(each, size_of([each if each.grad is None else each.grad])) for each in parameters]
+            self._sizes_due_at = self.steps + min(self.steps, _RECOUNT_STEPS)
+        return sum([size_bytes for parameter, size_bytes in self._sizes if parameter.grad is not None])

@@ -25,7 +25,7 @@ class Recomputer:
     """
 
     def __init__(self, device: torch.device) -> None:
-        #: Since ``reset``: how many calls were dropped, and about the most that dropping could have saved, if known.
+        #: Of the latest pass: how many calls were dropped, and about the most that dropping could have saved, if known.
         self.dropped_calls = self._kept_bytes = 0
         self.droppable_bytes: int | None = None
         self._device = device
@@ -42,9 +42,6 @@ class Recomputer:
     def can_drop(self) -> bool:
         """Whether ``drop_all`` is still to come in this step."""
         return self._is_recording and self._planned_bytes < float("inf")
-
-    def reset(self) -> None:
-        self.dropped_calls, self.droppable_bytes = 0, None
 
     @contextmanager
     def recording(

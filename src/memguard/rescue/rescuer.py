@@ -115,7 +115,7 @@ class Rescuer:
         # A step that may well fit gets a smaller spare, or none, which would itself push it over.
         spare_share = _SPARE_SHARE / (1 if forecast.spill_bytes else 4) * (forecast.most_excess_bytes > 0)
         self.watch(is_on=forecast.is_watched, spare_share=spare_share)
-        self.recomputer.reset()
+        self.recomputer.dropped_calls, self.recomputer.droppable_bytes = 0, None
         if not (self._mode.is_on or (forecast.drop_bytes and self.may_recompute)):
             yield
             return
