@@ -1,27 +1,29 @@
-"""The speed of keep_batches against accumulation tuned by hand, on the same batches. Prints a JSON line a case.
+"""The speed of keep_batches against accumulation tuned by hand. Prints a JSON line for each case as it ends.
 
 python -m benchmarks.keep_batches --librispeech librispeech.csv --ami ami.csv
+
+memguard's time is that of one whole ``fit`` by the clock, with its start-up and every check. The baselines are timed
+warm, on a few evenly spaced batches among the same ones, and their tuning is not counted.
 """
 
 import argparse
 import gc
 import json
 import logging
-import math
 import time
 from collections.abc import Callable
 from contextlib import closing
-from itertools import islice, pairwise
+from itertools import pairwise
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from lhotse.dataset import DynamicBucketingSampler
+from torch import nn
 from torch.utils.data import DataLoader
 
-from benchmarks.lengths import FEATURES, Lengths, load_lengths, make_cuts
+from benchmarks.lengths import FEATURES, Lengths, load_lengths
 from benchmarks.peers.cases import LONGEST_SECONDS, Setting
 from benchmarks.peers.search import largest
 from benchmarks.trial import Trial, fits
@@ -29,17 +31,11 @@ from benchmarks.workloads import Workload, precision_on, require_gpu
 from memguard import MemGuard
 from memguard.sampling.cuts import FRAMES_PER_SECOND
 
-CASES = ("ctc-librispeech", "rnnt-librispeech", "speechlm-librispeech", "rnnt-ami", "aed-ami", "speechlm-ami")
-# The micro-batches have grown by then, and the gradient check next runs at the 16th and the 32nd batch.
-WARM_UP, TIMED = 8, 7
-#: An arm that is cut by hand stops after the batch in which it passes this, if it has timed two.
-MOST_SECONDS = 5
-ACCUMULATION = 4
-#: Token caps to try while they get faster, as shares of the largest that fits.
-CAP_SHARES = (0.7, 0.5, 0.35)
+#: A case is named model-corpus, and may end in -batchnorm.
+CASES = ("ctc-librispeech", "rnnt-ami", "aed-ami", "speechlm-librispeech", "ctc-librispeech-batchnorm")
 
 Batch = dict[str, torch.Tensor]
-#: The seconds and the micro-batches of each timed batch.
+#: The seconds and the micro-batches of each batch.
 Timing = dict[str, Any]
 #: From a batch's lengths to the rows of each micro-batch.
 Cuts = Callable[[Lengths], list[np.ndarray]]
@@ -47,10 +43,6 @@ Cuts = Callable[[Lengths], list[np.ndarray]]
 
 def in_order(size: int) -> Cuts:
     return lambda lengths: np.split(np.arange(len(lengths)), range(size, len(lengths), size))
-
-
-def sorted_first(size: int) -> Cuts:
-    return lambda lengths: np.split(np.argsort(-lengths[:, 0]), range(size, len(lengths), size))
 
 
 def under_cap(cap_frames: int) -> Cuts:
@@ -64,8 +56,11 @@ def under_cap(cap_frames: int) -> Cuts:
     return cut
 
 
-def in_quarters(lengths: Lengths) -> list[np.ndarray]:
-    return np.array_split(np.arange(len(lengths)), min(ACCUMULATION, len(lengths)))
+class FrameBatchNorm(nn.BatchNorm1d):
+    """Over the channels of (batch, frames, channels), as in the Conformer's paper."""
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return super().forward(hidden.mT).mT
 
 
 class Accumulating(pl.LightningModule):
@@ -100,8 +95,8 @@ class Accumulating(pl.LightningModule):
 class Clock(pl.Callback):
     """Times each batch from the end of the last on the device, which it never waits for."""
 
-    def __init__(self, count: Callable[[], int], most_seconds: float = math.inf) -> None:
-        self._count, self._most_seconds = count, most_seconds
+    def __init__(self, count: Callable[[], int]) -> None:
+        self._count = count
         self._marks: list[tuple[Any, float, int]] = []
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -109,12 +104,11 @@ class Clock(pl.Callback):
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
         self._mark(pl_module.device)
-        trainer.should_stop = len(self._marks) > 3 and self._marks[-1][1] - self._marks[1][1] > self._most_seconds
 
-    def timing(self, start: int, stop: int | None = None) -> Timing:
+    def timing(self, start: int = 0) -> Timing:
         if self._marks[-1][0] is not None:
             torch.cuda.synchronize()
-        pairs = list(pairwise(self._marks))[start:stop]
+        pairs = list(pairwise(self._marks))[start:]
         seconds = [a[0].elapsed_time(b[0]) / 1000 if a[0] is not None else b[1] - a[1] for a, b in pairs]
         return {"seconds": [round(each, 4) for each in seconds], "microbatches": [b[2] - a[2] for a, b in pairs]}
 
@@ -127,68 +121,57 @@ class Bench:
     def __init__(self, setting: Setting, lengths: Lengths, batch_size: int) -> None:
         self.setting, self.lengths, self.batch_size = setting, lengths, batch_size
         self.workload = setting.build_model()
+        for block in self.workload.network.encoder.blocks if setting.case.endswith("-batchnorm") else ():
+            block.convolution.norm = FrameBatchNorm(block.convolution.depthwise.out_channels, device=setting.device)
+        noise = torch.randn(batch_size * int(lengths[:, 0].max()) * FEATURES, device=setting.device)
+        self._noise = self._on_host(noise)
 
     def batch_of(self, lengths: Lengths) -> Batch:
-        """With zeros for padding, and pinned, as a DataLoader would give it."""
-        device, (frames, tokens) = self.setting.device, torch.from_numpy(lengths).T.contiguous()
-        is_real = torch.arange(int(frames.max()), device=device) < frames.to(device)[:, None]
+        """Pinned, as a DataLoader would give it. All batches' features are views of one stretch of noise."""
+        frames, tokens = torch.from_numpy(lengths).T.contiguous()
+        shape = torch.Size((len(lengths), int(frames.max()), FEATURES))
         labels = torch.randint(1, self.workload.vocabulary, (len(lengths), int(tokens.max())))
-        batch = {
-            "features": torch.randn(*is_real.shape, FEATURES, device=device).masked_fill_(~is_real[..., None], 0),
-            "feature_lens": frames,
-            "tokens": labels.masked_fill(torch.arange(labels.shape[1]) >= tokens[:, None], 0),
-            "token_lens": tokens,
+        return {
+            "features": self._noise[: shape.numel()].view(shape),
+            "feature_lens": self._on_host(frames),
+            "tokens": self._on_host(labels.masked_fill(torch.arange(labels.shape[1]) >= tokens[:, None], 0)),
+            "token_lens": self._on_host(tokens),
         }
-        pinned = {"device": "cpu", "pin_memory": device.type == "cuda"}
-        return {name: torch.empty_like(tensor, **pinned).copy_(tensor) for name, tensor in batch.items()}
 
     def random_batches(self, count: int) -> list[Batch]:
         return [self.batch_of(part) for part in np.split(self.lengths[: count * self.batch_size], count)]
 
-    def bucketed_batches(self, max_frames: int, count: int) -> list[Batch]:
-        lengths = self.lengths[:10_000]
-        sampler = DynamicBucketingSampler(
-            make_cuts(lengths), max_duration=max_frames / FRAMES_PER_SECOND, num_buckets=4 if self.setting.tiny else 30
-        )
-        rows = ([int(cut.id.removeprefix("cut-")) for cut in cuts] for cuts in islice(sampler, count))
-        return [self.batch_of(lengths[each]) for each in rows]
-
-    def largest_that_survive(self) -> tuple[int, int]:
-        """The fixed size and the cap on padded frames that fit the longest audio, and the longest transcript."""
+    def largest_that_survives(self) -> int:
+        """The fixed size that fits the longest audio, and the longest transcript."""
         gc.collect()  # The last case's model.
         extremes = [tuple(self.lengths[self.lengths[:, column].argmax()].tolist()) for column in (0, 1)]
         with closing(self.setting.open_meter(tune_allocator=True)) as meter:
             trial = Trial(self.workload, meter)
 
-            def share_of(rows: Callable[[int], int]) -> float | None:
-                shares = [trial([example] * max(rows(example[0]), 1)) for example in dict.fromkeys(extremes)]
+            def share_of(size: int) -> float | None:
+                shares = [trial([example] * size) for example in dict.fromkeys(extremes)]
                 return None if None in shares else max(filter(None, shares))
 
-            size = largest(lambda size: share_of(lambda _: size), start=2, guess=2)
-            frames = size * extremes[0][0]
-            return size, largest(lambda cap: share_of(lambda longest: cap // longest), start=frames, guess=frames)
+            return largest(share_of, start=2, guess=2)
 
     def by_hand(self, cuts: Cuts, batches: list[Batch]) -> Timing | None:
         """None after an OOM. A small batch goes first, and makes the optimizer's state."""
         model = Accumulating(self.workload, cuts)
-        clock, batches = Clock(lambda: model.microbatches, MOST_SECONDS), [self.batch_of(self.lengths[-4:]), *batches]
+        clock, batches = Clock(lambda: model.microbatches), [self.batch_of(self.lengths[-4:]), *batches]
         with closing(self.setting.open_meter(tune_allocator=True)) as meter:
             has_fitted = fits(lambda: self.fit(model, batches, clock), meter, self.setting.device)
         return clock.timing(1) if has_fitted else None
 
-    def guarded(self, random: list[Batch], bucketed: list[Batch]) -> dict[str, Any]:
+    def guarded(self, batches: list[Batch]) -> Timing:
         guard = MemGuard(memory_limit=self.setting.memory_limit, keep_batches=True)
         clock = Clock(lambda: guard.stats.microbatches + guard.stats.steps - guard.stats.splits)
-        self.fit(self.workload, random + bucketed, guard, clock)
-        return {
-            "memguard_warming_up": clock.timing(0, WARM_UP),
-            "memguard": clock.timing(WARM_UP, len(random)),
-            "bucketed_memguard": clock.timing(len(random) + 1),
-            "memguard_ooms": guard.stats.ooms,
-            "memguard_peak_gib": round(guard.stats.peak_allocated_bytes / 2**30, 2),
-        }
+        total_seconds = self.fit(self.workload, batches, guard, clock)
+        counts = {name: getattr(guard.stats, name) for name in ("splits", "ooms", "offloads", "recomputes")}
+        peak_gib = round(guard.stats.peak_allocated_bytes / 2**30, 2)
+        return {"total_seconds": round(total_seconds, 2), **counts, "peak_gib": peak_gib, **clock.timing()}
 
-    def fit(self, model: pl.LightningModule, batches: list[Batch], *callbacks: pl.Callback) -> None:
+    def fit(self, model: pl.LightningModule, batches: list[Batch], *callbacks: pl.Callback) -> float:
+        """Returns its seconds by the clock."""
         device = self.setting.device
         self.workload.zero_grad()
         gc.collect()
@@ -199,7 +182,13 @@ class Bench:
                 callbacks=list(callbacks), default_root_dir=folder,
             )  # fmt: skip
             trainer.strategy.teardown = lambda: None  # It would move the model to the host.
+            started_at = time.perf_counter()
             trainer.fit(model, DataLoader(batches, batch_size=None, collate_fn=dict))
+            torch.zeros((), device=device).item()  # It waits for the device.
+            return time.perf_counter() - started_at
+
+    def _on_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(tensor, device="cpu", pin_memory=self.setting.device.type == "cuda").copy_(tensor)
 
 
 def lengths_of(batch: Batch) -> Lengths:
@@ -207,9 +196,8 @@ def lengths_of(batch: Batch) -> Lengths:
 
 
 def speed_up(timing: Timing, baseline: Timing) -> float:
-    """Over the batches that both have timed."""
-    seconds, baseline_seconds = map(sum, zip(*zip(timing["seconds"], baseline["seconds"], strict=False), strict=True))
-    return round(baseline_seconds / seconds, 3)
+    """The baseline's mean time for a batch, over memguard's with everything counted."""
+    return round(float(np.mean(baseline["seconds"])) * len(timing["seconds"]) / timing["total_seconds"], 3)
 
 
 def shrinking(run: Callable[[int], Timing | None], value: int) -> Timing:
@@ -219,33 +207,17 @@ def shrinking(run: Callable[[int], Timing | None], value: int) -> Timing:
     return {"setting": value, **timing}
 
 
-def measure(bench: Bench) -> dict[str, Any]:
-    size, cap = bench.largest_that_survive()
-    random = bench.random_batches(WARM_UP + TIMED)
-    timed, bucketed = random[WARM_UP:], []
-
-    def in_buckets(max_frames: int) -> Timing | None:
-        bucketed[:] = bench.bucketed_batches(ACCUMULATION * max_frames, 1 + TIMED)
-        return bench.by_hand(in_quarters, bucketed[1:])
-
-    best = shrinking(lambda cap: bench.by_hand(under_cap(cap), timed), cap)
-    cap = best["setting"]
-    for share in CAP_SHARES:
-        smaller = shrinking(lambda cap: bench.by_hand(under_cap(cap), timed), int(share * cap))
-        if speed_up(smaller, best) < 1:
-            break
-        best = smaller
+def measure(bench: Bench, count: int, baseline_count: int) -> dict[str, Any]:
+    size, batches = bench.largest_that_survives(), bench.random_batches(count)
+    places = np.linspace(0, count - 1, baseline_count).round().astype(int).tolist()
+    some, cap = [batches[place] for place in places], size * int(bench.lengths[:, 0].max())
     arms = {
-        "fixed": shrinking(lambda size: bench.by_hand(in_order(size), timed), size),
-        "sorted": shrinking(lambda size: bench.by_hand(sorted_first(size), timed), size),
-        "token_cap": best,
-        "bucketed": shrinking(in_buckets, cap),
+        "fixed": shrinking(lambda size: bench.by_hand(in_order(size), some), size),
+        "token_cap": shrinking(lambda cap: bench.by_hand(under_cap(cap), some), cap),
     }
-    ours = bench.guarded(random, bucketed)
-    speed_ups = {name: speed_up(ours["bucketed_" * (name == "bucketed") + "memguard"], arms[name]) for name in arms}
-    audio_seconds = sum(int(batch["feature_lens"].sum()) for batch in timed) / FRAMES_PER_SECOND
-    speed = round(audio_seconds / sum(ours["memguard"]["seconds"]))
-    return {"speed_ups": speed_ups, "audio_seconds_a_second": speed, **arms, **ours}
+    ours = bench.guarded(batches)
+    speed_ups = {name: speed_up(ours, arm) for name, arm in arms.items()}
+    return {"speed_ups": speed_ups, "baseline_batches": places, **arms, "memguard": ours}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -253,6 +225,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("cases", nargs="*", metavar="case", help=f"by default all of: {', '.join(CASES)}")
     parser.add_argument("--librispeech", default="librispeech", help="a CSV file of frames and word pieces")
     parser.add_argument("--ami", help="a CSV file of frames and characters")
+    parser.add_argument("--batches", type=int, default=100, help="how many batches memguard trains")
+    parser.add_argument("--batchnorm-batches", type=int, default=8, help="the same, in a case with BatchNorm")
+    parser.add_argument("--baseline-batches", type=int, default=3, help="how many of them each baseline trains")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to check the benchmark itself")
     args = parser.parse_args(argv)
     if not args.tiny:
@@ -267,7 +242,9 @@ def main(argv: list[str] | None = None) -> None:
             load_lengths(source, divide_tokens=3 if source == args.ami else 1)
         )
         lengths = lengths[lengths[:, 0] <= LONGEST_SECONDS * FRAMES_PER_SECOND]
-        result = measure(Bench(setting, *((-(-lengths[:2000] // 10), 16) if args.tiny else (lengths, 256))))
+        count = args.batchnorm_batches if case.endswith("-batchnorm") else args.batches
+        sizes = (-(-lengths[:2000] // 10), 16) if args.tiny else (lengths, 256)
+        result = measure(Bench(setting, *sizes), count, args.baseline_batches)
         gpu = "CPU meter" if args.tiny else torch.cuda.get_device_name()
         print(json.dumps({"case": case, "gpu": gpu, "torch": torch.__version__, **result}), flush=True)
 

@@ -80,7 +80,7 @@ def test_only_the_adapters_import_a_framework():
             r"(?<!self\.)\b_(make_closure|data_source|results|logger_connector|current_fx_name|data_fetcher)\b",
             ("integrations/lightning/",),
         ),
-        (r"\b_(pre_forward|post_forward|check_reducer_finalized)\b", ("splitting/sync.py",)),
+        (r"\b_(pre_forward|post_forward|check_reducer_finalized)\b", ("splitting/strategy.py",)),
         (r"\._(filter_fn|transforms)\b", ("sampling/",)),
     ],
 )

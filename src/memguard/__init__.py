@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from memguard.plain.steps import StepResult as StepResult
     from memguard.sampling.cuts import MemoryBucketingSampler as MemoryBucketingSampler
     from memguard.sampling.indices import MemoryBatchSampler as MemoryBatchSampler
-    from memguard.splitting.job import whole_batch as whole_batch
+    from memguard.splitting.step import is_trial as is_trial
+    from memguard.splitting.step import whole_batch as whole_batch
 
 _HOMES = {
     "Dump": "formats.dump",
@@ -44,11 +45,12 @@ _HOMES = {
     "UnknownLayoutError": "errors",
     "guard_trainer": "integrations.transformers.trainer",
     "is_oom": "diagnostics.oom",
+    "is_trial": "splitting.step",
     "load_dump": "formats.dump",
     "register_layout": "batches.registry",
     "signature_of": "batches.registry",
     "split_batch": "batches.registry",
-    "whole_batch": "splitting.job",
+    "whole_batch": "splitting.step",
 }
 __all__ = list(_HOMES)
 

@@ -24,8 +24,6 @@ class Loop(ABC):
     may_autocast = True
     #: The step goes on to more forward and backward passes after an optimizer's step.
     steps_optimizers_itself = False
-    #: The step returns its metrics beside its loss, so trial runs find out how each of them is reduced.
-    reads_outputs = True
     #: The loop has the thread between steps, so what is allocated there is its own or its callbacks'.
     runs_between_steps = True
     #: What the loop does just before a step.
@@ -59,9 +57,9 @@ class Loop(ABC):
         return next((layer for layer in self._wrappers() if isinstance(layer, DistributedDataParallel)), None)
 
     @property
-    def ddp_parameters(self) -> list[nn.Parameter] | None:
-        """The parameters that DDP reduces, if some may have been frozen or unfrozen since it was made."""
-        return None
+    def opaque(self) -> tuple[type, ...]:
+        """Classes of the loop's own that the model may refer to, and whose state is none of the model's."""
+        return ()
 
     @property
     def device(self) -> torch.device:
@@ -118,7 +116,7 @@ class Loop(ABC):
         return "compute_loss" if stage == "train" else "the evaluated function"
 
     def obstacle(self, stage: str) -> str | None:
-        """Why this loop cannot run a step again, if it cannot."""
+        """Why this loop cannot call a step on micro-batches, if it cannot."""
         return None
 
     def after_update(self, optimizer: Optimizer | None) -> bool:

@@ -76,6 +76,13 @@ class Overflows:
         failure = overflow(tracker, phase, need_bytes, step.forecast.predicted_bytes, self._rescuer.frames)
         step.diagnosis = self._report(failure, step.stage, step.facts, self._cost_of(step))
 
+    def foresee(self, step: Step, outcome: str, left_out: tuple[int, ...] = ()) -> None:
+        """For a batch that would not have fitted, and so is split or runs without the rows ``left_out``."""
+        tracker, predicted_bytes = step.stage.tracker, step.forecast.predicted_bytes
+        if step.diagnosis is None and (need_bytes := predicted_bytes or tracker.predict(step.facts.signature)):
+            failure = overflow(tracker, "forward", need_bytes, predicted_bytes, "")
+            step.diagnosis = self._report(failure, step.stage, step.facts, outcome, left_out=left_out)
+
     def check_outside(self, stage: Stage, reading: Reading, facts: BatchFacts, phase: str) -> None:
         """For the stretch since the last step. Memory that is still held is the coming step's to account for."""
         tracker, need_bytes = stage.tracker, reading.peak_allocated_bytes
@@ -145,14 +152,21 @@ class Overflows:
         return "Stopped: the allocation that failed cannot be tried again. Smaller batches would help."
 
     def _report(
-        self, failure: Failure, stage: Stage, facts: BatchFacts, *outcome: str, is_stop: bool = False
+        self,
+        failure: Failure,
+        stage: Stage,
+        facts: BatchFacts,
+        *outcome: str,
+        is_stop: bool = False,
+        left_out: tuple[int, ...] = (),
     ) -> Diagnosis:
         reporter, diagnosis = self._reporter, Diagnosis("unknown", "", "")
         with self._notices.best_effort("diagnosing"):
             incident = reporter.incident(failure, facts, stage.history[facts.loss], stage.tracker.model)
+            incident = replace(incident, failed_alone=left_out)
             diagnosis = reporter.diagnose(incident, is_stopping=is_stop)
             saved = reporter.save(incident, diagnosis, facts.batch)
-            reporter.tell(incident, diagnosis, facts.info, saved, *outcome, is_rescue=not is_stop)
+            reporter.tell(incident, diagnosis, facts.info, saved, *outcome, is_rescue=not (is_stop or left_out))
         return diagnosis
 
     def _cost_of(self, step: Step) -> str:

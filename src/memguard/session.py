@@ -2,7 +2,8 @@
 
 1. ``batch_fetched``: the DataLoader has given it, and it is still on the host.
 2. ``begin_step``: it is ready for the step. Its need is predicted.
-3. ``run_step``: around the user's step, which is called once. Inside, ``backward_started``.
+3. ``run_step``: around the user's step, which is called once. Inside, ``backward_started``. A step that
+   ``may_split`` is given to ``splitter.run`` instead.
 4. ``update_started`` and ``update_finished``: the optimizers' hooks tell these by themselves.
 5. ``end_step``: the step is learned from and logged, and the sampler's batches are resized.
 
@@ -10,12 +11,13 @@ Then come ``epoch_ended``, and at last ``close``.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
 import torch
 
+from memguard.batches.measurer import Measurer
 from memguard.batches.signature import Signature
 from memguard.batches.tensors import shapes_in, shapes_of, tensors_in
 from memguard.diagnostics.attention import AttentionTuner
@@ -34,7 +36,7 @@ from memguard.options import Options
 from memguard.overflows import Overflows
 from memguard.patches import Patches
 from memguard.rescue.rescuer import Rescuer
-from memguard.splitting.microbatches import Splitter
+from memguard.splitting.splitter import Splitter
 from memguard.stage import Stage, Step
 from memguard.steering.channel import Arrival
 from memguard.steering.data import TrainingData
@@ -72,13 +74,14 @@ class Session:
         self._stages = {("train", 0): self._training}
         self._stage: Stage | None = None
 
-        self._splitter = Splitter(options.signature_fn, options.split_fn, is_combined=loop.is_combined)
+        self._measurer = Measurer(options.signature_fn, options.split_fn, is_combined=loop.is_combined)
         self._skips = SkipCounter(options, ledger, notices)
         is_cuda = self._device_type == "cuda"
         attention = AttentionTuner(notices, self.patches, is_on=options.tune_attention) if is_cuda else None
         self._recorder = Recorder(loop, ledger, notices, lambda: size_of(self._static_tensors()), attention)
-        self._reporter = OOMReporter(loop, options, meter, self._splitter, ledger, notices, self._recorder.trends)
+        self._reporter = OOMReporter(loop, options, meter, self._measurer, ledger, notices, self._recorder.trends)
         self._overflows = Overflows(options, self._rescuer, self._reporter, self._recorder, ledger, notices)
+        self.splitter = Splitter(loop, options, self._measurer, self._overflows, self._skips, notices, self.patches)
         #: Called before the place in the data is saved, for a loop whose progress is found out by looking.
         self.before_save: Callable[[], None] = lambda: None
         self.data = TrainingData(loop, options, self._training, self._skips, ledger, notices, self._before_save)
@@ -147,6 +150,7 @@ class Session:
         step = stage.begin(facts, sum([each.numel() for each in tensors]), facts.step, self._ledger.stats.steps)
         if stage is self._training:
             self.step = self._unplanned = step
+        self.splitter.prepare(step)
         return step
 
     @contextmanager
@@ -154,7 +158,7 @@ class Session:
         """A memory error that ends the step all the same is dumped and explained."""
         stage, self.is_in_step = step.stage, True
         try:
-            with stage.running(step, step.forecast):
+            with nullcontext() if step.may_split else stage.running(step, step.forecast):
                 yield
         except BaseException as error:
             self._on_failed_step(step, error)
@@ -164,9 +168,11 @@ class Session:
         self._stop_clock(step)
         stage.tracker.switch(OUTSIDE)
         self._overflows.check_step(step)
+        self._ledger.stats.splits += step.microbatches > 0
         if stage is self._training:
+            self._ledger.stats.microbatches += step.microbatches
             shape = step.facts.signature or (step.facts.info and step.facts.info.shape)
-            self._ledger.count(shape.batch_size if shape else 0)
+            self._ledger.count(shape.batch_size if shape and not step.is_skipped else 0)
         else:
             self._learn(step)
 
@@ -299,7 +305,7 @@ class Session:
     def signature_of(self, batch: Any) -> Signature | None:
         with self.notices.best_effort("reading a batch"), self._meter.unwatched():
             try:
-                signature = self._splitter.signature(batch)
+                signature = self._measurer.signature(batch)
             except UnknownLayoutError as error:
                 detail = "Until then it cannot predict this batch's memory, or split it."
                 self.notices.notice("layout", *str(error).splitlines(), detail, once=True, by_all_ranks=True)

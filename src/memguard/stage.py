@@ -39,6 +39,10 @@ class Step:
     forecast: Forecast
     stopwatch: Stopwatch | None = None
     started_at: float = field(default_factory=time.perf_counter)
+    #: The splitter runs it, in micro-batches or whole.
+    may_split: bool = False
+    #: Its only example was left out, so the step is not called.
+    is_skipped: bool = False
     #: How it went. A batch that ran whole has no micro-batches.
     microbatches: int = 0
     recomputed_blocks: int = 0
@@ -116,14 +120,16 @@ class Stage:
         with self._apart(), self._rescuer.helping(Forecast(is_watched=True, most_excess_bytes=1)):
             yield
         tracker.fold()
+        if self._rescuer.reserve.was_used():
+            self._rescuer.clear_spill()
         tracker.meter.reset_peak()
         tracker.needs, tracker.peak_allocated_bytes = kept
 
     def learn(self, step: Step) -> None:
         tracker, signature = self.tracker, step.facts.signature
         self._step = None
-        tracker.close_step(None if step.microbatches else signature)
-        if step.microbatches:
+        tracker.close_step(None if step.microbatches or step.is_skipped else signature)
+        if step.microbatches or step.is_skipped:
             return
         self._learn_need(step.size, tracker.batch_need_bytes, was_recomputed=step.recomputed_blocks > 0)
         if signature is not None and tracker.batch_need_bytes <= tracker.budget.gpu.usable_bytes:

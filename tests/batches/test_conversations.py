@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from memguard import Signature, UnknownLayoutError, signature_of, split_batch
 from memguard.batches.registry import examples_of, reader_of
-from memguard.splitting.microbatches import Splitter
+from memguard.splitting.cuts import Cutter
+from memguard.splitting.microbatches import Rows
 from tests.batches.helpers import assert_same, assert_takes, lengths, pad, padded, utterances
 
 PLACEHOLDER = 9999
@@ -117,13 +118,14 @@ def test_one_audio_each_needs_no_conversations():
 def test_micro_batches_and_samples_have_audio_wherever_they_can():
     batch = collate(conversations([([], 3), ([], 2), ([9], 2), ([], 4), ([8], 3), ([], 1), ([7], 1)]))
     assert [len(part["audios"]) for part in split_batch(batch, 3)] == [1, 1, 1]
-    splitter = Splitter()
-    whole = splitter.whole(batch)
-    parts = splitter.divide(whole, lambda size: size.terms[2], 25, needs_tokens=True)
+    rows = Rows(batch, signature_of(batch), examples_of(batch), reader_of(batch))
+    parts = rows.cut(Cutter(lambda sizes, *_: 1 + sizes, lambda sizes, *_: sizes / 2), trims=True)
     assert sorted(row for part in parts for row in part.rows) == list(range(7))
-    together, halves = splitter.sample(whole, 5, has_outliers=False)
-    assert len(parts) > 1
-    assert all(len(part.build()["audios"]) for part in (*parts, together, *halves, *splitter.pairs(whole)))
+    assert len(parts) == 3
+    groups = [rows.sample(), *rows.cover(lambda: lambda sizes, *_: sizes / 2, trims=True)]
+    halves = [half for group in groups for half in rows.halves(group, trims=True)]
+    assert len(halves) == 2 * len(groups)
+    assert all(len(part.build()["audios"]) for part in (*parts, *halves))
 
 
 @pytest.mark.parametrize(

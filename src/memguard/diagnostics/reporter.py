@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from memguard._version import __version__
+from memguard.batches.measurer import Measurer
 from memguard.batches.signature import Example, Signature
 from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.diagnosis import diagnose, static_diagnosis
@@ -36,7 +37,6 @@ from memguard.memory.model import MemoryModel
 from memguard.memory.peaks import OUTSIDE
 from memguard.options import Options
 from memguard.sampling.stream import BatchInfo
-from memguard.splitting.microbatches import Splitter
 from memguard.units import KIB, format_bytes
 
 _METADATA_BYTES = 32 * KIB
@@ -80,7 +80,7 @@ class OOMReporter:
         loop: Loop,
         options: Options,
         meter: Meter,
-        splitter: Splitter,
+        measurer: Measurer,
         ledger: Ledger,
         notices: Notices,
         trends: Trends,
@@ -88,7 +88,7 @@ class OOMReporter:
         #: How many of the sampler's frames make a second, once a sampler is steered and knows.
         self.frames_per_second: int | None = None
         self.has_sampler = False
-        self._loop, self._options, self._meter, self._splitter = loop, options, meter, splitter
+        self._loop, self._options, self._meter, self._measurer = loop, options, meter, measurer
         self._ledger, self._notices, self._trends = ledger, notices, trends
         self._folder = DumpFolder(notices.log.path.parent, options.max_dumps, options.max_dump_bytes)
         self._folder.sweep()
@@ -143,8 +143,8 @@ class OOMReporter:
         examples: tuple[Example, ...] = ()
         # A dead device or an odd batch must not cost the dump.
         with suppress(Exception), self._meter.unwatched():
-            signature = signature or self._splitter.signature(facts.batch)
-            examples = with_ids(self._splitter.examples(facts.batch), info.examples if info else ())
+            signature = signature or self._measurer.signature(facts.batch)
+            examples = with_ids(self._measurer.examples(facts.batch), info.examples if info else ())
         frames_per_second = None
         if info and examples and self.frames_per_second:
             frames_per_second = self.frames_per_second * max(e.frames for e in examples) / info.shape.frames

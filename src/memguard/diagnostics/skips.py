@@ -13,7 +13,6 @@ from memguard.options import Options
 from memguard.units import counted
 
 _LEAST_SEEN = 100  # So that one early skip is not half of the data.
-_HOPELESS_STREAK = 3
 
 
 class DoesNotFitError(MemGuardError, torch.OutOfMemoryError):
@@ -22,8 +21,6 @@ class DoesNotFitError(MemGuardError, torch.OutOfMemoryError):
 
 class SkipCounter:
     def __init__(self, options: Options, ledger: Ledger, notices: Notices) -> None:
-        #: Ordinary examples that have failed alone since anything last fitted.
-        self.streak = 0
         self._options, self._ledger, self._notices = options, ledger, notices
         self._set_aside = 0
         #: By stage.
@@ -32,10 +29,6 @@ class SkipCounter:
     @property
     def is_allowed(self) -> bool:
         return self._options.on_unfit == "skip"
-
-    @property
-    def is_hopeless(self) -> bool:
-        return self.streak >= _HOPELESS_STREAK
 
     def count_batch(self, stage: str, size: int, skipped: Sequence[Example]) -> None:
         """``skipped`` are those of the batch's examples that failed alone."""

@@ -3,7 +3,6 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
 
@@ -14,8 +13,10 @@ from memguard.diagnostics.reporter import BatchFacts
 from memguard.lifetime import BaseGuard
 from memguard.options import checked_options
 from memguard.plain.loop import PlainLoop
-from memguard.plain.steps import LossStep, StepResult
+from memguard.plain.steps import InferenceStep, LossStep, StepResult
 from memguard.session import Session
+from memguard.splitting.step import Result, StepAdapter
+from memguard.stage import Step
 from memguard.steering.channel import Arrival
 
 
@@ -69,8 +70,7 @@ class Guard(BaseGuard):
 
         Calls accumulate until the gradients are cleared.
         """
-        with self._training_step(batch, compute_loss) as on_backward:
-            result = LossStep(compute_loss, self._loop.backward).run_once(batch, on_backward)
+        result = self._train(batch, LossStep(compute_loss, self._loop.backward), compute_loss)
         if result.loss is None and self._session is not None:
             headline = "warning: compute_loss returned no loss, so its batch adds no gradient."
             self._session.notices.notice("no_loss", headline, once=True)
@@ -78,8 +78,8 @@ class Guard(BaseGuard):
 
     def evaluate(self, batch: Any, fn: Callable[[Any], Any]) -> Any:
         """``fn(batch)``, without gradients."""
-        with torch.no_grad(), self._evaluation_step(batch, "validate"):
-            return fn(batch)
+        with torch.no_grad():
+            return self._evaluate(batch, InferenceStep(fn), "validate")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Call before the next pass over the data."""
@@ -98,13 +98,10 @@ class Guard(BaseGuard):
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._close(error)
 
-    @contextmanager
-    def _training_step(self, batch: Any, compute_loss: Any = None) -> Iterator[Callable[[], None]]:
-        """Yields what to call before backward."""
+    def _train(self, batch: Any, adapter: StepAdapter, compute_loss: Any = None) -> Result:
         session, loop = self._resume(), self._loop
         if session is None or session.is_in_step:
-            yield lambda: None
-            return
+            return adapter.run_whole(batch)
         session.end_step()
         if session.data.controller is None:
             loop.repeats.note_step(resumes_data=self.options.resume_data)
@@ -113,17 +110,23 @@ class Guard(BaseGuard):
         with session.holding(batch):
             facts = BatchFacts("train", batch, None, arrival.info, loop.batch_idx)
             facts.loss = getattr(getattr(compute_loss, "func", compute_loss), "__code__", None)
-            with session.run_step(session.begin_step(facts, arrival)):
-                yield session.backward_started
+            result = self._run(session, session.begin_step(facts, arrival), adapter)
         loop.end_batch()
+        return result
 
-    @contextmanager
-    def _evaluation_step(self, batch: Any, stage: str) -> Iterator[None]:
+    def _evaluate(self, batch: Any, adapter: StepAdapter, stage: str) -> Any:
         if (session := self._resume()) is None or session.is_in_step:
-            yield
-            return
-        with session.holding(batch), session.run_step(session.begin_step(BatchFacts(stage, batch), Arrival())):
-            yield
+            return adapter.run_whole(batch).outputs
+        with session.holding(batch):
+            return self._run(session, session.begin_step(BatchFacts(stage, batch), Arrival()), adapter).outputs
+
+    def _run(self, session: Session, step: Step, adapter: StepAdapter) -> Result:
+        with session.run_step(step):
+            if step.may_split:
+                return session.splitter.run(step, adapter)
+            if step.is_skipped:
+                return adapter.skip(self._loop.module)
+            return adapter.run_whole(step.facts.batch, session.backward_started)
 
     def _resume(self, *, reopens: bool = True) -> Session | None:
         """The user's loop has come back to the guard, so its optimizers have had their turn."""

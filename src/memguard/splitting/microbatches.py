@@ -1,286 +1,158 @@
-"""Dividing a batch into micro-batches, by its layout or by the user's functions."""
+"""Taking micro-batches from a batch, by its layout or by the user's ``split_fn``."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from statistics import median_low
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from memguard.batches.layout import Reader
-from memguard.batches.registry import layout_of, reader_of
+from memguard.batches.measurer import Measurer
 from memguard.batches.signature import Example, Signature
 from memguard.batches.tensors import copy_batch
-from memguard.batches.transfers import Transfers
-from memguard.diagnostics.notices import is_from_signal_handler
-from memguard.errors import MemGuardError, UnknownLayoutError
-from memguard.splitting.collectives import Sent
+from memguard.splitting.cuts import Cutter, Estimate
 
-Cost = Callable[[Signature], float]
+_SAMPLE_ROWS = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Microbatch:
-    """Some of a batch's examples. Its tensors are made anew for each attempt, which may then edit them."""
+    """Some of a batch's rows. Its tensors are made anew for each call of the step, which may then edit them."""
 
     rows: tuple[int, ...]
     examples: tuple[Example, ...]
+    signature: Signature
     build: Callable[[], Any]
-    #: Gives the whole batch's reader, from which the rows are taken. A batch that the user splits may have none.
-    root: Callable[[], Reader]
-    #: Why it cannot be divided. A batch whose layout is unknown has this, and neither rows nor examples.
-    unreadable: str | None = None
-    #: It has failed once, and is tried again as it was.
-    is_retry: bool = False
-    is_offloaded: bool = False
-    #: The collectives that it has sent, if the other ranks have a micro-batch to match it.
-    sent: list[Sent] | None = None
+
+
+class Rows(Microbatch):
+    """A whole batch, from which any rows can be taken.
+
+    Every micro-batch gets a row with tokens and a row with each of the batch's inputs, such as audio among
+    conversations of text alone, since a model may fail without them. With ``least_rows``, it gets that many too.
+    """
+
+    def __init__(self, batch: Any, signature: Signature, examples: Sequence[Example], reader: Reader | None) -> None:
+        super().__init__(tuple(range(len(examples))), tuple(examples), signature, partial(copy_batch, batch))
+        self.batch, self._reader, self.least_rows = batch, reader, 1
+        self.can_keep_padding = reader is not None and reader.can_keep_padding
+        self._has: list[set[Hashable]] = [each.sources | ({"tokens"} if each.tokens else set()) for each in examples]
+        self._needed: set[Hashable] = set().union(*self._has)
+        self._sizes = np.array([each.sizes for each in examples], dtype=np.float64)
 
     @property
-    def shape(self) -> Signature:
-        return Signature.holding(self.examples)
+    def padded_axes(self) -> frozenset[str]:
+        """The axes along which trimming would shorten some row."""
+        axes = ("frames", "tokens")
+        return frozenset(a for a in axes if any(getattr(e, a) < getattr(self.signature, a) for e in self.examples))
 
-    @property
-    def signature(self) -> Signature | None:
-        return self.shape if self.examples else None
+    def take(self, rows: Sequence[int], *, trims: bool) -> Microbatch:
+        assert self._reader is not None
+        rows, trims = sorted(rows), trims or not self.can_keep_padding
+        examples = tuple(self.examples[row] for row in rows)
+        signature = Signature.holding(examples, self.signature.unit)
+        if not trims and self.signature.row_terms is None:
+            signature = replace(self.signature, batch_size=len(rows))
+        return Microbatch(tuple(rows), examples, signature, partial(self._reader.take, rows, trims=trims))
 
+    def cut(self, cutter: Cutter, *, trims: bool) -> list[Microbatch]:
+        """The micro-batches that ``cutter`` finds fastest, the costliest first.
 
-@dataclass(frozen=True)
-class Splitter:
-    signature_fn: Callable[[Any], Signature] | None = None
-    split_fn: Callable[[Any, int], Sequence[Any]] | None = None
-    trims_start: bool = True
-    is_combined: Callable[[Any], bool] = lambda _: False
-
-    def reader(self, batch: Any) -> Reader:
-        return reader_of(batch, is_combined=self.is_combined(batch))
-
-    def signature(self, batch: Any) -> Signature:
-        """Raises ``UnknownLayoutError`` if there is no telling."""
-        if self.signature_fn is None:
-            return layout_of(batch, is_combined=self.is_combined(batch)).signature(batch)
-        signature = self.signature_fn(batch)
-        if not isinstance(signature, Signature):
-            raise TypeError(f"signature_fn returned a {type(signature).__name__}. It must return a memguard.Signature.")
-        # Its sizes may be tensors or numpy's integers, which neither hash by value nor go into JSON.
-        sizes = int(signature.batch_size), int(signature.frames), int(signature.tokens)
-        return Signature(*sizes, unit=signature.unit)
-
-    def is_sure_to_split(self, batch: Any) -> bool:
-        """Whether a larger batch of this kind can be split. One example cannot show that of a lone ``signature_fn``."""
-        if self.signature_fn is not None:
-            return self.split_fn is not None
-        try:
-            return bool(self.reader(batch).examples())
-        except UnknownLayoutError:
-            return False
-
-    def whole(self, batch: Any, transfers: Transfers | None = None) -> Microbatch:
-        read = partial(transfers.reader, read=self.reader) if transfers else self.reader
-        root, build = cache(partial(read, batch)), partial(copy_batch, batch)
-        try:
-            examples = self._examples(batch, root)
-        except Exception as error:
-            if isinstance(error, MemGuardError) or is_from_signal_handler(error):
-                raise
-            reason = str(error) if isinstance(error, UnknownLayoutError) else f"reading it raised {error!r}."
-            return Microbatch((), (), build, root, unreadable=reason)
-        return Microbatch(tuple(range(len(examples))), examples, build, root)
-
-    def examples(self, batch: Any) -> tuple[Example, ...]:
-        return self._examples(batch, cache(partial(self.reader, batch)))
-
-    def _examples(self, batch: Any, root: Callable[[], Reader]) -> tuple[Example, ...]:
-        if self.signature_fn is None:
-            return tuple(root().examples())
-        size = self.signature(batch).batch_size
-        if size == 1:
-            singles = [batch]
-        elif self.split_fn is not None:
-            singles = self._singles(batch, size)
-        elif len(root().examples()) == size:
-            singles = [root().take([row]) for row in range(size)]
-        else:
-            raise UnknownLayoutError("signature_fn counts other examples than memguard does. Give split_fn= too.")
-        return tuple(Example(signature.frames, signature.tokens) for signature in map(self.signature, singles))
-
-    @property
-    def can_select(self) -> bool:
-        """Whether any rows can be taken together. A ``split_fn`` chooses them itself."""
-        return self.split_fn is None
-
-    def divide(
-        self, part: Microbatch, cost: Cost, limit: float, *, needs_tokens: bool = False, needs_pairs: bool = False
-    ) -> list[Microbatch]:
-        """Two or more micro-batches of like examples that each cost at most ``limit``, the costliest first.
-
-        If each needs some of the batch's tokens, or two rows, they may cost more, and there may be only one.
+        With their padding they cost alike. The shortest rows then go first, where a model that refuses them does no harm.
         """
-        is_valid = _validity(part, needs_tokens=needs_tokens, needs_pairs=needs_pairs)
-        if self.split_fn is not None:
-            count = min(max(math.ceil(cost(part.shape) / max(limit, 1e-9)), 2), len(part.rows))
-            parts = self._by_split_fn(part, count)
-            while count > 1 and not all(is_valid(child.examples) for child in parts):
-                count -= 1
-                parts = self._by_split_fn(part, count)
-            return sorted(parts, key=lambda child: -cost(replace(child.shape, batch_size=1)))
-        costs = [cost(Signature.holding([example])) for example in part.examples]
-        groups: list[list[int]] = []
-        frames = tokens = 0
-        for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-            example = part.examples[index]
-            frames, tokens = max(frames, example.frames), max(tokens, example.tokens)
-            size = len(groups[-1]) + 1 if groups else len(costs)
-            # An example twice as costly as the next would pad all that joined it, and may not fit at all.
-            stands_out = len(groups) == 1 and size == 2 and max(costs) > 2 * costs[index]
-            shape = Signature(size, frames, tokens)
-            if example.extents and groups:
-                shape = Signature.holding([example, *(part.examples[other] for other in groups[-1])])
-            if size == len(costs) or stands_out or cost(shape) > limit:
-                groups.append([])
-                frames, tokens = example.frames, example.tokens
-            groups[-1].append(index)
-        if len(groups[-1]) == 1 and len(groups[-2]) > 2:  # BatchNorm refuses a single row, and squeeze() misreads it.
-            groups[-1].append(groups[-2].pop())
-        return self.grouped(part, groups, needs_tokens=needs_tokens, needs_pairs=needs_pairs)
+        parts = self._mended(cutter.cut(*self._padded_sizes(trims=trims).T), trims=trims)
+        if not trims:
+            return sorted(parts, key=lambda part: max(example.frames for example in part.examples))
+        return sorted(parts, key=lambda part: -part.signature.batch_size * part.signature.frames)
 
-    def grouped(
-        self, part: Microbatch, groups: list[list[int]], *, needs_tokens: bool, needs_pairs: bool
-    ) -> list[Microbatch]:
-        """``groups`` of its examples, changed as little as it takes to give each what it needs."""
-        is_valid = _validity(part, needs_tokens=needs_tokens, needs_pairs=needs_pairs)
-        _make_valid(groups, lambda group: is_valid([part.examples[index] for index in group]))
-        return [self._select(part, group) for group in groups] if len(groups) > 1 else [part]
+    def halves(self, part: Microbatch, *, trims: bool) -> list[Microbatch]:
+        """Its shorter rows and its longer ones. There is only one if they could not both have what they need."""
+        rows = sorted(part.rows, key=lambda row: self.examples[row].sizes)
+        return self._mended([rows[: len(rows) // 2], rows[len(rows) // 2 :]], trims=trims)
 
-    def halve(self, part: Microbatch, *, needs_pairs: bool) -> list[Microbatch]:
-        """Itself, if the halves could not both have tokens or the two rows that they need."""
-        if self.split_fn is not None:
-            return self.divide(part, lambda _: 2.0, 1.0, needs_tokens=True, needs_pairs=needs_pairs)
-        indices, half = sorted(range(len(part.rows)), key=lambda i: part.examples[i].frames), len(part.rows) // 2
-        return self.grouped(part, [indices[:half], indices[half:]], needs_tokens=True, needs_pairs=needs_pairs)
+    def sample(self, *, is_smallest: bool = False) -> Microbatch:
+        """A few rows that differ as much as any do, with all of the batch's padding."""
+        rows: list[int] = []
+        for name in ("frames", "tokens", "segments"):
+            ordered = sorted(self.rows, key=lambda row: (getattr(self.examples[row], name), self.examples[row].sizes))
+            rows += [ordered[-1], ordered[0]]
+        count = 2 if is_smallest else _SAMPLE_ROWS
+        return self.take(self._halvable(list(dict.fromkeys([*rows, *self.rows]))[:count]), trims=False)
 
-    def sample(self, part: Microbatch, size: int, *, has_outliers: bool) -> tuple[Microbatch, list[Microbatch]] | None:
-        """Up to ``size`` examples that differ as much as usual ones do, and the same in two parts."""
-        if self.split_fn is not None:
-            children = self._by_split_fn(part, -(-len(part.rows) // size))
-            together = max(children, key=lambda child: (1 < len(child.rows) <= size, len(set(child.examples))))
-            return (together, self._by_split_fn(together, 2)) if len(together.rows) > 1 else None
-        examples, full = part.examples, _with_all_inputs(part)
-        rows = [row for row in full if examples[row].tokens] or full
-        frames, tokens = (median_low(getattr(examples[row], name) for row in rows) for name in ("frames", "tokens"))
-        usual = [row for row in rows if examples[row].frames <= 3 * frames and examples[row].tokens <= 3 * tokens]
-        rows = usual if len(usual) > 1 and not has_outliers else rows
-        rows.sort(key=lambda row: (examples[row].tokens, examples[row].frames))
-        by_frames = sorted(rows, key=lambda row: examples[row].frames)
-        most_segments = max(rows, key=lambda row: examples[row].segments)
-        chosen = list(dict.fromkeys([rows[0], rows[-1], most_segments, by_frames[0], by_frames[-1], *rows]))[:size]
-        chosen.sort(key=rows.index)
-        if len(chosen) < 2:
-            return None
-        half = -(-len(chosen) // 2)
-        return self._select(part, chosen), [self._select(part, chosen[:half]), self._select(part, chosen[half:])]
+    def cover(self, limit: Callable[[], Estimate], *, trims: bool) -> Iterator[Microbatch]:
+        """Groups of like rows that together hold every row. Each is as large as ``limit()`` allows by then."""
+        sizes, rest = self._padded_sizes(trims=trims), np.lexsort(self._sizes.T[::-1])[::-1]
+        while len(rest):
+            shares = limit()(np.arange(1.0, len(rest) + 1), *np.maximum.accumulate(sizes[rest]).T)
+            rows, rest = np.split(rest, [max(int((shares <= 1).sum()), 2)])
+            yield self.take(self._halvable(rows.tolist()), trims=trims)
 
-    def outlier(self, part: Microbatch, cost: Cost) -> Microbatch | None:
-        """The example that costs more than twice any other, if there is one."""
-        costs = [cost(Signature.holding([example])) for example in part.examples]
-        *_, second, first = sorted(costs)
-        return self._select(part, [costs.index(first)]) if self.can_select and first > 2 * second else None
+    def _padded_sizes(self, *, trims: bool) -> Any:
+        return self._sizes if trims else np.broadcast_to(self._sizes.max(axis=0), self._sizes.shape)
 
-    def without(self, whole: Microbatch, left_out: Sequence[Microbatch]) -> list[Microbatch]:
-        """The rest of the batch as one micro-batch, if any is left."""
-        if not left_out:
-            return [whole]
-        if not self.can_select:
-            raise MemGuardError("memguard cannot run this batch without the examples that do not fit: split_fn cannot.")
-        rows = sorted(set(whole.rows).difference(*(part.rows for part in left_out)))
-        return [self._select(whole, rows)] if rows else []
+    def _lack(self, rows: Sequence[int], times: int = 1) -> int:
+        """How much ``rows`` lack of what ``times`` micro-batches need."""
+        counts = (sum(need in self._has[row] for row in rows) for need in self._needed)
+        return sum(max(times - count, 0) for count in counts) + max(times * self.least_rows - len(rows), 0)
 
-    def singles(self, part: Microbatch) -> list[Microbatch]:
-        if len(part.rows) == 1:
-            return [part]
-        return [single for child in self.divide(part, lambda _: 1.0, 0.0) for single in self.singles(child)]
+    def _halvable(self, rows: list[int]) -> list[int]:
+        """With as few of the shortest other rows as it takes."""
+        for row in sorted(self.rows, key=lambda row: self.examples[row].sizes) if self._lack(rows, 2) else ():
+            if row not in rows and self._lack([*rows, row], 2) < self._lack(rows, 2):
+                rows.append(row)
+        return rows
 
-    def pairs(self, part: Microbatch) -> list[Microbatch]:
-        """Small micro-batches that each hold short examples of unlike lengths."""
-        if self.split_fn is not None:
-            return [child for child in self._by_split_fn(part, len(part.rows) // 2) if len(child.rows) > 1]
-        examples = part.examples
-        usual_tokens = sorted(example.tokens for example in examples)[len(examples) // 2]
-        indices = [index for index in _with_all_inputs(part) if examples[index].tokens <= 3 * usual_tokens]
-        indices = sorted(indices, key=lambda index: examples[index].frames)[: max(len(indices) * 3 // 4, 2)]
-        indices.sort(key=lambda index: (examples[index].tokens, examples[index].frames))
-        return [self._select(part, [indices[i], indices[-1 - i]]) for i in range(len(indices) // 2)]
-
-    def _select(self, part: Microbatch, indices: list[int]) -> Microbatch:
-        indices = sorted(indices)
-        rows = tuple(part.rows[index] for index in indices)
-        build = partial(part.root().take, rows, trims_start=self.trims_start)
-        return Microbatch(rows, tuple(part.examples[index] for index in indices), build, part.root)
-
-    def _by_split_fn(self, part: Microbatch, count: int) -> list[Microbatch]:
-        if count < 2:
-            return [part]
-        parts, start = [], 0
-        for child in self._split(part.build(), count, len(part.rows)):
-            examples = self.examples(child)
-            parts.append(
-                Microbatch(part.rows[start : start + len(examples)], examples, partial(copy_batch, child), part.root)
-            )
-            start += len(examples)
-        return parts
-
-    def _singles(self, batch: Any, size: int) -> list[Any]:
-        if size == 1:
-            return [batch]
-        batches = self._split(batch, size, size)
-        return [single for child in batches for single in self._singles(child, self.signature(child).batch_size)]
-
-    def _split(self, batch: Any, count: int, size: int) -> list[Any]:
-        assert self.split_fn is not None
-        batches = list(self.split_fn(batch, count))
-        sizes = [self.signature(child).batch_size for child in batches]
-        if sum(sizes) != size or max(sizes) == size:
-            raise MemGuardError(
-                f"split_fn was asked for {count} micro-batches of a batch of {size}, and returned sizes of {sizes}. "
-                "It must return two or more that together hold every example once."
-            )
-        return [child for child, child_size in zip(batches, sizes, strict=True) if child_size]
+    def _mended(self, groups: list[list[int]], *, trims: bool) -> list[Microbatch]:
+        """A group that lacks something borrows a row from one that can spare it, or else joins its neighbour."""
+        while len(groups) > 1 and (group := next(filter(self._lack, groups), None)) is not None:
+            offers = ((other, row) for other in groups if other is not group for row in other)
+            for other, row in offers:
+                if self._lack([*group, row]) < self._lack(group) and not self._lack([r for r in other if r != row]):
+                    other.remove(row)
+                    group.append(row)
+                    break
+            else:
+                index = groups.index(group)
+                groups[index - 1 if index else 1] += group
+                del groups[index]
+        return [self.take(group, trims=trims) for group in groups]
 
 
-def _validity(part: Microbatch, *, needs_tokens: bool, needs_pairs: bool) -> Callable[[Sequence[Example]], bool]:
-    """One that needs tokens needs each of the batch's inputs too, such as audio among conversations of text alone."""
-    has_tokens = needs_tokens and any(example.tokens for example in part.examples)
-    sources = _sources(part.examples) if needs_tokens else set()
+class UsersRows(Rows):
+    """A whole batch that only the user's ``split_fn`` can divide. It chooses the rows and the padding itself."""
 
-    def is_valid(examples: Sequence[Example]) -> bool:
-        has_enough = len(examples) > needs_pairs and (not has_tokens or any(each.tokens for each in examples))
-        return has_enough and (not sources or sources <= _sources(examples))
+    def __init__(self, batch: Any, signature: Signature, measurer: Measurer) -> None:
+        super().__init__(batch, signature, measurer.examples(batch), None)
+        self._measurer = measurer
 
-    return is_valid
+    def cut(self, cutter: Cutter, *, trims: bool) -> list[Microbatch]:
+        return self._divide(self, math.ceil(len(self.rows) / self._most_rows(cutter.share)))
 
+    def halves(self, part: Microbatch, *, trims: bool) -> list[Microbatch]:
+        return self._divide(part, 2)
 
-def _sources(examples: Sequence[Example]) -> set[Hashable]:
-    return set().union(*(example.sources for example in examples))
+    def sample(self, *, is_smallest: bool = False) -> Microbatch:
+        parts = self._divide(self, len(self.rows) // (2 if is_smallest else _SAMPLE_ROWS))
+        return max(parts, key=lambda part: len(set(part.examples)))
 
+    def cover(self, limit: Callable[[], Estimate], *, trims: bool) -> Iterator[Microbatch]:
+        yield from self._divide(self, len(self.rows) // max(self._most_rows(limit()), 2))
 
-def _with_all_inputs(part: Microbatch) -> list[int]:
-    """The examples that are sure to run alone, if there are two. Otherwise all."""
-    sources = _sources(part.examples)
-    full = [index for index, example in enumerate(part.examples) if example.sources == sources]
-    return full if len(full) > 1 else list(range(len(part.examples)))
+    def _most_rows(self, share: Estimate) -> int:
+        return max(int(1 / share(np.ones(1), *self._sizes.max(axis=0))[0]), 1)
 
-
-def _make_valid(groups: list[list[int]], is_valid: Callable[[list[int]], bool]) -> None:
-    """A group that is not valid borrows a row from one that can spare it, or else joins its neighbour."""
-    while len(groups) > 1 and (group := next((group for group in groups if not is_valid(group)), None)) is not None:
-        offers = ((other, row) for other in reversed(groups) if other is not group for row in reversed(other))
-        loan = next(
-            ((o, row) for o, row in offers if is_valid([*group, row]) and is_valid([r for r in o if r != row])), None
-        )
-        if loan is not None:
-            loan[0].remove(loan[1])
-            group.append(loan[1])
-        else:
-            index = groups.index(group)
-            groups[index - 1 if index else 1] += group
-            del groups[index]
+    def _divide(self, part: Microbatch, count: int) -> list[Microbatch]:
+        """Into ``count`` micro-batches, or fewer if each would not have what it needs."""
+        for pieces in range(min(count, len(part.rows) // self.least_rows), 1, -1):
+            parts, rows = [], iter(part.rows)
+            for batch in self._measurer.split(part.build(), pieces):
+                examples = tuple(self._measurer.examples(batch))
+                own_rows = tuple(next(rows) for _ in examples)
+                parts.append(
+                    Microbatch(own_rows, examples, self._measurer.signature(batch), partial(copy_batch, batch))
+                )
+            if not self._needed or all(child.signature.tokens for child in parts):
+                return parts
+        return [part]

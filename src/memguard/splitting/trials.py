@@ -1,221 +1,266 @@
 """Trial runs of a step, which give a sketch of its gradient and leave no trace.
 
-Each parameter's gradient is reduced to a few random projections as soon as it is ready, so no second copy of the
-gradients is kept. Projections are linear, so a weighted sum of sketches is the sketch of the weighted gradients.
+A trial run computes in full precision and without noise. Each parameter's gradient is reduced to a few random
+projections as soon as it is ready, so no second copy of the gradients is kept. Projections are linear, so a weighted
+sum of sketches is the sketch of the weighted gradients.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memguard.memory.meter import Meter
+from memguard.diagnostics.oom import is_oom
 from memguard.patches import Patches
-from memguard.splitting.aliases import aliased
-from memguard.splitting.attributes import without_trace
-from memguard.splitting.job import Job
-from memguard.splitting.microbatches import Microbatch
-from memguard.splitting.noise import without_noise
+from memguard.splitting.chance import Drawn
+from memguard.splitting.cuts import Floats
+from memguard.splitting.edits import CopyOnWrite, is_same_value, values_of
+from memguard.splitting.microbatches import Microbatch, Rows
+from memguard.splitting.outputs import is_scalar, leaves
 from memguard.splitting.precision import full_precision
-from memguard.splitting.rollback import Rollback, Snapshot
-from memguard.splitting.sync import NoSync, fsdp2_modules
+from memguard.splitting.runner import EDITS_GRADIENTS, Runner, gradient_marks, must_propagate
+from memguard.splitting.step import CannotSplitError, RowsError, StepAdapter, part_of
 
-_DRIFT = 1e-3  # Of the loss, from one call to the next.
 _PROJECTIONS, _WHOLE_ELEMENTS = 32, 4096
-#: The modules to take out of training mode, fewest first, until the step gives the same loss twice.
-_QUIETING: list[Callable[[nn.Module, nn.Module], bool]] = [
-    lambda child, root: False,
-    lambda child, root: not child._modules,
-    lambda child, root: child is not root,
-    lambda child, root: True,
-]
-
-#: By module, the projections of its parameters' gradients.
-Sketch = dict[str, Tensor]
-#: Takes a parameter's name and a part of its gradient.
-OnGradient = Callable[[str, Tensor], None]
 
 
-def batch_norm_in(module: nn.Module) -> str | None:
-    """The name of a layer that normalises by its batch's statistics."""
-    layers = (item for item in module.named_modules() if _is_batch_norm(item[1]))
-    return next((name for name, layer in layers if layer.training or getattr(layer, "running_mean", 0) is None), None)
+@dataclass(frozen=True)
+class Trial:
+    """What one trial run gave."""
+
+    loss: float
+    #: The projections of all gradients, in the order of the parameters.
+    sketch: Floats
+    #: The single numbers that the step returned or logged, by name.
+    values: dict[str, Any]
+    drawn: Drawn
 
 
 class Trials:
-    """Gradients, buffers, metrics, generators and the module's counters stay as they were."""
+    """Runs trials on parts of one batch. Use it as a context, in which ranks in lockstep match each other's calls."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        rollback: Rollback,
-        sync: NoSync,
-        meter: Meter,
-        make_room: Callable[[], AbstractContextManager[object]],
-        *,
-        quiets_batch_norm: bool,
-    ) -> None:
-        #: All ranks run their trials together, collectives included.
-        self.is_in_lockstep = False
-        self._is_true_on_any: Callable[[bool], bool] = bool
-        #: The latest trials computed in 16 bits.
-        self.were_rounded = False
-        #: With the same random numbers, the step gave another loss the second time.
-        self.is_stateful = False
-        self._knows_draws = False
-        self._module, self._rollback, self._sync, self._meter = module, rollback, sync, meter
-        self._make_room, self._quiets_batch_norm = make_room, quiets_batch_norm
-        self._quieting = 0
+    def __init__(self, runner: Runner, adapter: StepAdapter, rows: Rows, *, keeps_autocast: bool = False) -> None:
+        self._runner, self._adapter, self._rows = runner, adapter, rows
+        self._loop, self._strategy, self._edits = runner.loop, runner.strategy, runner.edits
+        self._strategy.reshard()
+        self._parameters = {name: p for name, p in self._loop.module.named_parameters() if p.requires_grad}
+        #: Where in a sketch each module's parameters start.
+        self.modules: dict[str, int] = {}
+        start = 0
+        for name, parameter in self._parameters.items():
+            self.modules.setdefault(name.rpartition(".")[0], start)
+            start += _sketch_size(parameter)
+        #: The step computes in 16 bits even here.
+        self.is_rounded = any(p.element_size() < 4 for p in self._loop.module.parameters() if p.is_floating_point())
+        #: What the step changes, as a clause for a notice.
+        self.edit: str | None = None
+        self._keeps_autocast = keeps_autocast or self.is_rounded
+        self._reach = runner.reach if keeps_autocast else runner.trial_reach
+        self._has_run = False
+        self._choices: dict[Hashable, Tensor] = {}
+        self._directions = cache(_directions)
 
-    def enter_lockstep(self, is_true_on_any: Callable[[bool], bool]) -> None:
-        self.is_in_lockstep, self._is_true_on_any = True, is_true_on_any
-        self._quieting, self._knows_draws = 0, False
+    def __enter__(self) -> "Trials":
+        return self
 
-    def on_any_rank(self, condition: bool) -> bool:
-        """Whether it holds on any of the ranks that run these trials. In lockstep, that takes a collective."""
-        return self._is_true_on_any(condition)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        while error is None and self._strategy.on_any_rank(False):
+            with self._traceless():
+                try:
+                    self._call(self._rows.sample(is_smallest=True))
+                except RowsError:  # The others have met it too, and try again with autocast.
+                    self._keeps_autocast = True
+                except CannotSplitError:
+                    pass
 
-    def sketches(self, job: Job, microbatches: Sequence[Microbatch], *, keeps_autocast: bool) -> list[Sketch]:
-        has_16_bits = any(p.element_size() < 4 for p in self._module.parameters() if p.is_floating_point())
-        self.were_rounded = has_16_bits
-        with ExitStack() as stack:
-            for parameter in self._sync.parameters():  # The step may clear them.
-                stack.callback(setattr, parameter, "grad", parameter.grad)
-                parameter.grad = None
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(full_precision(keeps_autocast=keeps_autocast or has_16_bits))
-            stack.enter_context(self._rollback.without_metric_sync())
-            for child in self._module.modules() if keeps_autocast else ():
-                stack.callback(child.register_forward_pre_hook(self._note_autocast).remove)
-            if not self._knows_draws and len(microbatches) > 1:
-                self._find_draws(job, microbatches[0], microbatches[-1])
-            self._find_quieting(job, microbatches[0])
-            with self._quieted():
-                return [self._sketch(job, microbatch) for microbatch in microbatches]
+    def run(self, part: Microbatch) -> Trial:
+        try:
+            return self._run(part)
+        except RowsError as error:
+            if self._has_run or self._keeps_autocast or error.is_oom:
+                raise
+        self._keeps_autocast = self.is_rounded = True  # Some kernels exist only in 16 bits.
+        return self._run(part)
 
-    def _note_autocast(self, *_: object) -> None:
-        self.were_rounded |= torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+    def _run(self, part: Microbatch) -> Trial:
+        """Where the step has changed an attribute, a second call on top of the first shows whether that is scratch."""
+        self._strategy.on_any_rank(True)
+        with self._traceless() as state:
+            trial = self._call(part)
+            self._strategy.reshard()
+            edits = [] if self.edit else self._edits.since(state)
+            edit = self._edits.unlike_scratch(edits)
+            if edits and edit is None:
+                values = values_of(edits)
+                state.restore_generators()
+                self._strategy.on_any_rank(True)
+                is_carried = not math.isclose(self._call(part).loss, trial.loss, rel_tol=1e-5)
+                changes = zip(edits, map(is_same_value, values, values_of(edits)), strict=True)
+                edit = next((edit for edit, is_same in changes if not is_same), edits[0] if is_carried else None)
+            if edit is None:
+                self._edits.accept_as_scratch(edits)
+            else:
+                self.edit = self._edits.described(edit)
+        return trial
 
     @contextmanager
-    def _quieted(self) -> Iterator[None]:
-        root, is_quieted = self._module, _QUIETING[self._quieting]
-        with Patches() as patches, without_noise(root):
-            for child in root.modules():
-                # cuDNN's RNNs refuse a backward out of training mode.
-                is_eligible = is_quieted(child, root) and not isinstance(child, nn.RNNBase)
-                if self._quiets_batch_norm if _is_batch_norm(child) else is_eligible:
-                    patches.set(child, "training", False)  # Not eval(), which some modules override to merge weights.
+    def _traceless(self) -> Iterator[Any]:
+        with Patches() as patches:
+            for optimizer in self._loop.optimizers:
+                patches.set(optimizer, "step", _refuse_update)
+            state = self._edits.snapshot()
+            self._copy_on_write = CopyOnWrite(state.uncopied_tensors)
+            try:
+                yield state
+            finally:
+                self._edits.restore(state)
+                if self._copy_on_write.restore():
+                    self.edit = self.edit or "the step changes a parameter"
+
+    def _call(self, part: Microbatch) -> Trial:
+        try:
+            trial = self._call_step(part)
+        except Exception as error:
+            # Once a call has worked on all ranks, an error is likely this rank's alone, and the others are waiting.
+            is_alone = self._strategy.is_in_lockstep and (self._has_run or is_oom(error))
+            if is_alone or must_propagate(error):
+                raise
+            failure = RowsError(f"a trial run raised {error!r:.200}", is_oom=is_oom(error))
+        else:
+            self._has_run = True
+            return trial
+        raise failure  # Outside the handler, whose traceback holds the failed run's tensors.
+
+    def _call_step(self, part: Microbatch) -> Trial:
+        runner, drawn, projected, losses = self._runner, Drawn(), dict[str, Tensor](), list[Tensor]()
+
+        def backward(loss: Tensor | None) -> None:
+            if marks != gradient_marks(self._parameters.values()):
+                raise CannotSplitError(EDITS_GRADIENTS)
+            if loss is None or not loss.requires_grad:
+                raise RowsError("the step gave no loss")
+            losses.append(loss.detach())
+            runner.stage.tracker.open_backward()
+            watching.close()  # Each mode slows every operator.
+            with draws if drawn.by_site else nullcontext(), self._without_gradients(loss):
+                self._adapter.trial_backward(loss)
+            marks[:] = gradient_marks(self._parameters.values())
+            watching.enter_context(self._copy_on_write)
+
+        with (
+            runner.stage.trial(),
+            self._reach.measuring(part.signature),
+            part_of(self._rows.batch, is_trial=True),
+            torch.compiler.set_stance("force_eager"),
+            full_precision(keeps_autocast=self._keeps_autocast),
+            self._strategy.no_sync(),
+            self._strategy.refusing_collectives(),
+            self._showing_gradients(partial(self._project, projected)),
+            runner.chance.trial(self._choices, drawn) as draws,
+            ExitStack() as watching,
+        ):
+            batch, marks = part.build(), gradient_marks(self._parameters.values())
+            watching.enter_context(draws)
+            watching.enter_context(self._copy_on_write)
+            result = self._adapter.run(batch, backward)
+            if marks != gradient_marks(self._parameters.values()):
+                raise CannotSplitError(EDITS_GRADIENTS)
+        values = dict(leaves(result.outputs, len(part.rows))) | self._adapter.logged_values(result)
+        numbers = {
+            name: getattr(value, "item", lambda v=value: v)() for name, value in values.items() if is_scalar(value)
+        }
+        zeros = partial(torch.zeros, device=self._loop.device)
+        each = [projected[n] if n in projected else zeros(_sketch_size(p)) for n, p in self._parameters.items()]
+        sketch = torch.cat([vector.to(self._loop.device) for vector in each]).cpu().numpy().astype(np.float64)
+        return Trial(sum(map(float, losses)), sketch, numbers, drawn)
+
+    @contextmanager
+    def _showing_gradients(self, show: Callable[[str, Tensor], None]) -> Iterator[None]:
+        """Each parameter's own gradient stays as it is."""
+
+        def take(name: str, parameter: Tensor) -> None:
+            if parameter.grad is not None:
+                show(name, parameter.grad)
+            parameter.grad = None
+
+        def swap(name: str, gradient: Tensor) -> Tensor:
+            show(name, gradient)
+            return torch.zeros_like(gradient)
+
+        def hook_unsharded(*_: object) -> None:
+            """FSDP2 puts whole parameters in place for a forward. It gets zeros, beside what it has yet to sync."""
+            for name, parameter in self._loop.module.named_parameters():
+                if parameter.requires_grad and not hasattr(parameter, "to_local") and name not in hooked:
+                    hooked.add(name)
+                    undo.callback(parameter.register_hook(partial(swap, name)).remove)
+
+        hooked: set[str] = set()
+        with ExitStack() as undo:
+            for module in self._strategy.sharded:
+                undo.callback(module.register_forward_pre_hook(hook_unsharded).remove)
+            for name, parameter in () if self._strategy.sharded else self._parameters.items():
+                undo.callback(parameter.register_post_accumulate_grad_hook(partial(take, name)).remove)
+                undo.callback(setattr, parameter, "grad", parameter.grad)
+                parameter.grad = parameter.new_zeros(()).expand_as(parameter)  # To see whether the step clears it.
             yield
 
-    def _find_draws(self, job: Job, sample: Microbatch, part: Microbatch) -> None:
-        states = []
-        for microbatch in (sample, part):
-            with self._restoring(), torch.no_grad(), Patches() as patches:
-                for layer in filter(_is_batch_norm, self._module.modules()):  # It would refuse one row.
-                    patches.set(layer, "training", False)
-                self._forward(job, microbatch)
-                states.append(self._rollback.random_states())
-        self._rollback.note_draws(*states)
-        self._knows_draws = True
-
-    def _find_quieting(self, job: Job, sample: Microbatch) -> None:
-        """Augmentation must be off, but a term of the loss that exists only in training should stay."""
-        while True:
-            with self._quieted(), self._restoring() as snapshot, torch.no_grad():
-                first, second = self._forward(job, sample), self._forward(job, sample)
-                is_noisy = self.on_any_rank(not torch.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True))
-                snapshot.restore_generators()
-                third = self._forward(job, sample) if is_noisy else first
-            self.is_stateful = not torch.allclose(first, third, rtol=_DRIFT, atol=0, equal_nan=True)
-            if not is_noisy or self.on_any_rank(self.is_stateful) or self._quieting == len(_QUIETING) - 1:
-                return
-            self._quieting += 1
-
     @contextmanager
-    def _restoring(self) -> Iterator[Snapshot]:
-        snapshot = self._rollback.take(is_recovering=True)
-        try:
-            with without_trace(self._module), self._rollback.watching_parameters(by_value=True):
-                yield snapshot
-        finally:
-            snapshot.restore()
-            torch.clear_autocast_cache()
+    def _without_gradients(self, loss: Tensor) -> Iterator[None]:
+        """Around backward. It also covers what the loss trains outside the module."""
+        with ExitStack() as undo:
+            for leaf in () if self._strategy.sharded else {*self._parameters.values(), *_leaves(loss)}:
+                undo.callback(setattr, leaf, "grad", leaf.grad)
+                leaf.grad = None
+            yield
 
-    def _watching_collectives(self) -> AbstractContextManager[None]:
-        return self._sync.collectives.watching([], may_send=self.is_in_lockstep)
-
-    def _forward(self, job: Job, microbatch: Microbatch) -> Tensor:
-        with self._rollback.resetting_switches(), self._watching_collectives():
-            loss = job.step.forward(microbatch.build()).loss
-        if loss is None or self._sync.collectives.was_refused:
-            raise RuntimeError("The step gave no loss in a trial run of memguard's gradient check.")
-        return loss
-
-    def _sketch(self, job: Job, microbatch: Microbatch) -> Sketch:
-        projected: dict[str, Tensor] = {}
-
-        def project(name: str, gradient: Tensor) -> None:
-            self.were_rounded |= gradient.element_size() < 4
-            with self._meter.unwatched(), torch.autocast(gradient.device.type, enabled=False):
-                projected[name] = projected.get(name, 0) + _project(gradient)
-
-        showing = _showing_unsharded if fsdp2_modules(self._module) else _showing_aliased
-        with self._restoring(), showing(self._module, project), self._make_room():
-            loss = self._forward(job, microbatch)
-            with self._watching_collectives():
-                job.step.trial_backward(loss)
-        by_module = defaultdict(list)
-        with self._meter.unwatched():
-            for name, parameter in self._module.named_parameters():
-                if parameter.requires_grad:
-                    size = parameter.numel() * (1 + parameter.is_complex())
-                    zeros = partial(torch.zeros, size if size <= _WHOLE_ELEMENTS else _PROJECTIONS)
-                    by_module[name.rpartition(".")[0]].append(projected[name].cpu() if name in projected else zeros())
-            return {name: torch.cat(values).double() for name, values in by_module.items()}
+    def _project(self, projected: dict[str, Tensor], name: str, gradient: Tensor) -> None:
+        """To a short vector of about the same norm, by a linear map that depends only on the shape."""
+        self.is_rounded |= gradient.element_size() < 4
+        dense = gradient.to_dense() if gradient.is_sparse else gradient
+        values = (torch.view_as_real(dense) if dense.is_complex() else dense).float()
+        if values.numel() <= _WHOLE_ELEMENTS:
+            vector = values.flatten()
+        else:
+            matrix = values.reshape(len(values), -1)
+            with torch.autocast(matrix.device.type, enabled=False), self._runner.stage.tracker.meter.unwatched():
+                left, right = self._directions(matrix.shape, matrix.device)
+                vector = ((left @ matrix) * right).sum(1)
+        projected[name] = projected[name] + vector if name in projected else vector
 
 
-def _showing_aliased(module: nn.Module, on_gradient: OnGradient) -> AbstractContextManager[object]:
-    names = {id(parameter): name for name, parameter in module.named_parameters()}
-    return aliased(module, (), lambda parameter, gradient: on_gradient(names[id(parameter)], gradient))
+def batch_norm_in(module: nn.Module) -> str | None:
+    """The name of a layer that normalises by its batch's statistics. Their common base has no public name."""
+    layers = (item for item in module.named_modules() if isinstance(item[1], nn.modules.batchnorm._BatchNorm))
+    return next((name for name, layer in layers if layer.training or layer.running_mean is None), None)
 
 
-@contextmanager
-def _showing_unsharded(module: nn.Module, on_gradient: OnGradient) -> Iterator[None]:
-    """FSDP2 puts whole parameters in place for a forward. Their gradients are this rank's own, and it gets zeros."""
-    hooked: set[int] = set()
-
-    def show(name: str, gradient: Tensor) -> Tensor:
-        on_gradient(name, gradient)
-        return torch.zeros_like(gradient)
-
-    def hook_parameters(*_: object) -> None:
-        for name, parameter in module.named_parameters():
-            if parameter.requires_grad and not hasattr(parameter, "to_local") and id(parameter) not in hooked:
-                hooked.add(id(parameter))
-                undo.callback(parameter.register_hook(partial(show, name)).remove)
-
-    with ExitStack() as undo:
-        for child in fsdp2_modules(module).values():
-            undo.callback(child.register_forward_pre_hook(hook_parameters).remove)
-        hook_parameters()
-        yield
+def _refuse_update(*_: object, **__: object) -> NoReturn:
+    raise CannotSplitError("the step updates the weights itself")
 
 
-def _is_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm)  # Their common base has no public name.
+def _sketch_size(parameter: Tensor) -> int:
+    size = parameter.numel() * (1 + parameter.is_complex())
+    return size if size <= _WHOLE_ELEMENTS else _PROJECTIONS
 
 
-def _project(gradient: Tensor) -> Tensor:
-    """A short vector of about the same norm, by a linear map that depends only on the shape."""
-    dense = gradient.to_dense() if gradient.is_sparse else gradient
-    values = (torch.view_as_real(dense) if dense.is_complex() else dense).float()
-    if values.numel() <= _WHOLE_ELEMENTS:
-        return values.flatten().clone()
-    matrix = values.reshape(len(values), -1)
-    generator = torch.Generator(matrix.device).manual_seed(0)
-    left, right = (matrix.new_empty(_PROJECTIONS, size).normal_(generator=generator) for size in matrix.shape)
-    return ((left @ matrix) * right).sum(1) / math.sqrt(_PROJECTIONS)
+def _directions(shape: torch.Size, device: torch.device) -> list[Tensor]:
+    """By NumPy, since a trial run takes the noise out of what torch draws."""
+    normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    return [torch.from_numpy(normal((_PROJECTIONS, size)) / _PROJECTIONS**0.25).to(device) for size in shape]
+
+
+def _leaves(loss: Tensor) -> list[Tensor]:
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = {None, *nodes}
+    for node in nodes:
+        for child, _ in node.next_functions:
+            if child not in seen:
+                seen.add(child)
+                nodes.append(child)
+    return [node.variable for node in nodes if node.name() == "torch::autograd::AccumulateGrad"]

@@ -152,7 +152,7 @@ class TrainingData:
         tracker.budget.leak_rate = leak_rate
         for planner in self.controller.planners:
             planner.model.fixed_bytes = tracker.model.fixed_bytes
-        if cause == "outlier":
+        if cause == "outlier" or step.is_skipped:
             return
         if largest_elements and not step.microbatches:
             self.controller.observe_elements(info, largest_elements)

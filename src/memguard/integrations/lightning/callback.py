@@ -170,4 +170,4 @@ class MemGuard(BaseGuard, Callback):
         try:
             self._close(error)
         finally:
-            self._loop.trainer = self._loop.reduced = self._unfinished = None
+            self._loop.trainer = self._unfinished = None

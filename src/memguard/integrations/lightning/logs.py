@@ -1,18 +1,17 @@
-"""Taking back what an attempt logged unless it counts, and then logging it once for the whole batch."""
+"""Holding back what micro-batches log, and logging it once for the whole batch."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from memguard.errors import MemGuardError
-from memguard.patches import Patches, Wrapped
-from memguard.splitting.adapter import Result
-from memguard.splitting.outputs import average
+from memguard.patches import Patches
+from memguard.splitting.outputs import weighed
+from memguard.splitting.step import Result, Weigh
 
 
 @dataclass(frozen=True)
@@ -24,128 +23,59 @@ class LogCall:
     value: Any
     options: dict[str, Any]
 
-
-class _Uncompiled(Wrapped):
-    __call__ = torch.compiler.disable(Wrapped.__call__)
+    @property
+    def reduction(self) -> str:
+        reduce_fx = self.options.get("reduce_fx")
+        return str(getattr(reduce_fx, "__name__", reduce_fx)).lower()
 
 
 class HeldLogs:
-    """For one stage. Calls take effect at once, so that the step can read them, but only ``publish`` syncs them."""
+    """Only ``publish`` reaches Lightning, so ``sync_dist`` sends its collectives once for a batch."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._attempt: list[LogCall] = []
-        self._results: Any = None
-        #: Lightning's tables, each with a copy from before the attempt.
-        self._undo: list[tuple[Any, dict[str, Any]]] = []
-        self._hold: _Uncompiled | None = None
-        self._last: list[LogCall] | None = None
-        self._do_syncs_vary = False
+        self._trainer, self._calls, self._patches = trainer, list[LogCall](), Patches()
+        self._hold = torch.compiler.disable(
+            self._hold_call
+        )  # One object, or torch.compile would compile anew for each.
 
     @contextmanager
-    def holding(self, calls: list[LogCall]) -> Iterator[None]:
-        """Collect in ``calls`` what is logged. A new list begins a new attempt, and the last one is taken back."""
-        if calls is not self._attempt:
-            self._take_back()
-            self._attempt, self._results = calls, self._trainer._results
-        module, results = self._trainer.lightning_module, self._results
-        hook = module._current_fx_name
-        with Patches() as patches:
-            if results is not None:
-                # One object for the whole run, or torch.compile would compile anew for each.
-                self._hold = self._hold or _Uncompiled(results.log, self._hold_call)
+    def holding(self) -> Iterator[list[LogCall]]:
+        self._calls = []
+        with self._patches as patches:
+            if (results := self._trainer._results) is not None:
                 patches.set(results, "log", self._hold)
-            try:
-                yield
-            except BaseException:
-                module._current_fx_name = hook  # Lightning does not restore it on an error.
-                raise
+            yield self._calls
 
-    def publish(self, results: Sequence[Result], *, is_split: bool) -> None:
-        """Every rank does so at the same point, so that the collectives of ``sync_dist`` keep their order."""
-        if results:
-            calls = merge_logs(results) if is_split else results[0].logs
-            self._do_syncs_vary |= self._last is not None and _synced_now(calls) != _synced_now(self._last)
-            self._last = calls
-        elif self._trainer.world_size == 1:
-            calls = []
-        elif self._last is not None and not self._do_syncs_vary:
-            calls = _stand_ins(self._last)
-        else:
-            why = "the step syncs different values at different steps" if self._do_syncs_vary else "it is the first"
-            raise MemGuardError(
-                f"No example of this rank's batch fits, and {why}, so memguard cannot know what the other ranks are "
-                "waiting to sync. Stopping rather than risk a hang. Cut the examples shorter, or change the seed."
-            )
-        if calls is self._attempt and not any(map(self._is_synced, calls)):
-            self._undo = []
-        else:  # All of them, since the order in which names were first logged is that of the epoch's collectives.
-            self._take_back()
-            for call in calls:
-                self._trainer._results.log(call.hook, call.name, call.value, **call.options)
-        self._attempt = []
+    def publish(self, earlier: Sequence[Result], weigh: Weigh) -> None:
+        """With what was held last. From here on, nothing is held."""
+        self._patches.close()
+        groups: dict[tuple[str, str, int], dict[int, LogCall]] = defaultdict(dict)
+        for index, logged in enumerate([*(result.logs for result in earlier), self._calls]):
+            repeats = Counter[tuple[str, str]]()
+            for call in logged:
+                repeats[call.hook, call.name] += 1
+                groups[call.hook, call.name, repeats[call.hook, call.name]][index] = call
+        for (hook, name, _), calls in groups.items():
+            *_, last = calls.values()
+            sizes: list[Any] = [call.options.get("batch_size") for call in calls.values()]
+            options = {**last.options, "batch_size": None if None in sizes else sum(sizes)}
+            self._trainer._results.log(hook, name, _merged(calls, weigh(name)), **options)
 
-    def _hold_call(self, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
-        results, connector = self._results, self._trainer._logger_connector
-        if not self._undo:  # Shallow copies are enough: Lightning replaces its tensors, and never edits them.
-            shown = connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics
-            self._undo = [(table, dict(table)) for table in (results, *map(vars, results.values()), *shown)]
-        self._attempt.append(call := LogCall(hook, name, value, options))
-        if not self._is_synced(call):
-            log(hook, name, value, **options)
-        elif options.get("on_step"):  # This rank's own value stands in.
-            scratch = type(results)(training=results.training)
-            scratch.dataloader_idx = results.dataloader_idx
-            scratch.log(hook, name, value, **{**options, "sync_dist": False, "batch_size": 1})
-            results.update(scratch)
-
-    def _is_synced(self, call: LogCall) -> bool:
-        return bool(call.options.get("sync_dist")) and self._trainer.world_size > 1
-
-    def _take_back(self) -> None:
-        undo, self._undo = self._undo, []
-        for table, copy in undo:
-            table.clear()
-            table.update(copy)
+    def _hold_call(self, hook: str, name: str, value: Any, **options: Any) -> None:
+        self._calls.append(LogCall(hook, name, value, options))
 
 
-def merge_logs(results: Sequence[Result]) -> list[LogCall]:
-    """The calls of one step, in their order, which must be the order on every other rank."""
-    groups: dict[tuple[str, str, int], list[tuple[LogCall, Result]]] = defaultdict(list)
-    for result in results:
-        repeats: dict[tuple[str, str], int] = defaultdict(int)
-        for call in result.logs:
-            repeats[call.hook, call.name] += 1
-            groups[call.hook, call.name, repeats[call.hook, call.name]].append((call, result))
-    return [_merge_calls(*zip(*group, strict=True)) for group in groups.values()]
+def says_its_reduction(call: LogCall) -> bool:
+    return not isinstance(call.value, Tensor) or call.reduction in ("sum", "max", "min")
 
 
-def _synced_now(calls: Sequence[LogCall]) -> list[str]:
-    """The names for which other ranks wait within the step."""
-    return [call.name for call in calls if call.options.get("sync_dist") and call.options.get("on_step")]
-
-
-def _stand_ins(calls: Sequence[LogCall]) -> list[LogCall]:
-    """An earlier step's synced calls, weighing nothing, for a rank that has none but whose peers wait for them."""
-    return [
-        replace(call, value=call.value * (_reduction(call) != "sum"), options={**call.options, "batch_size": 0})
-        for call in calls
-        if isinstance(call.value, Tensor) and call.options.get("sync_dist")
-    ]
-
-
-def _merge_calls(calls: Sequence[LogCall], results: Sequence[Result]) -> LogCall:
-    values, sizes = [call.value for call in calls], [call.options.get("batch_size") for call in calls]
-    if not isinstance(values[0], Tensor):
-        return calls[-1]  # A torchmetrics object, which has counted every micro-batch itself.
-    total_size = None if None in sizes else sum(size or 0 for size in sizes)
-    if (reduction := _reduction(calls[0])) in ("sum", "max", "min"):
-        value = getattr(torch, reduction)(torch.stack(values))
-    else:
-        value = average(values, results, calls[0].name, sizes if total_size else None)
-    return replace(calls[-1], value=value, options={**calls[-1].options, "batch_size": total_size})
-
-
-def _reduction(call: LogCall) -> str:
-    reduce_fx = call.options.get("reduce_fx")
-    return str(getattr(reduce_fx, "__name__", reduce_fx)).lower()
+def _merged(calls: dict[int, LogCall], weights: Sequence[float]) -> Any:
+    """``calls`` are by the index of their micro-batch, since some may not have made one."""
+    *_, last = calls.values()
+    values, own = [call.value for call in calls.values()], [weights[index] for index in calls]
+    if len(values) == 1 or not isinstance(last.value, Tensor):  # A torchmetrics object has counted them all itself.
+        return last.value
+    if says_its_reduction(last):
+        return getattr(torch, last.reduction)(torch.stack(values))
+    share = 1 if len(own) == len(weights) else min(sum(own), 1) or 1
+    return weighed(values, [weight / share for weight in own])

@@ -21,12 +21,10 @@ _KNOWN_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrate
 class LightningLoop(Loop):
     sets_epoch = True
     phase_before_step = "transfer"
-    reads_outputs = may_autocast = False
+    may_autocast = False
 
     def __init__(self) -> None:
         self.trainer: Any = None
-        #: The parameters that were trained when DDP was made.
-        self.reduced: list[nn.Parameter] | None = None
         #: Lightning has begun the batch in hand, and not yet counted it as a logging step.
         self.is_in_batch = False
         #: Where schedulers follow the data: their steps in an epoch, and those that they have made.
@@ -54,8 +52,8 @@ class LightningLoop(Loop):
         return not self.trainer.lightning_module.automatic_optimization
 
     @property
-    def ddp_parameters(self) -> list[nn.Parameter] | None:
-        return self.reduced
+    def opaque(self) -> tuple[type, ...]:
+        return (type(self.trainer),)
 
     @property
     def device(self) -> torch.device:
@@ -137,11 +135,13 @@ class LightningLoop(Loop):
         cls = type(strategy)
         known = next((base for base in cls.__mro__ if base.__name__ in _KNOWN_STRATEGIES), None)
         if known is None or any(getattr(cls, name) is not getattr(known, name) for name in ("backward", hook)):
-            return f"{cls.__name__} runs the step in its own way, and one rank cannot repeat it"
+            return f"{cls.__name__} runs the step in its own way"
         if self.takes_iterator(stage):
             return f"{hook} takes dataloader_iter, and fetches its own batches"
         if strategy.model is not module and not isinstance(strategy.model, DistributedDataParallel):
             return f"the model is wrapped in {type(strategy.model).__name__}"
+        if stage == "train" and self.trainer.fit_loop.epoch_loop.automatic_optimization._skip_backward:
+            return "weight averaging is updating BatchNorm"
         if stage == "train" and not module.automatic_optimization:
             return "with manual optimization the step itself updates the weights"
         return None

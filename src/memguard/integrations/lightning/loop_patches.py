@@ -6,17 +6,20 @@ before its first batch is drawn, there is no way but through the loops.
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from memguard.batches.transfers import Transfers
 from memguard.diagnostics.reporter import BatchFacts
 from memguard.errors import MemGuardError
 from memguard.integrations.lightning.epoch_length import EpochLength
+from memguard.integrations.lightning.logs import HeldLogs
 from memguard.integrations.lightning.loop import HOOKS, LightningLoop
 from memguard.integrations.lightning.schedules import Schedules
+from memguard.integrations.lightning.steps import EvaluationStep, closure_through
 from memguard.options import Options
 from memguard.patches import Patches
 from memguard.session import Session
@@ -58,6 +61,7 @@ class LoopPatches:
         #: The batch in hand, from its fetch until its step begins.
         self._on_its_way: BatchFacts | None = None
         self._has_stepped = self._is_fetched = False
+        self._logs = HeldLogs(trainer)
         self._fetches_its_own = trainer.state.fn == "fit" and loop.takes_iterator("train")
 
         patches, fit_loop, epoch_loop = session.patches, trainer.fit_loop, trainer.fit_loop.epoch_loop
@@ -130,9 +134,11 @@ class LoopPatches:
         fetched, accumulation = trainer.fit_loop._data_fetcher.fetched, trainer.accumulate_grad_batches
         opens_accumulation = accumulation > 1 and facts.batch_idx % accumulation == 0
         step = session.begin_step(facts, arrival, opens_accumulation=opens_accumulation)
-        with session.run_step(step):
+        if step.facts.batch is not args[-1].get("batch"):  # An outlier has been left out.
+            args[-1]["batch"] = step.facts.batch
+        with session.run_step(step), self._splitting(step) if step.may_split else nullcontext():
             try:
-                output = run_step(*args)
+                output = {} if step.is_skipped and not step.may_split else run_step(*args)
             finally:
                 if self._fetches_its_own:
                     self._catch_up(step, fetched)
@@ -142,6 +148,9 @@ class LoopPatches:
                 session.data.commit()
         session.end_step()
         return output
+
+    def _splitting(self, step: Step) -> AbstractContextManager[object]:
+        return closure_through(self._trainer, self._logs, partial(self._session.splitter.run, step))
 
     def _catch_up(self, step: Step, fetched: int) -> None:
         """A step that takes ``dataloader_iter`` shows its batch only afterwards."""
@@ -163,7 +172,10 @@ class LoopPatches:
         given = {**kwargs, **dict(zip(("batch", "batch_idx", "dataloader_idx"), args, strict=False))}
         batch = None if isinstance(given.get("batch"), Iterator) else given.get("batch")
         facts = BatchFacts(stage, batch, None, None, given.get("batch_idx", 0), given.get("dataloader_idx"))
-        with session.run_step(session.begin_step(facts, Arrival(self._host_batch))):
+        step = session.begin_step(facts, Arrival(self._host_batch))
+        with session.run_step(step):
+            if step.may_split:
+                return session.splitter.run(step, EvaluationStep(self._logs, run_step, args, kwargs)).outputs
             return run_step(*args, **kwargs)
 
     def _between_passes(self, run_hooks: Original, *args: Any, **kwargs: Any) -> Any:
@@ -238,10 +250,14 @@ class LoopPatches:
         return convert(batch)
 
     def _transfer(self, transfer: Original, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._batch_scope is not None and self._host_batch is None and not self._session.is_in_step:
-            self._host_batch = batch
-            self._batch_scope.enter_context(self._session.holding(batch))
-        return transfer(batch, *args, **kwargs)
+        if self._batch_scope is None or self._host_batch is not None or self._session.is_in_step:
+            return transfer(batch, *args, **kwargs)
+        self._host_batch = batch
+        self._batch_scope.enter_context(self._session.holding(batch))
+        transfers = Transfers() if self._options.keep_batches and self._trainer.training else None
+        self._session.splitter.transfers = transfers
+        with transfers or nullcontext():
+            return transfer(batch, *args, **kwargs)
 
     @property
     def _stage(self) -> str:

@@ -30,10 +30,6 @@ class TransformersLoop(PlainLoop):
         self.has_sampler = False
         #: The guard's figures for the latest optimizer step.
         self.metrics: dict[str, float] = {}
-        #: A step has called ``accelerator.backward``.
-        self.has_called_backward = False
-        #: The latest step ran in training mode, as every step does that calls ``model.train()``.
-        self.sets_training_mode = True
 
     @property
     def model(self) -> nn.Module:
@@ -85,7 +81,7 @@ class TransformersLoop(PlainLoop):
 
     def obstacle(self, stage: str) -> str | None:
         if self.trainer.is_deepspeed_enabled:
-            return "DeepSpeed runs the step in its own way, and one rank cannot repeat it"
+            return "DeepSpeed runs the step in its own way"
         name = self.trainer.args.optim
         if stage == "train" and name.endswith(("lomo", "layerwise")):
             return f"optim={getattr(name, 'value', name)!r} updates the weights during backward"

@@ -11,6 +11,7 @@ import torch
 from memguard.errors import MemGuardError
 from memguard.integrations.transformers.loop import TransformersLoop
 from memguard.lifetime import BaseGuard
+from memguard.integrations.transformers.steps import PredictionStep, TrainerStep
 from memguard.log import say
 from memguard.options import checked_options
 from memguard.patches import Patches, Wrapped
@@ -38,18 +39,18 @@ def guard_trainer(trainer: Any, **options: Any) -> Guard:
         )
     guard = TrainerGuard(trainer, options)
     guard.check_arguments()
-    for name in ("train", "evaluation_loop"):
+    for name, wrapper in (("train", guard._run_training), ("evaluation_loop", guard._evaluation_loop)):
         method = getattr(trainer, name)
         original = method.__wrapped__ if type(method) is Wrapped else method
-        setattr(trainer, name, Wrapped(original, getattr(guard, f"_{name}")))
+        setattr(trainer, name, Wrapped(original, wrapper))
     return guard
 
 
 class TrainerGuard(Guard):
     """The guard of one Trainer, each of whose calls is a run.
 
-    A method that replaces one of the Trainer's takes the original first. All but ``_train`` and ``_evaluation_loop``
-    are in place for one call only.
+    A method that replaces one of the Trainer's takes the original first. All but ``_run_training`` and
+    ``_evaluation_loop`` are in place for one call only.
     """
 
     _loop: TransformersLoop
@@ -83,7 +84,7 @@ class TrainerGuard(Guard):
 
     # Training.
 
-    def _train(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+    def _run_training(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         self.check_arguments()
         with self._closing(), Patches() as patches, self._setup:
@@ -147,8 +148,8 @@ class TrainerGuard(Guard):
         return original(*args, **kwargs)
 
     def _train_batch(self, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._training_step(inputs):
-            return original(model, inputs, *args, **kwargs)
+        step = TrainerStep(self._trainer, model, lambda batch: original(model, batch, *args, **kwargs))
+        return self._train(inputs, step).loss
 
     def _backward(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         if self._session is not None:
@@ -191,8 +192,10 @@ class TrainerGuard(Guard):
         self, original: Method, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
         """A step that returns its outputs, or generates, needs other memory. So it has its own stage."""
-        with self._evaluation_step(inputs, "validate" if prediction_loss_only else "predict"):
-            outputs = original(model, inputs, prediction_loss_only, *args, **kwargs)
+        step = PredictionStep(
+            self._trainer, lambda batch: original(model, batch, prediction_loss_only, *args, **kwargs)
+        )
+        outputs = self._evaluate(inputs, step, "validate" if prediction_loss_only else "predict")
         if self._session is not None and not prediction_loss_only:
             self._session.pass_ending()  # The Trainer joins each batch's outputs to all before, on the device.
         return outputs

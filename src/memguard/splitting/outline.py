@@ -1,0 +1,45 @@
+"""An outline of how a loss was put together from its terms, which shows cheaply that the loss has changed."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Outline = frozenset[Hashable]
+
+
+def outline_of(loss: Tensor) -> Outline:
+    """The operations on single numbers that end in ``loss``, from the reductions on, and their factors' magnitudes."""
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen, found = set(nodes), set[Hashable]()
+    for node in nodes:
+        inputs = [child for child, _ in node.next_functions if child is not None]
+        scalars = [child for child in inputs if _is_scalar(child)]
+        found.add((_name(node), tuple(map(_name, scalars)), _magnitude(node)))
+        nodes += [child for child in dict.fromkeys(scalars) if child not in seen]
+        seen.update(scalars)
+    return frozenset(found)
+
+
+def _is_scalar(node: Any) -> bool:
+    """A tensor of shape (1,) may be the rows of a micro-batch of one. The shapes have no public reader."""
+    return any(not result.is_nested_tensor and not result.shape for result in node._input_metadata)
+
+
+def _name(node: Any) -> Hashable:
+    """Each graph that torch.compile makes has a class of its own, and all have one name."""
+    return type(node) if node.name() == "CompiledFunctionBackward" else str(node.name())
+
+
+def _magnitude(node: Any) -> int | None:
+    """Of a term's weight, so that one which grows from nothing is checked again as it comes to matter."""
+    if node.name() != "MulBackward0" or getattr(node._raw_saved_other, "unpack_hook", None) is not None:
+        return None
+    factor = node._saved_other
+    is_number = factor is not None and factor.is_cpu and not factor.requires_grad and factor.dtype.itemsize == 8
+    if not is_number:
+        return None
+    with torch._C._DisableTorchDispatch():  # A mode would be handed Python's number in place of its tensor.
+        return math.frexp(abs(float(factor)) or 1e-300)[1] // 3

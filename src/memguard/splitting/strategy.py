@@ -1,0 +1,149 @@
+"""Keeping the ranks in step while some of them call the step several times for one batch.
+
+1. Under DDP, only a batch's last micro-batch syncs. The other ranks see one ordinary step, so each rank decides alone.
+2. Under FSDP2 every call of the step sends collectives, and so does a NeMo encoder that syncs its lengths. The ranks
+   then run *in lockstep*: they agree on every call beforehand, and one that needs fewer makes some to no effect.
+3. Any other collective of the step's is refused before it is sent, on every rank that splits. The batch runs whole.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from memguard.loop import Loop
+from memguard.patches import Patches
+from memguard.ranks import RankGroup
+from memguard.rescue.replay import is_in_backward
+from memguard.splitting.step import CannotSplitError
+
+HOLDS_COLLECTIVE = "the step holds a collective, which the other ranks would not repeat for each micro-batch"
+_COLLECTIVES = ("all", "reduce", "broadcast", "gather", "scatter", "send", "recv", "barrier", "monitored_barrier")
+
+
+class Strategy:
+    """One device, DDP or FSDP2. ``group`` joins ranks that are in lockstep, which takes ``keep_batches``."""
+
+    def __init__(self, loop: Loop, group: RankGroup | None = None) -> None:
+        self._loop, self._group, self._ddp = loop, group, loop.ddp
+        self.sharded, self.is_in_lockstep = _fsdp2_modules(loop.module), group is not None
+
+    def obstacle(self) -> str | None:
+        """Why gradients cannot be accumulated over micro-batches, if they cannot."""
+        model, ddp = self._loop.model, self._ddp
+        names = {type(child).__name__ for child in model.modules() if child is not ddp}
+        if wrappers := names & {"DeepSpeedEngine", "FullyShardedDataParallel", "DistributedDataParallel"}:
+            return f"{min(wrappers)} keeps gradients in its own way"
+        if any(parameter._post_accumulate_grad_hooks for parameter in model.parameters()):
+            return "a hook acts on each gradient as soon as it is ready"
+        if self.sharded and not self.is_in_lockstep and self._loop.world_size > 1:
+            return "under FSDP2, only keep_batches=True makes all ranks split together"
+        for shard in (p for p in model.parameters() if hasattr(p, "placements") or hasattr(p, "ds_id")):
+            axes = sum(not placement.is_replicate() for placement in getattr(shard, "placements", ()))
+            if not self.sharded or axes != 1 or shard.device_mesh.size() != self._loop.world_size:  # type: ignore[attr-defined]
+                return "the model is sharded in another way than by FSDP2 alone"
+        if ddp is not None and (ddp.static_graph or ddp._join_config.enable):
+            return "DDP's static_graph and join() count on one forward and backward in a step"
+        if ddp is not None and (ddp.mixed_precision or ddp._delay_all_reduce_params or ddp._use_python_reducer):
+            return "DDP is set up to reduce gradients in a way that memguard has not been tested with"
+        return None
+
+    def most(self, *numbers: int) -> list[int]:
+        """The largest of each number, over the ranks that have to agree."""
+        if self._group is None:
+            return list(numbers)
+        return [-int(least) for least in self._group.minimum(-np.array(numbers, dtype=np.float64))]
+
+    def on_any_rank(self, condition: bool) -> bool:
+        return bool(self.most(condition)[0])
+
+    def begin_batch(self) -> None:
+        """Send now what DDP sends before a step's forward, so that no call of the step does."""
+        if (ddp := self._ddp) is not None:
+            with ddp.no_sync():
+                ddp._pre_forward(None)
+            ddp.require_forward_param_sync = False
+        self.reshard()
+
+    def reshard(self) -> None:
+        """After a forward with no backward, FSDP2 leaves whole parameters in the place of their shards."""
+        for module in self.sharded:
+            # A forward that an error cut off still counts as running. reset_iter_state() would drop unsynced gradients.
+            state = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            for each in filter(None, (state, *groups)):
+                each._training_state = type(each._training_state).IDLE
+            module.reshard()
+
+    def no_sync(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._ddp is None else self._ddp.no_sync()
+
+    def reaching_all(self, loss: Tensor) -> Tensor:
+        """For the last micro-batch. DDP waits for every parameter, also those that only earlier ones have used."""
+        if self._ddp is None or self._ddp.find_unused_parameters:
+            return loss
+        used = (parameter for parameter in self._ddp.parameters() if parameter.grad is not None)
+        reaching: Tensor = _Reach.apply(loss, *used)  # type: ignore[no-untyped-call]
+        return reaching
+
+    @contextmanager
+    def refusing_collectives(self) -> Iterator[None]:
+        """Raises ``CannotSplitError`` in place of the step's first, and again at the end if the step has caught that."""
+        thread, refused = threading.get_ident(), list[str]()
+
+        def refusing(name: str, send: Callable[..., Any]) -> Callable[..., Any]:
+            def call(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+                is_steps = threading.get_ident() == thread or is_in_backward()
+                if is_steps and group.size() > 1 and not (self.is_in_lockstep and _is_sent_in_every_call()):
+                    refused.append(name)
+                    raise CannotSplitError(HOLDS_COLLECTIVE)
+                return send(group, *args, **kwargs)
+
+            return call
+
+        with Patches() as patches:
+            for name, method in list(vars(dist.ProcessGroup).items()) if self._loop.world_size > 1 else ():
+                if name.lstrip("_").startswith(_COLLECTIVES):
+                    patches.callback(setattr, dist.ProcessGroup, name, method)
+                    setattr(dist.ProcessGroup, name, refusing(name, getattr(dist.ProcessGroup, name)))
+            yield
+        if refused:
+            raise CannotSplitError(HOLDS_COLLECTIVE)
+
+
+class _Reach(torch.autograd.Function):
+    """Passes the loss on. Its backward visits the parameters, and adds nothing to their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.count = len(parameters)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * ctx.count
+
+
+def needs_lockstep(loop: Loop) -> bool:
+    syncs_lengths = any(vars(child).get("sync_max_audio_length") is True for child in loop.module.modules())
+    return loop.world_size > 1 and (syncs_lengths or bool(_fsdp2_modules(loop.module)))
+
+
+def _fsdp2_modules(module: nn.Module) -> list[Any]:
+    return [child for child in module.modules() if hasattr(child, "set_requires_gradient_sync")]
+
+
+def _is_sent_in_every_call() -> bool:
+    """Whether the collective comes from one of FSDP2's hooks, or from where NeMo's encoders sync their lengths."""
+    frame: Any = sys._getframe(2)
+    while frame.f_back and (name := str(frame.f_globals.get("__name__"))).startswith(("torch.", "memguard.")):
+        if name.startswith("torch.distributed.fsdp"):
+            return True
+        frame = frame.f_back
+    return bool(frame.f_code.co_name == "update_max_seq_length")

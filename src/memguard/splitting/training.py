@@ -1,0 +1,103 @@
+"""Splitting a training batch.
+
+The batch's first loss is looked at before its backward. If the verdict does not hold for it, nothing has been trained
+yet, so the model is put back and a new schedule is chosen. A change that shows only in a later micro-batch is checked
+once the batch has run.
+"""
+
+from torch import Tensor
+
+from memguard.rescue.forecast import Forecast
+from memguard.splitting.check import Verdict
+from memguard.splitting.microbatches import Rows
+from memguard.splitting.outline import Outline
+from memguard.splitting.runner import Runner, Schedule
+from memguard.splitting.step import CannotSplitError, Result, RowsError, StepAdapter
+from memguard.splitting.trials import Trials, batch_norm_in
+from memguard.splitting.verdicts import Verdicts
+
+_MOST_SCHEDULES = 3  # By the verdict in force, by one for the same outline, and by a new check.
+
+
+class _StepChangedError(CannotSplitError):
+    """The batch's first call of the step is not one that the verdict holds for."""
+
+
+class TrainingSplitter:
+    """Splits the training batches of one run. Ranks in lockstep all go through it together."""
+
+    def __init__(self, runner: Runner, verdicts: Verdicts) -> None:
+        self._runner, self._strategy, self._verdicts = runner, runner.strategy, verdicts
+
+    def run(self, rows: Rows | None, adapter: StepAdapter, *, is_hopeless: bool, is_sure: bool) -> Result | None:
+        """None if the batch is to run whole. Unless it ``is_sure`` to be split, it is first measured."""
+        may_split = self._verdicts.begin_batch(is_hopeless=is_hopeless) and rows is not None
+        if self._strategy.on_any_rank(not may_split) or rows is None:
+            return None
+        adapter.prepare()
+        self._strategy.begin_batch()
+        rows.least_rows = 1 + (batch_norm_in(self._runner.loop.module) is not None)
+        for _ in range(_MOST_SCHEDULES if is_sure or self._is_too_large(rows, adapter) else 0):
+            if (schedule := self._schedule(rows, adapter)) is None:
+                break
+            if (result := self._run(schedule, adapter)) is not None:
+                return result
+        return None
+
+    def _is_too_large(self, rows: Rows, adapter: StepAdapter) -> bool:
+        """By trial runs in the step's own precision."""
+        runner, sample = self._runner, rows.sample()
+        try:
+            trials = Trials(runner, adapter, rows, keeps_autocast=True)
+            for part in (*rows.halves(sample, trims=False), sample):
+                trials.run(part)
+        except CannotSplitError:
+            return False
+        tracker = runner.stage.tracker
+        return runner.reach.step_bytes(rows.signature) > tracker.budget.hard_room_bytes - tracker.held_bytes
+
+    def _schedule(self, rows: Rows, adapter: StepAdapter) -> Schedule | None:
+        runner, verdicts = self._runner, self._verdicts
+        parts = runner.cut(rows, trims=verdicts.trims) if runner.knows_sizes else None
+        is_fastest_whole = len(rows.rows) < 2 or (parts is not None and len(parts) == 1)
+        is_due = not is_fastest_whole and verdicts.is_due(rows, parts)
+        if self._strategy.on_any_rank(is_due):
+            verdicts.check(rows, adapter, is_due=is_due)
+            parts = None
+        verdict = Verdict(("sum",)) if is_fastest_whole else verdicts.usable
+        parts = (rows,) if is_fastest_whole or verdict is None else parts or runner.cut(rows, trims=verdict.trims)
+        count, is_refused = self._strategy.most(len(parts), verdict is None)
+        if count == 1 or is_refused or verdict is None:
+            return None
+        return Schedule(rows, parts, verdict.reductions[0], verdict.values, fillers=count - len(parts))
+
+    def _run(self, schedule: Schedule, adapter: StepAdapter) -> Result | None:
+        """None if the step turned out to have changed."""
+        verdicts, is_split, outlines = self._verdicts, len(schedule.parts) > 1, list[Outline | None]()
+        before = self._runner.edits.snapshot()
+
+        def on_loss(loss: Tensor | None) -> None:
+            outlines.append(verdicts.outline(loss))
+            if len(outlines) == 1 and self._strategy.on_any_rank(
+                is_split and not verdicts.holds_for(outlines[0], before)
+            ):
+                raise _StepChangedError
+
+        try:
+            result = self._runner.run(schedule, adapter, on_loss)
+        except CannotSplitError as error:
+            if not isinstance(error, _StepChangedError):
+                verdicts.adopt(Verdict(fault=str(error), is_deferred=isinstance(error, RowsError)))
+            result = None
+        if result is None:
+            self._runner.edits.restore(before)
+            return None
+        if (used := verdicts.usable) is not None and is_split:
+            verdicts.tell(used)
+        is_due = is_split and not verdicts.knows(outlines)
+        if self._strategy.on_any_rank(is_due):
+            verdicts.check(schedule.whole, adapter, is_due=is_due)
+        if is_due:
+            verdicts.warn_if_changed(used, "That showed only in a later micro-batch, so this batch's is approximate.")
+            verdicts.knows(outlines)
+        return result

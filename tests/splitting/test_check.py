@@ -1,0 +1,220 @@
+"""The gradient check sees every row, notices a step that changes, and leaves no trace."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from memguard import Guard, is_trial
+from tests.deep import Network
+from tests.splitting.parts import KEEP, LIMIT, SIZE, batches, said, same_updates, small, train
+from tests.toy import loader
+
+
+def each_loss(model, batch):
+    hidden = model.blocks(model.front(batch["features"]))
+    is_real = torch.arange(hidden.shape[1]) < batch["feature_lens"][:, None]
+    return ((hidden.square().mean(2) * is_real).sum(1)) / batch["feature_lens"]
+
+
+def is_row(batch, row):
+    return torch.tensor([int(name) == row for name in batch["ids"]])
+
+
+@pytest.mark.parametrize("row", range(0, SIZE, 3))
+@pytest.mark.parametrize("rarity", ["class", "term"])
+def test_what_only_one_row_has_cannot_slip_past(tmp_path, row, rarity):
+    def step(model, batch, _):
+        losses, is_rare = each_loss(model, batch), is_row(batch, row)
+        if rarity == "class":
+            return (losses * (1 + 20 * is_rare)).sum() / (1 + 20 * is_rare).sum()
+        return losses.mean() + (losses[is_rare].mean() if is_rare.any() else 0)
+
+    assert same_updates(tmp_path, small, batches(1), step).counts == [1]
+
+
+def test_a_term_that_first_shows_in_a_later_micro_batch_is_announced(tmp_path):
+    data = batches(3)
+    shortest = int(data[1]["ids"][data[1]["feature_lens"].argmin()])
+
+    def step(model, batch, _):
+        losses, is_rare = each_loss(model, batch), is_row(batch, shortest)
+        return losses.mean() + losses[is_rare].mean() if is_rare.any() else losses.mean()
+
+    run = train(tmp_path, small(), data, step, **KEEP)
+    assert [count > 1 for count in run.counts] == [True, True, False]
+    assert "later micro-batch" in said(tmp_path, "check_changed")[0]
+
+
+def adds_a_term(model, batch, index):
+    return (
+        model.with_loss("ctc", batch) + model.with_loss("attention", batch)
+        if index > 1
+        else model.with_loss("ctc", batch)
+    )
+
+
+def ramps_a_term_up(model, batch, index):
+    return model.with_loss("ctc", batch) + model.with_loss("attention", batch) * max(index - 1, 0)
+
+
+def alternates(model, batch, index):
+    return model.with_loss("ctc_sum" if index % 2 else "attention", batch)
+
+
+def starts_at_zero(model, batch, index):
+    return model.with_loss("attention", batch) * torch.tensor(float(index > 1))
+
+
+class Tasks(Network):
+    def __init__(self):
+        super().__init__("ctc_and_attention", layers=3)
+
+    def with_loss(self, name, batch):
+        self.loss_name = name
+        try:
+            return self(batch)
+        finally:
+            self.loss_name = "ctc_and_attention"
+
+
+@pytest.mark.parametrize(
+    ("step", "splits", "checks"),
+    [(adds_a_term, 2, [0, 2]), (ramps_a_term_up, 2, [0, 2]), (alternates, 4, [0, 1]), (starts_at_zero, 4, [0, 2])],
+)
+def test_a_loss_that_changes_is_checked_before_it_trains(tmp_path, step, splits, checks):
+    run = same_updates(tmp_path, Tasks, batches(4), step)
+    assert (run.stats.splits, np.flatnonzero(run.trials).tolist()) == (splits, checks)
+
+
+def test_a_change_that_no_outline_shows_is_announced_by_the_next_check(tmp_path):
+    def step(model, batch, index):
+        return each_loss(model, batch).sum() / len(batch["ids"]) ** (0.5 if index > 3 else 1)
+
+    run = train(tmp_path, small(), batches(10, size=16), step, **KEEP)
+    assert (run.stats.splits, run.trials[1:8]) == (8, [0] * 7)
+    assert "since the last check" in said(tmp_path, "check_changed")[0]
+
+
+@pytest.mark.parametrize("is_rounding", [True, False])
+def test_a_small_error_passes_only_if_rounding_does_as_much(tmp_path, is_rounding):
+    def step(model, batch, _):  # A GPU's kernels round differently for each shape, and a long lattice magnifies that.
+        size, features = len(batch["ids"]), batch["features"]
+        noise = 0.01 * (features.double() * (1 + 1e-6 * size) * 1e7).sin().float()
+        return model({**batch, "features": features + (noise if is_rounding else 0.002 * size * features)})
+
+    assert train(tmp_path, small(), batches(1), step, **KEEP).stats.splits == is_rounding
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_large_weights_are_judged_by_their_projections(tmp_path, power):
+    def step(model, batch, _):
+        return model(batch["features"]).tanh().square().sum() ** power / 1e8
+
+    assert train(tmp_path, nn.Linear(8, 1024, bias=False), batches(1), step, "8MiB", **KEEP).stats.splits == 2 - power
+
+
+@pytest.mark.parametrize(("loss", "kind"), [("ctc", "mean"), ("ctc_sum", "sum"), ("attention", "token_mean")])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_the_reduction_is_found_in_bf16(tmp_path, loss, kind, is_mixed):
+    def step(model, batch, _):
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_mixed):
+            return model(batch)
+
+    model = small(loss).to(torch.float32 if is_mixed else torch.bfloat16)
+    assert train(tmp_path, model, batches(1), step, **KEEP).stats.splits == 1
+    (text,) = said(tmp_path, "split")
+    assert (f'"{kind}"' in text, "16 bits" in text) == (True, not is_mixed)
+
+
+# Steps that keep state.
+
+
+class Keeps(Network):
+    """Its second block has all kinds of state, and ``edit`` changes some in each call."""
+
+    def __init__(self, edit):
+        super().__init__(layers=3)
+        block, self.edit = self.blocks[1], edit
+        block.teacher = nn.Parameter(torch.zeros(3), requires_grad=False)
+        block.register_buffer("seen", torch.zeros(()))
+        block.calls, block.history, block.carried = 0, [], torch.zeros(())
+
+    def forward(self, batch):
+        block = self.blocks[1]
+        scale = 1 + block.calls / 10 + len(block.history) / 10 + block.carried + block.seen + block.teacher.sum()
+        self.edit(block, batch)
+        return super().forward(batch) * scale
+
+
+EDITS = {
+    "seen": lambda block, _: block.seen.data.add_(0.1),
+    "calls": lambda block, _: setattr(block, "calls", block.calls + 1),
+    "history": lambda block, batch: block.history.append(len(batch["ids"])),
+    "carried": lambda block, batch: setattr(block, "carried", batch["features"].std()),
+    "teacher": lambda block, _: block.teacher.add_(0.1),
+    "a parameter": lambda block, _: block.teacher.data.add_(0.1),
+    "parameter": lambda block, _: setattr(block.teacher, "data", block.teacher + 0.1),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_a_step_that_edits_state_runs_whole(tmp_path, name):
+    assert same_updates(tmp_path, lambda: Keeps(EDITS[name]), batches(3)).counts == [1] * 3
+    assert name in said(tmp_path, "whole")[0]
+
+
+@pytest.mark.parametrize("name", ["seen", "calls", "history"])
+def test_an_edit_that_begins_later_is_made_once(tmp_path, name):
+    def edit(block, batch):
+        return EDITS[name](block, batch) if int(batch["ids"][0]) >= SIZE else None
+
+    assert same_updates(tmp_path, lambda: Keeps(edit), batches(3)).stats.splits == 1
+
+
+def test_scratch_and_a_cache_that_grows_are_no_edits(tmp_path):
+    def edit(block, batch):
+        block.weights = batch["features"].softmax(1)
+        if len(getattr(block, "table", ())) < (frames := batch["features"].shape[1]):
+            block.table = torch.arange(frames)
+
+    data = [*batches(1), *loader([(120 - row, 3 + row) for row in range(SIZE)], SIZE)]
+    assert same_updates(tmp_path, lambda: Keeps(edit), data).stats.splits == 2
+
+
+@pytest.mark.parametrize("what", ["scheduler", "zero_grad", "reshape"])
+def test_a_step_that_micro_batches_cannot_repeat_runs_whole(tmp_path, what):
+    weights = []
+    for is_guarded in (False, True):
+        optimizer = torch.optim.SGD((model := small()).parameters(), lr=0.01)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 + step)
+        optimizer.step()
+        actions = {"scheduler": scheduler.step, "zero_grad": optimizer.zero_grad}
+
+        def compute_loss(batch, model=model, action=actions.get(what)):
+            action() if action else batch["token_lens"].view(SIZE)
+            return model(batch)
+
+        with Guard(model, optimizer, memory_limit=LIMIT if is_guarded else None, dump_dir=tmp_path, **KEEP) as guard:
+            for batch in batches(3):
+                optimizer.zero_grad()
+                guard.backward(batch, compute_loss)
+                optimizer.step()
+        weights.append(model.state_dict())
+    assert (guard.stats.steps, guard.stats.splits) == (3, 0)
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_trial_runs_leave_gradients_and_generators_alone(tmp_path):
+    outside, draws = [nn.Parameter(torch.ones(())) for _ in range(2)], []
+    for parameter, limit in zip(outside, (None, LIMIT), strict=True):
+
+        def step(model, batch, _, parameter=parameter):
+            return model(batch) * parameter * (random.random() + np.random.rand() + torch.rand(()))
+
+        run = train(tmp_path, small("contrastive", dropout=0.1), batches(2), step, limit, **KEEP)
+        draws.append((random.random(), np.random.rand(), float(torch.rand(())), float(parameter.grad)))
+    assert (run.trials[0] > 0, is_trial()) == (True, False)
+    assert draws[0] == draws[1]
