@@ -20,8 +20,6 @@ class Loop(ABC):
 
     #: The loop, and not its user, tells the sampler which epoch it is.
     sets_epoch = False
-    #: The step may enter an autocast of its own, which ``precision`` does not show.
-    may_autocast = True
     #: The step goes on to more forward and backward passes after an optimizer's step.
     steps_optimizers_itself = False
     #: The loop has the thread between steps, so what is allocated there is its own or its callbacks'.

@@ -191,9 +191,9 @@ def test_a_step_that_micro_batches_cannot_repeat_runs_whole(tmp_path, what):
         optimizer = torch.optim.SGD((model := small()).parameters(), lr=0.01)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 + step)
         optimizer.step()
-        actions = {"scheduler": scheduler.step, "zero_grad": optimizer.zero_grad}
+        action = {"scheduler": scheduler.step, "zero_grad": optimizer.zero_grad}.get(what)
 
-        def compute_loss(batch, model=model, action=actions.get(what)):
+        def compute_loss(batch, model=model, action=action):
             action() if action else batch["token_lens"].view(SIZE)
             return model(batch)
 

@@ -124,7 +124,7 @@ class CopyOnWrite(TorchDispatchMode):
         """Returns the parameters that were edited, which through ``.data`` leaves no other sign."""
         for key, copy in self._copies.items():
             self._storages[key].copy_(copy)
-        edited = []
+        edited: list[Tensor] = []
         for tensor, data in self._data:
             if not tensor.is_set_to(data) or id(data.untyped_storage()) in self._copies:
                 tensor.data = data

@@ -60,7 +60,8 @@ class Rows(Microbatch):
     def cut(self, cutter: Cutter, *, trims: bool) -> list[Microbatch]:
         """The micro-batches that ``cutter`` finds fastest, the costliest first.
 
-        With their padding they cost alike. The shortest rows then go first, where a model that refuses them does no harm.
+        With their padding they cost alike. The shortest rows then go first, so that a model which refuses them does
+        so before anything is trained.
         """
         parts = self._mended(cutter.cut(*self._padded_sizes(trims=trims).T), trims=trims)
         if not trims:

@@ -28,7 +28,7 @@ def _is_scalar(node: Any) -> bool:
     return any(not result.is_nested_tensor and not result.shape for result in node._input_metadata)
 
 
-def _name(node: Any) -> Hashable:
+def _name(node: Any) -> object:
     """Each graph that torch.compile makes has a class of its own, and all have one name."""
     return type(node) if node.name() == "CompiledFunctionBackward" else str(node.name())
 

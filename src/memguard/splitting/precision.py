@@ -8,10 +8,10 @@ import torch
 
 
 @contextmanager
-def full_precision(*, keeps_autocast: bool) -> Iterator[None]:
+def full_precision(device: torch.device, *, keeps_autocast: bool) -> Iterator[None]:
     """Without TF32, and without autocast unless it is kept."""
     with ExitStack() as stack:
-        if torch.cuda.is_initialized():
+        if device.type == "cuda":
             _turn_off_tf32(stack)
         if not keeps_autocast:
             for device_type in ("cpu", "cuda"):

@@ -94,7 +94,7 @@ class Strategy:
 
     @contextmanager
     def refusing_collectives(self) -> Iterator[None]:
-        """Raises ``CannotSplitError`` in place of the step's first, and again at the end if the step has caught that."""
+        """Raises ``CannotSplitError`` in place of the step's first, and again at the end if it was caught."""
         thread, refused = threading.get_ident(), list[str]()
 
         def refusing(name: str, send: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,7 +7,6 @@ once the batch has run.
 
 from torch import Tensor
 
-from memguard.rescue.forecast import Forecast
 from memguard.splitting.check import Verdict
 from memguard.splitting.microbatches import Rows
 from memguard.splitting.outline import Outline

@@ -158,7 +158,7 @@ class Trials:
             self._reach.measuring(part.signature),
             part_of(self._rows.batch, is_trial=True),
             torch.compiler.set_stance("force_eager"),
-            full_precision(keeps_autocast=self._keeps_autocast),
+            full_precision(self._loop.device, keeps_autocast=self._keeps_autocast),
             self._strategy.no_sync(),
             self._strategy.refusing_collectives(),
             self._showing_gradients(partial(self._project, projected)),

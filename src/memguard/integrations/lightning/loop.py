@@ -21,7 +21,6 @@ _KNOWN_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrate
 class LightningLoop(Loop):
     sets_epoch = True
     phase_before_step = "transfer"
-    may_autocast = False
 
     def __init__(self) -> None:
         self.trainer: Any = None

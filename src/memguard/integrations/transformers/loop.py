@@ -20,7 +20,6 @@ class TransformersLoop(PlainLoop):
     """The Trainer replaces its model, optimizer and state in each ``train()``, so none of them is kept here."""
 
     sets_epoch = True
-    may_autocast = False
     runs_between_steps = True
 
     def __init__(self, trainer: Any) -> None:

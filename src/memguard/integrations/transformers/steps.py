@@ -29,11 +29,12 @@ class TrainerStep(StepAdapter):
             train()
 
     def run(self, batch: Any, backward: Callable[[Tensor | None], None]) -> Result:
-        calls = []
+        calls: list[None] = []
 
         def send_to_splitter(loss: Tensor, **options: Any) -> None:
             self._backward_options = options
-            calls.append(backward(loss))
+            calls.append(None)
+            backward(loss)
 
         with Patches() as patches:
             patches.set(self._trainer.accelerator, "backward", send_to_splitter)

@@ -10,8 +10,8 @@ import torch
 
 from memguard.errors import MemGuardError
 from memguard.integrations.transformers.loop import TransformersLoop
-from memguard.lifetime import BaseGuard
 from memguard.integrations.transformers.steps import PredictionStep, TrainerStep
+from memguard.lifetime import BaseGuard
 from memguard.log import say
 from memguard.options import checked_options
 from memguard.patches import Patches, Wrapped

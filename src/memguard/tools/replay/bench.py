@@ -90,5 +90,5 @@ class PlainBench(Bench):
 
     def forward(self, batch: Any) -> Tensor | None:
         with torch.autocast(self.device.type, self._dtype, enabled=self._dtype is not None):
-            loss = self._step.forward(batch).loss
+            loss = self._step.run(batch, lambda _: None).loss
         return loss if self._trains else None
