@@ -124,12 +124,12 @@ def _pinning(guard):
     return getattr(reserve_of(guard), "_pinning", ())
 
 
-def compare(folder, make, scales, device="cpu", *, step=None, optimizer=None, **options):
+def compare(folder, make, scales, device="cpu", *, step=None, optimizer=None, atol=0, **options):
     """The guarded run comes first, so that in a new process it meets cold libraries. Returns it."""
     guarded = train(make, scales, device, folder, step=step, optimizer=optimizer, **options)
     guarded.model.cpu()
     plain = train(make, scales, device, step=step, optimizer=optimizer)
-    torch.testing.assert_close(guarded.state, plain.state, rtol=0, atol=0)
+    torch.testing.assert_close(guarded.state, plain.state, rtol=0, atol=atol)
     assert guarded.calls == len(scales)
     guarded.plain = plain.model
     return guarded

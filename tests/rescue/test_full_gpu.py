@@ -34,7 +34,8 @@ class Spectral(Net):
 
 def cold(rank, folder, make, scales):
     torch.backends.cudnn.deterministic = True
-    return helps(compare(folder, make, scales, "cuda"))
+    # On a full GPU cuDNN may choose a convolution that needs less workspace, and rounds differently.
+    return helps(compare(folder, make, scales, "cuda", atol=1e-6 * (make is Adversarial)))
 
 
 def test_a_cold_process_whose_libraries_meet_a_full_gpu(tmp_path):

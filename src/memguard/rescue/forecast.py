@@ -77,14 +77,16 @@ class Forecaster:
             return Forecast(predicted_bytes, is_watched=self.is_wary)
         if predicted_bytes is None:
             return Forecast(is_watched=True, most_excess_bytes=most_bytes - room_bytes)
-        need_bytes, margin = min(predicted_bytes - tracker.resting_bytes, most_bytes), tracker.model.margin
+        # The model takes a few steps to follow a change in the training, and the bounds take one.
+        least_bytes, margin = self._needs.least(size.terms), tracker.model.margin
+        need_bytes = min(max(predicted_bytes - tracker.resting_bytes, least_bytes), most_bytes)
         if need_bytes <= room_bytes:
             is_known = factor <= _NEAR or most_bytes <= room_bytes + standing_bytes / 2
             is_watched = self.is_wary or not is_known or need_bytes * (1 + margin / 2) > room_bytes
             return Forecast(predicted_bytes, is_watched=is_watched, most_excess_bytes=most_bytes - room_bytes)
 
-        # What it needs at least. A young model's word is not enough to recompute a step that might have fitted.
-        least_bytes = max(self._needs.least(size.terms), need_bytes / (1 + margin) * (self._measured >= _TRUSTED_STEPS))
+        # A young model's word is not enough to recompute a step that might have fitted.
+        least_bytes = max(least_bytes, need_bytes / (1 + margin) * (self._measured >= _TRUSTED_STEPS))
         is_sure = least_bytes > room_bytes
         return Forecast(
             predicted_bytes,

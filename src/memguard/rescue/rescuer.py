@@ -270,6 +270,10 @@ class Rescuer:
         usable_bytes, needed_bytes = self.tracker.budget.gpu.usable_bytes, self._allocated_bytes + (request_bytes or 0)
         # It fails by fragmentation, which would end a usual step.
         self._is_fragile |= self._is_near_the_top and needed_bytes < usable_bytes
+        # A step that may yet prove to fit recomputes nothing. What it lacks is the spare, or one gap.
+        may_fit = request_bytes is not None and needed_bytes < usable_bytes and self.recomputer.can_drop
+        if may_fit and self._grow(request_bytes, tries):
+            return True
         if self.recomputer.drop_all() or self._grow(request_bytes, tries):
             return True
         self._headroom.keep(0)
