@@ -7,7 +7,6 @@ import logging
 import os
 import random
 from importlib import import_module
-from unittest import mock
 
 import numpy as np
 import torch
@@ -18,7 +17,6 @@ from torch.utils.data import DataLoader
 
 from memguard import MemGuard
 from memguard.patches import Wrapped
-from memguard.rescue.forecast import Forecast, Forecaster
 
 pl = import_module(os.environ.get("MEMGUARD_TEST_LIGHTNING", "pytorch_lightning"))
 for package in ("pytorch_lightning", "lightning.pytorch"):
@@ -168,11 +166,6 @@ def fit(folder, model, data, limit=ROOMY, guard=None, **options):
 def too_many(most, place, size=SPIKE_BYTES):
     """A spike that only batches of more than ``most`` examples meet."""
     return lambda batch: (place, size) if len(batch["ids"]) > most else None
-
-
-def trying_every_batch():
-    """The guard foresees a shape that has overflowed. With this it does not, so that each overflow is an OOM."""
-    return mock.patch.object(Forecaster, "forecast", return_value=Forecast(is_watched=True))
 
 
 def gradient_error(model, reference):

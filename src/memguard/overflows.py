@@ -28,7 +28,7 @@ _FATAL_OUTCOMES = {
     ErrorKind.FATAL_OOM: "Stopped: this error leaves the device's libraries broken.",
     ErrorKind.BAD_SIZE: "Stopped, and nothing is learned from it.",
     ErrorKind.HOST: "Stopped.",
-    ErrorKind.INDEX_LIMIT: "Stopped: more memory would not help. With keep_batches=True, it would run in parts.",
+    ErrorKind.INDEX_LIMIT: "Stopped: more memory would not help.",
 }
 
 
@@ -161,6 +161,7 @@ class Overflows:
         left_out: tuple[int, ...] = (),
     ) -> Diagnosis:
         reporter, diagnosis = self._reporter, Diagnosis("unknown", "", "")
+        facts = replace(facts, batch=facts.as_given or facts.batch)
         with self._notices.best_effort("diagnosing"):
             incident = reporter.incident(failure, facts, stage.history[facts.loss], stage.tracker.model)
             incident = replace(incident, failed_alone=left_out)

@@ -138,6 +138,7 @@ class Session:
         if stage is self._training:
             self._begin_training_step(arrival)
         tensors, facts.step = tensors_in(facts.batch), self._loop.step
+        facts.as_given = dict(facts.batch) if type(facts.batch) is dict else None
         facts.signature = self._signature(facts.batch, tensors, arrival.batch)
         reading, tracker = self._meter.read(), stage.tracker
         if reading.peak_allocated_bytes > tracker.budget.gpu.usable_bytes:
@@ -365,7 +366,7 @@ class Session:
         on_gpu_bytes = min(tracker.peak_allocated_bytes, tracker.budget.gpu.usable_bytes)
         self._ledger.note_peaks(on_gpu_bytes, tracker.peak_reserved_bytes)
         self._skips.count_batch(step.stage.name, step.size.batch_size, ())
-        step.facts.batch, self._rescuer.tracker = None, tracker
+        step.facts.batch, step.facts.as_given, self._rescuer.tracker = None, None, tracker
         self._rescuer.settle()
 
     def _on_failed_step(self, step: Step, error: BaseException) -> None:

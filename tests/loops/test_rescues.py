@@ -69,6 +69,13 @@ def test_a_batch_that_is_too_long(tmp_path, layout, at):
     assert [load_dump(path).incident.batch_idx for path in dumps(tmp_path)] == [at]
 
 
+def test_the_dump_has_what_the_step_took_out_of_its_batch(tmp_path):
+    model = Net(lambda _: "forward")
+    with guarded(tmp_path, model, sgd(model)) as guard:
+        guard.backward(dict(SHORT[0]), lambda batch: (model(batch).sum(), batch.pop("tokens")))
+    assert torch.equal(load_dump(dumps(tmp_path)[0]).batch["tokens"], SHORT[0]["tokens"])
+
+
 def test_a_discriminator_that_starts_in_mid_epoch_and_needs_more_than_the_gpu(tmp_path):
     def build():
         torch.manual_seed(0)

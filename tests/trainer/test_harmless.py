@@ -149,6 +149,17 @@ def test_an_odd_buffer(tmp_path, name):
     assert_trains_twice(tmp_path, torch.ones(4, 10, 3), ODD_BUFFERS[name]())
 
 
+def test_a_lazy_layer(tmp_path):
+    class Lazy(Toy):
+        def __init__(self):
+            super().__init__()
+            self.front = nn.LazyLinear(32)
+
+    expected, model = unguarded(tmp_path, Lazy(), loader(SIZES)), Lazy()
+    assert fit(tmp_path, model, loader(SIZES)).stats.steps == 4
+    assert gradient_error(model, expected) == 0
+
+
 class ToyLayout(Layout):
     def __init__(self, convert):
         self.convert = convert

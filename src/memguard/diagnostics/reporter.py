@@ -57,6 +57,8 @@ class BatchFacts:
     loss: Hashable = None
     #: The loop's count of optimizer steps when its step began. A rescued step is reported after its update.
     step: int | None = None
+    #: A shallow copy of a dict batch. The step may pop its labels, and the dump is written afterwards.
+    as_given: dict[Any, Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memguard.batches.tensors import shapes_of
 from memguard.diagnostics.message import parse_figures
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind, classify
@@ -125,7 +126,8 @@ class Rescuer:
             if self._mode.is_on:
                 self._mode.switch(is_on=True, is_on_top=True)
                 self._make_room_ahead(forecast)
-                self._static_shapes = {tuple(sorted(each.shape)) for each in static_tensors(self._loop.model, ())}
+                shapes = shapes_of(list(static_tensors(self._loop.model, ())))
+                self._static_shapes = {tuple(sorted(shape)) for shape in shapes}
             # Where a measured step shows that it fits, the host will do for a surprise.
             is_doubtful = forecast.most_excess_bytes > 0 or not self._can_use_host
             if self.may_recompute and is_doubtful and torch.is_grad_enabled():

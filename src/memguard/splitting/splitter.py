@@ -172,6 +172,7 @@ class Splitter:
         if rest is None:
             step.is_skipped, step.forecast = True, Forecast()
             return None
-        step.facts.batch, step.facts.signature, step.size = rest.build(), rest.signature, rest.signature
+        step.facts.batch, step.facts.as_given = rest.build(), None
+        step.facts.signature = step.size = rest.signature
         step.forecast = stage.forecast(rest.signature, held_bytes=stage.tracker.held_bytes)
         return self._rows(step)
