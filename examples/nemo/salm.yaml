@@ -2,7 +2,6 @@ memguard:
   memory_fraction: 0.85
   memory_limit: null
   adopt_sampler: grow # Batches start small and fill the budget. With "shrink", batch_tokens is the ceiling.
-  loss_reduction: token_mean # In 16 bits the guard cannot always find that out, and then offloads rather than splits.
 
 trainer:
   devices: 1

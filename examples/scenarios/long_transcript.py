@@ -1,6 +1,7 @@
-"""Late in a two-rank transducer run, one cut has a transcript far too long for its audio, and backward asks for 50 GiB.
+"""Late in a two-rank transducer run, one cut has a transcript far too long for its audio, and alone needs over 50 GiB.
 
-The guard names the cut, and trains its batch whole with the host's memory. The other rank only waits for it.
+Its batch, padded to it, is more than GPU and host can hold. The guard names the cut and trains the rest of the batch.
+The other rank goes on, and the weights stay identical.
 Lhotse's own sampler looks only at durations, so the cut reaches the step.
 """
 
@@ -26,7 +27,7 @@ from memguard.units import format_bytes
 LIMIT, VOCABULARY, SUBSAMPLING, FEATURES, WIDTH = (
     ("v100-32gb", 8007, 4, 80, 512) if ON_CUDA else ("32MiB", 63, 32, 16, 16)
 )
-RANKS, BLANK = 2, 0
+HOST, RANKS, BLANK = "32GiB" if ON_CUDA else "32MiB", 2, 0
 
 
 class Transducer(common.AdamModule):
@@ -86,7 +87,8 @@ def run(out: Path) -> list[str]:
     # Unlike NCCL, gloo lets ranks share a GPU.
     devices = [torch.device(f"cuda:{rank % torch.cuda.device_count()}" if ON_CUDA else "cpu") for rank in range(RANKS)]
     strategy = DDPStrategy(parallel_devices=devices, process_group_backend="gloo", timeout=timedelta(seconds=60))
-    model, trainer = Transducer(), common.make_trainer(out, MemGuard(memory_limit=LIMIT), strategy=strategy)
+    guard = MemGuard(memory_limit=LIMIT, max_offload_bytes=HOST)
+    model, trainer = Transducer(), common.make_trainer(out, guard, strategy=strategy)
     trainer.fit(model)
 
     weights = parameters_to_vector(model.parameters()).detach().cpu()

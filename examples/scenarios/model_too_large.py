@@ -40,7 +40,7 @@ def run(out: Path) -> list[str]:
     return [
         f"{sum(parameter.numel() for parameter in model.parameters()):,} parameters",
         *(notice["text"] for notice in common.events(out, "notice")),
-        *map(common.describe, common.events(out, "oom")),
+        *map(common.describe, common.events(out, "oom")[:2]),
         common.totals(out),
     ]
 

@@ -9,6 +9,7 @@ from memguard import Example, MemGuard, load_dump
 from memguard.cli.output import BAD_INPUT, NOTHING_FOUND, OK
 from memguard.tools.replay.subsets import SubsetSearch
 from tests.cli.evidence import CULPRIT, Named, dump_outlier, run, run_json
+from tests.deep import Deep
 from tests.loops.parts import Net, crowded, guarded, summed
 from tests.toy import Toy, dumps, events, fit, lengths, loader, too_many, trainer
 
@@ -81,6 +82,10 @@ def plain_evaluated():
         return model(batch)
 
     return (model := Net(crowded("forward"))), losses
+
+def popping():
+    model = Net(crowded("forward"))
+    return model, lambda batch: model({"tokens": batch.pop("tokens"), **batch}).sum()
 
 swapped = lambda: plain()[::-1]
 unreduced = lambda: (model := Net(), model)
@@ -163,6 +168,27 @@ def test_a_model_and_its_loss_function(tmp_path, accumulate):
         assert ("no optimizer" in str(result["notes"])) == (factory == "factories:plain")
         assert "29" in result["smallest_failing"]["ids"]
         assert result["largest_fitting"]["rows"] == [0, 1, 2, 3, 4, 6, 7]
+
+
+def test_a_batch_that_was_recomputed_needs_in_a_replay_what_its_dump_says(tmp_path):
+    Path("blocks.py").write_text("from tests.deep import Deep\nmake = lambda: Deep(layers=6)")
+    guard = fit(tmp_path, Deep(layers=6), loader([(20, 2)] * 32 + [(120, 6)] * 8), "2MiB")
+    assert (guard.stats.recomputes, guard.stats.steps) == (1, 5)
+    replay, dump = ("replay", *dumps(tmp_path), "--model", "blocks.py:make"), load_dump(*dumps(tmp_path))
+    result = run_json(*replay)
+    assert not result["fits"]
+    assert len(result["smallest_failing"]["rows"]) == len(result["largest_fitting"]["rows"]) + 1 < 8
+    peak_bytes = run_json(*replay, "--memory-limit", "1GiB")["peak_allocated_bytes"]
+    assert peak_bytes == pytest.approx(dump.incident.memory.needed_bytes, rel=0.05)
+
+
+def test_a_batch_from_which_the_rescued_step_took_a_field(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    model, compute_loss = import_module("factories").popping()
+    with guarded(tmp_path, model, None) as guard:
+        guard.backward(next(iter(loader(lengths(8)))), compute_loss)
+    result = run_json("replay", *dumps(tmp_path), "--model", "factories:popping")
+    assert (len(result["smallest_failing"]["rows"]), len(result["largest_fitting"]["rows"])) == (3, 2)
 
 
 def test_a_function_that_was_evaluated(tmp_path):

@@ -11,7 +11,7 @@ from memguard.patches import Patches
 from memguard.steering.loaders import find_sampler
 from tests.nemo import tiny
 from tests.ranks import ddp, run_ranks
-from tests.sampling.data import is_allowed
+from tests.sampling.data import is_allowed, was_rescued
 from tests.toy import events, trainer
 
 IN_TOKENS = {"use_multimodal_sampling": True, "token_equivalent_duration": 0.08, "use_bucketing": True}
@@ -78,8 +78,8 @@ def fit_salm(corpus, folder, sampling, limit, steps, **options):
 
 def check_shrunk(folder, rank=0):
     steps = events(folder, "step", rank)
-    assert any(step["pieces"] + step["ooms"] for step in steps[:4])
-    assert not any(step["pieces"] + step["ooms"] for step in steps[-4:])
+    assert any(map(was_rescued, steps[:4]))
+    assert not any(map(was_rescued, steps[-4:]))
     assert 0.6 < max(step["batch_peak_bytes"] / step["capacity_bytes"] for step in steps[-4:]) <= 0.87
 
 
@@ -111,7 +111,7 @@ def test_each_sampler_of_a_multi_config_is_steered(corpus, tmp_path, fusion, lim
     fitter = trainer(tmp_path, guard, max_steps=24, **QUIET)
     fitter.fit(tiny.ctc(corpus, fitter, {**shared, "multi_config": True, "sampler_fusion": fusion, **parts}))
     assert guard.stats.ooms > 0
-    assert sum(step["pieces"] + step["ooms"] > 0 for step in events(tmp_path, "step")[-10:]) <= 1
+    assert sum(map(was_rescued, events(tmp_path, "step")[-10:])) <= 1
 
 
 def test_tarred_data_start_and_resume_with_at_most_twice_lhotses_reading(corpus, monkeypatch):

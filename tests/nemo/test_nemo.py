@@ -12,7 +12,7 @@ import torch
 from lhotse import CutSet, Recording, SupervisionSegment
 
 from memguard import MemGuard, load_dump
-from tests.toy import dumps, events, pl, trainer
+from tests.toy import ROOMY, dumps, events, pl, trainer
 
 models = pytest.importorskip("nemo.collections.asr.models", reason="needs NeMo: run tests/nemo/run.sh")
 OmegaConf = pytest.importorskip("omegaconf").OmegaConf
@@ -47,12 +47,12 @@ def small(tmp_path_factory):
     ]
 
 
-def build(overrides, fitter):
+def build(overrides, fitter, make=models.EncDecRNNTModel):
     config = OmegaConf.load(EXAMPLE / "conformer_transducer.yaml")
     config.merge_with_dotlist(overrides)
     OmegaConf.resolve(config)
     torch.manual_seed(0)
-    return models.EncDecRNNTModel(cfg=config.model, trainer=fitter)
+    return make(config.model, fitter)
 
 
 def run_example(folder, *overrides):
@@ -100,26 +100,53 @@ def test_an_adopted_sampler_trains_each_example_once(tmp_path, small, loader):
     assert guard.stats.plan_changes > 0
 
 
-class Gradient(pl.Callback):
-    def on_before_optimizer_step(self, trainer, module, optimizer):
-        self.values = torch.cat([parameter.grad.flatten() for parameter in module.parameters()])
+class Record(pl.Callback):
+    """Counts the encoder's calls, and keeps the losses."""
+
+    def __init__(self):
+        self.calls, self.losses = [], []
+
+    def on_train_start(self, trainer, module):
+        module.encoder.register_forward_pre_hook(lambda *_: self.calls.append(trainer.global_step))
+        torch.manual_seed(1)
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        self.losses.append(float(outputs["loss"]))
 
 
-@pytest.mark.parametrize("reduction", ["mean_batch", "mean_volume"])
-def test_an_oom_inside_the_fused_loss_leaves_the_whole_batchs_gradient(tmp_path, small, reduction):
-    exact = [f"model.encoder.{name}=0" for name in ("dropout", "dropout_pre_encoder", "dropout_emb")]
-    exact += ["model.encoder.conv_norm_type=layer_norm", "model.preprocessor.dither=0"]
-    exact += ["model.train_ds.batch_duration=6", f"model.rnnt_reduction={reduction}"]
+def as_ctc(config, fitter):
+    labels = list(config.labels)
+    head = {"_target_": "nemo.collections.asr.modules.ConvASRDecoder", "feat_in": config.encoder.d_model}
+    config.decoder = head | {"num_classes": len(labels), "vocabulary": labels}
+    config.decoding = {"strategy": "greedy_batch"}
+    return models.EncDecCTCModel(cfg=config, trainer=fitter)
 
-    def gradient(*guards):
-        fitter = trainer(tmp_path, kept := Gradient(), *guards, max_steps=1, limit_val_batches=0)
-        model, calls = build([*small, *exact], fitter), iter([0, 2**31] if guards else [])
-        model.loss.register_forward_pre_hook(lambda *_: torch.empty(next(calls, 0), dtype=torch.uint8).numel() or None)
-        fitter.fit(model)
-        assert model.loss.reduction == reduction
-        return kept.values
 
-    guard = MemGuard(memory_limit="1GiB")
-    whole, splitting = gradient(), gradient(guard)
-    assert (guard.stats.ooms, guard.stats.splits) == (1, 1)
-    assert (splitting - whole).norm() < 1e-3 * whole.norm()
+@pytest.mark.parametrize(
+    ("make", "more"),
+    [
+        (as_ctc, []),
+        (models.EncDecRNNTModel, ["model.rnnt_reduction=mean_volume"]),
+        (models.EncDecRNNTModel, ["model.joint.fuse_loss_wer=false"]),
+    ],
+    ids=["ctc", "fused transducer", "transducer"],
+)
+def test_a_conformer_several_times_the_limit_is_recomputed_and_ends_bit_identical(tmp_path, small, make, more):
+    encoder = {"n_layers": 8, "ff_expansion_factor": 96, "conv_norm_type": "batch_norm", "dropout": 0.1}
+    encoder |= {"dropout_att": 0.1, "stochastic_depth_drop_prob": 0.3}
+    overrides = [*small, *more, *(f"model.encoder.{name}={value}" for name, value in encoder.items())]
+
+    def train(folder, *guards):
+        fitter = trainer(folder, record := Record(), *guards, max_steps=4, limit_val_batches=0)
+        fitter.fit(model := build(overrides, fitter, make))
+        state = {name: value.tolist() for name, value in model.state_dict().items()}
+        return state, record.losses, record.calls, torch.get_rng_state().tolist()
+
+    expected = train(tmp_path)
+    assert train(tmp_path / "roomy", MemGuard(memory_limit=ROOMY)) == expected
+    steps = events(tmp_path / "roomy", "step")
+    resting_bytes, need_bytes = steps[-1]["resting_bytes"], min(step["needed_bytes"] for step in steps)
+    guard = MemGuard(memory_limit=resting_bytes + (need_bytes - resting_bytes) // 3)
+    assert train(tmp_path, guard) == expected
+    assert (expected[2], guard.stats.recomputes, guard.stats.splits) == ([0, 1, 2, 3], 4, 0)
+    assert all(step["recomputed_blocks"] >= 5 for step in events(tmp_path, "step"))

@@ -1,6 +1,5 @@
 """NeMo's ASR models under DDP. By default their encoders and their WERs send collectives inside the step."""
 
-import gc
 from unittest import mock
 
 import pytest
@@ -70,7 +69,6 @@ def compare(rank, folder, corpus, build, syncs_length):
     steps = events(folder / "roomy", "step", rank)
     resting_bytes, peak_bytes = steps[-1]["resting_bytes"], min(step["batch_peak_bytes"] for step in steps)
     limit = ROOMY if rank else resting_bytes + int(0.85 * (peak_bytes - resting_bytes))
-    gc.disable()  # A micro-batch that was given up must not depend on it to be freed.
     stats, *found = train(folder, corpus, build, limit, syncs_length=syncs_length)
     return stats, found, expected
 
@@ -78,17 +76,12 @@ def compare(rank, folder, corpus, build, syncs_length):
 @pytest.mark.parametrize(
     ("build", "syncs_length"), [(tiny.ctc, True), (tiny.ctc, False), (hybrid, True), (tiny.canary, True)]
 )
-def test_one_rank_recovers_in_training_and_validation(tmp_path, tmp_path_factory, build, syncs_length):
+def test_one_rank_is_rescued_in_training_and_validation(tmp_path, tmp_path_factory, build, syncs_length):
     outcomes = run_ranks(compare, tmp_path, tiny.corpus(tmp_path_factory), build, syncs_length)
     for outcome in outcomes:
         stats, (update, metrics), (expected_update, expected_metrics) = outcome.value
         assert (stats.steps, stats.skipped_examples) == (STEPS, 0)
-        assert torch.dist(torch.tensor(update), torch.tensor(expected_update)) < 1e-3 * torch.tensor(update).norm()
+        assert (update, metrics) == (expected_update, expected_metrics)
         assert {"training_batch_wer", "val_wer", "val_wer_denom"} <= metrics.keys()
-        # An untrained Canary talks for as long as its padded input lasts, so only its references are the same.
-        names = ["training_batch_wer", "val_wer_denom"] if build is tiny.canary else list(metrics)
-        assert [metrics[name] for name in names] == pytest.approx([expected_metrics[name] for name in names])
     assert {event["stage"] for event in events(tmp_path, "oom")} == {"train", "validate"}
-    (_, (_, split), _), (peer_stats, (_, peer), _) = (outcome.value for outcome in outcomes)
-    assert peer_stats.ooms == 0
-    assert {name: value for name, value in split.items() if "val" in name}.items() <= peer.items()
+    assert [outcome.value[0].offloads > 0 for outcome in outcomes] == [True, False]

@@ -10,6 +10,7 @@ import torch
 from memguard import MemGuard, load_dump, signature_of, split_batch
 from tests.nemo import tiny
 from tests.nemo.ranks import ddp, run_ranks
+from tests.sampling.data import was_rescued
 from tests.toy import dumps, events, pl, trainer
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "nemo"
@@ -24,10 +25,11 @@ def corpus(tmp_path_factory):
 
 class Watcher(pl.Callback):
     def __init__(self):
-        self.ids, self.gradient = [], None
+        self.ids, self.audios, self.gradient = [], [], None
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self.ids += [conversation.id for conversation in batch["conversations"]]
+        self.audios += [len(conversation.list_cuts()) for conversation in batch["conversations"]]
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         if self.gradient is None and trainer.world_size == 1:
@@ -47,7 +49,7 @@ def test_conversations_with_any_number_of_audios_are_split_exactly(tmp_path, cor
         parts = tiny.salm(corpus, tiny.salm_data(corpus, "mixed", batch_size=16))
         return fit(tmp_path, parts, guard, max_steps=1, precision=precision)[0].gradient
 
-    whole, split = gradient(pl.Callback()), gradient(guard := MemGuard(memory_limit="16MiB"))
+    whole, split = gradient(pl.Callback()), gradient(guard := MemGuard(memory_limit="16MiB", on_oom="split"))
     assert (guard.stats.splits, guard.stats.offloads, guard.stats.examples) == (1, 0, 16)
     assert torch.dist(split, whole) < tolerance * whole.norm()
     batch = load_dump(dumps(tmp_path)[0]).batch
@@ -71,9 +73,9 @@ def test_validation_sets_with_unequal_batch_sizes(tmp_path, corpus):
         return sorted(model.seen), metrics["val_loss"]
 
     (expected_ids, expected), (ids, loss) = validate(pl.Callback()), validate(guard := MemGuard(memory_limit="20MiB"))
-    assert (guard.stats.splits, len(ids)) == (2, 54)
+    assert (guard.stats.offloads, len(ids)) == (2, 54)
     assert ids == expected_ids
-    assert loss == pytest.approx(expected, rel=0.01)  # SALM takes a plain mean over whatever it was given.
+    assert loss == expected
 
 
 def adopt(rank, folder, corpus, strategy):
@@ -102,8 +104,26 @@ def test_adopting_the_sampler_is_all_that_it_takes(tmp_path, corpus, strategy):
         assert (stats.steps, stats.examples, stats.skipped_examples) == (8, len(names), 0)
         assert 0 < loss < 10
         last = events(tmp_path, "step", rank)[-2:]
-        assert all(not (step["ooms"] or step["pieces"] or step["offloaded_bytes"]) for step in last)
+        assert not any(map(was_rescued, last))
         assert 0.6 < max(step["batch_peak_bytes"] / step["capacity_bytes"] for step in last) < 0.9
+
+
+@pytest.mark.parametrize(
+    ("mode", "sampling"),
+    [
+        ("shrink", {"batch_size": 16}),
+        ("shrink", TOKENS),
+        ("shrink", TOKENS | {"batch_tokens": None, "bucket_batch_size": [32, 24, 8]}),
+        ("grow", TOKENS),
+    ],
+    ids=["batch_size", "batch_tokens", "bucket_batch_size", "grow"],
+)
+def test_small_batches_of_conversations_with_and_without_audio_all_have_some(tmp_path, corpus, mode, sampling):
+    guard = MemGuard(memory_limit="6MiB", adopt_sampler=mode)
+    watcher, _ = fit(tmp_path, tiny.salm(corpus, tiny.salm_data(corpus, "mixed", **sampling)), guard, max_steps=40)
+    assert (guard.stats.steps, guard.stats.skipped_examples) == (40, 0)
+    assert len(watcher.ids) < 5 * 40
+    assert 0.1 < watcher.audios.count(0) / len(watcher.audios) < 0.4
 
 
 def test_the_recipe_fills_the_budget_and_explains_a_cache_and_an_outlier(tmp_path, monkeypatch):
@@ -120,4 +140,4 @@ def test_the_recipe_fills_the_budget_and_explains_a_cache_and_an_outlier(tmp_pat
     assert any(
         "a leak" in notice["text"] and "96.0 KiB a step" in notice["text"] for notice in events(folder, "notice")
     )
-    assert (end["steps"], end["skipped_examples"], end["failed"]) == (52, 1, False)
+    assert (end["steps"], end["skipped_examples"], end["failed"]) == (52, 0, False)
