@@ -84,7 +84,7 @@ def rows_of(batches):
 def fit_with_every_event(folder):
     """Returns the guard, and the names of the metrics that it logged."""
     sizes = SIZES[:120]
-    sizes[OUTLIER] = 50, 400
+    sizes[OUTLIER] = 50, 4000
     guard, logger = MemGuard(memory_limit=LIMIT, max_offload_bytes=2**21), pl.loggers.CSVLogger(folder)
     trainer(folder, guard, logger=logger, log_every_n_steps=1).fit(Model(), make_loader("cuts", sizes))
     return guard, Path(logger.log_dir, "metrics.csv").read_text().splitlines()[0].split(",")

@@ -36,7 +36,7 @@ def run(tmp_path, capsys, monkeypatch):
 def test_settles_from_batches_twice_too_large(run):
     result = run("--oversize=2", "--steps=40", "--settled-after=25", "--workers=1")
     assert (result["steps"], result["skipped_examples"]) == (40, 0)
-    assert result["splits"] > result["settled"]["splits"] == 0
+    assert result["recomputes"] + result["offloads"] > result["settled"]["rescues"] == 0
     assert result["ooms"] > 0
     assert result["plan_changes"] > 0
     assert 0.7 < result["settled"]["share_of_capacity"]["mean"] <= result["settled"]["share_of_capacity"]["max"] < 0.87

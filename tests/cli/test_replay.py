@@ -172,14 +172,14 @@ def test_a_model_and_its_loss_function(tmp_path, accumulate):
 
 def test_a_batch_that_was_recomputed_needs_in_a_replay_what_its_dump_says(tmp_path):
     Path("blocks.py").write_text("from tests.deep import Deep\nmake = lambda: Deep(layers=6)")
-    guard = fit(tmp_path, Deep(layers=6), loader([(20, 2)] * 32 + [(120, 6)] * 8), "2MiB")
+    guard = fit(tmp_path, Deep(layers=6), loader([(20, 2)] * 32 + [(160, 6)] * 8), "2MiB")
     assert (guard.stats.recomputes, guard.stats.steps) == (1, 5)
     replay, dump = ("replay", *dumps(tmp_path), "--model", "blocks.py:make"), load_dump(*dumps(tmp_path))
     result = run_json(*replay)
     assert not result["fits"]
     assert len(result["smallest_failing"]["rows"]) == len(result["largest_fitting"]["rows"]) + 1 < 8
     peak_bytes = run_json(*replay, "--memory-limit", "1GiB")["peak_allocated_bytes"]
-    assert peak_bytes == pytest.approx(dump.incident.memory.needed_bytes, rel=0.05)
+    assert peak_bytes <= dump.incident.memory.needed_bytes < 1.1 * peak_bytes
 
 
 def test_a_batch_from_which_the_rescued_step_took_a_field(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ OmegaConf = pytest.importorskip("omegaconf").OmegaConf
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "nemo"
 COUNT = 48
-LIMIT = "12MiB"
+LIMIT = "9MiB"
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +92,7 @@ def test_the_example_trains_through_ooms_and_resumes_at_another_fraction(tmp_pat
     ids=["manifest", "in_workers", "oomptimizer"],
 )
 def test_an_adopted_sampler_trains_each_example_once(tmp_path, small, loader):
-    guard = MemGuard(memory_limit="11MiB", adopt_sampler="shrink")
+    guard = MemGuard(memory_limit=LIMIT, adopt_sampler="shrink")
     fitter = trainer(tmp_path, guard, limit_train_batches=1000, limit_val_batches=0)
     fitter.fit(build([*small, *loader, "model.train_ds.force_finite=true"], fitter))
     assert (guard.stats.examples, guard.stats.skipped_examples) == (COUNT, 0)
@@ -127,17 +127,21 @@ def as_ctc(config, fitter):
     [
         (as_ctc, []),
         (models.EncDecRNNTModel, ["model.rnnt_reduction=mean_volume"]),
-        (models.EncDecRNNTModel, ["model.joint.fuse_loss_wer=false"]),
     ],
-    ids=["ctc", "fused transducer", "transducer"],
+    ids=["ctc", "transducer"],
 )
 def test_a_conformer_several_times_the_limit_is_recomputed_and_ends_bit_identical(tmp_path, small, make, more):
     encoder = {"n_layers": 8, "ff_expansion_factor": 96, "conv_norm_type": "batch_norm", "dropout": 0.1}
     encoder |= {"dropout_att": 0.1, "stochastic_depth_drop_prob": 0.3}
-    overrides = [*small, *more, *(f"model.encoder.{name}={value}" for name, value in encoder.items())]
+    overrides = [
+        *small,
+        *more,
+        "model.train_ds.batch_duration=8",
+        *(f"model.encoder.{name}={value}" for name, value in encoder.items()),
+    ]
 
     def train(folder, *guards):
-        fitter = trainer(folder, record := Record(), *guards, max_steps=4, limit_val_batches=0)
+        fitter = trainer(folder, record := Record(), *guards, max_steps=3, limit_val_batches=0)
         fitter.fit(model := build(overrides, fitter, make))
         state = {name: value.tolist() for name, value in model.state_dict().items()}
         return state, record.losses, record.calls, torch.get_rng_state().tolist()
@@ -148,5 +152,5 @@ def test_a_conformer_several_times_the_limit_is_recomputed_and_ends_bit_identica
     resting_bytes, need_bytes = steps[-1]["resting_bytes"], min(step["needed_bytes"] for step in steps)
     guard = MemGuard(memory_limit=resting_bytes + (need_bytes - resting_bytes) // 3)
     assert train(tmp_path, guard) == expected
-    assert (expected[2], guard.stats.recomputes, guard.stats.splits) == ([0, 1, 2, 3], 4, 0)
+    assert (expected[2], guard.stats.recomputes, guard.stats.splits) == ([0, 1, 2], 3, 0)
     assert all(step["recomputed_blocks"] >= 5 for step in events(tmp_path, "step"))

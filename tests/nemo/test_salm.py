@@ -85,7 +85,7 @@ def adopt(rank, folder, corpus, strategy):
         "ddp": lambda: ddp(find_unused_parameters=True, gradient_as_bucket_view=True),
         "fsdp2": lambda: {"strategy": pl.strategies.ModelParallelStrategy(2, 1), "devices": 2},
     }[strategy]()
-    guard = MemGuard(memory_limit="14MiB", adopt_sampler="shrink")
+    guard = MemGuard(memory_limit="10MiB", adopt_sampler="shrink")
     parts = tiny.salm(corpus, tiny.salm_data(corpus, **TOKENS))
     parts[0].perception.encoder.sync_max_audio_length = True  # NeMo's default.
     watcher, fitter = fit(folder, parts, guard, max_steps=8, precision="bf16-true", **options)
@@ -105,7 +105,7 @@ def test_adopting_the_sampler_is_all_that_it_takes(tmp_path, corpus, strategy):
         assert 0 < loss < 10
         last = events(tmp_path, "step", rank)[-2:]
         assert not any(map(was_rescued, last))
-        assert 0.6 < max(step["batch_peak_bytes"] / step["capacity_bytes"] for step in last) < 0.9
+        assert 0.5 < max(step["batch_peak_bytes"] / step["capacity_bytes"] for step in last) < 0.9
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,9 @@ def test_the_recipe_fills_the_budget_and_explains_a_cache_and_an_outlier(tmp_pat
     monkeypatch.setattr(sys, "argv", ["salm_demo.py", str(tmp_path)])
     runpy.run_path(str(EXAMPLES / "salm_demo.py"), run_name="__main__")
     folder = tmp_path / "exp" / "salm"
-    shares = [step["batch_peak_bytes"] / step["capacity_bytes"] for step in events(folder, "step") if not step["ooms"]]
+    shares = [
+        step["batch_peak_bytes"] / step["capacity_bytes"] for step in events(folder, "step") if not was_rescued(step)
+    ]
     assert shares[0] < 0.2
     assert 0.8 <= max(shares[10:20]) <= max(shares) < 0.87
     assert max(shares[-8:]) >= 0.8

@@ -6,7 +6,7 @@ import pytest
 
 CELL = """
 trainer({folder!r}, guard).fit(Toy(spike=too_many(3, "forward")), loader(lengths(8)))
-print("splits:", guard.stats.splits)
+print("rescues:", guard.stats.offloads)
 """
 
 
@@ -28,10 +28,10 @@ def run_cell():
 
 
 @pytest.mark.slow
-def test_a_cell_shows_the_oom_and_the_table_and_can_be_run_again(tmp_path, run_cell):
+def test_a_cell_shows_the_oom_and_the_summary_and_can_be_run_again(tmp_path, run_cell):
     run_cell("from tests.toy import *; guard = MemGuard(memory_limit=ROOMY)")
     for count in (1, 2):
         shown = run_cell(CELL.format(folder=str(tmp_path)))
         assert shown.count("ran out of memory in forward") == 1
-        assert "to 128 frames" in shown
-        assert f"splits: {count}" in shown
+        assert "The peak was" in shown
+        assert f"rescues: {count}" in shown

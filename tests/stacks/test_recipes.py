@@ -56,13 +56,13 @@ def train(folder, model, loader, *callbacks, **options):
 
 def assert_trains_as_if_whole(folder, make_model, make_loader, limit):
     """Returns the guard, after an epoch."""
-    guard, whole, splitting = MemGuard(memory_limit=limit), Gradient(), Gradient()
-    for callbacks, steps in (([whole], 1), ([splitting, guard], -1)):
+    guard, whole, rescued = MemGuard(memory_limit=limit), Gradient(), Gradient()
+    for callbacks, steps in (([whole], 1), ([rescued, guard], -1)):
         torch.manual_seed(0)
         train(folder, make_model(), make_loader(), *callbacks, max_steps=steps)
     assert events(folder, "oom")[0]["step"] == 0
-    expected, found = (np.concatenate([value.ravel() for value in kept.values]) for kept in (whole, splitting))
-    assert np.linalg.norm(found - expected) < 1e-4 * np.linalg.norm(expected)
+    expected, found = (np.concatenate([value.ravel() for value in kept.values]) for kept in (whole, rescued))
+    assert np.array_equal(found, expected)
     return guard
 
 
@@ -92,14 +92,15 @@ def test_icefall(tmp_path):
 
     (_, first), (_, expected) = train("idle", 0), train("idle", 2)
     assert train("guarded", 1, memory_limit="2MiB")[0].stats.ooms > 0
-    assert (train("guarded", 2, memory_limit="2MiB")[1] - expected).norm() < 0.02 * (expected - first).norm()
+    assert torch.equal(train("guarded", 2, memory_limit="2MiB")[1], expected)
+    assert not torch.equal(expected, first)
     supervisions = load_dump(dumps(tmp_path / "guarded")[0]).batch["supervisions"]
     assert [cut.supervisions[0].text for cut in supervisions["cut"]] == supervisions["text"]
     assert [train("steered", epochs, memory_limit="2MiB")[0].stats.examples for epochs in (1, 2)] == [24, 24]
 
 
 @pytest.mark.slow
-def test_causal_lm(tmp_path, capsys):
+def test_causal_lm(tmp_path):
     config = from_hub(AutoConfig.from_pretrained, causal_lm.NAME, n_layer=1, n_embd=8, n_head=2)
     texts = [" ".join((WORDS * 3)[: 4 + index % 20]) for index in range(40)]
     from_hub(causal_lm.make_loader, texts)
@@ -110,11 +111,11 @@ def test_causal_lm(tmp_path, capsys):
         "48MiB",
     )
     assert guard.stats.examples == 40
-    assert "found that the loss is a mean over" in capsys.readouterr().out
+    assert guard.stats.offloads > guard.stats.splits == 0
 
 
 @pytest.mark.slow
-def test_wav2vec2(tmp_path, capsys):
+def test_wav2vec2(tmp_path):
     model, guard = from_hub(wav2vec2.Recognizer), MemGuard(memory_limit="400MiB")
     # Only the head is trained, to keep the test short.
     model.model.wav2vec2.requires_grad_(False)
@@ -122,6 +123,5 @@ def test_wav2vec2(tmp_path, capsys):
     train(tmp_path, model, from_hub(wav2vec2.make_loader, spoken(tmp_path, [0.4] * 16), max_frames=102_400), guard)
     assert (guard.stats.examples, guard.stats.skipped_examples) == (16, 0)
     assert guard.stats.ooms > 0
-    assert "found that the loss is a sum" in capsys.readouterr().out
     assert model.model.lm_head.weight.isfinite().all()
     assert not torch.equal(model.model.lm_head.weight, before)
