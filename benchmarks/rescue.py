@@ -52,7 +52,8 @@ class _BatchNorm(nn.BatchNorm1d):
 
 
 class Whisper(nn.Module):
-    """transformers' Whisper at the size of whisper-small, with random weights and dropout."""
+    """transformers' Whisper at the size of whisper-small, with random weights and dropout. As under the Trainer, it
+    keeps no cache of keys and values."""
 
     def __init__(self, is_tiny: bool) -> None:
         from transformers import WhisperConfig, WhisperForConditionalGeneration
@@ -70,7 +71,7 @@ class Whisper(nn.Module):
         return {"input_features": torch.randn(size, 80, self._frames), "labels": labels}
 
     def forward(self, **batch: Tensor) -> Tensor:
-        return self.model(**batch).loss
+        return self.model(**batch, use_cache=False).loss
 
 
 MODELS = {"conformer": ConformerCtc, "whisper": Whisper}

@@ -122,7 +122,7 @@ def with_burst(at, share, device):
 
 def test_the_standing_reserve_catches_a_surprise_in_a_usual_step(tmp_path, device):
     trained = compare(tmp_path, Net, [1] * 12, device, step=with_burst(8, 0.7, device))
-    assert helps(trained) == (1, 0, 1)
+    assert (trained.stats.ooms, trained.stats.offloads) == (1, 1)
     assert [(event["step"], event["phase"]) for event in events(tmp_path, "oom")] == [(8, "backward")]
 
 

@@ -74,7 +74,7 @@ class Recomputer:
         if not (is_differentiated and is_allowed and is_wanted and can_be_called_again(block)):
             return forward(*args, **kwargs)
         meter, usable_bytes = self._tracker.meter, self._tracker.budget.gpu.usable_bytes
-        given_bytes = size_of(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+        given_bytes = size_of([each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)][:1])
         like_bytes, kept_bytes = self._latest.get(group, (0, 0))
         before_bytes = meter.read().allocated_bytes
         if self.can_drop and before_bytes + kept_bytes * (like_bytes == given_bytes) > usable_bytes:
@@ -88,8 +88,11 @@ class Recomputer:
             call.park_inputs(self._copies)
         kept_bytes = meter.read().allocated_bytes - before_bytes + self._tracker.dropped_bytes - outstanding_bytes
         self._latest[group] = given_bytes, kept_bytes
-        if call.can_drop:
-            self._kept_bytes += max(kept_bytes - size_of(tensors_in(outputs)[:1]), 0)
+        gain_bytes = kept_bytes - size_of(tensors_in(outputs)[:1])
+        if gain_bytes <= given_bytes / 2:  # As where it has checkpointing of its own.
+            call.keep()
+        elif call.can_drop:
+            self._kept_bytes += gain_bytes
             self._calls.append(weakref.ref(call))
             self._drop()
         return outputs
