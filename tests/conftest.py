@@ -1,6 +1,5 @@
 import gc
 import os
-from collections import Counter
 from unittest import mock
 
 import pytest
@@ -34,20 +33,7 @@ def pytest_collection_finish():
     gc.freeze()  # Lightning and memguard collect garbage, and would go through all that has been imported each time.
 
 
-def pytest_addoption(parser):
-    parser.addoption("--all-cases", action="store_true", help="also run what the markers one_in and costly leave out")
-
-
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all-cases"):
-        counts, kept, left_out = Counter(), [], []
-        for item in items:
-            mark, test = item.get_closest_marker("one_in"), item.nodeid.partition("[")[0]
-            is_left_out = item.get_closest_marker("costly") or (mark and counts[test] % mark.args[0])
-            (left_out if is_left_out and not item.get_closest_marker("cuda") else kept).append(item)
-            counts[test] += 1
-        items[:] = kept
-        config.hook.pytest_deselected(items=left_out)
+def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("cuda"):

@@ -16,12 +16,15 @@ LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_ut
 FRAMEWORKS = {*LIGHTNING, "accelerate", "transformers", "nemo", "deepspeed"}
 LAYERS = [
     {"cli", "demo", "__main__", "__init__"},
-    {"integrations", "callback"},
+    {"integrations"},
     {"tools"},
-    {"guard"},
-    {"run", "plain"},
-    {"steering"},
-    {"execution"},
+    {"plain"},
+    {"lifetime"},
+    {"session"},
+    {"steering", "splitting"},
+    {"overflows"},
+    {"stage", "updates"},
+    {"rescue"},
     {"diagnostics"},
     {"sampling"},
     {"formats"},
@@ -69,13 +72,13 @@ def test_only_the_adapters_import_a_framework():
     assert "pytorch_lightning" in found["integrations/lightning/base.py"]
     # A dump of a BatchEncoding is loaded as one, where transformers is installed.
     assert found.pop("batches/classes.py") == {"transformers"}
-    assert [name for name in found if not name.startswith(("integrations/", "demo/", "callback.py"))] == []
+    assert [name for name in found if not name.startswith(("integrations/", "demo/"))] == []
 
 
 @pytest.mark.parametrize(
     ("pattern", "homes"),
     [
-        (r"(?<!call )torch\.cuda\.|pynvml", ("memory/", "demo/")),
+        (r"(?<!call )torch\.cuda\.|pynvml", ("memory/", "demo/", "rescue/retry.py", "splitting/precision.py")),
         (
             r"(?<!self\.)\b_(make_closure|data_source|results|logger_connector|current_fx_name|data_fetcher)\b",
             ("integrations/lightning/",),

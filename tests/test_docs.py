@@ -24,7 +24,7 @@ from tests.sampling.data import FromCuts, make_cuts
 from tests.toy import Toy, Utterances, collate, lengths, loader, pl, trainer
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {
     f"{page.stem}-{index}": code
     for page in PAGES
@@ -144,7 +144,7 @@ def test_the_stored_keys_are_documented():
 
 def test_the_architecture_page_names_files_that_exist():
     paths = re.findall(r"`([\w/]+(?:/|\.py|\.sh))`", (ROOT / "docs/architecture.md").read_text())
-    assert "guard.py" in paths
+    assert "session.py" in paths
     assert [path for path in paths if not any((base / path).exists() for base in (ROOT, ROOT / "src/memguard"))] == []
 
 

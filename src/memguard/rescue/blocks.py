@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C._dynamo.eval_frame import get_eval_frame_callback  # type: ignore[attr-defined]
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._dynamo.eval_frame import skip_code
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -53,8 +53,8 @@ def can_be_called_again(block: nn.Module) -> bool:
 
 def shared_values(block: nn.Module) -> list[object]:
     """The globals, closure variables and class attributes that the ``forward`` methods of its parts name."""
-    values = []
-    for cls in dict.fromkeys(map(type, block.modules())):
+    values: list[object] = []
+    for cls in dict.fromkeys(type(part) for part in block.modules()):
         for table, names in _named_by(cls):
             values += map(table.get, names)
         for cell in getattr(inspect.unwrap(cls.forward), "__closure__", None) or ():
@@ -110,7 +110,8 @@ def _is_compiled(module: nn.Module) -> bool:
 
 def _unless_compiled(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     is_compiled = torch.compiler.is_compiling() or get_eval_frame_callback() is not None
-    return (module._call_impl if is_compiled else call)(*args, **kwargs)
+    chosen: Callable[..., Any] = module._call_impl if is_compiled else call
+    return chosen(*args, **kwargs)
 
 
 skip_code(_unless_compiled.__code__)  # After a graph break it would be compiled by itself.

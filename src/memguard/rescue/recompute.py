@@ -68,7 +68,8 @@ class Recomputer:
     def _run(self, group: int, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Hooks that are set already are the user's own checkpointing or offloading.
         is_differentiated = torch.is_grad_enabled() and not is_in_backward() and active_hooks() is None
-        is_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled() and block not in self._editing
+        are_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+        is_allowed = are_hooks_allowed and block not in self._editing
         # A step that is not watched has been measured, so the plan is all that it needs.
         is_wanted = self._is_watched or self._tracker.dropped_bytes < self._planned_bytes
         if not (is_differentiated and is_allowed and is_wanted and can_be_called_again(block)):

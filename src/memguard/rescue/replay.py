@@ -356,5 +356,5 @@ def _norms(tensors: list[Tensor]) -> Tensor | None:
     plain = [each for each in tensors if type(each) in (Tensor, nn.Parameter) and each.layout is torch.strided]
     if not (floats := [each for each in plain if each.is_floating_point() and each.untyped_storage().nbytes()]):
         return None
-    norms = torch._foreach_norm(floats, dtype=torch.float64)  # type: ignore[call-overload]
+    norms = torch._foreach_norm(floats, dtype=torch.float64)
     return torch.stack([norm.to(floats[0].device) for norm in norms]).nan_to_num()

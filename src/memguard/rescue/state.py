@@ -13,7 +13,6 @@ import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from operator import is_
 from types import ModuleType
 from typing import Any, Literal
@@ -163,7 +162,6 @@ def _contents(value: Any) -> Any:
     return vars(value) if _has_state(type(value)) else None
 
 
-@lru_cache(maxsize=1024)
 def _has_state(cls: type) -> bool:
     is_code = cls.__module__ == "builtins" or issubclass(cls, type | ModuleType | logging.Logger)
     return bool(cls.__dictoffset__) and not is_code
