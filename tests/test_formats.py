@@ -16,9 +16,9 @@ from memguard.diagnostics.ledger import Stats, StepRecord
 from memguard.errors import FileFormatError
 from memguard.formats.dump import MAX_DEPTH, dump_document
 from memguard.formats.files import atomic_write
-from memguard.formats.incident import Footprint
 from memguard.formats.runlog import RunLog, read_events
 from memguard.formats.versions import check_version
+from memguard.memory.meter import Footprint
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import COST_SCALE, Ceiling, Plan
 from memguard.records import read_record, stored

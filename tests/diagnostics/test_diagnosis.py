@@ -8,7 +8,8 @@ from memguard.diagnostics.diagnosis import diagnose
 from memguard.diagnostics.oom import classify
 from memguard.diagnostics.setup import Setup
 from memguard.formats.causes import Cause
-from memguard.formats.incident import ErrorRecord, Footprint, Incident, MemoryState, PastStep
+from memguard.formats.incident import ErrorRecord, Incident, MemoryState, PastStep
+from memguard.memory.meter import Footprint
 from memguard.units import GIB
 from tests.diagnostics.messages import oom
 

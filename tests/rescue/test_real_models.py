@@ -59,6 +59,8 @@ def test_batches_of_two_and_a_half_times_the_gpu(tmp_path, make):
 
 def test_whisper_needs_no_host_for_it(tmp_path):
     roomy = train(whisper, [8], "cpu", tmp_path / "roomy", room_bytes=GIB, step=step).stats
-    trained = compare(tmp_path, whisper, [8] * 3, step=step, room_bytes=roomy.peak_allocated_bytes * 2 // 3, offload=False)
+    trained = compare(
+        tmp_path, whisper, [8] * 3, step=step, room_bytes=roomy.peak_allocated_bytes * 2 // 3, offload=False
+    )
     assert trained.stats.recomputes == 3
     assert torch.isfinite(torch.tensor(trained.state["losses"])).all()

@@ -18,7 +18,8 @@ from memguard.diagnostics.oom import ErrorKind
 from memguard.diagnostics.outliers import find_outliers, is_ordinary, name_of
 from memguard.diagnostics.setup import UNKNOWN_SETUP, Setup
 from memguard.formats.causes import Cause, Diagnosis
-from memguard.formats.incident import Footprint, Incident
+from memguard.formats.incident import Incident
+from memguard.memory.meter import Footprint
 from memguard.units import format_bytes, format_compared
 
 Rule = Callable[[Case], Diagnosis | None]

@@ -28,11 +28,11 @@ from memguard.diagnostics.trends import Trends
 from memguard.formats.causes import Diagnosis
 from memguard.formats.dump import dump_document
 from memguard.formats.dump_folder import DumpFolder, NoRoomError
-from memguard.formats.incident import Footprint, Incident, PastStep
+from memguard.formats.incident import Incident, PastStep
 from memguard.loop import Loop
 from memguard.memory.budget import Budget
 from memguard.memory.footprint import footprint_of, is_sharded, size_of, state_tensors, without_gradient
-from memguard.memory.meter import Meter
+from memguard.memory.meter import Footprint, Meter
 from memguard.memory.model import MemoryModel
 from memguard.memory.peaks import OUTSIDE
 from memguard.options import Options

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from memguard.batches.signature import Example, Signature
-from memguard.formats.incident import Footprint
+from memguard.memory.meter import Footprint
 from memguard.planning.buckets import Buckets
 
 

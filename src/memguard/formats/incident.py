@@ -1,34 +1,9 @@
 """The recorded facts of one failure, apart from its batch."""
 
-import math
 from dataclasses import dataclass, field
 
 from memguard.batches.signature import Example, Signature
-from memguard.memory.meter import GpuMemory
-from memguard.units import format_bytes
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """Memory that does not depend on the batch. Gradients and optimizer state count even before they exist."""
-
-    weight_bytes: int = 0
-    gradient_bytes: int = 0
-    optimizer_bytes: int = 0
-
-    @property
-    def total_bytes(self) -> int:
-        return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes
-
-    def gpus_needed(self, bytes_per_gpu: float) -> int:
-        """How many GPUs it takes, fully sharded, to leave a quarter of each for batches."""
-        return max(math.ceil(self.total_bytes / max(0.75 * bytes_per_gpu, 1)), 2)
-
-    def __str__(self) -> str:
-        return (
-            f"{format_bytes(self.weight_bytes)} of weights + {format_bytes(self.gradient_bytes)} of gradients + "
-            f"{format_bytes(self.optimizer_bytes)} of optimizer state = {format_bytes(self.total_bytes)}"
-        )
+from memguard.memory.meter import Footprint, GpuMemory
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,9 @@ from pydantic_core import to_json
 from memguard.batches.signature import Example
 from memguard.errors import FileFormatError
 from memguard.formats.causes import Diagnosis
-from memguard.formats.incident import Footprint, Incident
+from memguard.formats.incident import Incident
 from memguard.formats.versions import RUN_LOG_VERSION, check_version
+from memguard.memory.meter import Footprint
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import Plan
 from memguard.records import as_builtin, stored

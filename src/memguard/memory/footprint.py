@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
-from memguard.formats.incident import Footprint
+from memguard.memory.meter import Footprint
 
 # How many tensors the size of the parameter each optimizer keeps. Others are counted only once their state exists.
 _MOMENTS = {"Adam": 2, "AdamW": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelta": 2, "RMSprop": 1, "Adagrad": 1}

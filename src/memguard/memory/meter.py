@@ -1,10 +1,13 @@
-"""What the guard asks of a device."""
+"""What the guard asks of a device, and the records in which it answers."""
 
+import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
+
+from memguard.units import format_bytes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,6 +49,29 @@ class GpuMemory:
     def usable_bytes(self) -> int:
         """The most that the allocator can hold."""
         return self.capacity_bytes - self.foreign_bytes
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Memory that does not depend on the batch. Gradients and optimizer state count even before they exist."""
+
+    weight_bytes: int = 0
+    gradient_bytes: int = 0
+    optimizer_bytes: int = 0
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes
+
+    def gpus_needed(self, bytes_per_gpu: float) -> int:
+        """How many GPUs it takes, fully sharded, to leave a quarter of each for batches."""
+        return max(math.ceil(self.total_bytes / max(0.75 * bytes_per_gpu, 1)), 2)
+
+    def __str__(self) -> str:
+        return (
+            f"{format_bytes(self.weight_bytes)} of weights + {format_bytes(self.gradient_bytes)} of gradients + "
+            f"{format_bytes(self.optimizer_bytes)} of optimizer state = {format_bytes(self.total_bytes)}"
+        )
 
 
 class Stopwatch(Protocol):

@@ -54,7 +54,8 @@ def can_be_called_again(block: nn.Module) -> bool:
 def shared_values(block: nn.Module) -> list[object]:
     """The globals, closure variables and class attributes that the ``forward`` methods of its parts name."""
     values: list[object] = []
-    for cls in dict.fromkeys(type(part) for part in block.modules()):
+    classes: list[Any] = [type(part) for part in block.modules()]
+    for cls in dict.fromkeys(classes):
         for table, names in _named_by(cls):
             values += map(table.get, names)
         for cell in getattr(inspect.unwrap(cls.forward), "__closure__", None) or ():
@@ -78,7 +79,7 @@ def is_compiling_in_use() -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _named_by(cls: type[nn.Module]) -> list[tuple[Any, list[str]]]:
+def _named_by(cls: Any) -> list[tuple[Any, list[str]]]:
     forward = inspect.unwrap(cls.forward)
     if cls.__module__.startswith("torch.") or not inspect.isfunction(forward):
         return []

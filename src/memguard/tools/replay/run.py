@@ -11,9 +11,8 @@ from memguard.batches.tensors import copy_batch
 from memguard.diagnostics.outliers import costliest_first
 from memguard.errors import UnknownLayoutError
 from memguard.formats.dump import Dump
-from memguard.formats.incident import Footprint
 from memguard.memory.choose import open_meter
-from memguard.memory.meter import Meter
+from memguard.memory.meter import Footprint, Meter
 from memguard.tools.replay.bench import Bench, ReplayError
 from memguard.tools.replay.subsets import Rows, SubsetSearch
 from memguard.tools.replay.trials import Outcome, Replayer

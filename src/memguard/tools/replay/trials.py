@@ -11,9 +11,9 @@ import torch
 from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.failures import examine
 from memguard.diagnostics.oom import ErrorKind
-from memguard.formats.incident import Footprint, Incident
+from memguard.formats.incident import Incident
 from memguard.memory.footprint import footprint_of, static_tensors
-from memguard.memory.meter import Meter
+from memguard.memory.meter import Footprint, Meter
 from memguard.memory.peaks import PeakTracker
 from memguard.patches import Patches
 from memguard.tools.replay.bench import Bench

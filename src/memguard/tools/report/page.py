@@ -9,8 +9,8 @@ from markupsafe import Markup
 
 from memguard._version import __version__
 from memguard.batches.signature import Signature
-from memguard.formats.incident import Footprint
 from memguard.log import plain
+from memguard.memory.meter import Footprint
 from memguard.records import read_record
 from memguard.tools.history import TrainingHistory
 from memguard.tools.report.charts import draw_charts
