@@ -16,7 +16,7 @@ LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_ut
 FRAMEWORKS = {*LIGHTNING, "accelerate", "transformers", "nemo", "deepspeed"}
 LAYERS = [
     {"cli", "demo", "__main__", "__init__"},
-    {"integrations"},
+    {"integrations", "protection"},
     {"tools"},
     {"plain"},
     {"lifetime"},

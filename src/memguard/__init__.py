@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from memguard.memory.model import MemoryModel as MemoryModel
     from memguard.plain.guard import Guard as Guard
     from memguard.plain.steps import StepResult as StepResult
+    from memguard.protection.guard import protect as protect
     from memguard.sampling.cuts import MemoryBucketingSampler as MemoryBucketingSampler
     from memguard.sampling.indices import MemoryBatchSampler as MemoryBatchSampler
     from memguard.splitting.step import is_trial as is_trial
@@ -47,6 +48,7 @@ _HOMES = {
     "is_oom": "diagnostics.oom",
     "is_trial": "splitting.step",
     "load_dump": "formats.dump",
+    "protect": "protection.guard",
     "register_layout": "batches.registry",
     "signature_of": "batches.registry",
     "split_batch": "batches.registry",

@@ -14,6 +14,8 @@ from memguard.memory.choose import open_meter
 from memguard.options import Options
 from memguard.session import Session
 
+_guards = weakref.WeakSet["BaseGuard"]()
+
 
 class BaseGuard:
     """An adapter subclasses it, opens a ``Session`` for each run, and tells that what its loop does."""
@@ -82,6 +84,9 @@ class BaseGuard:
     def _open(self, name: str) -> Session | None:
         """Begin a run, which trains if it is named ``"fit"``. It starts from what the last learned of this model."""
         self._close()
+        for other in [guard for guard in _guards if guard is not self]:
+            other._make_way()
+        _guards.add(self)
         loop, options = self._loop, self.options
         self._is_training = name == "fit"
         self._was_mid_update &= not self._is_training
@@ -107,6 +112,14 @@ class BaseGuard:
         finally:
             self._session = None
             session.close(error)
+
+    def _make_way(self) -> None:
+        """Another guard is about to open."""
+
+    def _is_another_open(self) -> bool:
+        """If none is, this one is told when one opens."""
+        _guards.add(self)
+        return any(guard._session is not None for guard in _guards if guard is not self)
 
     def _conditions(self) -> object:
         """What people change between two runs on one model, and changes the memory of a step."""

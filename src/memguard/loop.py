@@ -24,6 +24,8 @@ class Loop(ABC):
     steps_optimizers_itself = False
     #: The loop has the thread between steps, so what is allocated there is its own or its callbacks'.
     runs_between_steps = True
+    #: The step runs inside a call of the guard's, so no ``with`` block of the user's ends in the middle of it.
+    calls_step = True
     #: What the loop does just before a step.
     phase_before_step = "outside a step"
 

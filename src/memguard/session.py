@@ -129,15 +129,20 @@ class Session:
         """The stretch in which ``batch`` is on the device, which only the CPU meter has to be told."""
         return self._meter.watching(chain.from_iterable(map(tensors_in, [batch])))
 
-    def begin_step(self, facts: BatchFacts, arrival: Arrival, *, opens_accumulation: bool = False) -> Step:
-        """``arrival`` has the batch as it was fetched. A step that ``opens_accumulation`` drops the last gradients."""
+    def begin_step(
+        self, facts: BatchFacts, arrival: Arrival, *, opens_accumulation: bool = False, inputs: Any = None
+    ) -> Step:
+        """``arrival`` has the batch as it was fetched. A step that ``opens_accumulation`` drops the last gradients.
+
+        With no batch, the step's size is judged by the model's ``inputs``.
+        """
         stage = self._stage_of(facts)
         if stage is not self._stage:
             self._enter(stage)
         self._steps = self._latest_steps[stage] = self._steps + 1
         if stage is self._training:
             self._begin_training_step(arrival)
-        tensors, facts.step = tensors_in(facts.batch), self._loop.step
+        tensors, facts.step = tensors_in(inputs if facts.batch is None else facts.batch), self._loop.step
         facts.as_given = dict(facts.batch) if type(facts.batch) is dict else None
         facts.signature = self._signature(facts.batch, tensors, arrival.batch)
         reading, tracker = self._meter.read(), stage.tracker
@@ -151,13 +156,20 @@ class Session:
         step = stage.begin(facts, sum([each.numel() for each in tensors]), facts.step, self._ledger.stats.steps)
         if stage is self._training:
             self.step = self._unplanned = step
-        self.splitter.prepare(step)
+        if self._loop.calls_step:
+            self.splitter.prepare(step)
         return step
 
     @contextmanager
-    def run_step(self, step: Step) -> Iterator[None]:
-        """A memory error that ends the step all the same is dumped and explained."""
+    def run_step(self, step: Step, *, is_continued: bool = False) -> Iterator[None]:
+        """A memory error that ends the step all the same is dumped and explained.
+
+        A training step ``is_continued`` for each further forward and backward on its batch.
+        """
         stage, self.is_in_step = step.stage, True
+        if is_continued:
+            self._rescuer.tracker = stage.tracker
+            stage.tracker.switch("forward")
         try:
             with nullcontext() if step.may_split else stage.running(step, step.forecast):
                 yield
@@ -169,6 +181,8 @@ class Session:
         self._stop_clock(step)
         stage.tracker.switch(OUTSIDE)
         self._overflows.check_step(step)
+        if is_continued:
+            return
         self._ledger.stats.splits += step.microbatches > 0
         if stage is self._training:
             self._ledger.stats.microbatches += step.microbatches
@@ -232,6 +246,12 @@ class Session:
     def step_aside(self) -> None:
         """The loop is about to look for the largest batch that fits, and must meet its OOMs."""
         self._rescuer.step_aside()
+
+    def let_go(self) -> None:
+        """The loop has dropped a model. Until the next step, hold no optimizer or parameter."""
+        if not self.updates.is_updating:
+            self.updates.watch(())
+        self._training.let_go()
 
     def epoch_ended(self) -> None:
         self.data.end_pass()

@@ -164,6 +164,10 @@ class Stage:
             needed_bytes=max(tracker.needs.values(), default=0),
         )
 
+    def let_go(self) -> None:
+        self._parameters = []
+        self.forecaster.beware(1)
+
     def most_bytes(self, room_bytes: float) -> float:
         """The largest need that can be met with so much room on the GPU."""
         return self.forecaster.most_bytes(room_bytes, self._rescuer.host_bytes)

@@ -8,6 +8,7 @@ from memguard.cli.export import export
 from memguard.cli.inspect import inspect
 from memguard.cli.replay import replay
 from memguard.cli.report import report
+from memguard.cli.run import SETTINGS, run
 
 app = typer.Typer(
     help="Find out why a training run ran out of memory, and what fits.",
@@ -22,6 +23,7 @@ def _main() -> None:
     pass
 
 
+app.command(context_settings=SETTINGS)(run)
 app.command()(demo)
 app.command()(explain)
 app.command()(export)

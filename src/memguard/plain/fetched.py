@@ -20,6 +20,9 @@ class FetchedBatches:
         self._last: Any = None
         self._prefetches = self._has_taken = False
 
+    def __len__(self) -> int:
+        return len(self._waiting)
+
     @property
     def may_yet_be_trained(self) -> bool:
         """Whether those that wait were prefetched, rather than passed over."""
@@ -37,7 +40,7 @@ class FetchedBatches:
 
         In doubt it is the oldest, so that a checkpoint never counts a batch that was not trained.
         """
-        if not self._waiting or batch is self._last:
+        if not self._waiting or (batch is self._last and batch is not None):
             return [], Arrival()
         index = next(self._matches(batch), 0) if len(self._waiting) > 1 else 0
         *passed_over, taken = (self._waiting.popleft()[0] for _ in range(index + 1))

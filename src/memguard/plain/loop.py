@@ -222,11 +222,14 @@ class PlainLoop(Loop):
         passed_over, arrival = self.batches.take(batch)
         for other in passed_over:
             session.data.pass_over(other)
+        self.count_batch(arrival)
+        return arrival
+
+    def count_batch(self, arrival: Arrival) -> None:
         self._epoch = arrival.info.cursor.epoch if arrival.info else self._epoch
         self._has_trained = True
         self._batches_since_update += 1
         self._most_batches = max(self._most_batches, self._batches_since_update)
-        return arrival
 
     def end_batch(self) -> None:
         self.batch_idx += 1

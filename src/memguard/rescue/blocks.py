@@ -18,8 +18,8 @@ _MOST_STAGES = 4  # So few like modules, each with more blocks inside, are a net
 
 
 def blocks_of(module: nn.Module) -> list[list[nn.Module]]:
-    """The outermost groups of like modules, outside compiled regions."""
-    if _is_compiled(module):
+    """The outermost groups of like modules, outside compiled regions and DataParallel, which calls their replicas."""
+    if _is_compiled(module) or isinstance(module, nn.DataParallel):
         return []
     like = defaultdict(list)
     # Not by iterating: a list with LayerDrop draws random numbers for that, and leaves layers out.
@@ -105,8 +105,8 @@ def _can_be_block(module: nn.Module) -> bool:
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    return module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable")
+    calls = module._compiled_call_impl, vars(module).get("forward")
+    return any(hasattr(each, "_torchdynamo_orig_callable") for c in calls for each in (c, getattr(c, "__wrapped__", 0)))
 
 
 def _unless_compiled(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

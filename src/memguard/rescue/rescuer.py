@@ -124,7 +124,7 @@ class Rescuer:
             self._is_in_pass = True
             stack.callback(self._end_pass)
             if self._mode.is_on:
-                self._mode.switch(is_on=True, is_on_top=True)
+                self._mode.switch(is_on=True, is_on_top=self._loop.calls_step)
                 self._make_room_ahead(forecast)
                 shapes = shapes_of(list(static_tensors(self._loop.model, ())))
                 self._static_shapes = {tuple(sorted(shape)) for shape in shapes}

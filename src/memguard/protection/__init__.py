@@ -1,0 +1,1 @@
+"""The adapter for a script that tells the guard nothing: ``protect`` and ``memguard run``."""

@@ -1,0 +1,380 @@
+"""Loops that know nothing of memguard, under ``protect``, against the same loops unguarded."""
+
+import copy
+import gc
+import os
+import pickle
+import queue
+import threading
+import weakref
+from contextlib import suppress
+from itertools import cycle, islice
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import memguard
+from memguard import Guard, MemoryBatchSampler, load_dump, protect
+from tests.deep import BATCH_SIZE, LONG_AT, Block, Network, sizes_with_a_long_batch
+from tests.toy import FEATURES, ROOMY, dumps, events, lengths, loader
+
+SIZES = sizes_with_a_long_batch()
+LONG_IDS = [str(row) for row in range(LONG_AT * BATCH_SIZE, (LONG_AT + 1) * BATCH_SIZE)]
+
+
+def data(**options):
+    return loader(SIZES, BATCH_SIZE, **options)
+
+
+def network():
+    model = Network(layers=6, dropout=0.1, batch_norm=True)
+    return model, torch.optim.AdamW(model.parameters())
+
+
+def update(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def plain(batches=None):
+    model, optimizer = network()
+    for batch in data() if batches is None else batches:
+        update(optimizer, model(batch))
+    return model.state_dict()
+
+
+def with_workers():
+    return plain(data(num_workers=1, multiprocessing_context="fork"))
+
+
+def prefetching():
+    def ahead(batches):
+        last = next(batches)
+        for batch in batches:
+            yield last
+            last = batch
+        yield last
+
+    return plain(ahead(iter(data())))
+
+
+def prefetching_in_a_thread():
+    batches, iterator = queue.Queue(2), iter(data())
+    threading.Thread(target=lambda: [*map(batches.put, iterator), batches.put(None)]).start()
+    return plain(iter(batches.get, None))
+
+
+def after_a_look_at_the_data():
+    next(iter(data()))
+    return plain()
+
+
+def leaving_batches_out():
+    return plain(batch for index, batch in enumerate(data()) if index not in (1, 4))
+
+
+def leaving_losses_out():
+    model, optimizer = network()
+    for index, batch in enumerate(data()):
+        loss = model(batch)
+        if index not in (1, 4):
+            update(optimizer, loss)
+        del loss
+    return model.state_dict()
+
+
+def accumulating():
+    (model, optimizer), batches = network(), iter(data())
+    while group := list(islice(batches, 3)):
+        for batch in group:
+            model(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+def with_a_late_optimizer():
+    model, optimizer = Network(layers=6), None
+    for batch in data():
+        model(batch).backward()
+        optimizer = optimizer or torch.optim.AdamW(model.parameters())
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+def with_a_closure():
+    model, optimizer = network()
+    for batch in data():
+        optimizer.zero_grad()
+        optimizer.step(lambda batch=batch: model(batch).backward())
+    return model.state_dict()
+
+
+def in_parts():
+    """As in SpeechBrain, nothing calls the module that holds them all."""
+    parts = nn.ModuleDict({"front": nn.Linear(FEATURES, 48), "encoder": Network(layers=6, dropout=0.1).blocks})
+    optimizer = torch.optim.AdamW(parts.parameters())
+    for batch in data():
+        update(optimizer, parts.encoder(parts.front(batch["features"])).square().mean())
+    return parts.state_dict()
+
+
+def with_a_teacher():
+    student, optimizer = network()
+    teacher = copy.deepcopy(student).eval()
+    for batch in data():
+        with torch.no_grad():
+            target = teacher(batch)
+        update(optimizer, (student(batch) - target / 2).square())
+    return student.state_dict()
+
+
+def adversarial():
+    generator, critic = (
+        nn.Sequential(nn.Linear(FEATURES, 48), *(Block(48, 0.1, False) for _ in range(n)), nn.Linear(48, FEATURES))
+        for n in (5, 6)
+    )
+    optimizers = [torch.optim.AdamW(model.parameters()) for model in (generator, critic)]
+    for batch in data():
+        fake = generator(batch["features"])
+        update(optimizers[1], critic(fake.detach()).mean() - critic(batch["features"]).mean())
+        update(optimizers[0], -critic(fake).mean())
+    return [generator.state_dict(), critic.state_dict()]
+
+
+def with_two_backwards():
+    model, optimizer = network()
+    for batch in data():
+        (loss := model(batch)).backward(retain_graph=True)
+        loss.square().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+def with_a_mode_of_its_own():
+    class Counting(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    model, optimizer = network()
+    for batch in data():
+        with Counting() as mode:
+            loss = model(batch)
+        assert mode not in torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+        update(optimizer, loss)
+    return model.state_dict()
+
+
+def compare(folder, script, share=0.6, **options):
+    """Returns the guard of a run under ``share`` of the peak, which gave what an unguarded run gives."""
+    torch.manual_seed(0)
+    expected = script()
+    limit = ROOMY
+    for name in ("roomy", ""):
+        gc.collect()
+        torch.manual_seed(0)
+        with protect(memory_limit=limit, dump_dir=folder / name / "memguard", **options) as guard:
+            torch.testing.assert_close(script(), expected, rtol=0, atol=0)
+        assert (guard.stats.recomputes + guard.stats.offloads > 0) == (limit != ROOMY)
+        limit = int(share * guard.stats.peak_allocated_bytes)
+    return guard
+
+
+@pytest.mark.parametrize(
+    ("script", "steps"),
+    [
+        (plain, 7),
+        (with_workers, 7),
+        (prefetching, 7),
+        (prefetching_in_a_thread, 7),
+        (after_a_look_at_the_data, 7),
+        (leaving_batches_out, 5),
+        (leaving_losses_out, 5),
+        (accumulating, 7),
+        (with_a_late_optimizer, 7),
+        (with_a_closure, 7),
+        (in_parts, 7),
+        (with_a_teacher, 7),
+        (adversarial, 7),
+        (with_two_backwards, 7),
+        (with_a_mode_of_its_own, 7),
+    ],
+)
+def test_a_long_batch_is_rescued_and_saved(tmp_path, script, steps):
+    stats = compare(tmp_path, script).stats
+    assert (stats.steps, stats.examples) == (steps, steps * BATCH_SIZE)
+    assert stats.recomputes >= 1
+    assert [load_dump(path).batch["ids"] for path in dumps(tmp_path)] == [LONG_IDS]
+    assert [event for event in events(tmp_path, "notice") if event["kind"] == "no_batch"] == []
+
+
+def test_the_very_first_batch_is_recomputed(tmp_path):
+    guard = compare(tmp_path, lambda: plain(loader(SIZES[LONG_AT * BATCH_SIZE :], BATCH_SIZE)))
+    assert load_dump(dumps(tmp_path)[0]).batch["ids"] == [str(row) for row in range(BATCH_SIZE)]
+    assert guard.stats.recomputes >= 1
+
+
+def test_with_no_loader_it_says_that_there_is_no_batch(tmp_path):
+    torch.manual_seed(0)
+    batches = list(loader(SIZES[:30] + [(600, 3)] * BATCH_SIZE, BATCH_SIZE))
+    guard = compare(tmp_path, lambda: plain(batches), share=0.15)
+    assert guard.stats.steps == 6
+    assert [load_dump(path).batch for path in dumps(tmp_path)] == [None]
+    assert sum("no batch to save" in event["text"] for event in events(tmp_path, "notice")) == 1
+
+
+def test_batches_that_come_round_again_are_steps(tmp_path):
+    assert compare(tmp_path, lambda: plain(islice(cycle(data()), 14))).stats.steps == 14
+
+
+def test_two_loaders_make_one_batch(tmp_path):
+    def script():
+        model, optimizer = network()
+        for first, second in zip(data(), loader(lengths(14, frames=(10, 20)), 2), strict=True):
+            update(optimizer, model(first) + model(second))
+        return model.state_dict()
+
+    assert compare(tmp_path, script).stats.steps == 7
+    assert [part["ids"] for part in load_dump(dumps(tmp_path)[0]).batch] == [LONG_IDS, ["10", "11"]]
+
+
+@pytest.mark.parametrize("without_gradients", [torch.no_grad, torch.inference_mode])
+def test_an_evaluation_between_epochs_is_a_stage_of_its_own(tmp_path, without_gradients):
+    def script():
+        (model, optimizer), losses = network(), []
+        for _ in range(2):
+            for batch in loader(SIZES[:24], BATCH_SIZE):
+                update(optimizer, model.train()(batch))
+            for batch in loader([(30, 3)] * 12 + [(2000, 3)] * 6, BATCH_SIZE):
+                with without_gradients():
+                    losses.append(model.eval()(batch).item())
+        return model.state_dict(), losses
+
+    assert compare(tmp_path, script, share=0.3).stats.steps == 8
+    incidents = [load_dump(path).incident for path in dumps(tmp_path)]
+    assert {(each.stage, each.signature.frames) for each in incidents} == {("validate", 2000)}
+
+
+def test_a_usual_step_has_no_global_hook_and_copies_carry_nothing(tmp_path):
+    hooks = nn.modules.module._global_forward_pre_hooks
+    with protect(memory_limit=ROOMY, dump_dir=tmp_path):
+        model, optimizer = network()
+        for index, batch in enumerate(data()):
+            assert bool(hooks) == (index == 0)
+            update(optimizer, model(batch))
+        assert b"memguard" not in pickle.dumps(model)
+
+
+def test_closing_leaves_nothing_behind(tmp_path):
+    def state():
+        return torch.autograd.backward, DataLoader.__iter__, type(iter(data())).__next__, set(vars(model))
+
+    model, optimizer = network()
+    before = state()
+    with protect(memory_limit="2MiB", dump_dir=tmp_path) as guard:
+        for batch in data():
+            update(optimizer, model(batch))
+        assert state() != before
+    assert guard.stats.recomputes >= 1
+    assert state() == before
+    assert not (nn.modules.module._global_forward_pre_hooks)
+    assert not (torch._C._len_torch_dispatch_stack())
+    assert "MEMGUARD_RUN" not in os.environ
+
+
+def test_a_model_that_the_script_drops_is_freed_and_the_next_is_guarded(tmp_path):
+    with protect(memory_limit="2MiB", dump_dir=tmp_path) as guard:
+        for fold in (1, 2):
+            model, optimizer = network()
+            for batch in data():
+                update(optimizer, model(batch))
+            held = [weakref.ref(each) for each in (model, optimizer, *model.parameters())]
+            del model, optimizer
+            assert not any(reference() is not None for reference in held)
+            assert guard.stats.steps == 7 * fold
+    assert guard.stats.recomputes >= 2
+
+
+@pytest.mark.parametrize("place", ["model", "loss"])
+def test_a_script_that_looks_for_its_batch_size_ends_with_a_run_that_works(tmp_path, place):
+    with protect(memory_limit="2MiB", max_offload_bytes="1MiB", dump_dir=tmp_path) as guard:
+        (model, optimizer), sizes = network(), []
+        for size in (512, 128, 2):
+            with suppress(torch.OutOfMemoryError):
+                loss = model(next(iter(loader([(60, 3)] * 512, size if place == "model" else 2))))
+                update(optimizer, loss + torch.zeros(size, 10_000).sum())
+                sizes.append(size)
+        for batch in data():
+            update(optimizer, model(batch))
+    assert (sizes, guard.stats.steps) == ([2], 8)
+    assert guard.stats.recomputes >= 1
+
+
+@pytest.mark.parametrize("is_function", [False, True])
+def test_a_compiled_model_is_compiled_once(tmp_path, is_function):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    def script():
+        torch._dynamo.reset()
+        model = nn.Sequential(nn.Linear(FEATURES, 48), *(Block(48, 0, False) for _ in range(3)))
+        run = torch.compile(
+            (lambda x: model(x)) if is_function else model, backend=backend, dynamic=True, fullgraph=True
+        )
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for batch in data():
+            update(optimizer, run(batch["features"]).square().mean())
+        return model.state_dict()
+
+    assert compare(tmp_path, script).stats.steps == 7
+    assert len(graphs) == 3
+    assert load_dump(dumps(tmp_path)[-1]).batch["ids"] == LONG_IDS
+
+
+def test_a_memguard_sampler_is_steered_and_one_for_validation_is_not(tmp_path):
+    sizes, trained = lengths(400), []
+    frames, tokens = zip(*sizes, strict=True)
+    with protect(memory_limit="3MiB", dump_dir=tmp_path) as guard:
+        model, optimizer = network()
+        batches = loader(sizes, batch_sampler=MemoryBatchSampler(frames, tokens, num_buckets=2))
+        validation = loader(sizes[:8], batch_sampler=MemoryBatchSampler(frames[:8], max_batch_size=2))
+        for _ in range(2):
+            for batch in batches:
+                update(optimizer, model.train()(batch))
+                trained.append(batch["ids"])
+            for batch in validation:
+                with torch.no_grad():
+                    model(batch)
+                assert len(batch["ids"]) <= 2
+    assert sorted(int(index) for ids in trained for index in ids) == sorted(2 * list(range(400)))
+    assert guard.stats.plan_changes > 0
+    assert 0.6 < guard.stats.peak_allocated_bytes / (3 * 2**20) <= 0.9
+    assert guard.stats.ooms == 0
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_script_that_has_a_guard_keeps_it(tmp_path, is_first):
+    model, optimizer = network()
+    outer = None if is_first else protect(memory_limit="1MiB", dump_dir=tmp_path / "outer")
+    with Guard(model, optimizer, memory_limit=ROOMY, dump_dir=tmp_path / "own") as own:
+        outer = outer or protect(memory_limit="1MiB", dump_dir=tmp_path / "outer")
+        for batch in own.batches(data()):
+            own.backward(batch, model)
+    assert (own.stats.steps, own.stats.recomputes, outer.stats.steps) == (7, 0, 0)
+    assert not (tmp_path / "outer").exists()
+
+
+@pytest.mark.parametrize("options", [{"keep_batches": True}, {"on_oom": "split"}, {"loss_reduction": "sum"}])
+def test_an_option_that_needs_the_step_is_refused_with_the_line_to_write(options):
+    ((name, value),) = options.items()
+    with pytest.raises(ValueError, match=rf"memguard.Guard\(model, optimizer, {name}={value!r}\)"):
+        memguard.protect(**options)
+    assert not nn.modules.module._global_forward_pre_hooks
