@@ -115,7 +115,7 @@ class ScriptGuard(BaseGuard):
         if torch.compiler.is_compiling() or self._is_in_call or not self._is_ours():
             return
         steps, has_gradients = self._steps, torch.is_grad_enabled()
-        if steps is not None and steps.session.is_in_step and not has_gradients:
+        if steps is not None and steps.session.is_in_step and not (has_gradients or steps.is_blind):
             return
         if (steps := self._steps_for(module)) is None:
             return
@@ -153,7 +153,7 @@ class ScriptGuard(BaseGuard):
         steps.backward(partial(backward, *args, **kwargs))
         if steps.is_blind and not was_blind:
             self._find()
-        self._look(is_on=False)
+        self._look(is_on=steps.is_blind and not was_blind)
         return None
 
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
@@ -175,7 +175,10 @@ class ScriptGuard(BaseGuard):
         source, steps = self._batches.source_of(iterator), self._steps if self._is_ours() else None
         if steps is not None:
             steps.before_fetch()
-            self._look(is_on=not (source.trains or source.evaluates or steps.is_training))
+            # A step that stays unseen is compiled, and would be compiled again for each new hook.
+            is_new = not (source.trains or source.evaluates or steps.is_training or steps.is_blind)
+            if is_new or source.evaluates:
+                self._look(is_on=is_new)
         try:
             with self._while_fetching():
                 batch = fetch(iterator)
@@ -332,8 +335,6 @@ class ScriptGuard(BaseGuard):
     # Plumbing.
 
     def _look(self, *, is_on: bool = True) -> None:
-        """It goes on looking while no forward is seen. A compiled step would be compiled again for each change."""
-        is_on = is_on or (self._steps is not None and self._steps.is_blind)
         if is_on and self._looking is None:
             self._looking = nn.modules.module.register_module_forward_pre_hook(self._on_any_call)
         elif not is_on and self._looking is not None:

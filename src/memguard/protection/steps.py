@@ -104,7 +104,7 @@ class Steps:
                 self.session.record_step()
 
     def after_fetch(self, source: Source) -> None:
-        if self.is_blind and source.trains and self._step is None and source.waiting:
+        if self.is_blind and torch.is_grad_enabled() and self._step is None and source.trains and source.waiting:
             self._train(None, ())
         elif not (source.trains or source.evaluates or self.is_training):
             self.session.pass_ending()
@@ -113,6 +113,9 @@ class Steps:
         """Returns whether the call has begun a pass."""
         fresh, has_gradients, self.is_blind = self._batches.fresh, torch.is_grad_enabled(), False
         if self.is_training:
+            if not self._openers:  # The pass began with its fetch.
+                self._openers.add(module)
+                return True
             is_next = any(not has_gradients or source in self._taken.sources for source in fresh)
             if not (module in self._openers and (is_next or self._has_failed())):
                 return False
