@@ -168,6 +168,11 @@ class Stage:
         self._parameters = []
         self.forecaster.beware(1)
 
+    @property
+    def largest_elements(self) -> int:
+        """Of any tensor in the latest micro-batch or trial run. It is 0 if that was not watched."""
+        return self._rescuer.largest_elements
+
     def most_bytes(self, room_bytes: float) -> float:
         """The largest need that can be met with so much room on the GPU."""
         return self.forecaster.most_bytes(room_bytes, self._rescuer.host_bytes)
@@ -198,6 +203,7 @@ class Stage:
         tracker = self.tracker
         start_bytes = tracker.fold().allocated_bytes
         tracker.meter.reset_peak()
+        self._rescuer.largest_elements = 0
         earlier, tracker.needs, tracker.phase, tracker.dropped_bytes = tracker.needs, {}, "forward", 0
         try:
             yield start_bytes

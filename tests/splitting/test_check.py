@@ -174,6 +174,13 @@ def test_an_edit_that_begins_later_is_made_once(tmp_path, name):
     assert same_updates(tmp_path, lambda: Keeps(edit), batches(3)).stats.splits == 1
 
 
+def test_an_edit_of_a_parameter_that_begins_later_cannot_be_taken_back_and_says_so(tmp_path):
+    model = Keeps(lambda block, batch: block.teacher.add_(1) if int(batch["ids"][0]) >= SIZE else None)
+    assert train(tmp_path, model, batches(3), **KEEP).stats.splits == 1
+    assert model.blocks[1].teacher.tolist() == [3] * 3
+    assert "blocks.1.teacher, and for this one batch it does so twice" in said(tmp_path, "check_changed")[0]
+
+
 def test_scratch_and_a_cache_that_grows_are_no_edits(tmp_path):
     def edit(block, batch):
         block.weights = batch["features"].softmax(1)

@@ -74,6 +74,13 @@ def test_the_cuts_from_noisy_times_are_nearly_the_fastest(launch_seconds):
     assert seconds < 1.05 * least
 
 
+def test_times_of_large_micro_batches_alone_do_not_lead_to_tiny_ones():
+    model, (frames, tokens) = TimeModel(), heavy_tailed(np.random.default_rng(0), 256)
+    for size in (40, 44, 48, 52):
+        model.observe(Signature(size, 1000, 30), Reading(size / 200))
+    assert len(Cutter(model.fit(MEMORY).seconds, share_of(25e9)).cut(frames, tokens)) < 8
+
+
 def test_a_time_that_the_device_has_not_reached_is_left_for_later():
     model, readings = TimeModel(), [Reading(None) for _ in range(4)]
     for size, reading in enumerate(readings, 1):

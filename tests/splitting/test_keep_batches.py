@@ -8,6 +8,7 @@ from torch import nn
 
 from memguard import Example, Layout, MemGuardError, register_layout, signature_of, split_batch, whole_batch
 from memguard.batches import registry
+from memguard.memory.bounds import IndexLimit
 from tests.deep import EXACT_LOSSES, INEXACT_LOSSES, Network
 from tests.splitting.parts import KEEP, SIZE, SPLIT, HearsPadding, batches, said, same_updates, small, train
 from tests.toy import Spike, dumps, events, lengths, loader
@@ -93,6 +94,17 @@ def test_micro_batches_grow_to_the_budget(tmp_path):
     shares = [step["batch_peak_bytes"] / (3 * 2**20) for step in events(tmp_path, "step")]
     assert 0.6 < min(shares[-3:]) <= max(shares) <= 0.87
     assert all(sorted(int(i) % 96 for ids in calls for i in ids) == list(range(96)) for calls in run.calls)
+
+
+def test_a_batch_whose_own_tensors_fill_the_budget_is_not_cut_into_single_rows(tmp_path):
+    run = train(tmp_path, small(), loader([(400, 4), *[(10, 2)] * 63], 64), **KEEP)
+    assert 1 < run.counts[0] < 32
+
+
+def test_micro_batches_stay_under_the_kernels_index_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(IndexLimit, "most_elements", 30 * 50 * 48)  # Thirty rows of the model's widest tensor.
+    run = train(tmp_path, small(), loader([(50, 5)] * 96 * 4, 96), limit="64MiB", **KEEP)
+    assert 15 <= max(len(ids) for calls in run.calls for ids in calls) <= 30
 
 
 def test_like_examples_go_together_and_a_batch_that_is_fastest_whole_runs_whole(tmp_path):

@@ -187,6 +187,8 @@ class Chance:
 class _TorchDraws(TorchDispatchMode):
     """Repeats the choices that an earlier call made. With ``drawn``, it records all draws, and takes the noise out."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, sites: dict[Site, str], choices: dict[Hashable, Tensor], drawn: Drawn | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._sites, self._choices, self._drawn = sites, choices, drawn
@@ -195,7 +197,7 @@ class _TorchDraws(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
-        if torch.Tag.nondeterministic_seeded not in func.tags or not isinstance(result, Tensor):
+        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()) or not isinstance(result, Tensor):
             return result
         site, device = (func, *_calling_line()), result.device
         if self._drawn is not None and not is_in_backward():

@@ -52,6 +52,8 @@ class Verdict:
     #: Why a split is not exact, and why a trimmed one is not. They are clauses for a notice.
     fault: str | None = None
     trimming_fault: str | None = None
+    #: The step edits the model's state.
+    has_edit: bool = False
     #: The fault may be this batch's alone.
     is_deferred: bool = False
     #: Every gradient was zero, so it holds only while the loss is.
@@ -109,7 +111,10 @@ class GradientCheck:
                 break
         if self._trials.edit:
             return replace(
-                verdict, fault=", and ".join(filter(None, (self._trials.edit, verdict.fault))), is_deferred=False
+                verdict,
+                fault=", and ".join(filter(None, (self._trials.edit, verdict.fault))),
+                is_deferred=False,
+                has_edit=True,
             )
         return verdict
 

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from memguard.batches.tensors import tensors_in
 from memguard.loop import Loop
 from memguard.rescue.state import Edit, State
-from memguard.splitting.step import CannotSplitError
+from memguard.splitting.step import RowsError
 from memguard.splitting.strategy import HOLDS_COLLECTIVE, Strategy
 
 _MISSING = object()
@@ -101,6 +101,8 @@ class CopyOnWrite(TorchDispatchMode):
     It also refuses the functional collectives, which pass by ``ProcessGroup``'s methods.
     """
 
+    supports_higher_order_operators = True
+
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._storages = {id(storage): storage for storage in _storages(tensors)}
@@ -109,8 +111,8 @@ class CopyOnWrite(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "_c10d_functional":
-            raise CannotSplitError(HOLDS_COLLECTIVE)
-        if func._schema.is_mutable:
+            raise RowsError(HOLDS_COLLECTIVE)
+        if hasattr(func, "_schema") and func._schema.is_mutable:
             given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | (
                 kwargs or {}
             )

@@ -9,16 +9,18 @@ import numpy as np
 
 from memguard.batches.cost import example_cost
 from memguard.batches.signature import Signature
+from memguard.memory.bounds import IndexLimit
 from memguard.memory.model import Fit, MemoryModel
-from memguard.memory.peaks import PeakTracker
 from memguard.splitting.cuts import Floats
+from memguard.stage import Stage
 
 _FIRST_ROWS = 8
 _ENOUGH_CALLS = 8  # Fewer cannot tell which of the batch's sizes its memory follows.
 _GROWTH = 4  # A micro-batch is at most this many times the largest that has been measured.
 _MOST_BACKWARD_FACTOR = 2  # A larger peak than this many forward passes is taken for a fixed cost.
 #: Relative sizes, until something has been measured.
-GUESS = Fit(slopes=(0.0, 1.0, 0.0, 0.0, 0.02, 0.0))
+_GUESS = Fit(slopes=(0.0, 1.0, 0.0, 0.0, 0.02, 0.0))
+_EACH_TERM = [Fit(slopes=tuple(row)) for row in np.eye(6).tolist()]
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,8 @@ class Reach:
     large one will. So it goes by the peak of forward, which always grows.
     """
 
-    def __init__(self, tracker: PeakTracker) -> None:
-        self._tracker, self._forward = tracker, MemoryModel()
+    def __init__(self, stage: Stage, index_limit: IndexLimit) -> None:
+        self._stage, self._index_limit, self._forward = stage, index_limit, MemoryModel()
         #: What the latest calls added to the memory that they started with: in forward, and in all.
         self._latest: deque[tuple[int, int]] = deque(maxlen=256)
         self._most_rows = 0
@@ -58,7 +60,7 @@ class Reach:
     @contextmanager
     def measuring(self, signature: Signature) -> Iterator[None]:
         """Around a call of the step, of which alone the tracker holds the needs."""
-        tracker = self._tracker
+        tracker = self._stage.tracker
         start_bytes = tracker.meter.read().allocated_bytes
         yield
         tracker.fold()
@@ -67,6 +69,8 @@ class Reach:
         self._latest.append((forward_bytes, tracker.batch_need_bytes - start_bytes))
         if self._latest[-1][1] > self._largest[1]:
             self._largest = signature.batch_size * max(signature.frames, 1), self._latest[-1][1]
+        if elements := self._stage.largest_elements:
+            self._index_limit.observe(signature, elements)
         self._most_rows = max(self._most_rows, signature.batch_size)
 
     def step_bytes(self, signature: Signature) -> float:
@@ -76,14 +80,14 @@ class Reach:
     def limits(self, whole: Signature, room_bytes: float) -> Limits:
         most_rows = max(_GROWTH * self._most_rows, _FIRST_ROWS)
         if not self.has_measurements:  # The costliest example has to fit in any case.
-            return Limits(most_rows, ((GUESS, GUESS.batch_bytes(Signature(1, whole.frames, whole.tokens))),))
+            return Limits(most_rows, ((_GUESS, _GUESS.batch_bytes(Signature(1, whole.frames, whole.tokens))),))
         fit = self._forward.fit
         largest_bytes = max(forward_bytes for forward_bytes, _ in self._latest) - fit.constant_bytes
         most_bytes = min((room_bytes - fit.constant_bytes) / self._backward_factor(), _GROWTH * largest_bytes)
-        if len(self._latest) >= _ENOUGH_CALLS:
-            return Limits(most_rows, ((fit, most_bytes),))
-        by_frames = Fit(slopes=(0.0, self._largest[1] / self._largest[0], 0.0, 0.0, 0.0, 0.0))
-        return Limits(most_rows, ((fit, most_bytes), (by_frames, room_bytes)))
+        limits = [(fit, most_bytes), *zip(_EACH_TERM, self._index_limit.caps, strict=True)]
+        if len(self._latest) < _ENOUGH_CALLS:
+            limits.append((_EACH_TERM[1], room_bytes * self._largest[0] / max(self._largest[1], 1)))
+        return Limits(most_rows, tuple(limits))
 
     def _backward_factor(self) -> float:
         forward_bytes, step_bytes = np.maximum(np.array(self._latest) - self._forward.fit.constant_bytes, 1).T

@@ -16,6 +16,7 @@ from memguard.diagnostics.notices import Notices, is_from_signal_handler
 from memguard.diagnostics.oom import is_oom
 from memguard.errors import MemGuardError
 from memguard.loop import Loop
+from memguard.memory.bounds import IndexLimit
 from memguard.memory.footprint import parameters_of, size_of
 from memguard.patches import Patches
 from memguard.splitting.chance import Chance
@@ -58,7 +59,7 @@ class Runner:
         self.loop, self.stage, self.strategy = loop, stage, strategy
         self.chance, self.edits = Chance(loop.module, loop.device), Edits(loop, strategy)
         #: Trial runs compute in full precision, so they take at least as much memory as micro-batches do.
-        self.reach, self.trial_reach = Reach(stage.tracker), Reach(stage.tracker)
+        self.reach, self.trial_reach = Reach(stage, index_limit := IndexLimit()), Reach(stage, index_limit)
         self._notices, self._times, self._is_timed = notices, TimeModel(), is_timed
         self._trains = stage.name == "train"
 
@@ -70,7 +71,10 @@ class Runner:
         """What one call of the step may add, beside the whole batch."""
         tracker = self.stage.tracker
         trained = [p for p in parameters_of(self.loop.module) if p.requires_grad] if has_gradients else []
-        return tracker.budget.room_bytes - tracker.held_bytes - size_of(trained)
+        budget, taken_bytes = tracker.budget, tracker.held_bytes + size_of(trained)
+        # The model and the batch may be past the budget by themselves, and then single rows would not help.
+        least_bytes = max((budget.hard_room_bytes - taken_bytes) // 2, budget.gpu.usable_bytes // 16)
+        return budget.room_bytes - taken_bytes if budget.room_bytes - taken_bytes > least_bytes // 2 else least_bytes
 
     def cut(self, rows: Rows, *, trims: bool) -> tuple[Microbatch, ...]:
         """Into the micro-batches that are predicted to take the least time within the budget."""
@@ -128,6 +132,8 @@ class Runner:
         if not tracker.model.has_usual_steps or tracker.model.knows_only_singles or not any(fit.slopes):
             return limits
         by_model = fit, room_bytes / (1 + min(fit.margin, 0.1)) - fit.constant_bytes
+        if by_model[1] <= 0:
+            return limits
         if not self.knows_sizes:
             return Limits(len(rows.rows), (by_model,))
         return replace(limits, most_bytes=(*limits.most_bytes, by_model))

@@ -28,7 +28,7 @@ from memguard.splitting.runner import Runner
 from memguard.splitting.step import Result, StepAdapter
 from memguard.splitting.strategy import Strategy, needs_lockstep
 from memguard.splitting.training import TrainingSplitter
-from memguard.splitting.verdicts import Verdicts, tell_whole
+from memguard.splitting.verdicts import tell_whole
 from memguard.stage import Stage, Step
 from memguard.units import counted
 
@@ -93,8 +93,7 @@ class Splitter:
 
     def _train(self, step: Step, adapter: StepAdapter) -> Result:
         if self._training is None:
-            runner = self._runner(step.stage, self._group)
-            self._training = TrainingSplitter(runner, Verdicts(runner, self._options, self._notices))
+            self._training = TrainingSplitter(self._runner(step.stage, self._group), self._options, self._notices)
         rows = self._without_outlier(step, self._rows(step), is_for_splitting=True)
         forecast, keeps_batches, result = step.forecast, self._options.keep_batches, None
         if step.is_skipped:
@@ -107,9 +106,8 @@ class Splitter:
             with step.stage.running(step, step.forecast):
                 return adapter.run_whole(step.facts.batch, step.stage.tracker.open_backward)
         if not keeps_batches:
-            self._overflows.foresee(
-                step, f"Trained it in {counted(result.microbatches, 'micro-batch', 'micro-batches')}."
-            )
+            count = counted(result.microbatches, "micro-batch", "micro-batches")
+            self._overflows.foresee(step, f"Trained it in {count}.")
         return result
 
     def _evaluate(self, step: Step, adapter: StepAdapter) -> Result:
@@ -158,16 +156,13 @@ class Splitter:
         if not can_go or model.fit.batch_bytes(alone[row]) <= _OUTLIER_FACTOR * usual_bytes:
             return rows
         rest = rows.take(others, trims=True) if others else None
-        if rest and not (
-            stage.forecast(alone[row]).is_hopeless
-            if is_for_splitting
-            else not stage.forecast(rest.signature).is_hopeless
-        ):
-            return rows
+        if rest is not None:
+            deciding = stage.forecast(alone[row] if is_for_splitting else rest.signature)
+            if deciding.is_hopeless != is_for_splitting:  # It can be split off, or the rest would not fit either.
+                return rows
         example = with_ids(rows.examples, step.facts.info.examples if step.facts.info else ())[row]
-        self._overflows.foresee(
-            step, f"Left out {name_of(row, example)}, which GPU and host cannot hold in its batch.", (row,)
-        )
+        outcome = f"Left out {name_of(row, example)}, which GPU and host cannot hold in its batch."
+        self._overflows.foresee(step, outcome, (row,))
         self._skips.count_batch("train", len(others) > 0, [example])
         if rest is None:
             step.is_skipped, step.forecast = True, Forecast()

@@ -20,7 +20,7 @@ class CannotSplitError(Exception):
 
 
 class RowsError(CannotSplitError):
-    """A call on some of a batch's rows failed in a way that other rows might not."""
+    """A call on some of a batch's rows failed in a way that another batch's might not."""
 
     def __init__(self, reason: str, *, is_oom: bool = False) -> None:
         super().__init__(reason)

@@ -21,7 +21,7 @@ from memguard.loop import Loop
 from memguard.patches import Patches
 from memguard.ranks import RankGroup
 from memguard.rescue.replay import is_in_backward
-from memguard.splitting.step import CannotSplitError
+from memguard.splitting.step import RowsError
 
 HOLDS_COLLECTIVE = "the step holds a collective, which the other ranks would not repeat for each micro-batch"
 _COLLECTIVES = ("all", "reduce", "broadcast", "gather", "scatter", "send", "recv", "barrier", "monitored_barrier")
@@ -84,6 +84,15 @@ class Strategy:
     def no_sync(self) -> AbstractContextManager[object]:
         return nullcontext() if self._ddp is None else self._ddp.no_sync()
 
+    @contextmanager
+    def unseen_by_ddp(self) -> Iterator[None]:
+        """Around a trial run, which may also come after the batch's backward. DDP sends nothing for it."""
+        with Patches() as patches, self.no_sync():
+            if self._ddp is not None:
+                patches.set(self._ddp, "require_forward_param_sync", False)
+                patches.set(self._ddp, "_pre_forward", torch.no_grad()(self._ddp._pre_forward))
+            yield
+
     def reaching_all(self, loss: Tensor) -> Tensor:
         """For the last micro-batch. DDP waits for every parameter, also those that only earlier ones have used."""
         if self._ddp is None or self._ddp.find_unused_parameters:
@@ -94,7 +103,7 @@ class Strategy:
 
     @contextmanager
     def refusing_collectives(self) -> Iterator[None]:
-        """Raises ``CannotSplitError`` in place of the step's first, and again at the end if it was caught."""
+        """Raises ``RowsError`` in place of the step's first, and again at the end if it was caught."""
         thread, refused = threading.get_ident(), list[str]()
 
         def refusing(name: str, send: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,7 +111,7 @@ class Strategy:
                 is_steps = threading.get_ident() == thread or is_in_backward()
                 if is_steps and group.size() > 1 and not (self.is_in_lockstep and _is_sent_in_every_call()):
                     refused.append(name)
-                    raise CannotSplitError(HOLDS_COLLECTIVE)
+                    raise RowsError(HOLDS_COLLECTIVE)
                 return send(group, *args, **kwargs)
 
             return call
@@ -114,7 +123,7 @@ class Strategy:
                     setattr(dist.ProcessGroup, name, refusing(name, getattr(dist.ProcessGroup, name)))
             yield
         if refused:
-            raise CannotSplitError(HOLDS_COLLECTIVE)
+            raise RowsError(HOLDS_COLLECTIVE)
 
 
 class _Reach(torch.autograd.Function):

@@ -19,6 +19,9 @@ _KEPT_PER_SIZE = 48
 _ORDER = 3
 _FEWEST_TIMED, _FEWEST_FOR_SLOPES = 4, 12
 _ROUNDS = 8
+# Large micro-batches cannot show the launch time. It counts as at least this share of the quickest one's time, so
+# that micro-batches shrink by steps.
+_LEAST_LAUNCH_SHARE = 0.7
 # Untimed, launching is taken to last as long as the device takes to fill this share of the budget, up to this size.
 _LAUNCH_SHARE, _MOST_LAUNCH_BYTES = 0.3, 8 * GIB
 
@@ -92,6 +95,7 @@ def _fit(rows: Floats, memory: Fit) -> TimeFit:
         solution, _ = nnls(matrix, wanted, maxiter=200)
         launch, slopes = (launch + solution[0]) / 2, (slopes + solution[1:]) / 2
     by_memory, *own = slopes / scale
+    launch = max(launch, _LEAST_LAUNCH_SHARE * seconds.min())
     return TimeFit(float(launch), tuple(np.multiply(memory.slopes, by_memory) + own))
 
 

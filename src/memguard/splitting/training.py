@@ -7,13 +7,15 @@ once the batch has run.
 
 from torch import Tensor
 
+from memguard.diagnostics.notices import Notices
+from memguard.options import Options
 from memguard.splitting.check import Verdict
 from memguard.splitting.microbatches import Rows
 from memguard.splitting.outline import Outline
 from memguard.splitting.runner import Runner, Schedule
-from memguard.splitting.step import CannotSplitError, Result, RowsError, StepAdapter
+from memguard.splitting.step import CannotSplitError, Result, StepAdapter
 from memguard.splitting.trials import Trials, batch_norm_in
-from memguard.splitting.verdicts import Verdicts
+from memguard.splitting.verdicts import Verdicts, tell_whole
 
 _MOST_SCHEDULES = 3  # By the verdict in force, by one for the same outline, and by a new check.
 
@@ -25,8 +27,9 @@ class _StepChangedError(CannotSplitError):
 class TrainingSplitter:
     """Splits the training batches of one run. Ranks in lockstep all go through it together."""
 
-    def __init__(self, runner: Runner, verdicts: Verdicts) -> None:
-        self._runner, self._strategy, self._verdicts = runner, runner.strategy, verdicts
+    def __init__(self, runner: Runner, options: Options, notices: Notices) -> None:
+        self._runner, self._strategy, self._notices = runner, runner.strategy, notices
+        self._verdicts = Verdicts(runner, options, notices)
 
     def run(self, rows: Rows | None, adapter: StepAdapter, *, is_hopeless: bool, is_sure: bool) -> Result | None:
         """None if the batch is to run whole. Unless it ``is_sure`` to be split, it is first measured."""
@@ -39,8 +42,13 @@ class TrainingSplitter:
         for _ in range(_MOST_SCHEDULES if is_sure or self._is_too_large(rows, adapter) else 0):
             if (schedule := self._schedule(rows, adapter)) is None:
                 break
-            if (result := self._run(schedule, adapter)) is not None:
-                return result
+            try:
+                return self._run(schedule, adapter)
+            except _StepChangedError:
+                continue
+            except CannotSplitError as error:  # Such as a metric that is synced now and then. The verdict stands.
+                tell_whole(self._notices, str(error), is_for_now=True)
+                break
         return None
 
     def _is_too_large(self, rows: Rows, adapter: StepAdapter) -> bool:
@@ -70,27 +78,23 @@ class TrainingSplitter:
             return None
         return Schedule(rows, parts, verdict.reductions[0], verdict.values, fillers=count - len(parts))
 
-    def _run(self, schedule: Schedule, adapter: StepAdapter) -> Result | None:
-        """None if the step turned out to have changed."""
+    def _run(self, schedule: Schedule, adapter: StepAdapter) -> Result:
+        """Where it raises ``CannotSplitError``, the model has been put back."""
         verdicts, is_split, outlines = self._verdicts, len(schedule.parts) > 1, list[Outline | None]()
         before = self._runner.edits.snapshot()
 
         def on_loss(loss: Tensor | None) -> None:
             outlines.append(verdicts.outline(loss))
-            if len(outlines) == 1 and self._strategy.on_any_rank(
-                is_split and not verdicts.holds_for(outlines[0], before)
-            ):
+            has_changed = len(outlines) == 1 and is_split and not verdicts.holds_for(outlines[0], before)
+            if len(outlines) == 1 and self._strategy.on_any_rank(has_changed):
                 raise _StepChangedError
 
         try:
             result = self._runner.run(schedule, adapter, on_loss)
-        except CannotSplitError as error:
-            if not isinstance(error, _StepChangedError):
-                verdicts.adopt(Verdict(fault=str(error), is_deferred=isinstance(error, RowsError)))
-            result = None
-        if result is None:
+        except CannotSplitError:
+            verdicts.warn_of_lasting_edit(before)
             self._runner.edits.restore(before)
-            return None
+            raise
         if (used := verdicts.usable) is not None and is_split:
             verdicts.tell(used)
         is_due = is_split and not verdicts.knows(outlines)

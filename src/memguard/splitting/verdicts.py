@@ -108,12 +108,8 @@ class Verdicts:
             self._postpone()
         if self.usable is None:
             self._is_ruled_out |= not verdict.is_deferred
-            tell_whole(
-                self._notices,
-                str(verdict.fault),
-                is_for_now=verdict.is_deferred,
-                has_terms=bool(verdict.values or verdict.reductions),
-            )
+            is_measured = bool(verdict.reductions) and not verdict.has_edit
+            tell_whole(self._notices, str(verdict.fault), is_for_now=verdict.is_deferred, has_terms=is_measured)
         elif not verdict.fault:
             self._trimming_fault = self._trimming_fault or verdict.trimming_fault
 
@@ -132,7 +128,7 @@ class Verdicts:
         elif outline is None:
             self.adopt(Verdict(fault="the step gave no loss, or none in the gradient check", is_deferred=True))
         elif (edit := finder.unlike_scratch(edits) or finder.unlike_cache(edits)) is not None:
-            self.adopt(replace(verdict, fault=finder.described(edit)))
+            self.adopt(replace(verdict, fault=finder.described(edit), has_edit=True))
         else:
             finder.accept_as_scratch(edits)
         return _is_alike(self.usable, verdict)
@@ -146,15 +142,15 @@ class Verdicts:
         return self.current is not None
 
     def warn_if_changed(self, earlier: Verdict | None, consequence: str) -> None:
-        now = self.current
-        if (
-            earlier is not None
-            and now is not None
-            and (not _is_alike(now, earlier) or (now.fault and not earlier.fault))
-        ):
-            self._notices.notice(
-                "check_changed", "warning: the gradient check finds that the loss has changed.", consequence
-            )
+        now, headline = self.current, "warning: the gradient check finds that the step has changed."
+        if earlier and now and (not _is_alike(now, earlier) or (now.fault and not earlier.fault)):
+            self._notices.notice("check_changed", headline, consequence)
+
+    def warn_of_lasting_edit(self, before: State) -> None:
+        """For a call that is being taken back. Parameters are too large to copy before each batch."""
+        if (edit := next(before.edited_parameters(), None)) is not None:
+            headline = f"warning: {self._runner.edits.described(edit)}, and for this one batch it does so twice."
+            self._notices.notice("check_changed", headline)
 
     def tell(self, verdict: Verdict) -> None:
         """How a batch is about to be split."""
@@ -169,9 +165,8 @@ class Verdicts:
             details.append(f"In 16 bits that cannot be checked closely: it was up to {verdict.rounded_error:.1%} off.")
         batches = "each batch" if self._options.keep_batches else "a batch that is too large"
         headline = f"{batches} runs as micro-batches of {'trimmed' if verdict.trims else 'untrimmed'} rows."
-        self._notices.notice(
-            "split", headline, *details, once_for=verdict.trims, by_all_ranks=self._options.keep_batches
-        )
+        is_shared = self._options.keep_batches
+        self._notices.notice("split", headline, *details, once_for=verdict.trims, by_all_ranks=is_shared)
 
     def _verdict_on(self, outline: Outline | None) -> Verdict | None:
         is_zero = outline is not None and self.current is not None and self.current.is_blind
@@ -183,16 +178,11 @@ class Verdicts:
 
 def tell_whole(notices: Notices, fault: str, *, is_for_now: bool = False, has_terms: bool = False) -> None:
     headline = f"{'this batch runs' if is_for_now else 'batches run'} whole, and not as micro-batches: {fault}."
-    detail = "The updates are the same. A batch that is too large is recomputed, or uses the host."
+    detail = "A whole batch that is too large for the GPU is recomputed, or uses the host."
     remedy = [_SEVERAL_TERMS] if has_terms else []
     notices.notice("whole", headline, detail, *remedy, once_for=is_for_now)
 
 
 def _is_alike(verdict: Verdict | None, other: Verdict | None) -> bool:
     """Whether a schedule that was made by ``other`` is also one by ``verdict``."""
-    return (
-        verdict is not None
-        and other is not None
-        and other.reductions[0] in verdict.reductions
-        and verdict.trims == other.trims
-    )
+    return bool(verdict and other and other.reductions[0] in verdict.reductions and verdict.trims == other.trims)
