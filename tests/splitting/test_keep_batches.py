@@ -102,8 +102,8 @@ def test_a_batch_whose_own_tensors_fill_the_budget_is_not_cut_into_single_rows(t
 
 
 def test_micro_batches_stay_under_the_kernels_index_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(IndexLimit, "most_elements", 30 * 50 * 48)  # Thirty rows of the model's widest tensor.
-    run = train(tmp_path, small(), loader([(50, 5)] * 96 * 4, 96), limit="64MiB", **KEEP)
+    monkeypatch.setattr(IndexLimit, "most_elements", 30 * 50 * 256)  # Thirty rows of the model's widest tensor.
+    run = train(tmp_path, small(width=256), loader([(50, 5)] * 96 * 4, 96), limit="1GiB", **KEEP)
     assert 15 <= max(len(ids) for calls in run.calls for ids in calls) <= 30
 
 

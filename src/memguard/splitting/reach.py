@@ -69,7 +69,7 @@ class Reach:
         self._latest.append((forward_bytes, tracker.batch_need_bytes - start_bytes))
         if self._latest[-1][1] > self._largest[1]:
             self._largest = signature.batch_size * max(signature.frames, 1), self._latest[-1][1]
-        if elements := self._stage.largest_elements:
+        if (elements := self._stage.largest_elements) > tracker.held_bytes / 2:  # Or it may be a view of the batch.
             self._index_limit.observe(signature, elements)
         self._most_rows = max(self._most_rows, signature.batch_size)
 
