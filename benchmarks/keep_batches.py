@@ -226,7 +226,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--librispeech", default="librispeech", help="a CSV file of frames and word pieces")
     parser.add_argument("--ami", help="a CSV file of frames and characters")
     parser.add_argument("--batches", type=int, default=100, help="how many batches memguard trains")
-    parser.add_argument("--batchnorm-batches", type=int, default=8, help="the same, in a case with BatchNorm")
+    parser.add_argument("--batchnorm-batches", type=int, default=6, help="the same, in a case with BatchNorm")
     parser.add_argument("--baseline-batches", type=int, default=3, help="how many of them each baseline trains")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to check the benchmark itself")
     args = parser.parse_args(argv)

@@ -35,6 +35,18 @@ def test_what_only_one_row_has_cannot_slip_past(tmp_path, row, rarity):
     assert same_updates(tmp_path, small, batches(1), step).counts == [1]
 
 
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_class_weight_that_the_first_batch_lacks_is_seen_in_the_loss(tmp_path, is_given):
+    weights = torch.tensor([1.0, 20.0])
+
+    def step(model, batch, _):
+        logits = each_loss(model, batch)[:, None] * torch.tensor([1.0, -1.0])
+        return nn.functional.cross_entropy(logits, is_row(batch, SIZE + 1).long(), weights)
+
+    reduction = (lambda batch: weights[is_row(batch, SIZE + 1).long()].sum()) if is_given else "auto"
+    assert same_updates(tmp_path, small, step=step, loss_reduction=reduction, **KEEP).stats.splits == 2 * is_given
+
+
 def test_a_term_that_first_shows_in_a_later_micro_batch_is_announced(tmp_path):
     data = batches(3)
     shortest = int(data[1]["ids"][data[1]["feature_lens"].argmin()])

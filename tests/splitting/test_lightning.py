@@ -27,6 +27,11 @@ def test_the_weights_are_an_unguarded_runs(tmp_path, options):
     assert both(tmp_path, lambda: Deep(layers=3), **options)[2].splits == 4
 
 
+def test_mixed_precision_is_checked_in_full_precision(tmp_path):
+    stats = train(tmp_path, Deep(layers=3, dropout=0.1), LIMIT, KEEP, data(2), precision="bf16-mixed")
+    assert (stats.splits, said(tmp_path, "split")[0].endswith('("token_mean").')) == (2, True)
+
+
 def test_a_compiled_model(tmp_path):
     def make():
         model = Deep(layers=3)

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 Outline = frozenset[Hashable]
+#: In the outline of a mean that divides by its rows' class weights. Only a batch with unlike classes would show that.
+CLASS_WEIGHTS = "class weights"
+_MEAN = 1
 
 
 def outline_of(loss: Tensor) -> Outline:
@@ -18,6 +21,8 @@ def outline_of(loss: Tensor) -> Outline:
         inputs = [child for child, _ in node.next_functions if child is not None]
         scalars = [child for child in inputs if _is_scalar(child)]
         found.add((_name(node), tuple(map(_name, scalars)), _magnitude(node)))
+        if node.name().startswith("NllLoss") and node._saved_reduction == _MEAN and node._saved_weight is not None:
+            found.add(CLASS_WEIGHTS)
         nodes += [child for child in dict.fromkeys(scalars) if child not in seen]
         seen.update(scalars)
     return frozenset(found)

@@ -17,7 +17,7 @@ from memguard.options import Options
 from memguard.rescue.state import State
 from memguard.splitting.check import GradientCheck, Verdict
 from memguard.splitting.microbatches import Microbatch, Rows
-from memguard.splitting.outline import Outline, outline_of
+from memguard.splitting.outline import CLASS_WEIGHTS, Outline, outline_of
 from memguard.splitting.reduction import REDUCTIONS, described, differ, weights_of
 from memguard.splitting.runner import Runner
 from memguard.splitting.step import StepAdapter
@@ -127,6 +127,8 @@ class Verdicts:
             self.current = None if edits else self._verdict_on(outline)
         elif outline is None:
             self.adopt(Verdict(fault="the step gave no loss, or none in the gradient check", is_deferred=True))
+        elif CLASS_WEIGHTS in outline and not verdict.fault and not callable(verdict.reductions[0]):
+            self.adopt(replace(verdict, fault="the loss is a mean with class weights"))
         elif (edit := finder.unlike_scratch(edits) or finder.unlike_cache(edits)) is not None:
             self.adopt(replace(verdict, fault=finder.described(edit), has_edit=True))
         else:
