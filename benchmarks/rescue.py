@@ -126,7 +126,7 @@ class Bench:
             if is_guarded:
                 self.guard = stack.enter_context(Guard(self.model, self.optimizer, **options))
                 stack.callback(setattr, self, "guard", None)
-                time.sleep(2 * (self.device.type == "cuda"))
+                time.sleep(1 * (self.device.type == "cuda"))
             yield
 
     def _loss(self, batch: Batch) -> Tensor:
@@ -181,7 +181,7 @@ def too_large(bench: Bench, multiples: Sequence[float], repeats: int) -> Iterato
 
 
 def fitting(bench: Bench, share: float, steps: int) -> dict[str, Any]:
-    """Batches of ten shapes, the largest of which fills ``share``. The first round of each arm is not timed."""
+    """Batches of ten shapes, the largest of which fills ``share``. The first two rounds are timed apart."""
     shapes = [(share - 0.02 * (index % 3), 1 - 0.03 * (index * 7 % 10)) for index in range(10)]
     batches = [{name: each.cpu() for name, each in bench.batch(*shape).items()} for shape in shapes]
     moved = _Moved([batches[index % 10] for index in range(steps)], bench.device)
@@ -189,7 +189,7 @@ def fitting(bench: Bench, share: float, steps: int) -> dict[str, Any]:
     for arm in ("guarded", "plain"):
         with bench.full(is_guarded=arm == "guarded"), _segments(bench.device, is_guarded=arm == "guarded"):
             try:
-                found[f"{arm}_first_round_seconds"] = round(bench.seconds(_Moved(batches, bench.device)), 3)
+                found[f"{arm}_first_20_seconds"] = round(bench.seconds(_Moved(batches * 2, bench.device)), 3)
                 found[f"{arm}_seconds"] = round(bench.seconds(moved), 3)
             except torch.OutOfMemoryError:
                 return found | {"ran_out_of_memory": arm}
@@ -227,9 +227,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--room", type=parse_bytes, default="16GiB", help="what the ballast leaves of the GPU")
     parser.add_argument("--multiples", nargs="*", type=float, default=[1.2, 2, 4])
-    parser.add_argument("--shares", nargs="*", type=float, default=[0.8, 0.95])
+    parser.add_argument("--shares", nargs="*", type=float, default=[0.95])
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=30, help="of a run that fits")
+    parser.add_argument("--steps", type=int, default=40, help="of a run that fits")
     parser.add_argument("--tiny", action="store_true", help="small models, which the CPU meter can run")
     options = parser.parse_args(arguments)
     if not options.tiny:

@@ -33,7 +33,7 @@ class Spectral(Net):
 
 
 def cold(rank, folder, make, scales):
-    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
     # On a full GPU cuDNN may choose a convolution that needs less workspace, and rounds differently.
     return helps(compare(folder, make, scales, "cuda", atol=1e-6 * (make is Adversarial)))
 

@@ -30,7 +30,7 @@ class Forecast:
     #: The activations to drop from the start, and what is expected to spill even so.
     drop_bytes: int = 0
     spill_bytes: int = 0
-    #: How far past the GPU it may go at worst. 0 if a measured step shows that it fits.
+    #: How far past the GPU it may go at worst. 0 if measured steps show that it fits, or that ones very like it do.
     most_excess_bytes: float = 0
 
 
@@ -83,7 +83,9 @@ class Forecaster:
         if need_bytes <= room_bytes:
             is_known = factor <= _NEAR or most_bytes <= room_bytes + standing_bytes / 2
             is_watched = self.is_wary or not is_known or need_bytes * (1 + margin / 2) > room_bytes
-            return Forecast(predicted_bytes, is_watched=is_watched, most_excess_bytes=most_bytes - room_bytes)
+            is_familiar = factor <= _NEAR and self._measured > 1
+            most_excess_bytes = 0 if is_familiar else most_bytes - room_bytes
+            return Forecast(predicted_bytes, is_watched=is_watched, most_excess_bytes=most_excess_bytes)
 
         # A young model's word is not enough to recompute a step that might have fitted.
         least_bytes = max(least_bytes, need_bytes / (1 + margin) * (self._measured >= _TRUSTED_STEPS))

@@ -346,7 +346,9 @@ def _copy(tensor: Tensor, device: torch.device) -> Tensor:
 def _sample(outputs: Any) -> Tensor:
     """Some elements of each output that has a gradient. The others, such as a cache, may be none of its making."""
     tensors = [each for each in tensors_in(outputs) if each.requires_grad and type(each) is Tensor]
-    dense = [each.flatten() for each in tensors if each.layout is torch.strided and not each.is_nested]
+    strided = [each for each in tensors if each.layout is torch.strided and not each.is_nested]
+    # In the order of memory, or a transposed one would be copied.
+    dense = [each.permute(sorted(range(each.ndim), key=each.stride, reverse=True)).flatten() for each in strided]
     parts = [each[:: len(each) // _SAMPLED_ELEMENTS | 1].real.float().to(dense[0].device) for each in dense]
     return torch.cat(parts).nan_to_num(0, 0, 0) if parts else torch.zeros(0)
 
