@@ -21,7 +21,7 @@ from memguard.units import counted, format_bytes
 
 _BATCH_PHASES = ("forward", "backward", "transfer")
 _HABIT_STEPS = 100  # What overflows again within so many steps, and not for a batch's sake, is no news.
-_MID_UPDATE = "An optimizer's step cannot be run again, and some weights may be updated. No checkpoint is saved."
+_MID_UPDATE = "Some weights may be updated already, and others not. No checkpoint is saved."
 _FATAL_OUTCOMES = {
     ErrorKind.DEVICE_FAULT: "Stopped: more memory would not help.",
     ErrorKind.PERHAPS_OOM: "Stopped: the GPU was not full.",
@@ -68,19 +68,19 @@ class Overflows:
             step.stage.forecaster.beware()
         phase = next(phase for phase, need_bytes in tracker.needs.items() if need_bytes > usable_bytes)
         if step.diagnosis is not None or self._is_habit(phase):
-            self._reporter.name_place(self._rescuer.frames)
+            self._reporter.name_place(self._rescuer.frames, phase)
             return
         step.is_oom = not (step.forecast.is_too_large and phase in _BATCH_PHASES)
         stats.ooms += step.is_oom
         need_bytes = tracker.batch_need_bytes if phase in _BATCH_PHASES else tracker.needs[phase]
-        failure = overflow(tracker, phase, need_bytes, step.forecast.predicted_bytes, self._rescuer.frames)
+        failure = overflow(tracker, phase, need_bytes, step.forecast.predicted_bytes, *self._where)
         step.diagnosis = self._report(failure, step.stage, step.facts, self._cost_of(step))
 
     def foresee(self, step: Step, outcome: str, left_out: tuple[int, ...] = ()) -> None:
         """For a batch that would not have fitted, and so is split or runs without the rows ``left_out``."""
         tracker, predicted_bytes = step.stage.tracker, step.forecast.predicted_bytes
         if step.diagnosis is None and (need_bytes := predicted_bytes or tracker.predict(step.facts.signature)):
-            failure = overflow(tracker, "forward", need_bytes, predicted_bytes, "")
+            failure = overflow(tracker, "forward", need_bytes, predicted_bytes)
             step.diagnosis = self._report(failure, step.stage, step.facts, outcome, left_out=left_out)
 
     def check_outside(self, stage: Stage, reading: Reading, facts: BatchFacts, phase: str) -> None:
@@ -93,9 +93,9 @@ class Overflows:
         stage.forecaster.beware()
         if not self._is_habit(phase):
             self._ledger.stats.ooms += 1
-            failure = overflow(tracker, phase, need_bytes, None, self._rescuer.frames)
+            failure = overflow(tracker, phase, need_bytes, None, *self._where)
             self._report(failure, stage, facts, f"It went on, with {format_bytes(spilled_bytes)} on the host.")
-        self._reporter.name_place(self._rescuer.frames)
+        self._reporter.name_place(self._rescuer.frames, phase)
         self._rescuer.clear_spill()
 
     def explain(self, error: Exception, stage: Stage, step: Step, *, is_mid_update: bool) -> None:
@@ -183,6 +183,10 @@ class Overflows:
             f"{'Trained' if is_training else 'Ran'} it {how}, with {' and '.join(helps) or 'the cache emptied'}. "
             f"That took {time.perf_counter() - step.started_at:.2g} s{usual}."
         )
+
+    @property
+    def _where(self) -> tuple[str, int]:
+        return self._rescuer.frames, self._rescuer.refused_bytes
 
     def _is_habit(self, phase: str) -> bool:
         count, last = self._ledger.stats.steps, self._overflowed_at.get(phase)

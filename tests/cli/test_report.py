@@ -83,6 +83,12 @@ def test_a_run_in_which_every_batch_is_split(tmp_path):
     assert min(bucket["step_seconds"], bucket["examples_per_second"]) > 0
 
 
+def test_a_batch_that_was_split_shows_what_it_would_have_needed(tmp_path):
+    stats = fit(tmp_path, Toy(), loader(lengths(48, frames=(40, 60)), 8), "1MiB", {"on_oom": "split"}).stats
+    assert (stats.splits > 0, stats.offloads, stats.recomputes) == (True, 0, 0)
+    assert "true need" in report(tmp_path)[1].text
+
+
 @pytest.mark.parametrize("has_ended", [True, False])
 def test_offloads(tmp_path, has_ended):
     stats = train(tmp_path, Deep("contrastive"), "2MiB", data=loader([(30, 4)] * 4 + [(400, 9)] * 2, 2))

@@ -57,10 +57,10 @@ CASES = {
         "has 150 tokens; 95% of recent batches have at most 55",
     ),
     "bad transcripts that a sampler put together": (incident([Example(1000, 900)] * 3), "outlier", "2 more are like"),
-    "a longer example that fails alone": (
+    "a longer example that is left out": (
         incident(with_one(Example(1500, 70)), failed_alone=(7,)),
         "outlier",
-        "example 7, of 1500 frames and 70 tokens, does not fit alone",
+        "example 7, of 1500 frames and 70 tokens, does not fit",
     ),
     "short examples": (incident([Example(80, 4)] * 200), "many_short", "200 examples is a record (before: 16)"),
     "more examples": (incident([USUAL] * 24), "batch_too_large", "needs at least 32.0 GiB, and there is 31.0 GiB"),
@@ -92,7 +92,7 @@ CASES = {
         "outside a step",
     ),
     "a model that leaves no room": (
-        incident([USUAL], footprint=Footprint(7 * GIB, 7 * GIB, 14 * GIB), history=(), failed_alone=(0,)),
+        incident([USUAL], footprint=Footprint(7 * GIB, 7 * GIB, 14 * GIB), history=()),
         "static",
         "ordinary examples fail even alone",
     ),
@@ -130,12 +130,12 @@ CASES = {
         "risen by 9.0 GiB",
     ),
     "a leak too fast for a trend": (
-        incident([USUAL], memory={"resting": 28}, history=HISTORY[:1], failed_alone=(0,)),
+        incident([USUAL], memory={"resting": 28}, history=HISTORY[:1]),
         "leak",
         "24.0 GiB of the GPU's 32.0 GiB is held between steps",
     ),
     "much that was held from the start": (
-        incident([USUAL], memory={"resting": 28}, history=(), failed_alone=(0,)),
+        incident([USUAL], memory={"resting": 28}, history=()),
         "held",
         "beyond the weights",
     ),
@@ -193,7 +193,7 @@ CASES = {
         "batch_too_large",
         "needs",
     ),
-    "a first example": (incident([USUAL], history=(), failed_alone=(0,)), "unknown", "does not fit alone"),
+    "a hook before a batch that has fitted": (incident(phase="transfer"), "outside_step", "outside a step"),
 }
 
 
@@ -236,10 +236,19 @@ def test_a_batch_of_one_is_not_to_be_made_smaller(message, has_sampler):
     assert "Cut such examples shorter" in diagnosis.remedy
 
 
-def test_an_index_limit_is_the_batch_unless_one_example_passes_it():
+def test_an_index_limit_is_the_batch():
     assert diagnose(incident(message=INDEX_LIMIT)).cause == "batch_too_large"
-    alone = diagnose(incident(message=INDEX_LIMIT, failed_alone=(2,)))
-    assert (alone.cause, alone.culprits) == ("outlier", (2,))
+
+
+@pytest.mark.parametrize(("leaked", "cause"), [(0, "outside_step"), (9, "leak")])
+@pytest.mark.parametrize(
+    ("function", "remedy"), [("nested_concat", "eval_accumulation"), ("compute_metrics", "counts")]
+)
+def test_what_an_evaluation_gathers_gets_the_remedy_of_its_place(function, remedy, leaked, cause):
+    case = incident(phase="outside a step", memory={"leaked": leaked, "resting": 3 + leaked})
+    frames = f'  File "trainer.py", line 7, in {function}\n    return f(x)\n'
+    diagnosis = diagnose(replace(case, error=replace(case.error, traceback=frames)))
+    assert (diagnosis.cause, remedy in diagnosis.remedy) == (cause, True)
 
 
 @pytest.mark.parametrize("levels", [[3, 5, 7, 9, 3, 6, 3, 9], [3, 9, 9.1, 9.2, 9.3], [3, 3.1, 3.2, 9]])

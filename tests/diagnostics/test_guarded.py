@@ -111,10 +111,43 @@ def test_a_callback_is_named(tmp_path, capsys, on_oom):
     assert [oom["cause"] for oom in events(tmp_path, "oom")] == ["outside_step"]
 
 
+@pytest.mark.parametrize("width", [8, 700])
+@pytest.mark.parametrize("is_before_update", [False, True])
+def test_a_plain_loops_own_function_is_named(tmp_path, capsys, is_before_update, width):
+    """The wide model's optimizer could need that much itself, until the next step shows the place."""
+    model = nn.Sequential(nn.Linear(8, width), nn.Linear(width, width))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+
+    def average_weights(is_due):
+        torch.zeros(is_due * (9 if width == 8 else 5) * MIB, dtype=torch.uint8)
+
+    with Guard(model, optimizer, memory_limit="8MiB", dump_dir=tmp_path / "memguard") as guard:
+        for step, each in enumerate(guard.batches([batch(2)] * 16)):
+            guard.backward(each, lambda b: model(b["inputs"]).mean())
+            average_weights(step >= 12 and is_before_update)
+            optimizer.step()
+            average_weights(step >= 12 and not is_before_update)
+    assert sum("in average_weights (test_guarded.py, line" in line for line in said(capsys)) == 1
+
+
+def test_a_rescued_request_that_is_larger_than_the_gpu_is_named(tmp_path):
+    model = nn.Linear(8, 8)
+    with Guard(model, memory_limit="4MiB", dump_dir=tmp_path / "memguard") as guard:
+        guard.backward(batch(2048), lambda b: attend(model, b))
+    (oom,) = events(tmp_path, "oom")
+    assert "One tensor of 16.0 MiB is larger than the whole GPU (4.0 MiB)" in oom["evidence"]
+
+
+def test_a_rescue_is_not_told_again_as_a_jump(tmp_path):
+    sizes = [(20, 2)] * 240 + [(900, 20)] + [(20, 2)] * 39
+    stats = fit(tmp_path, Toy(), loader(sizes), limit="4MiB").stats
+    assert (stats.offloads, events(tmp_path, "notice")) == (1, [])
+
+
 def test_a_healthy_run_prints_a_few_lines(tmp_path, capsys):
     data = Utterances(sizes := lengths(1500))
     sampler = MemoryBatchSampler(data.frames, data.tokens, shuffle=True)
     stats = fit(tmp_path, Toy(), loader(sizes, batch_sampler=sampler), limit="4MiB").stats
     lines = said(capsys)
     assert (stats.plan_changes > 2, stats.ooms) == (True, 0)
-    assert len(lines) <= 6
+    assert len(lines) <= 5

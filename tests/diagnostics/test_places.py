@@ -58,6 +58,20 @@ def compute(_):
         metric.compute()
 
 
+def compute_own(_):
+    import torchmetrics
+
+    class ErrorRate(torchmetrics.Metric):
+        def update(self):
+            pass
+
+        def compute(self):
+            raise torch.OutOfMemoryError(oom())
+
+    (metric := ErrorRate()).update()
+    metric.compute()
+
+
 def in_a_callback(folder):
     class Averager(pl.Callback):
         def on_train_batch_end(self, *_):
@@ -82,7 +96,8 @@ def in_a_step(folder):
         (move, "while the model was built or moved", "16 bits"),
         (collate, "in the DataLoader", "on the CPU"),
         (compute, "while a metric was computed", "compute_on_cpu"),
-        (in_a_callback, "on_train_batch_end", "that hook"),
+        (compute_own, "while a metric was computed", "compute_on_cpu"),
+        (in_a_callback, "on_train_batch_end", "that code"),
         (in_a_step, None, "batch"),
     ],
 )

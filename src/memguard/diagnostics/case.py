@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 from memguard.diagnostics.message import Figures, parse_figures
 from memguard.diagnostics.oom import ErrorKind
-from memguard.diagnostics.places import OPTIMIZER, TRANSFER, Place, place_in
+from memguard.diagnostics.places import OPTIMIZER, TRANSFER, Place, caller_in, place_in
 from memguard.diagnostics.setup import Setup
 from memguard.formats.incident import Incident, MemoryState, PastStep
 from memguard.units import MIB, format_bytes, format_compared
 
 # The allocator asks the driver for whole segments, so a request can fail with a little more than its size free.
 _ROUNDING_BYTES = 128 * MIB
-_PLACE_OF_PHASE = {"optimizer": OPTIMIZER, "transfer": TRANSFER}
+#: The batch plays no part in these.
+OUTSIDE_PHASES = "outside a step", "optimizer"
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,7 @@ class Case:
     @classmethod
     def of_incident(cls, incident: Incident, setup: Setup) -> "Case":
         error = incident.error
-        place = place_in(error.traceback) or _PLACE_OF_PHASE.get(incident.phase)
-        # The hooks around an update count towards its phase, and no optimizer needs the whole model twice more.
-        explained_bytes = incident.memory.resting_bytes + 2 * incident.footprint.total_bytes
-        if place is OPTIMIZER and not error.traceback and incident.memory.needed_bytes > explained_bytes:
-            place = None
-        figures = parse_figures(error.message)
+        figures, place = parse_figures(error.message), place_in(error.traceback) or _place_of_phase(incident)
         return cls(ErrorKind(error.kind), error.message, figures, incident.memory, place, setup, incident)
 
     @classmethod
@@ -57,6 +53,20 @@ class Case:
         if self.incident is None or (batch := self.incident.signature) is None:
             return None
         return next((step for step in reversed(self.incident.history) if step.signature.covers(batch)), None)
+
+
+def _place_of_phase(incident: Incident) -> Place | None:
+    """A phase includes the hooks around its own work. A step that the standing reserve caught has no traceback."""
+    memory, frames = incident.memory, incident.error.traceback
+    # No optimizer needs the whole model twice more.
+    if (
+        incident.phase == "optimizer"
+        and memory.needed_bytes <= memory.resting_bytes + 2 * incident.footprint.total_bytes
+    ):
+        return OPTIMIZER
+    if incident.phase in OUTSIDE_PHASES:
+        return caller_in(frames)
+    return TRANSFER if incident.phase == "transfer" and frames else None
 
 
 def _memory_in(figures: Figures) -> MemoryState | None:

@@ -11,11 +11,11 @@ from statistics import median
 from memguard.batches.signature import Signature
 from memguard.diagnostics import places
 from memguard.diagnostics.by_message import TENSOR_CAUSES, by_wording
-from memguard.diagnostics.case import Case, had_room, is_capped, request, shortage
+from memguard.diagnostics.case import OUTSIDE_PHASES, Case, had_room, is_capped, request, shortage
 from memguard.diagnostics.holders import HOLDERS, kept, private_pools
 from memguard.diagnostics.message import Figures
 from memguard.diagnostics.oom import ErrorKind
-from memguard.diagnostics.outliers import find_outliers, is_ordinary, name_of
+from memguard.diagnostics.outliers import find_outliers, name_of
 from memguard.diagnostics.setup import UNKNOWN_SETUP, Setup
 from memguard.formats.causes import Cause, Diagnosis
 from memguard.formats.incident import Incident
@@ -28,7 +28,6 @@ Rule = Callable[[Case], Diagnosis | None]
 _NAMED_SHARE, _RISE_SHARE = 0.1, 0.01
 _NEARLY_FULL, _FAR_LONGER = 0.9, 1.5
 
-_OUTSIDE_PHASES = "outside a step", "optimizer"
 _TELL_THEM_APART = (
     "If it fails at batch size 1 or in the optimizer, the model is too large for the GPU. If it fails on rare "
     "batches, look for a very long example or very many short ones. If memory climbs from step to step, it is a leak. "
@@ -52,6 +51,8 @@ def _decide(case: Case) -> Diagnosis:
     diagnosis = next(found for rule in _RULES if (found := rule(case)))
     if case.place is places.LOADING and diagnosis.cause in ("other_process", "fragmentation"):
         diagnosis = replace(diagnosis, remedy=f"{places.LOADING.remedy} {diagnosis.remedy}")
+    elif case.place and case.place in (places.JOINING, places.METRIC) and diagnosis.cause in ("leak", "held"):
+        diagnosis = replace(diagnosis, remedy=case.place.remedy)
     return replace(diagnosis, evidence=" ".join([diagnosis.evidence, *_remarks(case, diagnosis.cause)]))
 
 
@@ -80,9 +81,6 @@ def _another_error(case: Case) -> Diagnosis | None:
     diagnosis, incident = by_wording(case), case.incident
     if case.kind is not ErrorKind.INDEX_LIMIT or incident is None:
         return diagnosis
-    if rows := incident.failed_alone:
-        evidence = f"{name_of(rows[0], incident.examples[rows[0]])} fails even alone. {diagnosis.evidence}"
-        return Diagnosis("outlier", evidence, "Cut such examples shorter.", culprits=rows)
     return replace(diagnosis, remedy=_smaller_batches(case, incident, diagnosis.remedy))
 
 
@@ -108,7 +106,7 @@ def static_diagnosis(
 
 
 def _outlier(case: Case, incident: Incident) -> Diagnosis | None:
-    found = [] if incident.phase in _OUTSIDE_PHASES else find_outliers(incident)
+    found = [] if incident.phase in OUTSIDE_PHASES else find_outliers(incident)
     if not found or case.place not in (None, places.TRANSFER) or case.larger_step_that_fitted:
         return None
     first, rows = found[0], tuple(outlier.row for outlier in found)
@@ -151,9 +149,10 @@ def _by_place(case: Case) -> Diagnosis | None:
         found = static_diagnosis(
             incident.footprint, memory.capacity_bytes, memory.outside_bytes, lead, setup=case.setup
         )
-        return replace(found, remedy=place.remedy)
-    cause, *others = place.causes
-    return Diagnosis("unknown" if others else cause, shortage(case), place.remedy, place.causes if others else ())
+        return replace(found, evidence=f"{found.evidence} {shortage(case)}", remedy=place.remedy)
+    # The history would have shown a leak.
+    cause, *others = causes = tuple(cause for cause in place.causes if not (incident and cause == "leak"))
+    return Diagnosis("unknown" if others else cause, shortage(case), place.remedy, causes if others else ())
 
 
 def _longer_than_trained(case: Case, incident: Incident) -> Diagnosis | None:
@@ -170,26 +169,20 @@ def _longer_than_trained(case: Case, incident: Incident) -> Diagnosis | None:
 
 
 def _no_room_for_any(case: Case, incident: Incident) -> Diagnosis | None:
-    memory, alone = incident.memory, (0,) if len(incident.examples) == 1 else incident.failed_alone
+    memory, examples, trained_frames = incident.memory, incident.examples, incident.trained_frames
     is_nearly_full = incident.footprint.total_bytes > 0.8 * memory.usable_bytes and not incident.history
-    if not (is_nearly_full and any(is_ordinary(incident, row) for row in alone)):
+    if not is_nearly_full or len(examples) != 1 or (trained_frames and examples[0].frames > trained_frames):
         return None
     lead = "ordinary examples fail even alone: "
     return static_diagnosis(incident.footprint, memory.capacity_bytes, memory.outside_bytes, lead, setup=case.setup)
 
 
-def _too_long_alone(_: Case, incident: Incident) -> Diagnosis | None:
-    if not (
-        rows := tuple(row for row in incident.failed_alone if not (incident.history and is_ordinary(incident, row)))
-    ):
+def _left_out(_: Case, incident: Incident) -> Diagnosis | None:
+    if not (rows := incident.failed_alone):
         return None
     example, unit = incident.examples[rows[0]], incident.signature.unit if incident.signature else "frames"
-    name = name_of(rows[0], example)
-    evidence = f"{name}, of {example.frames} {unit} and {example.tokens} tokens, does not fit alone."
-    if incident.history or len(incident.examples) > 1:
-        return Diagnosis("outlier", evidence, "Cut such examples shorter.", culprits=rows)
-    remedy = "Nothing has fitted yet to compare it with. If shorter examples fail too, the model leaves no room."
-    return Diagnosis("unknown", evidence, remedy, candidates=("outlier", "static"))
+    evidence = f"{name_of(rows[0], example)}, of {example.frames} {unit} and {example.tokens} tokens, does not fit."
+    return Diagnosis("outlier", evidence, "Cut such examples shorter.", culprits=rows)
 
 
 def _many_short(case: Case, incident: Incident) -> Diagnosis | None:
@@ -212,9 +205,10 @@ def _many_short(case: Case, incident: Incident) -> Diagnosis | None:
 
 def _not_the_batch(case: Case, incident: Incident) -> Diagnosis | None:
     memory, earlier = incident.memory, case.larger_step_that_fitted
-    if incident.phase in _OUTSIDE_PHASES:
+    if incident.phase in OUTSIDE_PHASES or (earlier and incident.phase == "transfer"):
         remedy = "Look at the work around the steps and updates, such as a hook or code that logs."
-        return Diagnosis("outside_step", f"it came from outside a step. {shortage(case)}", remedy)
+        evidence = f"it came from outside a step. {shortage(case)}"
+        return Diagnosis("outside_step", evidence, case.place.remedy if case.place else remedy)
     if earlier is None:
         return None
     evidence = f"a batch as large has fitted before. {shortage(case)}"
@@ -277,9 +271,9 @@ _RULES: tuple[Rule, ...] = (
     _with_history(_outlier),
     _held_elsewhere,
     _by_place,
+    _with_history(_left_out),
     _with_history(_longer_than_trained),
     _with_history(_no_room_for_any),
-    _with_history(_too_long_alone),
     _with_history(_many_short),
     _with_history(_not_the_batch),
     _with_history(_too_large),

@@ -63,15 +63,24 @@ def examine(exception: Exception, tracker: PeakTracker, predicted_bytes: int | N
     return Failure(kind, tracker.phase, ErrorRecord(type(exception).__name__, kind.value, message, frames), memory)
 
 
-def overflow(tracker: PeakTracker, phase: str, needed_bytes: int, predicted_bytes: int | None, frames: str) -> Failure:
-    """For a step that was rescued, and so raised nothing. ``frames`` say where it first ran out, if that was seen."""
+def overflow(
+    tracker: PeakTracker,
+    phase: str,
+    needed_bytes: int,
+    predicted_bytes: int | None,
+    frames: str = "",
+    refused_bytes: int = 0,
+) -> Failure:
+    """For a step that was rescued. A watched one shows where it first ran out, and the largest request that failed."""
     reading = tracker.meter.read()
     gpu = tracker.meter.gpu(reading.reserved_bytes)
     needed, usable = format_compared(needed_bytes, gpu.usable_bytes)
+    held_bytes = min(max(needed_bytes - refused_bytes, 0), gpu.usable_bytes)
     memory = MemoryState(
         **asdict(gpu),
-        allocated_bytes=min(needed_bytes, gpu.usable_bytes),
-        reserved_bytes=min(needed_bytes, gpu.usable_bytes),
+        allocated_bytes=held_bytes,
+        reserved_bytes=held_bytes,
+        requested_bytes=refused_bytes,
         peak_allocated_bytes=needed_bytes,
         resting_bytes=tracker.resting_bytes,
         predicted_bytes=predicted_bytes,

@@ -86,16 +86,5 @@ def _long(incident: Incident, lengths: list[int], past: list[int], unit: str) ->
             yield Outlier(row, False, f"has {length} {unit}; {others}")
 
 
-def is_ordinary(incident: Incident, row: int) -> bool:
-    """Whether this example is no larger than is usual: in the batches that fitted, or before any has, in its own."""
-    example = incident.examples[row]
-    if incident.trained_frames and not incident.history:
-        return example.frames <= incident.trained_frames
-    sizes = [step.signature for step in incident.history] or incident.examples
-    slack = 1.0 if incident.history else 1.25
-    usual_frames, usual_tokens = median_low(s.frames for s in sizes), median_low(s.tokens for s in sizes)
-    return example.frames <= slack * usual_frames and example.tokens <= slack * usual_tokens
-
-
 def _figure(value: float) -> str:
     return f"{value:.0f}" if value >= 10 else f"{value:.2g}"

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 _ENOUGH_STEPS = 3
 _WORTH_TELLING = 0.03
+# Less is noise, or comes of a run's first steps, which are new shapes and also warm up and are watched.
+_LEAST_SECONDS = 2.0
 
 
 @dataclass
@@ -85,4 +87,4 @@ class Pace:
             return None
         excess = sum(these.seconds - usual.seconds_for(these) for these, usual in comparable) / compared
         count = sum(these.count for these, _ in pairs)
-        return _Cost(count, excess, excess * count / total_seconds)
+        return _Cost(count, excess, excess * count / total_seconds) if excess * count >= _LEAST_SECONDS else None

@@ -4,6 +4,7 @@ import re
 import traceback as tracebacks
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import FrameType
 
 from memguard.formats.causes import Cause
@@ -61,7 +62,7 @@ SAVING = Place(
 )
 METRIC = Place(
     "while a metric was computed",
-    r"torchmetrics/.*:_?compute$|:compute_metrics$|(?:jiwer/\w+|evaluate/module)\.py:",
+    r"torchmetrics/.*:(?:_?compute$|\w+\n.*\bcompute\()|:compute_metrics$|(?:jiwer/\w+|evaluate/module)\.py:",
     ("leak", "outside_step"),
     "Have the metric keep counts and not every prediction, and reset it after each epoch. In torchmetrics, see "
     "compute_on_cpu=True and thresholds=.",
@@ -107,9 +108,9 @@ HOOK = Place(
     "in a hook",
     r":on_(?!run_|advance_|iteration_)\w+$",
     ("outside_step",),
-    "Look at what that hook allocates. Run it under torch.no_grad(), update copies of the weights in place, and keep "
+    "Look at what that code allocates. Run it under torch.no_grad(), update copies of the weights in place, and keep "
     "what it collects on the CPU.",
-    "Have that hook keep less, or give the job more RAM.",
+    "Have that code keep less, or give the job more RAM.",
 )
 #: Where several match, as when a callback saves a checkpoint, the first tells most.
 _PLACES = PINNING, LOADER, LOADING, SAVING, METRIC, JOINING, OPTIMIZER, MODEL, TRANSFER, HOOK
@@ -123,6 +124,8 @@ _STEP = re.compile(
     r":(?:(?:training|validation|test|predict|prediction)_step|compute_loss|backward)$|closure\(\)|guard\.py:evaluate$",
     re.M,
 )
+_OWN_FRAME = re.compile(r'File "(.*)", line (\d+), in (?:.*<locals>\.)?(\S+)$', re.M)
+_PACKAGE = Path(__file__).parents[1]
 
 
 def format_frames(frames: Iterable[tuple[FrameType, int]]) -> str:
@@ -131,6 +134,14 @@ def format_frames(frames: Iterable[tuple[FrameType, int]]) -> str:
         (f.f_code.co_filename, line, getattr(f.f_code, "co_qualname", f.f_code.co_name), None) for f, line in frames
     ]
     return "".join(tracebacks.format_list(named))
+
+
+def caller_in(frames: str) -> Place | None:
+    """For work outside a step that is in none of the known places: the innermost code that called torch."""
+    for file, line, name in reversed(_OWN_FRAME.findall(frames)):
+        if "torch" not in (path := Path(file)).parts and not path.is_relative_to(_PACKAGE):
+            return replace(HOOK, where=f"in {name} ({path.name}, line {line})")
+    return None
 
 
 def place_in(traceback: str) -> Place | None:

@@ -16,13 +16,14 @@ from memguard._version import __version__
 from memguard.batches.measurer import Measurer
 from memguard.batches.signature import Example, Signature
 from memguard.batches.tensors import tensors_in
+from memguard.diagnostics.case import OUTSIDE_PHASES
 from memguard.diagnostics.diagnosis import diagnose, static_diagnosis
 from memguard.diagnostics.failures import Failure
 from memguard.diagnostics.identify import with_ids
 from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind, without_quotes
-from memguard.diagnostics.places import place_in
+from memguard.diagnostics.places import OPTIMIZER, caller_in, place_in
 from memguard.diagnostics.setup import Setup
 from memguard.diagnostics.trends import Trends
 from memguard.formats.causes import Diagnosis
@@ -98,9 +99,10 @@ class OOMReporter:
         self._unused: set[int] | None = None
         #: The count of batches, and the optimizers' state, when training began.
         self._first_count, self._first_state_bytes = ledger.stats.steps, 0
-        #: The rescues so far, by stage and remedy, and whether one outside a step was told with no place.
+        #: The rescues so far, by stage and remedy.
         self._rescues = Counter[tuple[str, str]]()
-        self._owes_place = False
+        #: The remedy that was given for an overflow outside a step, until its place has been seen.
+        self._guessed_remedy = ""
         self._told_lacks = {""}
         #: The footprint and the optimizers' state as they were last listed, and the resting memory then.
         self._listed, self._listed_at_bytes = (Footprint(), 0), -1
@@ -209,8 +211,9 @@ class OOMReporter:
             notices.log.oom(incident, diagnosis, count=count, bucket=bucket, outcome=" ".join(outcome), dump=saved.path)
         what = "met an error that is no memory problem" if diagnosis.cause == "not_oom" else "ran out of memory"
         what = "passed a kernel's size limit" if incident.error.kind == ErrorKind.INDEX_LIMIT.value else what
+        stage = {"validate": "validation", "predict": "prediction"}.get(incident.stage, incident.stage)
         where = incident.phase if incident.phase == OUTSIDE else f"in {incident.phase}"
-        where = where if incident.stage == "train" or incident.phase == OUTSIDE else f"in a {incident.stage} batch"
+        where = where if incident.stage == "train" or incident.phase == OUTSIDE else f"in a {stage} batch"
         shape = f" ({incident.signature})" if incident.signature else ""
         candidates = f" It may be: {', '.join(diagnosis.candidates)}." if diagnosis.candidates else ""
         headline = f"{notices.who}{what} {where} at step {incident.step}{shape}."
@@ -218,7 +221,8 @@ class OOMReporter:
         self._rescues[key := (incident.stage, diagnosis.remedy)] += is_rescue
         count = self._rescues[key]
         if not is_rescue or count == 1:
-            self._owes_place = diagnosis.cause == "outside_step" and not incident.error.traceback
+            is_outside = diagnosis.cause == "outside_step" or diagnosis.remedy == OPTIMIZER.remedy
+            self._guessed_remedy = diagnosis.remedy if is_outside and not incident.error.traceback else ""
             ending = f"{outcome[-1]} {saved.text}"
             notices.show(f"oom_{diagnosis.cause}_{is_rescue}", headline, cause, *outcome[:-1], ending, diagnosis.remedy)
         elif saved.lack not in self._told_lacks:
@@ -229,11 +233,15 @@ class OOMReporter:
             notices.show("rescues", f"{headline} That makes {count:,} such rescues; {notices.log.path} has each.")
         self._told_lacks.add(saved.lack)
 
-    def name_place(self, frames: str) -> None:
+    def name_place(self, frames: str, phase: str) -> None:
         """The standing reserve shows no place. The steps after it are watched, and do."""
-        if self._owes_place and (place := place_in(frames)):
-            self._owes_place = False
-            self._notices.notice("place", f"{self._notices.who}ran out of memory again {place.where}.", place.remedy)
+        if not self._guessed_remedy or phase not in OUTSIDE_PHASES:
+            return
+        if place := place_in(frames) or caller_in(frames):
+            if place.remedy != self._guessed_remedy:
+                headline = f"{self._notices.who}ran out of memory again {place.where}."
+                self._notices.notice("place", headline, place.remedy)
+            self._guessed_remedy = ""
 
     @cached_property
     def _is_sharded(self) -> bool:

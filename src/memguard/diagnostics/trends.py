@@ -141,7 +141,8 @@ class _Peaks:
         self._frames, self._tokens = max(self._frames, frames), max(self._tokens, tokens)
         if not record.pieces and (jump := self._jump(record)):
             self._steps_since_jump = 0
-            if not (is_young or is_on_purpose):
+            # A rescue has a notice of its own, and its peak on the GPU is not its need.
+            if not (is_young or is_on_purpose or record.was_rescued):
                 yield jump
         shape, is_whole = record.signature, not record.pieces
         if shape and not any(ran_whole >= is_whole and earlier.covers(shape) for earlier, ran_whole in self._shapes):
@@ -151,8 +152,8 @@ class _Peaks:
         self._reserved_bytes = max(self._reserved_bytes, record.peak_reserved_bytes)
         idle_bytes = self._reserved_bytes - self._allocated_bytes
         rise_bytes = idle_bytes - self._idle_bytes
-        # Larger batches, failed attempts and the step after a retry are expected to leave a larger cache.
-        is_expected = is_young or record.ooms or self._steps_since_jump < (_WARM_UP_STEPS if is_resizing else 1)
+        # Larger batches, rescues and the step after a retry are expected to leave a larger cache.
+        is_expected = is_young or record.was_rescued or self._steps_since_jump < (_WARM_UP_STEPS if is_resizing else 1)
         is_expected, self._follows_retry = is_expected or self._follows_retry, record.retries > 0
         if is_expected or rise_bytes < 0:
             self._idle_bytes = idle_bytes

@@ -56,6 +56,8 @@ class Rescuer:
         self.may_recompute = options.recompute and options.on_oom != "raise"
         #: Since ``reset``: where memory first ran out, whether the host refused more, and the largest activation.
         self.frames, self.is_host_full, self.largest_elements = "", False, 0
+        #: Likewise, the largest request that the allocator refused.
+        self.refused_bytes = 0
         #: The most that the reserve may hold.
         self.host_bytes = 0
         self._loop, self._options, self._meter, self._notices = loop, options, meter, notices
@@ -108,7 +110,7 @@ class Rescuer:
             self._tripwires.set(self._loop.model)
 
     def reset(self) -> None:
-        self.frames, self.is_host_full, self.largest_elements = "", False, 0
+        self.frames, self.is_host_full, self.largest_elements, self.refused_bytes = "", False, 0, 0
 
     @contextmanager
     def helping(self, forecast: Forecast) -> Iterator[None]:
@@ -156,8 +158,10 @@ class Rescuer:
             return False
         self._note_frames()
         if is_allocators:
+            requested_bytes = parse_figures(text).requested_bytes
+            self.refused_bytes = max(self.refused_bytes, requested_bytes or 0)
             # The allocator has emptied its cache, which may be all that a frozen one lacked.
-            has_room = self._headroom.check() or self._make_room_for(parse_figures(text).requested_bytes, tries)
+            has_room = self._headroom.check() or self._make_room_for(requested_bytes, tries)
         else:  # It allocates for itself, so the cache is of no use to it.
             self._meter.release_cache()
             has_room = self._headroom.lend() or tries == 0 or (self._is_full and self._drop_blocks()) or tries == 1

@@ -101,7 +101,12 @@ def _memory(axes: Axes, training: TrainingHistory) -> None:
     axes.step(*capacity, where="post", color=_INK, linewidth=1.2, label="capacity")
 
     helped = steps[is_offloaded(steps) | is_recomputed(steps)]
-    x, needs = spread(helped["step"] + 0.5, (needed_bytes(helped) + foreign_bytes(helped)) / scale)
+    points = list(zip(helped["step"], needed_bytes(helped) + foreign_bytes(helped), strict=True))
+    # A split batch's own record has the need of its micro-batches.
+    beside = dict(zip(steps["step"][is_split(steps)], foreign[is_split(steps)], strict=True))
+    split = [oom for oom in training.events("oom") if oom.stage == "train" and oom.step in beside]
+    points += [(oom.step, oom.needed_bytes + beside[oom.step]) for oom in split]
+    x, needs = spread(*(np.reshape(points, (-1, 2)) / (1, scale) + (0.5, 0)).T)
     top = steps["capacity_bytes"].max() / scale
     if _dots(axes, x, needs, _VIOLET, "true need", size=6):
         axes.vlines(x, np.minimum(needs, top), needs, color=_VIOLET, linewidth=0.8, alpha=0.4)
