@@ -67,6 +67,8 @@ class Overflows:
         if tracker.needs.get("optimizer", 0) > usable_bytes:  # No forecast covers it.
             step.stage.forecaster.beware()
         phase = next(phase for phase, need_bytes in tracker.needs.items() if need_bytes > usable_bytes)
+        if phase == "optimizer" and self._rescuer.will_move_state_out:  # That has a notice of its own.
+            return
         if step.diagnosis is not None or self._is_habit(phase):
             self._reporter.name_place(self._rescuer.frames, phase)
             return

@@ -104,6 +104,7 @@ class Session:
         self._steps, self._accumulation, self._first_step = 0, 1, ledger.stats.steps
         if options.dump_snapshot:
             meter.record_history()
+        self._rescuer.watch()  # A checkpoint that is loaded now may hold more state than fits.
 
     # The loop.
 
@@ -114,6 +115,9 @@ class Session:
             self._enter(self._training)
             with self.notices.best_effort("measuring"):
                 self._reporter.warn_at_start(self._training.tracker.budget)
+                if self._meter.read().allocated_bytes > self._training.tracker.budget.gpu.usable_bytes:
+                    self._rescuer.move_state_out()  # It came from a checkpoint.
+                    self._rescuer.clear_spill()
 
     def batch_fetched(self, stage: str, batch: Any) -> None:
         """Moving it, and whatever hooks make of it, is watched if it is the largest so far."""
@@ -203,6 +207,7 @@ class Session:
             return
         self._rescuer.tracker = tracker
         tracker.open_optimizer_phase()
+        self._rescuer.state.update_started()
         if id(optimizer) not in self._updated:  # It is about to make its state.
             self._updated.add(id(optimizer))
             self._rescuer.watch()
@@ -252,6 +257,7 @@ class Session:
         if not self.updates.is_updating:
             self.updates.watch(())
         self._training.let_go()
+        self._rescuer.let_go()
 
     def epoch_ended(self) -> None:
         self.data.end_pass()
@@ -270,6 +276,7 @@ class Session:
         stats = self._ledger.stats
         with ExitStack() as last, self.patches, self._update_scope, self.notices.best_effort("logging"):
             last.callback(self.updates.close)
+            self._rescuer.state.close()
             self._recorder.flush(is_last=True)
             pace = self._recorder.pace.summary()
             self.notices.log.end(stats, failed=error is not None, pace=pace)
@@ -363,7 +370,7 @@ class Session:
             self._recorder.trends.restart(accumulation)
             self._training.tracker.budget.set_accumulation(accumulation)
         if (controller := self.data.controller) is not None:
-            self._reporter.has_sampler = controller.channel.feed.is_resized
+            self._reporter.has_sampler = self._rescuer.state.has_sampler = controller.channel.feed.is_resized
             self._reporter.frames_per_second = controller.channel.feed.buckets.frames_per_second
         self.data.advance(arrival)
 
@@ -409,6 +416,8 @@ class Session:
         self.has_updated = True
         self.data.commit()
         self._update_scope.close()
+        if self.step is not None:
+            self._rescuer.state.update_finished(self.step.started_at)
         if self.step is not None and self._is_update_outside_step:
             self._stop_clock(self.step)
             self._training.tracker.switch(OUTSIDE)

@@ -60,12 +60,9 @@ def test_one_rank_skips_the_long_transcript_and_the_other_goes_on(tmp_path, pyte
 def test_a_model_too_large_is_explained_and_trains_with_its_state_on_the_host(tmp_path):
     model_too_large.run(tmp_path)
 
-    (warning, moved), (oom, *_) = events(tmp_path, "notice"), events(tmp_path, "oom")
-    assert moved["kind"] == "state_on_host"
-    assert warning["kind"] == oom["cause"] == "static"
-    for text in (warning["text"], f"{oom['evidence']} {oom['remedy']}"):
-        assert re.search(r"10.1 MiB of weights \+ 10.1 MiB of gradients \+ 20.\d MiB of optimizer state = 40", text)
-        assert "over 3 or more such GPUs" in text
+    (moved,) = events(tmp_path, "notice")
+    assert re.search(r"state stays on the host. .* now takes .* over 3 GPUs", moved["text"])
+    assert events(tmp_path, "oom") == []
     (end,) = events(tmp_path, "end")
     assert (end["steps"], end["skipped_examples"], end["failed"]) == (8, 0, False)
 

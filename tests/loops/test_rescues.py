@@ -176,7 +176,7 @@ def test_an_optimizer_that_does_not_fit(tmp_path, capsys, limit, is_state_on_hos
             optimizer.zero_grad()
 
     assert compare(tmp_path, build, loop, memory_limit=limit).offloads > 0
-    assert places(tmp_path) == [("train", "optimizer")]
+    assert places(tmp_path) == [("train", "optimizer")] * (not is_state_on_host)
     assert ("state stays on the host" in capsys.readouterr().out) == is_state_on_host
 
 

@@ -162,7 +162,7 @@ class Wide(Net):
 def test_an_optimizer_that_does_not_fit(tmp_path, device, kind):
     trained = compare(tmp_path, Wide, [0.5] * 8, device, optimizer=partial(torch.optim.AdamW, **kind))
     assert trained.stats.offloads >= 1
-    assert [event["phase"] for event in events(tmp_path, "oom")] == ["optimizer"]
+    assert events(tmp_path, "oom") == []
     assert "state_on_host" in [event["kind"] for event in events(tmp_path, "notice")]
 
 

@@ -286,7 +286,7 @@ class Wide(Noisy):
 def test_an_optimizer_that_does_not_fit(tmp_path, capsys, limit, is_state_on_host):
     stats, _ = compare(tmp_path, Wide, loader([(20, 2)] * 10, 2), limit)
     assert stats.offloads > 0
-    assert places(tmp_path) == [("train", "optimizer")]
+    assert places(tmp_path) == [("train", "optimizer")] * (not is_state_on_host)
     assert ("state stays on the host" in capsys.readouterr().out) == is_state_on_host
 
 

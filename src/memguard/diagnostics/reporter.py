@@ -124,11 +124,18 @@ class OOMReporter:
         self._first_state_bytes = size_of(state_tensors(loop.optimizers))
         if loop.world_size > 1 and is_sharded(loop.model):
             return  # A sharding strategy holds a part of this, and knows better which.
+        may_use_host = self._options.offload != "never" and self._options.on_oom != "raise"
+        may_use_host &= self._meter.reserve.obstacle is None
+        if (
+            may_use_host
+            and footprint.total_bytes - footprint.optimizer_bytes < gpu.usable_bytes < footprint.total_bytes
+        ):
+            return  # Some of the optimizer's state will stay on the host, which has a notice of its own.
         if footprint.total_bytes > gpu.capacity_bytes - gpu.outside_bytes:
             diagnosis = static_diagnosis(footprint, gpu.capacity_bytes, gpu.outside_bytes, setup=self._setup("train"))
             headline = f"warning: the model cannot fit (static): {diagnosis.evidence}"
             doubt = "That counts all the optimizer's parameters. Give those that run under no_grad requires_grad=False."
-            if self._options.offload != "never" and self._options.on_oom != "raise":
+            if may_use_host:
                 headline += " If the host can hold the rest, training goes on, more slowly."
             notices.notice("static", headline, diagnosis.remedy, doubt, by_all_ranks=True)
         elif footprint.total_bytes + gpu.foreign_bytes > budget.target_bytes:

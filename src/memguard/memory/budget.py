@@ -60,6 +60,10 @@ class Budget:
         self._foreign.append(gpu.foreign_bytes)
         self._resting.append(resting_bytes)
 
+    def forget_resting(self) -> None:
+        """The model holds less from now on."""
+        self._resting.clear()
+
     def note_step(self, *, retried: bool) -> None:
         """A retry is the allocator emptying its cache to find room. Now and then it is cheap; often, it is not."""
         self._retried.append(retried)

@@ -36,6 +36,7 @@ class CpuMeter:
         self.pauses = 0
         self._sizes: dict[int, int] = {}
         self._finalizers: dict[int, weakref.ref[Any]] = {}
+        self._disowned = weakref.WeakSet[UntypedStorage]()
         self._mode, self._depth = _CountOutputs(self), 0
         #: None while nothing is counted between steps.
         self._refuses_between_steps: bool | None = None
@@ -57,6 +58,7 @@ class CpuMeter:
     def disown(self, storage: UntypedStorage) -> int:
         """Stop charging for it. Returns what it was charged."""
         size_bytes = self._sizes.get(id(storage), 0)
+        self._disowned.add(storage)
         if size_bytes:
             self._free(id(storage), None)
         return size_bytes
@@ -123,7 +125,7 @@ class CpuMeter:
                     self.count(inner, is_new=is_new, enforce=enforce)
         elif tensor.layout == torch.strided and not tensor.is_meta:
             storage = tensor.untyped_storage()
-            if is_new or id(storage) in self._sizes:
+            if (is_new or id(storage) in self._sizes) and not (self._disowned and storage in self._disowned):
                 self._set_size(storage, storage.nbytes(), enforce=enforce)
 
     def note_resize(self, storage: UntypedStorage, size_bytes: int) -> None:

@@ -90,6 +90,7 @@ class ScriptGuard(BaseGuard):
         self._tell_children()
         patches.callback(os.environ.pop, VARIABLE, None)
         self._wrap(torch.autograd, "backward", self._around_backward)
+        self._wrap(Optimizer, "load_state_dict", self._around_load)
         self._wrap(DataLoader, "__iter__", self._around_iter)
         self._wrap(_BaseDataLoaderIter, "__next__", self._around_next)
         patches.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(self._before_update)))
@@ -159,15 +160,18 @@ class ScriptGuard(BaseGuard):
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
         if self._is_in_call or not self._is_ours():
             return
-        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        if self._steps is None and self._can_measure(device := device_of(parameters) or _CPU):
-            self._open_on(device)  # Its closure has yet to call the model.
-        if (steps := self._steps) is not None:
+        if (steps := self._steps_with(optimizer)) is not None:  # Its closure may have yet to call the model.
             steps.before_update()
             if self._models.add_optimizer(optimizer):
                 self._find()
             if not steps.session.updates.is_updating:
                 steps.session.updates.watch(self._models.optimizers)
+
+    def _around_load(self, load: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        """The state may be more than fits."""
+        if self._is_ours() and (steps := self._steps_with(optimizer)) is not None and not steps.is_training:
+            steps.session.pass_ending()
+        load(optimizer, *args, **kwargs)
 
     def _around_next(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
         if self._thread is None or getattr(self._fetching, "is_on", False) or get_worker_info() is not None:
@@ -261,6 +265,12 @@ class ScriptGuard(BaseGuard):
         if steps is not None and not self._has_lost_model and self._models.device != _CPU:
             return None
         self._open_on(device, module)
+        return self._steps
+
+    def _steps_with(self, optimizer: Optimizer) -> Steps | None:
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        if self._steps is None and self._can_measure(device := device_of(parameters) or _CPU):
+            self._open_on(device)
         return self._steps
 
     def _open_on(self, device: torch.device, *known: nn.Module) -> None:

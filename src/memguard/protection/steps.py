@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from memguard.batches.tensors import tensors_in
@@ -52,11 +53,12 @@ class ScriptLoop(PlainLoop):
     def device(self) -> torch.device:
         return self._model.device
 
+    @property
+    def ddp(self) -> DistributedDataParallel | None:
+        return next((part for part in self._model.modules() if isinstance(part, DistributedDataParallel)), None)
+
     def is_combined(self, batch: Any) -> bool:
         return self.has_several_sources
-
-    def obstacle(self, stage: str) -> str | None:
-        return "the script calls its step itself"
 
     def after_update(self, optimizer: Optimizer | None) -> bool:
         super().after_update(optimizer)

@@ -22,7 +22,7 @@ from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind, classify
 from memguard.diagnostics.places import format_frames
 from memguard.loop import Loop
-from memguard.memory.footprint import parameters_of, size_of, state_tensors, static_tensors
+from memguard.memory.footprint import parameters_of, static_tensors
 from memguard.memory.host import free_host_bytes
 from memguard.memory.meter import Meter
 from memguard.memory.peaks import PeakTracker
@@ -30,9 +30,10 @@ from memguard.options import Options
 from memguard.rescue.blocks import is_compiling_in_use
 from memguard.rescue.forecast import Forecast
 from memguard.rescue.recompute import Recomputer
+from memguard.rescue.resident import ResidentState
 from memguard.rescue.retry import RetryOperators
 from memguard.rescue.tripwires import Tripwires
-from memguard.units import GIB, counted, format_bytes
+from memguard.units import GIB
 
 # Shares of this rank's part of the free RAM.
 _STANDING_SHARE, _MOST_SHARE = 1 / 8, 1 / 2
@@ -52,7 +53,8 @@ class Rescuer:
 
     def __init__(self, loop: Loop, options: Options, meter: Meter, tracker: PeakTracker, notices: Notices) -> None:
         self.tracker, self.reserve = tracker, meter.reserve
-        self.recomputer = Recomputer(loop.device)
+        self.recomputer, self.state = Recomputer(loop.device), ResidentState(loop, meter, tracker, notices)
+        self._training = tracker
         self.may_recompute = options.recompute and options.on_oom != "raise"
         #: Since ``reset``: where memory first ran out, whether the host refused more, and the largest activation.
         self.frames, self.is_host_full, self.largest_elements = "", False, 0
@@ -108,6 +110,9 @@ class Rescuer:
         """Call after a backward. A step that goes on to call others is watched from there on."""
         if self._is_on:
             self._tripwires.set(self._loop.model)
+
+    def let_go(self) -> None:
+        self._tripwires.clear()
 
     def reset(self) -> None:
         self.frames, self.is_host_full, self.largest_elements, self.refused_bytes = "", False, 0, 0
@@ -191,6 +196,8 @@ class Rescuer:
     def settle(self) -> None:
         """After each step: tidy up what it left on the host, and follow the host's free RAM."""
         reserve, tracker, now = self.reserve, self.tracker, time.monotonic()
+        if max(tracker.needs.values(), default=0) > tracker.budget.gpu.usable_bytes and tracker is self._training:
+            self.move_state_out()
         if tracker.spilled_bytes or reserve.was_used():
             self._after_spill()
         elif reserve.size_bytes > reserve.standing_bytes + reserve.resident_bytes and now > self._may_shrink_at:
@@ -202,6 +209,14 @@ class Rescuer:
             self._host_checked_at = float("-inf")
         if now > self._host_checked_at + _HOST_CHECK_SECONDS:
             self._follow_the_host()
+
+    @property
+    def will_move_state_out(self) -> bool:
+        return self._can_use_host and self.state.is_needed
+
+    def move_state_out(self) -> None:
+        if self._can_use_host:
+            self.state.move_out(self.host_bytes)
 
     def clear_spill(self) -> None:
         """Bring back what was born on the host and lives on. The pools stay, in case the next step spills too."""
@@ -306,7 +321,6 @@ class Rescuer:
 
     def _after_spill(self) -> None:
         tracker = self.tracker
-        self._move_state_out()
         self.clear_spill()
         self._may_shrink_at = 0.0
         room_bytes = tracker.budget.gpu.usable_bytes - tracker.resting_bytes
@@ -325,35 +339,6 @@ class Rescuer:
                 f"{self._notices.who}runs so near the top of the GPU that the host reserve slowed steps that fit.",
                 "From now on only watched steps have one. A step that needs far more than its shape suggests would "
                 "end the run. Smaller batches avoid that.",
-            )
-
-    def _move_state_out(self) -> None:
-        """If the model leaves the GPU no room for a batch, as little of the optimizer's state as will do has to go."""
-        tracker, optimizers = self.tracker, self._loop.optimizers
-        usable_bytes, state = tracker.budget.gpu.usable_bytes, list(state_tensors(optimizers))
-        trained = [parameter for parameter in parameters_of(self._loop.model, optimizers) if parameter.requires_grad]
-        static_bytes = size_of(static_tensors(self._loop.model, optimizers)) + size_of(trained)
-        on_gpu_bytes = static_bytes - self.reserve.resident_bytes
-        if not state or on_gpu_bytes <= _FULL * usable_bytes:
-            return
-        batch_bytes = min(tracker.batch_need_bytes - tracker.resting_bytes - size_of(trained), usable_bytes // 4)
-        excess_bytes = on_gpu_bytes + max(batch_bytes, 0) - int(_FULL * usable_bytes)
-        excess_bytes = min(excess_bytes + self.reserve.resident_bytes, self.host_bytes)
-        moved = []
-        for tensor in state:
-            if excess_bytes > 0:
-                moved.append(tensor)
-                excess_bytes -= size_of([tensor])
-        if self.reserve.move_out(moved):
-            tracker.update_resting()
-            gpus = -(-static_bytes * self._notices.world_size // int(0.75 * usable_bytes))
-            self._notices.notice(
-                "state_on_host",
-                f"the model leaves the GPU no room for batches, so {format_bytes(self.reserve.resident_bytes)} of the "
-                "optimizer's state stays on the host.",
-                f"The result is the same, and each update is slower. Sharding the model over {counted(gpus, 'GPU')} "
-                "would avoid that.",
-                once=True,
             )
 
     def _follow_the_host(self) -> None:
