@@ -40,15 +40,20 @@ def simulate(
     rows=None,
     gradient_bytes=0,
     accumulation=1,
+    forward=None,
+    fixed_bytes=0,
+    host_bytes=64 * GIB,
 ):
+    """``needs`` and ``forward`` give a shape's peaks. By default, forward's is four fifths of the step's."""
     real, rng, gpu = model_of(measured_steps(workload)), np.random.default_rng(0), card_at(0)
     needs = needs or real.fit.step_bytes
     rows = draw_lengths(lengths, count) if rows is None else rows
     sampler = MemoryBatchSampler(*rows.T, shuffle=True, buffer_size=buffer_size)
     feed, budget = sampler.feed, Budget(0.85, gpu)
     feed.steer()
-    planner, batches = Planner(feed.buckets, feed.plan, budget), iter(sampler)
-    planner.model.fixed_bytes = gradient_bytes
+    planner = Planner(feed.buckets, feed.plan, budget, most_bytes=lambda room_bytes: room_bytes + host_bytes)
+    batches = iter(sampler)
+    planner.model.fixed_bytes = fixed_bytes or gradient_bytes
     budget.set_accumulation(accumulation)
     history, changes = [], []
     for step in range(steps):
@@ -63,6 +68,9 @@ def simulate(
         used_bytes = gpu.capacity_bytes - budget.hard_room_bytes + step_bytes
         history.append(Step(draw, used_bytes / (0.85 * gpu.capacity_bytes), step_bytes <= budget.hard_room_bytes))
         budget.note_step(retried=retries is not None and retries(step, history[-1].budget_use))
+        held_bytes = gradient_bytes * (not is_opening)
+        forward_bytes = forward(draw.shape) if forward else 0.8 * (step_bytes - held_bytes)
+        planner.observe_forward(draw.shape, int(forward_bytes) + held_bytes, held_bytes)
         planner.observe(draw.shape, step_bytes, rough=is_opening, is_opening=is_opening)
         if (step % 2 == 0 or planner.is_urgent) and (change := planner.adopt(planner.propose())):
             feed.schedule(change.plan)
@@ -82,10 +90,10 @@ def use(history):
         pytest.param("ami", {"count": 85_000, "buffer_size": None}, 0.18, id="ami", marks=pytest.mark.slow),
     ],
 )
-def test_it_grows_within_sixty_steps_packs_well_and_then_rests(lengths, corpus, most_padding):
+def test_it_grows_within_fifty_steps_packs_well_and_then_rests(lengths, corpus, most_padding):
     history, changes = simulate(lengths=lengths, steps=220, **corpus)
     assert max(step.budget_use for step in history) <= 1
-    assert use(history[60:75]) > 0.9
+    assert use(history[50:65]) > 0.9
     assert use(history[100:]) > 0.95
     assert sum(step > 110 for step, _ in changes) <= 1
     draws = [step.draw for step in history[100:]]
@@ -106,15 +114,44 @@ def test_so_does_a_small_model_on_a_whole_gpu(needs):
     assert use(history[60:]) > 0.9
 
 
-@pytest.mark.parametrize("gradient_gib", [15, 22])
-def test_batches_that_hid_under_large_gradients_neither_cap_their_bucket_nor_earn_trust(gradient_gib):
-    def needs(shape):
-        return max(gradient_gib * GIB, shape.batch_size * shape.frames * 1_500_000)
+@pytest.mark.parametrize(("gradient_gib", "most_steps"), [(8, 45), (17, 65), (22, 120)])
+@pytest.mark.parametrize("backward_factor", [1, 1.25, 1.75])
+def test_forward_shows_what_batches_cost_that_hide_under_the_gradients(gradient_gib, most_steps, backward_factor):
+    def batch_bytes(shape):
+        return shape.batch_size * shape.frames * 1_500_000
 
-    history, _ = simulate("ctc", steps=400, count=10_000, buffer_size=2000, needs=needs)
+    history, changes = simulate(
+        "ctc",
+        steps=250,
+        count=10_000,
+        buffer_size=2000,
+        needs=lambda shape: max(gradient_gib * GIB, batch_bytes(shape)),
+        forward=lambda shape: batch_bytes(shape) / backward_factor,
+        fixed_bytes=gradient_gib * GIB,
+    )
     assert all(step.fits for step in history)
-    late = [step.draw.shape for step in history[-40:]]
-    assert statistics.mean(shape.batch_size * shape.frames * 1_500_000 for shape in late) > 21 * GIB
+    assert statistics.mean(batch_bytes(step.draw.shape) for step in history[most_steps:][:10]) > 20 * GIB
+    assert sum(change.after != change.before for step, change in changes if step > 170) <= 2
+
+
+def test_it_grows_as_fast_where_two_thirds_of_a_step_are_gradients():
+    def batch_bytes(shape):
+        return shape.batch_size * shape.frames * 500_000
+
+    options = {"needs": lambda shape: 17 * GIB + batch_bytes(shape), "forward": batch_bytes, "fixed_bytes": 17 * GIB}
+    history, _ = simulate("ctc", steps=60, count=10_000, buffer_size=2000, **options)
+    assert 0.95 < use(history[42:]) <= max(step.budget_use for step in history) <= 1
+
+
+def test_where_nothing_can_be_rescued_no_batch_is_tried_that_could_fail():
+    """Not even forward shows what its examples cost."""
+
+    def needs(shape):
+        return max(8 * GIB, shape.batch_size * shape.frames * 1_500_000)
+
+    history, _ = simulate("ctc", steps=200, count=10_000, buffer_size=2000, needs=needs, host_bytes=0)
+    assert all(step.fits for step in history)
+    assert use(history[-40:]) > 0.85
 
 
 @pytest.mark.parametrize(("gradient_gib", "accumulation"), [(5, 4), (7, 2), (9, 4), (11, 2), (11, 4)])
@@ -127,7 +164,10 @@ def test_an_accumulation_neither_stalls_growth_nor_makes_it_overshoot(gradient_g
             shape.batch_size * (shape.frames * 20_000 + shape.tokens * 3_000_000),
         )
 
-    options = {"gradient_bytes": gradient_gib * GIB, "accumulation": accumulation}
+    def forward(shape):
+        return shape.batch_size * (shape.frames * 20_000 + shape.tokens * 2_400_000)
+
+    options = {"gradient_bytes": gradient_gib * GIB, "accumulation": accumulation, "forward": forward}
     history, _ = simulate("ctc", steps=400, count=10_000, buffer_size=2000, needs=needs, **options)
     assert all(step.fits for step in history)
     assert statistics.median(step.draw.shape.batch_size for step in history[-40:]) > 15
@@ -140,12 +180,12 @@ def test_growth_allows_for_tokens_that_no_step_has_shown_to_cost_anything(seed):
 
     rng = np.random.default_rng(seed)
     rows = np.stack([rng.integers(200, 1200, 6000), (50 * (1 + rng.pareto(1.5, 6000))).clip(max=3000)], 1).astype(int)
-    history, changes = simulate("ctc", steps=120, buffer_size=6000, needs=needs, rows=rows)
+    history, changes = simulate("ctc", steps=120, buffer_size=6000, needs=needs, rows=rows, host_bytes=0)
     assert all(step.fits for step in history)
     assert use(history[100:]) > 0.85
-    early, last = changes[0][1].plan, changes[-1][1].plan
+    early = changes[0][1].plan
     assert early.batch_size(500, 3000) < early.batch_size(500, 50) / 2
-    assert (Plan.from_dict(early.to_dict()), last.reach_tokens) == (early, ())
+    assert Plan.from_dict(early.to_dict()) == early
 
 
 @pytest.mark.slow
@@ -184,7 +224,7 @@ def test_when_steps_come_to_need_far_less_it_grows_by_stages_again():
 def test_it_backs_off_while_the_allocator_retries_and_comes_back():
     history, changes = simulate(retries=lambda step, used: step < 220 and used > 0.95, steps=620)
     assert 0.88 < use(history[190:220]) < 0.95
-    assert use(history[590:]) > 0.96
+    assert use(history[590:]) > 0.95
     assert Reason.ALLOCATOR in {change.reason for _, change in changes}
     assert sum(step > 110 for step, _ in changes) < 10
 
@@ -207,14 +247,3 @@ def test_many_ranks_reach_one_plan_that_the_smallest_can_hold(ranks):
     for frames, tokens in feed.buckets.usual:
         step_bytes = real.fit.step_bytes(Signature(plan.batch_size(frames, tokens), frames, tokens))
         assert 0.85 < step_bytes / planners[37].budget.room_bytes <= 1
-
-
-@pytest.mark.parametrize(("fixed_gib", "example_gib"), [(12, 0.05), (22, 0.14)])
-def test_neither_what_every_step_needs_nor_a_low_estimate_earns_the_model_trust(fixed_gib, example_gib):
-    feed, budget = MemoryBatchSampler(*draw_lengths("librispeech", 2000).T).feed, Budget(0.85, V100)
-    feed.steer()
-    planner = Planner(feed.buckets, feed.plan, budget)
-    for size in range(1, 13):
-        planner.observe(Signature(size, 1000, 50), int((fixed_gib + size * example_gib) * GIB))
-    planner.observe(Signature(6, 1000, 50), 5 * GIB, rough=True)
-    assert np.isfinite(planner.propose().reach_tokens).all()

@@ -273,7 +273,7 @@ class MemoryModel:
 
 
 def _fit(observations: list[Observation], bounds: list[Observation], fixed_bytes: int) -> Fit:
-    floor_bytes = _floor(observations)
+    floor_bytes = _floor(observations, fixed_bytes)
     hidden = [observation for observation in observations if observation.step_bytes <= _LEVEL * floor_bytes]
     observations = [observation for observation in observations if observation.step_bytes > _LEVEL * floor_bytes]
     if not observations and not bounds:
@@ -287,7 +287,7 @@ def _fit(observations: list[Observation], bounds: list[Observation], fixed_bytes
     return replace(fit, floor_bytes=floor_bytes, margin=_margin(fit, observations))
 
 
-def _floor(observations: list[Observation]) -> float:
+def _floor(observations: list[Observation], fixed_bytes: int) -> float:
     """The level of a plateau: batches of quite different sizes that all peaked alike, under something else's peak."""
     if len(observations) < 3:
         return 0.0
@@ -296,7 +296,9 @@ def _floor(observations: list[Observation]) -> float:
     shapes = sorted({o.signature for o in level}, key=lambda shape: shape.batch_size * shape.frames)
     doubled = [replace(small, batch_size=2 * small.batch_size) for small in shapes[:4]]
     nested = any(large.covers(small) for small in doubled for large in shapes)
-    return float(np.median([o.step_bytes for o in level])) if nested and len(level) >= 3 else 0.0
+    # A sampler that jumps straight past it shows no such pair, but only a plateau at about the gradients' size.
+    is_passed = len(observations) - len(level) >= 3 and least_bytes <= 2 * _LEVEL * fixed_bytes
+    return float(np.median([o.step_bytes for o in level])) if (nested or is_passed) and len(level) >= 3 else 0.0
 
 
 def _solve(observations: list[Observation], fixed_bytes: int) -> Fit:

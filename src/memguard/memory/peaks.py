@@ -42,7 +42,9 @@ class PeakTracker:
         #: The whole batch, which stays on the device while its micro-batches run.
         self.held_bytes = 0
         self._trained = trained
-        self._gradient_bytes = self._opening_gradient_bytes = self._counted_at_bytes = 0
+        #: The gradients that the step began with.
+        self.opening_gradient_bytes = 0
+        self._gradient_bytes = self._counted_at_bytes = 0
         #: Each parameter, and the size of its gradient.
         self._sizes: list[tuple[Tensor, int]] = []
         self._sizes_due_at = 0
@@ -71,8 +73,8 @@ class PeakTracker:
         self.known_ooms = self.ooms = reading.ooms
         self.resting_bytes = self._resting(reading)
         # A step that starts without the gradients that the last one started with needs less than a usual one.
-        self.is_usual = self.steps > 1 and self._gradient_bytes >= self._opening_gradient_bytes
-        self._opening_gradient_bytes = self._gradient_bytes
+        self.is_usual = self.steps > 1 and self._gradient_bytes >= self.opening_gradient_bytes
+        self.opening_gradient_bytes = self._gradient_bytes
         resting_bytes = self.resting_bytes if self.is_usual or self.steps == 1 else self.budget.resting_bytes
         self.budget.update(self.meter.gpu(reading.reserved_bytes), resting_bytes)
         self.model.start_bytes = self.resting_bytes
@@ -101,7 +103,7 @@ class PeakTracker:
     def open_optimizer_phase(self) -> None:
         self.switch("optimizer")
         # A loop that clears its gradients before each step has none for open_step to count.
-        if self._trained is not None and not self._opening_gradient_bytes and self.steps % _GRADIENT_STEPS == 1:
+        if self._trained is not None and not self.opening_gradient_bytes and self.steps % _GRADIENT_STEPS == 1:
             self.model.fixed_bytes = self._count_gradients() or self.model.fixed_bytes
 
     def note_dropped(self, size_bytes: int) -> None:

@@ -20,7 +20,8 @@ _FAILURE_STEPS = 2000  # How long a bucket remembers a batch that did not fit.
 _UNFIT_FACTOR = 1.3
 _MOST_GROWTH = 32  # Times a measured batch. A term in the square of the batch size would not show in a far smaller one.
 _ALIKE = 1.05  # Up to this many times the smallest peak, a step may show only what every step needs.
-_CLOSE_MARGIN = 0.1  # Of a fit that explains its steps.
+_BACKWARD_FACTOR = 1.5  # What an example is taken to need against its forward, until a step's peak shows it.
+_LONG_JUMP = 3
 _TIGHTER = 0.95  # An index cap that falls to less moves the plan, even if no usual batch reaches it.
 _PAIR = 2.1  # Two examples, and enough to leave the band within which sizes stay.
 
@@ -52,7 +53,8 @@ class Planner:
     ) -> None:
         self.buckets = buckets
         self.plan = plan
-        self.model = MemoryModel()
+        #: Of the step's peak, and of forward's less the gradients that it began with, which are given beside it.
+        self.model, self._forward, self._gradient_bytes = MemoryModel(), MemoryModel(), 0
         #: Something happened that the plan should answer at once.
         self.is_urgent = False
         self.budget, self._finds_unfit, self._most_bytes = budget, sets_aside or has_peers, most_bytes
@@ -98,6 +100,12 @@ class Planner:
             self._event = min(self._event, Reason.OOM if oom else Reason.OVER_BUDGET)
             self.is_urgent = True
 
+    def observe_forward(self, shape: Signature, forward_bytes: int, gradient_bytes: int) -> None:
+        """Learn what forward needed above resting memory, of which ``gradient_bytes`` were there before it."""
+        if self._is_growing:
+            self._gradient_bytes = gradient_bytes or self._gradient_bytes
+            self._forward.observe(shape, max(forward_bytes - gradient_bytes, 0), 0)
+
     def observe_elements(self, shape: Signature, elements: int) -> None:
         """Learn of a step's largest tensor. Batches that the user sized are the user's to keep indexable."""
         if self._is_growing and not self.plan.is_unfit(shape.frames, shape.tokens):  # Then the Dataset has cropped it.
@@ -106,22 +114,24 @@ class Planner:
     def propose(self, *, leads: bool = True) -> Proposal | None:
         """The sizes that this rank can hold. None until something is measured."""
         observations = self.model.observations
-        fit = self.model.fit
         if not observations:
             return None
+        fit = self._fit()
         cost_bytes = np.maximum(self._usual_terms @ fit.slopes, 1 / COST_SCALE)
         largest_bytes = max(observation.step_bytes for observation in observations)
         room_bytes = self.budget.room_bytes
         is_growing = self._is_growing
-        if is_growing:  # A long jump aims at half of the budget, so that the model may be wrong by as much again.
-            room_bytes = min(room_bytes, max(room_bytes // 2, 3 * largest_bytes))
+        if is_growing and fit is self.model.fit:  # A long jump aims at half, so that the fit may be wrong by as much.
+            tried_bytes = max(fit.batch_bytes(observation.signature) for observation in observations)
+            aim_bytes = max((room_bytes - fit.constant_bytes) / 2, _LONG_JUMP * tried_bytes)
+            room_bytes = min(room_bytes, int(fit.constant_bytes + aim_bytes))
         base_bytes = _ALIKE * min(observation.step_bytes for observation in observations)
         buckets = range(len(self.buckets))
         limit_bytes = np.array([self._limit_bytes(bucket, fit, room_bytes, base_bytes) for bucket in buckets])
         if limit_bytes[0] < _PAIR * cost_bytes[0] and self._should_try_a_pair(fit, cost_bytes[0]):
             limit_bytes[0] = _PAIR * cost_bytes[0]
         unlimited = np.inf * cost_bytes, np.inf * cost_bytes, np.inf
-        reach_frames, reach_tokens, reach_size = self._reach(observations, fit) if is_growing else unlimited
+        reach_frames, reach_tokens, reach_size = self._reach(observations) if is_growing else unlimited
 
         is_trusted = (
             self._finds_unfit and sum(not observation.rough for observation in observations) >= 2 * _YOUNG_STEPS
@@ -192,6 +202,7 @@ class Planner:
         return {
             "steps": self._steps,
             "model": self.model.state_dict(),
+            "forward": [self._forward.state_dict(), self._gradient_bytes],
             "recent": recent,
             "failures": failures,
             "elements": self.index_limit.elements.to_rows(),
@@ -200,6 +211,9 @@ class Planner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps, self._event = state["steps"], Reason.RESUMED
         self.model.load_state_dict(state["model"])
+        if "forward" in state:
+            forward, self._gradient_bytes = state["forward"]
+            self._forward.load_state_dict(forward)
         self.index_limit = IndexLimit(state.get("elements", ()))
         self._forget_buckets()
         for observation in map(Observation.from_row, state["recent"]):
@@ -207,6 +221,27 @@ class Planner:
         for step, *row in state["failures"]:
             observation = Observation.from_row(row)
             self._failures[self.buckets.index(observation.signature.frames)] = (step, observation)
+
+    def _fit(self) -> Fit:
+        """That of the step's peak, unless forward alone says that its batches would not fit.
+
+        A small batch's step peaks where the gradients are made, which hides what its examples cost. Forward shows that.
+        """
+        peak = self.model.fit
+        if not self._forward.has_usual_steps or not any((forward := self._forward.fit).slopes):
+            return peak
+        constant_bytes = forward.constant_bytes + self._gradient_bytes
+        # No step's peak was less than its examples needed.
+        shown = min(
+            (seen.step_bytes - constant_bytes) / max(forward.batch_bytes(seen.signature), 1)
+            for seen in self.model.observations
+        )
+        slopes = min(max(shown, 1), _BACKWARD_FACTOR) * np.array(forward.slopes)
+        forward = replace(forward, constant_bytes=constant_bytes, slopes=tuple(slopes.tolist()))
+        peak_costs, forward_costs = (self._usual_terms @ fit.slopes for fit in (peak, forward))
+        peak_room, forward_room = (self.budget.room_bytes - fit.constant_bytes for fit in (peak, forward))
+        is_hidden = peak_costs * forward_room < (1 - forward.margin) * forward_costs * peak_room
+        return forward if is_hidden.any() else peak
 
     def _limit_bytes(self, bucket: int, fit: Fit, room_bytes: int, base_bytes: float) -> float:
         """``base_bytes`` is about the least that any step has needed."""
@@ -245,40 +280,23 @@ class Planner:
         is_safe = fit.constant_bytes + _PAIR * example_bytes <= self._most_bytes(self._safe_bytes)
         return has_room and is_safe and self.model.knows_only_singles and not self.is_young
 
-    def _reach(self, observations: list[Observation], fit: Fit) -> tuple[Floats, Floats, float]:
+    def _reach(self, observations: list[Observation]) -> tuple[Floats, Floats, float]:
         """How large a batch can get without trusting the model: in frames and tokens for each bucket, and in examples.
 
         A batch that is at most k times a measured one in every term needs at most k times its memory. So k is held to
-        what the GPU could take, which is what protects a model whose first batches hide under its gradients. As with
-        the budget, a long jump has only half of that.
+        what could be rescued.
         """
         measured = np.array([observation.to_row()[:4] for observation in observations], dtype=np.float64)
         step_bytes, usual = measured[:, 3], self._usual_terms
-        is_trusted = self._has_earned_trust(observations, fit)
-        worst_bytes = min(self._safe_bytes, max(self._safe_bytes / 2, 4 * step_bytes.max()))
-        most_bytes = 3 * self.budget.room_bytes if is_trusted else worst_bytes
         # The same batch later in an accumulation has the gradients beside it.
         lacks = np.array([observation.is_opening and self.budget.accumulates for observation in observations])
-        factors = np.clip((most_bytes - lacks * self.model.fixed_bytes) / step_bytes, 1.0, _MOST_GROWTH)
-        vouched = terms(*measured[:, :3].T) * factors[:, None]
+        most_bytes = self._most_bytes(self._safe_bytes) - lacks * self.model.fixed_bytes
+        vouched = terms(*measured[:, :3].T) * np.clip(most_bytes / step_bytes, 1.0, _MOST_GROWTH)[:, None]
         ratios = np.where(usual[:, None] > 0, vouched / np.maximum(usual[:, None], 1), np.inf).min(axis=2)
         sizes = np.ceil(ratios.max(axis=1))  # Rounded up, or a batch of one or two could never grow.
         _, _, tokens, _, products, _ = vouched[ratios.argmax(axis=1)].T
         reach_tokens = np.maximum(np.minimum(tokens, products / usual[:, 1]), sizes * usual[:, 2])
-        return sizes * usual[:, 1], np.where(is_trusted, np.inf, reach_tokens), float(np.ceil(vouched[:, 0].max()))
-
-    def _has_earned_trust(self, observations: list[Observation], fit: Fit) -> bool:
-        """It takes three steps that are large, and not just by what every step needs. The fit must explain most."""
-        room_bytes, least_bytes = self.budget.room_bytes, min(observation.step_bytes for observation in observations)
-        large_bytes = max(0.85 * room_bytes, (least_bytes + room_bytes) / 2)
-        if fit.margin <= _CLOSE_MARGIN:
-            large_bytes = min(large_bytes, max(room_bytes / 3, 2 * least_bytes))
-        are_explained = [
-            seen.step_bytes - fit.constant_bytes <= (1 + _CLOSE_MARGIN) * fit.batch_bytes(seen.signature)
-            for seen in observations
-            if seen.step_bytes > large_bytes
-        ]
-        return len(are_explained) >= 3 and 2 * sum(are_explained) > len(are_explained)
+        return sizes * usual[:, 1], reach_tokens, float(np.ceil(vouched[:, 0].max()))
 
     def _sizes(self, plan: Plan) -> Floats:
         """Each bucket's batch size by memory alone, not rounded."""

@@ -79,6 +79,10 @@ class BatchSizeController:
         for planner, shape, scale in self._parts(info):
             planner.observe(shape, round(step_bytes * scale), rough=rough, oom=oom, is_opening=is_opening)
 
+    def observe_forward(self, info: BatchInfo, forward_bytes: int, gradient_bytes: int) -> None:
+        for planner, shape, scale in self._parts(info):
+            planner.observe_forward(shape, round(forward_bytes * scale), round(gradient_bytes * scale))
+
     def observe_elements(self, info: BatchInfo, elements: int) -> None:
         for planner, shape, scale in self._parts(info):
             planner.observe_elements(shape, round(elements * scale))

@@ -156,6 +156,9 @@ class TrainingData:
             return
         if largest_elements and not step.microbatches:
             self.controller.observe_elements(info, largest_elements)
+        if not step.microbatches:
+            forward_bytes = tracker.needs.get("forward", 0) - tracker.resting_bytes
+            self.controller.observe_forward(info, forward_bytes, tracker.opening_gradient_bytes)
         need_bytes = (step.microbatches and tracker.predict(step.facts.signature)) or tracker.batch_need_bytes
         is_oom = cause not in _NOT_THE_BUCKET and need_bytes > tracker.budget.gpu.usable_bytes
         is_opening = not tracker.is_usual and not step.microbatches
