@@ -63,10 +63,11 @@ class Trends:
             self._known_static_bytes = self._static_bytes()
             return []
         self._window.append(record)
-        self._needs.append(record.peak_allocated_bytes - record.resting_bytes)
+        need_bytes = record.peak_allocated_bytes - record.resting_bytes
+        self._needs.append(self._needs[-1] if record.was_rescued and self._needs else need_bytes)
         is_young = self._count <= _WARM_UP_STEPS + self._accumulation
         findings = list(self._peaks.findings(record, is_young=is_young, is_resizing=is_resizing))
-        if rise_bytes := self._leaks.follow(record.resting_bytes, self._needs[-1], record.capacity_bytes):
+        if rise_bytes := self._leaks.follow(record.resting_bytes, need_bytes, record.capacity_bytes):
             findings += self._resting_findings(rise_bytes, is_young=is_young)
         if len(self._window) == self._window.maxlen:
             findings += self._foreign_findings(record)
