@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from operator import attrgetter
 
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from memguard.diagnostics.ledger import StepRecord
 from memguard.diagnostics.reporter import BatchFacts
 from memguard.formats.causes import Diagnosis
 from memguard.formats.incident import PastStep
-from memguard.memory.footprint import parameters_of
+from memguard.memory.footprint import parameters_of, size_of
 from memguard.memory.meter import Stopwatch
 from memguard.memory.peaks import PeakTracker
 from memguard.rescue.forecast import Forecast, Forecaster
@@ -179,14 +180,22 @@ class Stage:
 
     def _forecast(self, signature: Signature | None, size: Signature, held_bytes: int = 0) -> Forecast:
         rescuer = self._rescuer
-        forecast = self.forecaster.forecast(
+        forecast_with = partial(
+            self.forecaster.forecast,
             signature,
             size,
             standing_bytes=rescuer.reserve.standing_bytes,
             host_bytes=rescuer.host_bytes,
-            held_bytes=held_bytes,
         )
+        forecast = forecast_with(held_bytes=held_bytes)
+        if forecast.drop_bytes and not forecast_with(held_bytes=held_bytes - self._left_over_bytes()).drop_bytes:
+            return replace(forecast, is_hopeless=False, is_watched=True, drop_bytes=0, spill_bytes=0)
         return replace(forecast, is_watched=True) if rescuer.lacks_net(forecast) else forecast
+
+    def _left_over_bytes(self) -> int:
+        """Tensors in plain attributes, such as the last step's attention. They rest now, and may go during the step."""
+        modules = () if self._trained is None else self._trained.modules()
+        return size_of([each for module in modules for each in vars(module).values() if type(each) is Tensor])
 
     def _learn_need(self, size: Signature, need_bytes: int, *, was_recomputed: bool) -> None:
         tracker = self.tracker

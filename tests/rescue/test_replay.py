@@ -84,7 +84,6 @@ REPLAYED = {
     "rebound buffer": make_block(rebinds_a_buffer, buffer=lambda: torch.ones(1)),
     "generators": make_block(draws, **generators),
     "saved tensors read twice": make_block(lambda _, hidden: ReadsTwice.apply(hidden)),
-    "gradient in forward": make_block(penalises),
     "sparse": make_block(lambda _, x: x + torch.sparse.mm(torch.eye(x.shape[1]).to_sparse(), x[0])),
     "complex": make_block(lambda _, x: x + torch.fft.irfft(torch.fft.rfft(x).conj()) / 9),
 }
@@ -151,6 +150,7 @@ LEFT_ALONE = {
     "rnn with dropout": make_block(
         lambda b, x: x + b.rnn(x[:, :2])[0].mean(), rnn=lambda: nn.GRU(32, 2, 2, dropout=0.1)
     ),
+    "gradient in forward": make_block(penalises),
     "torch.func": make_block(lambda _, x: x + torch.func.grad(lambda y: y.sin().sum())(x) / 9),
 }
 
@@ -238,10 +238,9 @@ def test_whatever_the_step_does_around_its_blocks(tmp_path, make, step):
 
 @pytest.mark.parametrize("how", ["output", "operations"])
 def test_a_replay_that_differs_stops_the_run_before_the_update(tmp_path, how):
-    clock = iter(range(1, 1000))  # State that no snapshot can see.
-
     def drifts(block, hidden):
-        return hidden * next(clock) ** 0.1 if how == "output" else hidden.sin() if next(clock) > 12 else hidden
+        is_replay = torch._C._current_graph_task_id() != -1  # State that no snapshot can see.
+        return hidden * (1 + is_replay / 9) if how == "output" else hidden.sin() if is_replay else hidden
 
     class Watched(torch.optim.SGD):
         def step(self):

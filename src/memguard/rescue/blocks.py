@@ -1,11 +1,9 @@
 """Finding a model's repeated blocks, and what keeps one from being run a second time."""
 
-import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,19 +49,6 @@ def can_be_called_again(block: nn.Module) -> bool:
     return True
 
 
-def shared_values(block: nn.Module) -> list[object]:
-    """The globals, closure variables and class attributes that the ``forward`` methods of its parts name."""
-    values: list[object] = []
-    classes: list[Any] = [type(part) for part in block.modules()]
-    for cls in dict.fromkeys(classes):
-        for table, names in _named_by(cls):
-            values += map(table.get, names)
-        for cell in getattr(inspect.unwrap(cls.forward), "__closure__", None) or ():
-            with suppress(ValueError):  # It is empty.
-                values.append(cell.cell_contents)
-    return values
-
-
 def intercept(module: nn.Module, call: Callable[..., Any]) -> Callable[..., Any]:
     """What to set as the module's ``_compiled_call_impl``, so that its calls go to ``call`` unless they are compiled.
 
@@ -76,15 +61,6 @@ def intercept(module: nn.Module, call: Callable[..., Any]) -> Callable[..., Any]
 def is_compiling_in_use() -> bool:
     """Whether anything in the process has asked for Inductor, whose kernels allocate past the dispatcher."""
     return "torch._inductor.compile_fx" in sys.modules
-
-
-@lru_cache(maxsize=1024)
-def _named_by(cls: Any) -> list[tuple[Any, list[str]]]:
-    forward = inspect.unwrap(cls.forward)
-    if cls.__module__.startswith("torch.") or not inspect.isfunction(forward):
-        return []
-    tables = [forward.__globals__, *(vars(base) for base in cls.__mro__ if not base.__module__.startswith("torch."))]
-    return [(table, [name for name in forward.__code__.co_names if name in table]) for table in tables]
 
 
 def _unwrapped(module: Any) -> nn.Module:

@@ -29,8 +29,8 @@ class Recomputer:
         self.dropped_calls = self._kept_bytes = 0
         self.droppable_bytes: int | None = None
         self._device = device
-        #: Blocks that have edited their parameters through ``.data``, which is looked for only in watched steps.
-        self._editing = weakref.WeakSet[nn.Module]()
+        #: Classes of blocks that a watched step has seen to edit their parameters through ``.data``.
+        self._editing = set[type]()
         self._calls: list[weakref.ref[BlockCall]] = []
         self._copies: Copies = weakref.WeakValueDictionary()
         #: For each group of blocks: the bytes that its latest call was given, and those that it kept.
@@ -69,7 +69,7 @@ class Recomputer:
         # Hooks that are set already are the user's own checkpointing or offloading.
         is_differentiated = torch.is_grad_enabled() and not is_in_backward() and active_hooks() is None
         are_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
-        is_allowed = are_hooks_allowed and block not in self._editing
+        is_allowed = are_hooks_allowed and type(block) not in self._editing
         # A step that is not watched has been measured, so the plan is all that it needs.
         is_wanted = self._is_watched or self._tracker.dropped_bytes < self._planned_bytes
         if not (is_differentiated and is_allowed and is_wanted and can_be_called_again(block)):
@@ -108,7 +108,7 @@ class Recomputer:
                 self.dropped_calls += 1
                 tracker.note_dropped(call.freed_bytes)
             elif call.has_edited_values:
-                self._editing.add(call.block)
+                self._editing.add(type(call.block))
         return self.dropped_calls > count
 
     def _keep_the_rest(self) -> None:

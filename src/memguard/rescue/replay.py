@@ -4,16 +4,18 @@
 
 1. The call itself is an ordinary one. Until ``drop``, autograd gets back the very tensors that it saved.
 2. It can be dropped only if it was seen to change nothing that a replay cannot put back or would do twice: a
-   parameter, an object that the block holds, a global, an input tensor, or the count of collectives.
-3. A replay starts from the attributes, buffers, arguments, generators and kernel choices that the call found, and
-   leaves all of them as it found them itself.
-4. A replay whose results differ from the call's beyond rounding stops the run, before the backward returns.
+   parameter, an object that the block holds, a variable that its code names, an input tensor, a tensor's hooks, a
+   gradient, or the count of collectives. One that can call a method of an object outside it is never dropped.
+3. A replay starts from the attributes, buffers, variables, arguments, generators and kernel choices that the call
+   found, and leaves all of them as it found them itself.
+4. A replay whose weights differ from the call's, or whose results do beyond rounding, stops the run before the
+   backward returns.
 """
 
+import contextvars
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager, suppress
-from operator import is_
 from typing import Any
 
 import torch
@@ -25,7 +27,6 @@ from memguard.memory.footprint import size_of
 from memguard.memory.meter import Meter
 from memguard.patches import Patches
 from memguard.ranks import collective_count
-from memguard.rescue.blocks import shared_values
 from memguard.rescue.state import State
 
 _SAMPLED_ELEMENTS = 2039  # A prime, so that the sample does not follow the rows of a tensor.
@@ -51,7 +52,7 @@ class _Saved:
 
     def __init__(self, call: "BlockCall", tensor: Tensor) -> None:
         self.call, self.version = call, tensor._version
-        self.tensor: Tensor | None = tensor.detach()
+        self.tensor: Tensor | None = _without_graph(tensor)
 
     @property
     def storage_id(self) -> int | None:
@@ -61,7 +62,8 @@ class _Saved:
 class BlockCall:
     """One call of ``forward``, and the tensors that autograd has saved in it.
 
-    ``on_replay`` is called before each replay. With ``checks_values`` it also finds edits through ``.data``.
+    ``on_replay`` is called before each replay. With ``checks_values`` an edit through ``.data`` keeps it from being
+    dropped. That waits for the device, and without it such an edit is found by the replay.
     """
 
     def __init__(
@@ -87,42 +89,41 @@ class BlockCall:
         self._parked: dict[int, torch.device] = {}
         self._saved: list[weakref.ref[_Saved]] = []
         self._kinds: list[tuple[object, ...]] = []
-        self._is_dropped = self._has_left_hooks = False
-        self._norms: tuple[Tensor, Tensor] | None = None
+        self._is_dropped = False
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._shared, counts = shared_values(self.block), collective_count()
-        self._objects: list[object] = []
+        objects: list[object] = []
         self._inputs: list[tuple[Tensor, int]] = []
-        self._arguments = _map_tensors((args, kwargs), self._note_input, self._objects.append)
-        self._own, self._given = self._states()
-        self._switches = [get() for get, _ in _SWITCHES]
+        self._arguments = _map_tensors((args, kwargs), self._note_input, objects.append)
+        with self._meter.unwatched():  # Next to a GPU these copies have no size, and next to the CPU meter they have.
+            self._own = State([self.block], self._device, follows_code=True)
+            self._given = State(objects, follows_code=True)
+        self._weights = [each for each in self._own.uncopied_tensors if each.grad_fn is None]
+        self._switches, self._context = [get() for get, _ in _SWITCHES], contextvars.copy_context()
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
             for kind in {"cpu", self._device.type}
         ]
-        norms = self._value_norms()
+        self._norms_before = self._norms() if self._checks_values else None
+        self.can_drop, counts = self._own.is_complete and self._given.is_complete, self._counts()
         with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack), self._yielding_to_transforms():
             outputs = self._forward(*args, **kwargs)
-        self.can_drop = bool(self._saved) and not (
-            self._has_left_hooks
-            or any(self._own.lasting_edits())
-            or self._has_edited_inputs()
-            or not all(map(is_, self._shared, shared_values(self.block)))
-            or counts != collective_count()
-        )
-        if self.can_drop:
-            with self._meter.unwatched():
-                self._sample = _sample(outputs)
-            if norms is not None and (after := self._value_norms()) is not None:
-                self._norms = norms, after
-        else:
+        has_edited = self._has_edited_inputs() or counts != self._counts() or any(self._own.lasting_edits())
+        if has_edited or not (self.can_drop and self._saved):
             self.keep()
+            return outputs
+        # What it has replaced, such as the last step's attention, is held for a replay alone, as an input is.
+        replaced = self._own.give_up_replaced()
+        self._places = [(table, name) for table, name, _ in replaced]
+        self._arguments += ([self._note_input(tensor) for *_, tensor in replaced],)
+        self._norms_after = self._norms()
+        with self._meter.unwatched():
+            self._sample, self._residual = _sample(tensors_in(outputs)), _sample([each for each, _ in self._inputs[:1]])
         return outputs
 
     def keep(self) -> None:
-        """It will not be dropped, so what a replay would need can go."""
-        self.can_drop, self._arguments, self._inputs, self._objects = False, None, [], []
+        """There will be no replay, so what one would need can go."""
+        self.can_drop, self._arguments, self._inputs, self._weights = False, None, [], []
         self._own = self._given = State(())
 
     def park_inputs(self, copies: Copies) -> None:
@@ -143,7 +144,8 @@ class BlockCall:
     def drop(self, copies: Copies) -> bool:
         """Returns whether it did."""
         could, self.can_drop = self.can_drop, False
-        self.has_edited_values = could and self._norms is not None and not torch.equal(*self._norms)
+        if could and self._norms_before is not None:
+            self.has_edited_values = not torch.equal(self._norms_before, self._norms_after)
         if not could or self.has_edited_values or self._has_edited_inputs():
             return False
         living = self._living().values()
@@ -168,9 +170,9 @@ class BlockCall:
             self._replay()
         tensor = saved.tensor
         assert tensor is not None
-        if self._is_dropped:
+        if self._is_dropped and self._arguments is not None:
             saved.tensor = None  # Or a graph that is retained would keep it.
-        elif tensor._version != saved.version:  # Autograd leaves this check to whoever has set hooks.
+        elif not self._is_dropped and tensor._version != saved.version:  # Under hooks, autograd does not check.
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
                 f"{list(tensor.shape)}, saved in {type(self.block).__name__}, is at version {tensor._version}; "
@@ -203,13 +205,13 @@ class BlockCall:
     def _living(self) -> dict[int, _Saved]:
         return {index: saved for index, reference in enumerate(self._saved) if (saved := reference()) is not None}
 
-    def _states(self) -> tuple[State, State]:
-        with self._meter.unwatched():  # Next to a GPU these copies have no size, and next to the CPU meter they have.
-            return State([self.block, *self._shared], self._device), State(self._objects)
+    def _counts(self) -> list[int]:
+        tensors = self._own.uncopied_tensors + self._given.uncopied_tensors
+        return collective_count() + [len(each._backward_hooks or ()) for each in tensors]
 
-    def _value_norms(self) -> Tensor | None:
+    def _norms(self) -> Tensor:
         with self._meter.unwatched():
-            return _norms(self._own.uncopied_tensors) if self._checks_values else None
+            return _norms(self._weights)
 
     def _input_again(self, tensor: Tensor) -> Tensor:
         return _copy(tensor, self._parked[id(tensor)]) if id(tensor) in self._parked else _detached(tensor)
@@ -219,24 +221,30 @@ class BlockCall:
         tensors: list[Tensor] = []
 
         def keep(tensor: Tensor) -> Tensor:
-            tensors.append(tensor.detach())
+            tensors.append(_without_graph(tensor))
             return tensors[-1]
 
         if self._has_edited_inputs():
             raise self._differs("the step has since edited one of its inputs in place")
         with self._as_it_was(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda same: same):
-            args, kwargs = _map_tensors(self._arguments, self._input_again)
-            sample = _sample(self._forward(*args, **kwargs))
+            args, kwargs, replaced = _map_tensors(self._arguments, self._input_again)
+            for (table, name), tensor in zip(self._places, replaced, strict=True):
+                table[name] = tensor
+            sample = _sample(tensors_in(self._context.copy().run(self._forward, *args, **kwargs)))
+            norms = self._norms()
         if list(map(_kind, tensors)) != self._kinds or sample.shape != self._sample.shape:
             raise self._differs("it ran other operations the second time")
         for index, saved in self._living().items():
             saved.tensor = tensors[index]
         is_rounded = any(is_on for _, _, is_on, _ in self._autocasts) or any(t.element_size() == 2 for t in tensors)
         tensors.clear()
-        tolerance = _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE
-        is_off = (sample - self._sample).norm() > tolerance * self._sample.norm()
+        is_off = _is_off(sample, self._sample, self._residual, _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE)
+        if is_in_backward() and not torch._C._autograd._get_current_graph_task_keep_graph():
+            self.keep()  # A part of the graph that no loss uses would hold it, and through it the step before.
 
         def check() -> None:
+            if not torch.equal(norms, self._norms_after):
+                raise self._differs("its weights had changed since the first time")
             if is_off:
                 raise self._differs("it gave another output the second time")
 
@@ -248,8 +256,9 @@ class BlockCall:
     @contextmanager
     def _as_it_was(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for now in self._states():
-                stack.callback(now.restore)
+            with self._meter.unwatched():
+                stack.callback(self._own.retaken().restore)
+                stack.callback(self._given.retaken().restore)
             self._own.restore()
             self._given.restore()
             for (get, put), value in zip(_SWITCHES, self._switches, strict=True):
@@ -267,7 +276,7 @@ class BlockCall:
         def without_hooks(disable: Callable[[str], Any], message: str) -> Iterator[None]:
             with ExitStack() as stack:
                 if (hooks := active_hooks()) is not None and hooks[0] == self._pack:
-                    self._has_left_hooks = True
+                    self.can_drop = False
                     torch._C._autograd._pop_saved_tensors_default_hooks()
                     stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
                 yield stack.enter_context(disable(message))
@@ -317,6 +326,11 @@ def _map_once(value: Any, fn: Callable[[Tensor], Tensor], on_other: Callable[[An
     return value
 
 
+def _without_graph(tensor: Tensor) -> Tensor:
+    """A leaf stays itself, as it does in autograd, so that it follows an assignment to its ``.data``."""
+    return tensor if tensor.grad_fn is None else tensor.detach()
+
+
 def _detached(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
@@ -343,20 +357,29 @@ def _copy(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 @torch.no_grad()
-def _sample(outputs: Any) -> Tensor:
+def _sample(outputs: list[Tensor]) -> Tensor:
     """Some elements of each output that has a gradient. The others, such as a cache, may be none of its making."""
-    tensors = [each for each in tensors_in(outputs) if each.requires_grad and type(each) is Tensor]
+    tensors = [each for each in outputs if each.requires_grad and type(each) is Tensor]
     strided = [each for each in tensors if each.layout is torch.strided and not each.is_nested]
     # In the order of memory, or a transposed one would be copied.
     dense = [each.permute(sorted(range(each.ndim), key=each.stride, reverse=True)).flatten() for each in strided]
-    parts = [each[:: len(each) // _SAMPLED_ELEMENTS | 1].real.float().to(dense[0].device) for each in dense]
+    parts = [each[:: len(each) // _SAMPLED_ELEMENTS | 1].real.to(dense[0].device) for each in dense]
     return torch.cat(parts).nan_to_num(0, 0, 0) if parts else torch.zeros(0)
 
 
+def _is_off(sample: Tensor, first: Tensor, residual: Tensor, tolerance: float) -> Tensor:
+    """By what the block has added to its input, where that is less than its output, as it is under LayerScale."""
+    size: Tensor = first.float().norm()
+    is_residual = (residual.shape, residual.device) == (first.shape, first.device)
+    own_size = (first - residual).float().norm().minimum(size) if is_residual else size
+    allowed: Tensor = tolerance * own_size + 2 * torch.finfo(first.dtype).eps * size
+    return allowed.lt((sample - first).float().norm())
+
+
 @torch.no_grad()
-def _norms(tensors: list[Tensor]) -> Tensor | None:
+def _norms(tensors: list[Tensor]) -> Tensor:
     plain = [each for each in tensors if type(each) in (Tensor, nn.Parameter) and each.layout is torch.strided]
     if not (floats := [each for each in plain if each.is_floating_point() and each.untyped_storage().nbytes()]):
-        return None
+        return torch.zeros(0)
     norms = torch._foreach_norm(floats, dtype=torch.float64)
     return torch.stack([norm.to(floats[0].device) for norm in norms]).nan_to_num()

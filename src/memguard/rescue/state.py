@@ -1,20 +1,26 @@
 """A snapshot of what some code may read and change, which can be put back.
 
-It starts from a few roots, such as a module or a call's arguments, and keeps three kinds of things:
+It starts from a few roots, such as a module or a call's arguments, and keeps four kinds of things:
 
 1. The attributes of every module that it reaches, and the values of their buffers and other small tensors.
 2. The objects that those hold, a few levels deep: lists, dicts, sets, arrays and instances of plain classes.
 3. The random generators: the global ones, and any among the above.
+4. With ``follows_code``, the variables that the code of its modules and functions names, and what those hold.
 
 Parameters and large tensors are not copied. An edit of one is seen, and cannot be put back.
 """
 
 import logging
+import threading
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from copy import copy as shallow_copy
 from dataclasses import dataclass
+from functools import partial
 from operator import is_
-from types import ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal
 
 import numpy as np
@@ -22,6 +28,7 @@ import torch
 from torch import Tensor, nn
 
 from memguard.rescue.generators import RandomSource, as_source, random_sources
+from memguard.rescue.variables import Variable, slots_of, variables_of
 from memguard.units import MIB
 
 _MOST_COPIED_BYTES = 4 * MIB
@@ -30,6 +37,7 @@ _MOST_OPENED = 1000  # A container with more items holds data, such as a vocabul
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_MACHINERY = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+_CLOSED = (Iterator, threading.local, weakref.ref, *weakref.ProxyTypes)
 
 
 @dataclass(frozen=True)
@@ -50,17 +58,28 @@ class State:
     """
 
     def __init__(
-        self, roots: Iterable[object], device: torch.device | None = None, *, opaque: tuple[type, ...] = ()
+        self,
+        roots: Iterable[object],
+        device: torch.device | None = None,
+        *,
+        opaque: tuple[type, ...] = (),
+        follows_code: bool = False,
     ) -> None:
-        self._opaque, self._seen = opaque, set[int]()
+        self._opaque, self._follows_code, self._seen = opaque, follows_code, set[int]()
         self._tables: list[tuple[dict[str, Any], dict[str, Any], nn.Module]] = []
         self._held: list[tuple[Any, Any, object, str]] = []
-        self._copied: list[tuple[Tensor, Tensor, object, str]] = []
+        #: With the memory that each had, since an assignment to ``.data`` gives it another.
+        self._copied: list[tuple[Tensor, tuple[Tensor, Tensor], object, str]] = []
         self._versions: list[tuple[Tensor, int, object, str]] = []
+        self._variables: list[tuple[Variable, Any]] = []
         self._sources: list[RandomSource] = [] if device is None else random_sources((), device)
+        #: The ``id`` of each object that can be reached without being looked into, as that of a bound method can.
+        self._reached: set[int | None] = set()
         for root in roots:
             self._add(root, root, "", 0)
-        self._random = [source.get_state() for source in self._sources]
+        #: With ``follows_code``: it has met no callback, iterator or other state that it cannot put back.
+        self.is_complete = self._reached <= self._seen
+        self._take()
 
     @property
     def uncopied_tensors(self) -> list[Tensor]:
@@ -76,13 +95,31 @@ class State:
         for held, copy, _, _ in self._held:
             if not _is_same(held, copy):
                 _refill(held, copy)
-        for tensor, value, _, _ in self._copied:
-            # Through .data, since autograd may have saved the tensor, and checks its version.
-            if tensor.shape == value.shape:
-                tensor.data.copy_(value)
-            else:
-                tensor.data = value.clone()
+        for variable, value in self._variables:
+            if variable.get() is not value:
+                variable.set(value)
+        for tensor, (data, value), _, _ in self._copied:
+            tensor.data = data.copy_(value)  # Through .data, since autograd may have saved it, and checks its version.
+        for parameter, requires_grad in self._trained:
+            if parameter.requires_grad != requires_grad:
+                parameter.requires_grad_(requires_grad)
         self.restore_generators()
+
+    def retaken(self) -> "State":
+        """A snapshot of the same things as they are now, whether or not the roots still reach them."""
+        now = shallow_copy(self)
+        now._take()
+        return now
+
+    def give_up_replaced(self) -> list[tuple[dict[str, Any], str, Tensor]]:
+        """Forget the uncopied tensors that are no longer attributes. Returns each after its table and its name."""
+        uncopied, replaced = {id(each) for each in self.uncopied_tensors if type(each) is Tensor}, []
+        for table, copy, _ in self._tables:
+            for name in [name for name, old in copy.items() if id(old) in uncopied and table.get(name) is not old]:
+                replaced.append((table, name, copy.pop(name)))
+        gone = {id(tensor) for *_, tensor in replaced}
+        self._versions = [entry for entry in self._versions if id(entry[0]) not in gone]
+        return replaced
 
     def restore_generators(self) -> None:
         for source, state in zip(self._sources, self._random, strict=True):
@@ -93,6 +130,9 @@ class State:
         for held, copy, owner, name in self._held:
             if not _is_same(held, copy):
                 yield Edit("object", owner, name)
+        for variable, value in self._variables:
+            if not _is_same_value(variable.get(), value):
+                yield Edit("object", *variable)
         yield from self.edited_parameters()
 
     def edited_parameters(self) -> Iterator[Edit]:
@@ -107,14 +147,24 @@ class State:
                 if name not in table or name not in copy or not _is_same_value(table[name], copy[name]):
                     yield Edit("attribute", module, name)
         yield from self.lasting_edits()
-        for tensor, value, owner, name in self._copied:
+        for tensor, (_, value), owner, name in self._copied:
             if tensor.shape != value.shape or not bool(((tensor == value) | (value != value)).all()):
                 yield Edit("tensor", owner, name)
+
+    def _take(self) -> None:
+        self._tables = [(table, dict(table), module) for table, _, module in self._tables]
+        self._held = [(held, _copy(held), owner, name) for held, _, owner, name in self._held]
+        self._copied = [(each, (each.data, each.clone()), owner, name) for each, _, owner, name in self._copied]
+        self._variables = [(variable, variable.get()) for variable, _ in self._variables]
+        self._trained = [(each, each.requires_grad) for each in self.uncopied_tensors if isinstance(each, nn.Parameter)]
+        self._random = [source.get_state() for source in self._sources]
 
     def _add(self, value: Any, owner: object, name: str, depth: int) -> None:
         if type(value) in _SCALARS or id(value) in self._seen or isinstance(value, self._opaque):
             return
         self._seen.add(id(value))
+        if self._follows_code and not isinstance(value, Tensor):
+            self._add_code(value, depth)
         if isinstance(value, Tensor):
             self._add_tensor(value, owner, name)
         elif isinstance(value, nn.Module):
@@ -123,23 +173,46 @@ class State:
             self._sources.append(source)
         elif isinstance(value, np.ndarray):
             if value.nbytes <= _MOST_COPIED_BYTES and value.flags.writeable:
-                self._held.append((value, value.copy(), owner, name))
+                self._held.append((value, None, owner, name))
         elif (contents := _contents(value)) is not None:
             if not isinstance(contents, tuple):
-                self._held.append((contents, _copy(contents), owner, name))
+                self._held.append((contents, None, owner, name))
             if depth < _DEEPEST and len(contents) <= _MOST_OPENED:
                 for item in list(contents.values() if isinstance(contents, dict) else contents):
                     if type(item) not in _SCALARS:
                         self._add(item, owner, name, depth + 1)
 
+    def _add_code(self, value: Any, depth: int) -> None:
+        """What can be reached through ``value``, beside its attributes."""
+        variables, cls = slots_of(value), type(value)
+        if isinstance(value, nn.Module) and id(cls.forward) not in self._seen:
+            self._seen.add(id(cls.forward))
+            variables += variables_of(cls.forward, cls)
+        elif cls is FunctionType:
+            variables += variables_of(value)
+        elif cls is partial:
+            for each in (value.func, *value.args, *value.keywords.values()):
+                self._add(each, value, "", depth)
+        elif cls in (MethodType, BuiltinMethodType):
+            if not isinstance(bound := value.__self__, type | ModuleType | None):
+                self._reached.add(id(bound))
+            variables += variables_of(getattr(value, "__func__", None), bound if isinstance(bound, type) else None)
+        elif cls is ContextVar:
+            self._add(value.get(None), value, "", depth)
+        elif issubclass(cls, _CLOSED):
+            self._reached.add(None)
+        for variable in variables:
+            self._variables.append((variable, None))
+            self._add(variable.get(), None, variable.name, 0)
+
     def _add_module(self, module: nn.Module) -> None:
         attributes = vars(module)
-        self._tables.append((attributes, dict(attributes), module))
+        self._tables.append((attributes, {}, module))
         items = [item for item in attributes.items() if item[0] not in _MODULE_MACHINERY]
         for table in (attributes[name] for name in _MODULE_TABLES):
             items += table.items()
             if isinstance(table, dict):  # TorchScript's are views of its own module.
-                self._tables.append((table, dict(table), module))
+                self._tables.append((table, {}, module))
         for name, value in items:
             if type(value) not in _SCALARS:
                 self._add(value, module, name, 0)
@@ -150,7 +223,7 @@ class State:
         is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.requires_grad
         # A constant may be an expanded view, which cannot be written.
         if is_plain and tensor.is_contiguous() and tensor.nbytes <= _MOST_COPIED_BYTES and isinstance(owner, nn.Module):
-            self._copied.append((tensor, tensor.clone(), owner, name))
+            self._copied.append((tensor, (tensor, tensor), owner, name))
         else:
             self._versions.append((tensor, tensor._version, owner, name))
 
@@ -168,6 +241,8 @@ def _has_state(cls: type) -> bool:
 
 
 def _copy(contents: Any) -> Any:
+    if isinstance(contents, np.ndarray):
+        return contents.copy()
     return dict(contents) if isinstance(contents, dict) else list(contents)
 
 
