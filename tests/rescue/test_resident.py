@@ -1,5 +1,6 @@
 """A model whose weights and gradients fit, and whose optimizer's state does not, through each adapter."""
 
+import copy
 import gc
 import re
 from contextlib import nullcontext
@@ -97,10 +98,10 @@ def resident_bytes(folder):
 @pytest.mark.parametrize("loop", [in_a_plain_loop, in_a_script, in_lightning, in_transformers])
 def test_it_trains_to_the_same_weights_with_little_on_the_host(tmp_path, loop, kind):
     data = loader(SIZES[:16], 2)
-    expected, _, _ = train(tmp_path, in_a_script, data, False, kind)
+    expected = train(tmp_path, in_a_script, data, False, kind)[0].state_dict()
     model, _, guard = train(tmp_path, loop, data, True, kind)
 
-    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
     assert (guard.stats.ooms, guard.stats.recomputes, guard.stats.offloads, dumps(tmp_path)) == (0, 0, 1, [])
     batch_bytes, scratch_bytes = 33 * 2 * 30 * 128 * 4, WEIGHT_BYTES * (kind == "foreach")
     least_bytes = 4 * WEIGHT_BYTES + max(batch_bytes, scratch_bytes) - LIMIT
@@ -110,16 +111,11 @@ def test_it_trains_to_the_same_weights_with_little_on_the_host(tmp_path, loop, k
 def test_a_run_resumes_from_state_that_does_not_fit(tmp_path):
     data = loader(SIZES[:8], 2)
     state = train(tmp_path, in_a_script, data, False)[1].state_dict()
-    expected, _, _ = train(tmp_path, in_a_script, data, False, state=torch.load(saved(tmp_path, state)))
+    expected = train(tmp_path, in_a_script, data, False, state=copy.deepcopy(state))[0].state_dict()
     model, _, guard = train(tmp_path, in_a_script, data, state=state)
-    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
     assert (guard.stats.ooms, dumps(tmp_path)) == (0, [])
     assert resident_bytes(tmp_path) > MIB
-
-
-def saved(folder, state):
-    torch.save(state, folder / "state.pt")
-    return folder / "state.pt"
 
 
 @pytest.mark.parametrize("loop", [in_a_plain_loop, in_a_script, in_lightning])

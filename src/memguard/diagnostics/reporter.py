@@ -126,10 +126,7 @@ class OOMReporter:
             return  # A sharding strategy holds a part of this, and knows better which.
         may_use_host = self._options.offload != "never" and self._options.on_oom != "raise"
         may_use_host &= self._meter.reserve.obstacle is None
-        if (
-            may_use_host
-            and footprint.total_bytes - footprint.optimizer_bytes < gpu.usable_bytes < footprint.total_bytes
-        ):
+        if may_use_host and 0 < footprint.total_bytes - gpu.usable_bytes < footprint.optimizer_bytes:
             return  # Some of the optimizer's state will stay on the host, which has a notice of its own.
         if footprint.total_bytes > gpu.capacity_bytes - gpu.outside_bytes:
             diagnosis = static_diagnosis(footprint, gpu.capacity_bytes, gpu.outside_bytes, setup=self._setup("train"))
