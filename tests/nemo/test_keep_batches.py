@@ -2,7 +2,6 @@
 
 from unittest import mock
 
-import pytest
 import torch
 
 from memguard import MemGuard

@@ -101,6 +101,34 @@ def test_a_loss_that_changes_is_checked_before_it_trains(tmp_path, step, splits,
     assert (run.stats.splits, np.flatnonzero(run.trials).tolist()) == (splits, checks)
 
 
+class Balancer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden):
+        ctx.signs = hidden.mean((0, 1)).sign()
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient + 0.3 * gradient.abs() * ctx.signs
+
+
+def test_a_function_that_changes_gradients_in_some_steps_is_checked_when_it_comes(tmp_path):
+    def step(model, batch, index):
+        with model.front.register_forward_hook(lambda *args: Balancer.apply(args[2]) if index > 1 else None):
+            return model(batch)
+
+    assert same_updates(tmp_path, small, batches(4), step).stats.splits == 2
+
+
+def test_a_lazy_layer_is_made_by_a_whole_batch(tmp_path):
+    def make():
+        model = small()
+        model.front = nn.LazyLinear(48)
+        return model
+
+    assert [count > 1 for count in same_updates(tmp_path, make).counts] == [False, True]
+
+
 def test_a_change_that_no_outline_shows_is_announced_by_the_next_check(tmp_path):
     def step(model, batch, index):
         return each_loss(model, batch).sum() / len(batch["ids"]) ** (0.5 if index > 3 else 1)

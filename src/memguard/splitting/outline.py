@@ -1,11 +1,12 @@
 """An outline of how a loss was put together from its terms, which shows cheaply that the loss has changed."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 Outline = frozenset[Hashable]
 #: In the outline of a mean that divides by its rows' class weights. Only a batch with unlike classes would show that.
@@ -14,18 +15,30 @@ _MEAN = 1
 
 
 def outline_of(loss: Tensor) -> Outline:
-    """The operations on single numbers that end in ``loss``, from the reductions on, and their factors' magnitudes."""
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    seen, found = set(nodes), set[Hashable]()
-    for node in nodes:
-        inputs = [child for child, _ in node.next_functions if child is not None]
-        scalars = [child for child in inputs if _is_scalar(child)]
+    """The operations on single numbers that end in ``loss``, from the reductions on, and their factors' magnitudes.
+
+    It also has the autograd functions that are written in Python, anywhere in the graph. Those may change a gradient by
+    the batch's statistics in some steps only, as Zipformer's do.
+    """
+    found: set[Hashable] = {type(node).__name__ for node in nodes_of(loss) if isinstance(node, BackwardCFunction)}
+    for node in nodes_of(loss, _is_scalar):
+        scalars = [child for child, _ in node.next_functions if child is not None and _is_scalar(child)]
         found.add((_name(node), tuple(map(_name, scalars)), _magnitude(node)))
         if node.name().startswith("NllLoss") and node._saved_reduction == _MEAN and node._saved_weight is not None:
             found.add(CLASS_WEIGHTS)
-        nodes += [child for child in dict.fromkeys(scalars) if child not in seen]
-        seen.update(scalars)
     return frozenset(found)
+
+
+def nodes_of(loss: Tensor, follows: Callable[[Any], bool] = bool) -> list[Any]:
+    """The graph of ``loss``, as far as it ``follows`` the nodes."""
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = {None, *nodes}
+    for node in nodes:
+        for child, _ in node.next_functions:
+            if child not in seen and follows(child):
+                seen.add(child)
+                nodes.append(child)
+    return nodes
 
 
 def _is_scalar(node: Any) -> bool:

@@ -6,6 +6,8 @@ example. Otherwise it runs as it is, and the run stops where it fails. Evaluatio
 
 from statistics import median
 
+from torch.nn.parameter import is_lazy
+
 from memguard.batches.measurer import Measurer
 from memguard.batches.signature import Signature
 from memguard.batches.tensors import tensors_in
@@ -131,6 +133,9 @@ class Splitter:
             return None
         if any(tensor.grad_fn is not None for tensor in tensors_in(batch)):
             tell_whole(self._notices, "the batch comes out of trained layers, which its micro-batches could not train")
+            return None
+        if any(map(is_lazy, self._loop.module.parameters())):
+            tell_whole(self._notices, "a lazy layer has yet to make its parameters", is_for_now=True)
             return None
         try:
             with step.stage.tracker.meter.unwatched():

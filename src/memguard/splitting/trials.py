@@ -22,6 +22,7 @@ from memguard.splitting.chance import Drawn
 from memguard.splitting.cuts import Floats
 from memguard.splitting.edits import CopyOnWrite, is_same_value, values_of
 from memguard.splitting.microbatches import Microbatch, Rows
+from memguard.splitting.outline import nodes_of
 from memguard.splitting.outputs import is_scalar, leaves
 from memguard.splitting.precision import full_precision
 from memguard.splitting.runner import EDITS_GRADIENTS, Runner, gradient_marks, must_propagate
@@ -256,11 +257,4 @@ def _directions(shape: torch.Size, device: torch.device) -> list[Tensor]:
 
 
 def _leaves(loss: Tensor) -> list[Tensor]:
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    seen = {None, *nodes}
-    for node in nodes:
-        for child, _ in node.next_functions:
-            if child not in seen:
-                seen.add(child)
-                nodes.append(child)
-    return [node.variable for node in nodes if node.name() == "torch::autograd::AccumulateGrad"]
+    return [node.variable for node in nodes_of(loss) if node.name() == "torch::autograd::AccumulateGrad"]
