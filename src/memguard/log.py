@@ -1,13 +1,19 @@
 """The ``memguard`` logger, and the handler that prints its notices beside a progress bar."""
 
 import logging
+import random
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 
-import rich
-from rich.text import Text
+# Importing rich draws a random number, and a script may have seeded the generator before it makes its guard.
+_random_state = random.getstate()
+try:
+    import rich
+    from rich.text import Text
+finally:
+    random.setstate(_random_state)
 
 # Control characters and direction overrides, with which a transcript could redraw or reorder the terminal.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

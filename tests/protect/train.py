@@ -1,6 +1,7 @@
 """A script with no word of the guard. The sixth batch of its last rank is three times as long as the others."""
 
 import os
+import random
 import sys
 from datetime import timedelta
 
@@ -21,6 +22,7 @@ class Block(nn.Module):
 
 def train(rank=0, world_size=1, store=None):
     torch.manual_seed(rank)
+    random.seed(rank)
     model = called = nn.Sequential(*(Block() for _ in range(8)))
     if world_size > 1:
         dist.init_process_group("gloo", store, timedelta(seconds=120), world_size, rank)
@@ -31,7 +33,7 @@ def train(rank=0, world_size=1, store=None):
     workers = {"num_workers": 1, "multiprocessing_context": "spawn"} if "workers" in sys.argv else {}
     for batch in DataLoader(batches, batch_size=None, **workers):
         optimizer.zero_grad()
-        called(batch["features"]).square().mean().backward()
+        called(batch["features"] * random.random()).square().mean().backward()
         optimizer.step()
     if rank == 0:
         torch.save(model.state_dict(), "weights.pt")
