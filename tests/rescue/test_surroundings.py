@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from memguard import MemGuardError
-from tests.rescue.rig import GIB, Block, Net, compare, helps, train
+from tests.rescue.rig import GIB, KIB, Block, Net, compare, helps, train
 from tests.rescue.test_replay import SCALES, make_block
 
 LOSSES, SCALE = [], 1.0
@@ -104,7 +104,23 @@ def hooks_a_parameter(block, hidden):
     return hidden
 
 
+class TagsItsTensors(Net):
+    class Layer(Block):
+        def forward(self, hidden):
+            return super().forward(hidden * getattr(hidden, "gain", 1))
+
+    def __init__(self, width):
+        super().__init__(width, self.Layer)
+
+    def encode(self, hidden):
+        for block in self.blocks:
+            hidden.gain = 1.0001
+            hidden = block(hidden)
+        return hidden
+
+
 LEFT_ALONE = {
+    "attribute of an input": TagsItsTensors,
     "backward in forward": make_block(has_a_loss_of_its_own),
     "hook on a parameter": make_block(hooks_a_parameter),
     "iterator": make_block(lambda block, x: x * (1 + next(block.count) / 1e5), count=itertools.count),
@@ -176,6 +192,10 @@ REPLAYED = {
     "hooks on activations": (make_block(hooks_its_activations), None),
     "loss in an attribute": (make_block(routes), lambda m, batch: m(batch) + sum(b.balance for b in m.blocks)),
     "callback with a closure": (CallsBack, None),
+    "rnn, which has weak references": (
+        make_block(lambda b, x: x + b.rnn(x[:1, :2])[0].mean(), rnn=lambda: nn.GRU(32, 2)),
+        None,
+    ),
     "parametrizations": (parametrized, None),
 }
 
@@ -183,6 +203,14 @@ REPLAYED = {
 @pytest.mark.parametrize(("make", "step"), REPLAYED.values(), ids=REPLAYED)
 def test_a_replay_finds_what_the_call_found_and_leaves_what_the_step_left(tmp_path, make, step):
     assert compare(tmp_path, make, SCALES, step=step).stats.recomputes >= 3
+
+
+def test_a_block_whose_parametrized_weights_are_cached_goes_to_the_host(tmp_path):
+    def step(model, batch):
+        with nn.utils.parametrize.cached():
+            return model(batch) + model(batch)
+
+    assert helps(compare(tmp_path, parametrized, [2], step=step)) == (1, 0, 1)
 
 
 def test_weights_that_change_between_a_call_and_its_replay_stop_the_run(tmp_path):
@@ -235,12 +263,16 @@ def test_what_a_block_keeps_from_each_step_does_not_pile_up(tmp_path):
     assert counts[-1] <= counts[4]
 
 
-def test_a_run_that_fits_is_not_pushed_over_by_the_attention_of_the_step_before(tmp_path):
-    def attends(block, hidden):
-        block.attention = (hidden @ hidden.mT).softmax(-1)
-        return block.attention @ hidden
+@pytest.mark.parametrize("is_detached", [False, True])
+def test_a_run_that_fits_is_not_pushed_over_by_the_attention_of_the_step_before(tmp_path, monkeypatch, is_detached):
+    monkeypatch.setattr("memguard.rescue.state._MOST_COPIED_BYTES", KIB)  # In proportion to this GPU.
 
-    scales = [4, 4.1, 4.2, 4.3]
+    def attends(block, hidden):
+        attention = (hidden @ hidden.mT).softmax(-1)
+        block.attention = attention.detach() if is_detached else attention
+        return attention @ hidden
+
+    scales = [2, 4, 4.1, 4.3]
     roomy = train(make_block(attends), scales, "cpu", tmp_path, room_bytes=GIB, recompute=False).stats
     trained = compare(tmp_path, make_block(attends), scales, room_bytes=int(roomy.peak_allocated_bytes / 0.97))
     assert helps(trained) == (0, 0, 0)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._dynamo.eval_frame import skip_code
+from torch.nn.utils import parametrize
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _MOST_STAGES = 4  # So few like modules, each with more blocks inside, are a network's stages or whole networks.
@@ -41,6 +42,8 @@ def can_be_called_again(block: nn.Module) -> bool:
     if hooks._global_forward_hooks or hooks._global_forward_pre_hooks or hooks._global_backward_hooks:
         return False
     for part in block.modules():
+        if parametrize._cache_enabled and parametrize.is_parametrized(part):  # The next call would not compute it.
+            return False
         # cuDNN keeps the state of an RNN's dropout outside the generator.
         if isinstance(part, nn.SyncBatchNorm) or (isinstance(part, nn.RNNBase) and part.dropout and part.training):
             return False

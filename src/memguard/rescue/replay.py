@@ -39,6 +39,7 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (_backends.math_sdp_enabled, _backends.enable_math_sdp),
     (_backends.cudnn_sdp_enabled, _backends.enable_cudnn_sdp),
     (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
+    (torch.get_default_dtype, torch.set_default_dtype),
 ]
 
 #: The copies of inputs, by what they are copies of. The calls of one step share them, as they share a mask.
@@ -92,20 +93,22 @@ class BlockCall:
         self._is_dropped = False
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.can_drop = True
         objects: list[object] = []
         self._inputs: list[tuple[Tensor, int]] = []
         self._arguments = _map_tensors((args, kwargs), self._note_input, objects.append)
         with self._meter.unwatched():  # Next to a GPU these copies have no size, and next to the CPU meter they have.
             self._own = State([self.block], self._device, follows_code=True)
             self._given = State(objects, follows_code=True)
-        self._weights = [each for each in self._own.uncopied_tensors if each.grad_fn is None]
+        weights = set(map(id, [*self.block.parameters(), *self.block.buffers()]))
+        self._weights = [each for each in self._own.uncopied_tensors if id(each) in weights and each.grad_fn is None]
         self._switches, self._context = [get() for get, _ in _SWITCHES], contextvars.copy_context()
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
             for kind in {"cpu", self._device.type}
         ]
         self._norms_before = self._norms() if self._checks_values else None
-        self.can_drop, counts = self._own.is_complete and self._given.is_complete, self._counts()
+        counts, self.can_drop = self._counts(), self.can_drop and self._own.is_complete and self._given.is_complete
         with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack), self._yielding_to_transforms():
             outputs = self._forward(*args, **kwargs)
         has_edited = self._has_edited_inputs() or counts != self._counts() or any(self._own.lasting_edits())
@@ -182,6 +185,7 @@ class BlockCall:
 
     def _note_input(self, tensor: Tensor) -> Tensor:
         detached = _detached(tensor)
+        self.can_drop &= not vars(tensor)  # A copy would lack the attributes that the step has given it.
         if not tensor.is_inference():
             self._inputs.append((detached, detached._version))
         return detached
@@ -193,8 +197,9 @@ class BlockCall:
     def _unsaved_inputs(self) -> list[Tensor]:
         """Activations that an ordinary step would not keep for this block's backward."""
         saved = {each.storage_id for each in self._living().values()}
-        inputs = (tensor for tensor, _ in self._inputs if tensor.requires_grad and _can_copy(tensor))
-        return [tensor for tensor in inputs if id(tensor.untyped_storage()) not in saved]
+        replaced = set(map(id, self._arguments[2]))
+        inputs = (each for each, _ in self._inputs if each.requires_grad or id(each) in replaced)
+        return [tensor for tensor in inputs if _can_copy(tensor) and id(tensor.untyped_storage()) not in saved]
 
     def _pack(self, tensor: Tensor) -> _Saved:
         saved = _Saved(self, tensor)

@@ -37,7 +37,7 @@ _MOST_OPENED = 1000  # A container with more items holds data, such as a vocabul
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_MACHINERY = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
-_CLOSED = (Iterator, threading.local, weakref.ref, *weakref.ProxyTypes)
+_CLOSED = (Iterator, threading.local, *weakref.ProxyTypes)
 
 
 @dataclass(frozen=True)
@@ -197,6 +197,8 @@ class State:
             if not isinstance(bound := value.__self__, type | ModuleType | None):
                 self._reached.add(id(bound))
             variables += variables_of(getattr(value, "__func__", None), bound if isinstance(bound, type) else None)
+        elif issubclass(cls, weakref.ref):
+            self._reached.add(id(value()))
         elif cls is ContextVar:
             self._add(value.get(None), value, "", depth)
         elif issubclass(cls, _CLOSED):
