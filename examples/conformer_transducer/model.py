@@ -45,7 +45,7 @@ class SelfAttention(nn.Module):
 
 
 class Convolution(nn.Module):
-    """With LayerNorm where the paper has BatchNorm, so that under keep_batches the micro-batches have the gradient of the whole."""
+    """With LayerNorm where the paper has BatchNorm, so that keep_batches can split its batches exactly."""
 
     def __init__(self, dim: int, kernel_size: int = 15) -> None:
         super().__init__()
