@@ -1,7 +1,6 @@
 """A model of 2.7 billion parameters is trained with Adam on a 24 GB GPU, which cannot hold even its state.
 
-The guard shows the arithmetic before the first step, and trains on with the optimizer's state on the host. On the CPU,
-GiB become MiB.
+The guard keeps the optimizer's state on the host, and says what that costs. On the CPU, GiB become MiB.
 """
 
 from pathlib import Path

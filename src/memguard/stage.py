@@ -167,6 +167,7 @@ class Stage:
 
     def let_go(self) -> None:
         self._parameters = []
+        self.tracker.let_go()
         self.forecaster.beware(1)
 
     @property

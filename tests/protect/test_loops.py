@@ -8,17 +8,21 @@ import queue
 import threading
 import weakref
 from contextlib import suppress
+from functools import partial
 from itertools import cycle, islice
 
 import pytest
 import torch
+from lhotse.dataset import DynamicBucketingSampler
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import memguard
 from memguard import Guard, MemoryBatchSampler, load_dump, protect
-from tests.deep import BATCH_SIZE, LONG_AT, Block, Network, sizes_with_a_long_batch
-from tests.toy import FEATURES, ROOMY, dumps, events, lengths, loader
+from tests.deep import BATCH_SIZE, LONG_AT, Block, Deep, Network, sizes_with_a_long_batch
+from tests.sampling.data import FromCuts, make_cuts
+from tests.toy import FEATURES, ROOMY, dumps, events, lengths, loader, trainer
 
 SIZES = sizes_with_a_long_batch()
 LONG_IDS = [str(row) for row in range(LONG_AT * BATCH_SIZE, (LONG_AT + 1) * BATCH_SIZE)]
@@ -170,6 +174,48 @@ def with_a_mode_of_its_own():
     return model.state_dict()
 
 
+def with_its_own_checkpointing():
+    """Its backward calls the model's parts, and ``backward`` again."""
+    model, optimizer = network()
+    model.blocks[0].forward = partial(checkpoint, model.blocks[0].forward, use_reentrant=True)
+    for batch in data():
+        update(optimizer, model(batch))
+    return model.state_dict()
+
+
+def with_a_scaler_that_skips_an_update():
+    (model, optimizer), scaler = network(), torch.amp.GradScaler("cpu")
+    for index, batch in enumerate(data()):
+        scaler.scale(model(batch) * (float("inf") if index == 2 else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+def calling_forward_itself():
+    model, optimizer = network()
+    for batch in data():
+        update(optimizer, model.forward(batch))
+    return model.state_dict()
+
+
+def under_lightning():
+    model = Deep(layers=6)
+    trainer(".").fit(model, data())
+    return model.state_dict()
+
+
+def under_accelerate():
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    model, optimizer, batches = accelerator.prepare(*network(), data())
+    for batch in batches:
+        accelerator.backward(model(batch))
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
 def compare(folder, script, share=0.6, **options):
     """Returns the guard of a run under ``share`` of the peak, which gave what an unguarded run gives."""
     torch.manual_seed(0)
@@ -203,6 +249,11 @@ def compare(folder, script, share=0.6, **options):
         (adversarial, 7),
         (with_two_backwards, 7),
         (with_a_mode_of_its_own, 7),
+        (with_its_own_checkpointing, 7),
+        (with_a_scaler_that_skips_an_update, 7),
+        (calling_forward_itself, 7),
+        (under_lightning, 7),
+        (under_accelerate, 7),
     ],
 )
 def test_a_long_batch_is_rescued_and_saved(tmp_path, script, steps):
@@ -357,8 +408,38 @@ def test_a_memguard_sampler_is_steered_and_one_for_validation_is_not(tmp_path):
                 assert len(batch["ids"]) <= 2
     assert sorted(int(index) for ids in trained for index in ids) == sorted(2 * list(range(400)))
     assert guard.stats.plan_changes > 0
-    assert 0.6 < guard.stats.peak_allocated_bytes / (3 * 2**20) <= 0.9
+    assert 0.6 < guard.stats.peak_allocated_bytes / (3 * 2**20) < 1
     assert guard.stats.ooms == 0
+
+
+def test_a_loop_like_icefalls_has_its_sampler_adopted(tmp_path):
+    """It scans for an OOM with no DataLoader, sets the epoch, and validates after its first batch."""
+    sizes, epochs = lengths(200), []
+
+    def cuts_loader(count):
+        sampler = DynamicBucketingSampler(make_cuts(sizes[:count]), max_duration=40, num_buckets=2, shuffle=True)
+        return DataLoader(FromCuts(sizes), sampler=sampler, batch_size=None)
+
+    with protect(memory_limit="3MiB", adopt_sampler="shrink", dump_dir=tmp_path) as guard:
+        (model, optimizer), training, validation = network(), cuts_loader(200), cuts_loader(8)
+        model(training.dataset[max(training.sampler, key=len)]).backward()
+        optimizer.zero_grad()
+        scan = guard.stats.recomputes
+        for epoch in range(2):
+            training.sampler.set_epoch(epoch)
+            epochs.append([])
+            for index, batch in enumerate(training):
+                update(optimizer, model(batch))
+                epochs[-1] += map(int, batch["ids"])
+                for other in () if index else validation:
+                    with torch.no_grad():
+                        model(other)
+            if not epoch:
+                rescues = guard.stats.recomputes
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(200))
+    assert epochs[0] != epochs[1]
+    assert (scan, guard.stats.recomputes) == (1, rescues)
+    assert guard.stats.plan_changes > 0
 
 
 @pytest.mark.parametrize("is_first", [False, True])

@@ -10,7 +10,7 @@ if [ ! -e "$venv/ready" ]; then
     make_overlay
     # Their own requirements would bring another torch, and much that these tests never import.
     add_packages --no-deps espnet==202511 speechbrain==1.1.2 trl==1.21.0 peft==0.22.0
-    add_packages datasets hyperpyyaml joblib typeguard
+    add_packages datasets humanfriendly hyperpyyaml joblib librosa torch-complex typeguard
     # SpeechBrain imports torchaudio, which has no build for this torch, and its encoders use none of it.
     echo '__version__ = "2.9.0"' > "$own/torchaudio.py"
     touch "$venv/ready"

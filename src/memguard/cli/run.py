@@ -25,6 +25,8 @@ def run(words: Annotated[list[str] | None, typer.Argument(metavar=_USAGE, show_d
 
     try:
         options, rest = _split(words or [])
+        # A function among the options is looked for where the script would find it.
+        sys.path.insert(0, os.path.dirname(rest[0]) if rest else "")
         checked(options)
         command = _command(rest)
     except ValueError as error:

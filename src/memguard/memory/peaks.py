@@ -133,6 +133,9 @@ class PeakTracker:
         reading = self.meter.read()
         self.budget.update(self.meter.gpu(reading.reserved_bytes), self._resting(reading))
 
+    def let_go(self) -> None:
+        self._sizes, self._sizes_due_at = [], 0
+
     def predict(self, signature: Signature | None) -> int | None:
         """The expected need of forward and backward."""
         if signature is None or not self.model.has_measurements:

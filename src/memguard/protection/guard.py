@@ -150,11 +150,11 @@ class ScriptGuard(BaseGuard):
             self._open_on(device_of([given] if isinstance(given, torch.Tensor) else given) or _CPU)
         if (steps := self._steps) is None:
             return backward(*args, **kwargs)
-        was_blind = steps.is_blind
+        was_blind, was_looking = steps.is_blind, self._looking is not None
         steps.backward(partial(backward, *args, **kwargs))
         if steps.is_blind and not was_blind:
             self._find()
-        self._look(is_on=steps.is_blind and not was_blind)
+        self._look(is_on=steps.is_blind and not (was_blind or was_looking))
         return None
 
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
@@ -212,7 +212,7 @@ class ScriptGuard(BaseGuard):
             return iterate(loader)
         if not is_steered:
             steps.session.data.name_unsteered(loader)
-        elif self._steered() is loader or (self._steered() is None and self._is_in_training_mode()):
+        elif self._steered() is loader or (not steps.loop.is_steering and self._is_in_training_mode()):
             return self._steered_pass(steps, loader)
         return iterate(loader)
 

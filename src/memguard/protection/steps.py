@@ -57,6 +57,11 @@ class ScriptLoop(PlainLoop):
     def ddp(self) -> DistributedDataParallel | None:
         return next((part for part in self._model.modules() if isinstance(part, DistributedDataParallel)), None)
 
+    @property
+    def is_steering(self) -> bool:
+        """Whether a steered pass is open."""
+        return self._loader is not None
+
     def is_combined(self, batch: Any) -> bool:
         return self.has_several_sources
 

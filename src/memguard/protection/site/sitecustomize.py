@@ -7,6 +7,8 @@
 3. This folder leaves the import path, and a ``sitecustomize`` that it hid is run.
 """
 
+from __future__ import annotations  # The script may start an older Python.
+
 import json
 import os
 import sys
@@ -66,7 +68,8 @@ class _AfterTorch:
 
 def _start() -> None:
     order = json.loads(os.environ.get(VARIABLE, "null"))
-    if order and (order["script"] != launch_marks() or "--multiprocessing-fork" in sys.orig_argv):
+    is_spawned = any("from multiprocessing." in word for word in getattr(sys, "orig_argv", ()))
+    if order and (order["script"] != launch_marks() or is_spawned):
         sys.meta_path.insert(0, _AfterTorch(order["options"]))
     sys.path[:] = [path for path in sys.path if path != os.path.dirname(__file__)]
     ours = sys.modules.pop(__name__)
