@@ -67,7 +67,7 @@ class Overflows:
         if tracker.needs.get("optimizer", 0) > usable_bytes:  # No forecast covers it.
             step.stage.forecaster.beware()
         phase = next(phase for phase, need_bytes in tracker.needs.items() if need_bytes > usable_bytes)
-        if phase == "optimizer" and self._rescuer.will_move_state_out:  # That has a notice of its own.
+        if phase == "optimizer" and self._rescuer.keeper.will_move_state_out:  # That has a notice of its own.
             return
         if step.diagnosis is not None or self._is_habit(phase):
             self._reporter.name_place(self._rescuer.frames, phase)
@@ -98,7 +98,7 @@ class Overflows:
             failure = overflow(tracker, phase, need_bytes, None, *self._where)
             self._report(failure, stage, facts, f"It went on, with {format_bytes(spilled_bytes)} on the host.")
         self._reporter.name_place(self._rescuer.frames, phase)
-        self._rescuer.clear_spill()
+        self._rescuer.keeper.clear_spill()
 
     def explain(self, error: Exception, stage: Stage, step: Step, *, is_mid_update: bool) -> None:
         """For an error that ends a step."""
@@ -146,9 +146,9 @@ class Overflows:
             return "Stopped: it needs the host's memory, and offload=False."
         if rescuer.reserve.obstacle is not None:
             return f"Stopped: it needs the host's memory, and {rescuer.reserve.obstacle}."
-        if rescuer.is_host_full:
+        if rescuer.keeper.is_host_full:
             more = "Raise max_offload_bytes" + ", or pass keep_batches=True" * (not options.keep_batches)
-            return f"Stopped: the GPU and {format_bytes(rescuer.host_bytes)} of the host cannot hold it. {more}."
+            return f"Stopped: the GPU and {format_bytes(rescuer.keeper.host_bytes)} of the host cannot hold it. {more}."
         if not rescuer.is_watching:
             return 'Stopped: nothing foretold it, and it outgrew the standing reserve. offload="always" would help.'
         return "Stopped: the allocation that failed cannot be tried again. Smaller batches would help."
@@ -200,7 +200,7 @@ class Overflows:
         """cuDNN catches one while it looks for a workspace, and so may the model, and go on without a term."""
         tracker = step.stage.tracker
         tracker.known_ooms = tracker.ooms
-        if self._options.on_oom == "raise" or (self._rescuer.is_watching and not self._rescuer.is_host_full):
+        if self._options.on_oom == "raise" or (self._rescuer.is_watching and not self._rescuer.keeper.is_host_full):
             return
         step.stage.forecaster.beware()
         self._notices.notice(

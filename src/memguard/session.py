@@ -116,8 +116,8 @@ class Session:
             with self.notices.best_effort("measuring"):
                 self._reporter.warn_at_start(self._training.tracker.budget)
                 if self._meter.read().allocated_bytes > self._training.tracker.budget.gpu.usable_bytes:
-                    self._rescuer.move_state_out()  # It came from a checkpoint.
-                    self._rescuer.clear_spill()
+                    self._rescuer.keeper.move_state_out()  # It came from a checkpoint.
+                    self._rescuer.keeper.clear_spill()
 
     def batch_fetched(self, stage: str, batch: Any) -> None:
         """Moving it, and whatever hooks make of it, is watched if it is the largest so far."""
@@ -207,7 +207,7 @@ class Session:
             return
         self._rescuer.tracker = tracker
         tracker.open_optimizer_phase()
-        self._rescuer.state.update_started()
+        self._rescuer.keeper.state.update_started()
         if id(optimizer) not in self._updated:  # It is about to make its state.
             self._updated.add(id(optimizer))
             self._rescuer.watch()
@@ -276,7 +276,7 @@ class Session:
         stats = self._ledger.stats
         with ExitStack() as last, self.patches, self._update_scope, self.notices.best_effort("logging"):
             last.callback(self.updates.close)
-            self._rescuer.state.close()
+            self._rescuer.keeper.state.close()
             self._recorder.flush(is_last=True)
             pace = self._recorder.pace.summary()
             self.notices.log.end(stats, failed=error is not None, pace=pace)
@@ -370,7 +370,7 @@ class Session:
             self._recorder.trends.restart(accumulation)
             self._training.tracker.budget.set_accumulation(accumulation)
         if (controller := self.data.controller) is not None:
-            self._reporter.has_sampler = self._rescuer.state.has_sampler = controller.channel.feed.is_resized
+            self._reporter.has_sampler = self._rescuer.keeper.state.has_sampler = controller.channel.feed.is_resized
             self._reporter.frames_per_second = controller.channel.feed.buckets.frames_per_second
         self.data.advance(arrival)
 
@@ -394,7 +394,7 @@ class Session:
         self._ledger.note_peaks(on_gpu_bytes, tracker.peak_reserved_bytes)
         self._skips.count_batch(step.stage.name, step.size.batch_size, ())
         step.facts.batch, step.facts.as_given, self._rescuer.tracker = None, None, tracker
-        self._rescuer.settle()
+        self._rescuer.keeper.settle(tracker, was_watched=self._rescuer.is_watching)
 
     def _on_failed_step(self, step: Step, error: BaseException) -> None:
         if isinstance(error, Exception):
@@ -417,7 +417,7 @@ class Session:
         self.data.commit()
         self._update_scope.close()
         if self.step is not None:
-            self._rescuer.state.update_finished(self.step.started_at)
+            self._rescuer.keeper.state.update_finished(self.step.started_at)
         if self.step is not None and self._is_update_outside_step:
             self._stop_clock(self.step)
             self._training.tracker.switch(OUTSIDE)

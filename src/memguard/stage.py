@@ -122,7 +122,7 @@ class Stage:
             yield
         tracker.fold()
         if self._rescuer.reserve.was_used():
-            self._rescuer.clear_spill()
+            self._rescuer.keeper.clear_spill()
         tracker.meter.reset_peak()
         tracker.needs, tracker.peak_allocated_bytes = kept
 
@@ -177,7 +177,7 @@ class Stage:
 
     def most_bytes(self, room_bytes: float) -> float:
         """The largest need that can be met with so much room on the GPU."""
-        return self.forecaster.most_bytes(room_bytes, self._rescuer.host_bytes)
+        return self.forecaster.most_bytes(room_bytes, self._rescuer.keeper.host_bytes)
 
     def _forecast(self, signature: Signature | None, size: Signature, held_bytes: int = 0) -> Forecast:
         rescuer = self._rescuer
@@ -186,12 +186,12 @@ class Stage:
             signature,
             size,
             standing_bytes=rescuer.reserve.standing_bytes,
-            host_bytes=rescuer.host_bytes,
+            host_bytes=rescuer.keeper.host_bytes,
         )
         forecast = forecast_with(held_bytes=held_bytes)
         if forecast.drop_bytes and not forecast_with(held_bytes=held_bytes - self._left_over_bytes()).drop_bytes:
             return replace(forecast, is_hopeless=False, is_watched=True, drop_bytes=0, spill_bytes=0)
-        return replace(forecast, is_watched=True) if rescuer.lacks_net(forecast) else forecast
+        return replace(forecast, is_watched=True) if rescuer.keeper.lacks_net(self.tracker, forecast) else forecast
 
     def _left_over_bytes(self) -> int:
         """Tensors in plain attributes, such as the last step's attention. They rest now, and may go during the step."""

@@ -169,8 +169,8 @@ def test_a_usual_step_that_outgrows_the_standing_reserve_stops_and_says_what_wou
 
 def test_what_a_watched_step_added_is_given_back_and_the_rest_while_the_host_is_short(tmp_path, monkeypatch):
     free = {"bytes": GIB}
-    monkeypatch.setattr("memguard.rescue.rescuer.free_host_bytes", lambda: free["bytes"])
-    monkeypatch.setattr("memguard.rescue.rescuer._HOST_CHECK_SECONDS", 0)
+    monkeypatch.setattr("memguard.rescue.keeper.free_host_bytes", lambda: free["bytes"])
+    monkeypatch.setattr("memguard.rescue.keeper._HOST_CHECK_SECONDS", 0)
     model, sizes = Net(32), []
     with Guard(model, memory_limit=ROOM["cpu"], dump_dir=tmp_path, recompute=False) as guard:
         for scale, free["bytes"] in [(5, GIB), (1, GIB), (1, GIB), (1, MIB), (1, MIB), (1, GIB), (1, GIB)]:

@@ -7,7 +7,6 @@
 """
 
 import sys
-import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,76 +21,53 @@ from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind, classify
 from memguard.diagnostics.places import format_frames
 from memguard.loop import Loop
-from memguard.memory.footprint import parameters_of, static_tensors
-from memguard.memory.host import free_host_bytes
+from memguard.memory.footprint import static_tensors
 from memguard.memory.meter import Meter
 from memguard.memory.peaks import PeakTracker
 from memguard.options import Options
 from memguard.rescue.blocks import is_compiling_in_use
 from memguard.rescue.forecast import Forecast
+from memguard.rescue.keeper import ReserveKeeper
 from memguard.rescue.recompute import Recomputer
-from memguard.rescue.resident import ResidentState
 from memguard.rescue.retry import RetryOperators
 from memguard.rescue.tripwires import Tripwires
 from memguard.units import GIB
 
-# Shares of this rank's part of the free RAM.
-_STANDING_SHARE, _MOST_SHARE = 1 / 8, 1 / 2
-_HOST_CHECK_SECONDS = 5.0
-_GROWTH_SHARE = 1 / 4  # Of the GPU: what the reserve grows by, beyond the request that failed.
 _COMPILED_EXCESS = 4  # Times the GPU: what a compiled step of unknown need is given ahead.
 _SPARE_SHARE, _MOST_SPARE_BYTES = 1 / 16, GIB
-_FULL, _FRAGILE = 0.9, 0.7  # Of the room.
-_MOST_NEEDLESS_SPILLS, _CALM_STEPS, _TRIAL_STEPS = 3, 64, 8
+_FULL = 0.9  # Of the GPU.
 _MOST_TRIES = 32
 _LIBRARIES = ("CUFFT_", "CUBLAS_", "CUDNN_", "CUSOLVER_", "CUSPARSE_")
 _NO_NVML = "NVML_SUCCESS == r"  # On MIG the allocator fails while it words its OOM, and does not count it.
 
 
 class Rescuer:
-    """One for a run. ``tracker`` is that of the stage whose step is in hand."""
+    """Helps the steps of one run. ``tracker`` is that of the stage whose step is in hand."""
 
     def __init__(self, loop: Loop, options: Options, meter: Meter, tracker: PeakTracker, notices: Notices) -> None:
         self.tracker, self.reserve = tracker, meter.reserve
-        self.recomputer, self.state = Recomputer(loop.device), ResidentState(loop, meter, tracker, notices)
-        self._training = tracker
+        self.recomputer = Recomputer(loop.device)
+        self.keeper = ReserveKeeper(loop, options, meter, tracker, notices)
         self.may_recompute = options.recompute and options.on_oom != "raise"
-        #: Since ``reset``: where memory first ran out, whether the host refused more, and the largest activation.
-        self.frames, self.is_host_full, self.largest_elements = "", False, 0
+        #: Since ``reset``: where memory first ran out, and the largest activation.
+        self.frames, self.largest_elements = "", 0
         #: Likewise, the largest request that the allocator refused.
         self.refused_bytes = 0
-        #: The most that the reserve may hold.
-        self.host_bytes = 0
-        self._loop, self._options, self._meter, self._notices = loop, options, meter, notices
+        self._loop, self._options, self._meter = loop, options, meter
         self._headroom = meter.headroom
         self.before_operator = meter.headroom.check
         self._tripwires = Tripwires(self._on_new_layer)
         self._mode = RetryOperators(self, loop.device)
         self._is_on = options.on_oom != "raise"
-        self._wants_host = self._is_on and options.offload != "never"
-        self._is_in_pass = self._is_near_the_top = False
-        #: Near the top a step that fits may fail for want of one gap. The first few are watched, to find that out.
-        self._is_fragile, self._on_trial_until = False, 0
-        self._may_shrink_at = 0.0
+        self._is_in_pass = False
         self._known_ooms = 0
-        self._needless_spills: list[int] = []
         self._seen_once: set[object] = set()
         #: Of weights and buffers, and so of their casts, transposes and gradients, none of which is an activation.
         self._static_shapes: set[tuple[int, ...]] = set()
-        self._host_checked_at = float("-inf")
-        self._follow_the_host()
 
     @property
     def is_watching(self) -> bool:
         return self._mode.is_on
-
-    def lacks_net(self, forecast: Forecast) -> bool:
-        """Whether a step that looks usual has to be watched, since the standing reserve is not there to catch it."""
-        tracker = self.tracker
-        if not self._is_fragile and tracker.steps > self._on_trial_until:
-            return self.reserve.is_pinning
-        room_bytes = tracker.budget.gpu.usable_bytes - tracker.resting_bytes
-        return (forecast.predicted_bytes or 0) - tracker.resting_bytes > _FRAGILE * room_bytes
 
     def watch(self, *, is_on: bool = True, spare_share: float = _SPARE_SHARE / 4) -> None:
         """Turn operator retry on or off. It stays so until the next call, also while the user's own code runs.
@@ -101,7 +77,7 @@ class Rescuer:
         is_on = self._is_on and (is_on or self._options.offload == "always")
         if is_on or self._mode.is_on:
             spare_bytes = min(int(spare_share * self.tracker.budget.gpu.usable_bytes), _MOST_SPARE_BYTES)
-            self._headroom.keep(spare_bytes * (is_on and self._can_use_host))
+            self._headroom.keep(spare_bytes * (is_on and self.keeper.can_use_host))
         if is_on != self._mode.is_on:
             self._known_ooms = self._meter.read().ooms
             self._mode.switch(is_on=is_on)
@@ -115,7 +91,7 @@ class Rescuer:
         self._tripwires.clear()
 
     def reset(self) -> None:
-        self.frames, self.is_host_full, self.largest_elements, self.refused_bytes = "", False, 0, 0
+        self.frames, self.keeper.is_host_full, self.largest_elements, self.refused_bytes = "", False, 0, 0
 
     @contextmanager
     def helping(self, forecast: Forecast) -> Iterator[None]:
@@ -136,7 +112,7 @@ class Rescuer:
                 shapes = shapes_of(list(static_tensors(self._loop.model, ())))
                 self._static_shapes = {tuple(sorted(shape)) for shape in shapes}
             # Where a measured step shows that it fits, the host will do for a surprise.
-            is_doubtful = forecast.most_excess_bytes > 0 or not self._can_use_host
+            is_doubtful = forecast.most_excess_bytes > 0 or not self.keeper.can_use_host
             if self.may_recompute and is_doubtful and torch.is_grad_enabled():
                 stack.enter_context(
                     self.recomputer.recording(
@@ -180,7 +156,9 @@ class Rescuer:
             return
         self._seen_once.add(operator)
         tensors = [each for arg in args for each in (arg if type(arg) is list else [arg]) if type(each) is Tensor]
-        self._top_up(4 * max((tensor.nbytes for tensor in tensors if tensor.layout is torch.strided), default=0))
+        self.keeper.top_up(
+            self.tracker, 4 * max((tensor.nbytes for tensor in tensors if tensor.layout is torch.strided), default=0)
+        )
 
     def note_result(self, tensor: Tensor) -> None:
         is_largest = tensor.ndim > 1 and tensor.numel() > self.largest_elements
@@ -193,60 +171,17 @@ class Rescuer:
 
     # Between steps.
 
-    def settle(self) -> None:
-        """After each step: tidy up what it left on the host, and follow the host's free RAM."""
-        reserve, tracker, now = self.reserve, self.tracker, time.monotonic()
-        if max(tracker.needs.values(), default=0) > tracker.budget.gpu.usable_bytes and tracker is self._training:
-            self.move_state_out()
-        if tracker.spilled_bytes or reserve.was_used():
-            self._after_spill()
-        elif reserve.size_bytes > reserve.standing_bytes + reserve.resident_bytes and now > self._may_shrink_at:
-            self._may_shrink_at = now + _HOST_CHECK_SECONDS  # A tensor may hold a pool for a while.
-            self.clear_spill()
-            reserve.shrink()
-        if reserve.is_pinning:
-            reserve.take_up_standing()
-            self._host_checked_at = float("-inf")
-        if now > self._host_checked_at + _HOST_CHECK_SECONDS:
-            self._follow_the_host()
-
-    @property
-    def will_move_state_out(self) -> bool:
-        return self._can_use_host and self.state.is_needed
-
-    def move_state_out(self) -> None:
-        if self._can_use_host:
-            self.state.move_out(self.host_bytes)
-
-    def clear_spill(self) -> None:
-        """Bring back what was born on the host and lives on. The pools stay, in case the next step spills too."""
-        module, optimizers = self._loop.model, self._loop.optimizers
-        self._meter.release_cache()  # The allocator asks the reserve before it does so itself.
-        self._headroom.check()
-        gradients = [parameter.grad for parameter in parameters_of(module, optimizers) if parameter.grad is not None]
-        self.reserve.bring_back([*static_tensors(module, optimizers), *gradients])
-        self.reserve.forget_use()
-        self._meter.reset_peak()
-
     def step_aside(self) -> None:
         """Until the next step that it is told of."""
         self._mode.switch(is_on=False)
         self._headroom.keep(0)
-        self.reserve.shrink(keeps_standing=False)
-        self._host_checked_at = float("-inf")
+        self.keeper.give_up()
 
     def close(self) -> None:
         self._is_on = False  # A pass over the data may outlive its guard.
         self._mode.switch(is_on=False)
         self._tripwires.clear()
-        if self.reserve.size_bytes > self.reserve.standing_bytes or self.reserve.was_used():
-            with self._notices.best_effort("giving the host's memory back"):
-                if self._meter.is_alive():
-                    self.clear_spill()
-
-    @property
-    def _can_use_host(self) -> bool:
-        return self._wants_host and self.reserve.obstacle is None
+        self.keeper.close()
 
     @property
     def _allocated_bytes(self) -> int:
@@ -273,29 +208,22 @@ class Rescuer:
 
     def _make_room_ahead(self, forecast: Forecast) -> None:
         """For what cannot be retried: compiled kernels, and libraries on a GPU that the allocator has filled."""
-        if not self._can_use_host or not forecast.most_excess_bytes:
+        if not self.keeper.can_use_host or not forecast.most_excess_bytes:
             return
         excess_bytes: float = 1.25 * forecast.spill_bytes
         if is_compiling_in_use() and self._loop.device.type == "cuda" and not forecast.spill_bytes:
             excess_bytes = min(forecast.most_excess_bytes, _COMPILED_EXCESS * self.tracker.budget.gpu.usable_bytes)
-        self._top_up(int(excess_bytes))
-
-    def _top_up(self, free_bytes: int) -> None:
-        reserve = self.reserve
-        spilled_bytes = max(self._allocated_bytes - self.tracker.budget.gpu.usable_bytes, 0)
-        missing_bytes = free_bytes - (reserve.size_bytes - reserve.resident_bytes - spilled_bytes)
-        if self._can_use_host and (size_bytes := min(missing_bytes, self.host_bytes - reserve.size_bytes)) > 0:
-            reserve.grow(size_bytes)
+        self.keeper.top_up(self.tracker, int(excess_bytes))
 
     def _make_room_for(self, request_bytes: int | None, tries: int) -> bool:
         usable_bytes, needed_bytes = self.tracker.budget.gpu.usable_bytes, self._allocated_bytes + (request_bytes or 0)
-        # It fails by fragmentation, which would end a usual step.
-        self._is_fragile |= self._is_near_the_top and needed_bytes < usable_bytes
+        if needed_bytes < usable_bytes:
+            self.keeper.note_fragmentation()
         # A step that may yet prove to fit recomputes nothing. What it lacks is the spare, or one gap.
         may_fit = request_bytes is not None and needed_bytes < usable_bytes and self.recomputer.can_drop
-        if may_fit and self._grow(request_bytes, tries):
+        if may_fit and self.keeper.grow(self.tracker, request_bytes, tries):
             return True
-        if self.recomputer.drop_all() or self._grow(request_bytes, tries):
+        if self.recomputer.drop_all() or self.keeper.grow(self.tracker, request_bytes, tries):
             return True
         self._headroom.keep(0)
         return tries == 0 and needed_bytes < usable_bytes
@@ -303,61 +231,3 @@ class Rescuer:
     def _on_new_layer(self) -> None:
         if self._mode.is_on or not self._is_in_pass:
             self.watch()
-
-    def _grow(self, request_bytes: int | None, tries: int) -> bool:
-        """An error that does not give its request is answered by doubling."""
-        if not self._can_use_host:
-            return False
-        self._follow_the_host()
-        step_bytes = int(_GROWTH_SHARE * self.tracker.budget.gpu.usable_bytes)
-        if tries < 2 and (request_bytes or 0) > self.host_bytes - self.reserve.size_bytes:
-            self.reserve.shrink()  # A request must fit one pool, so empty ones are only in the way.
-        wanted_bytes = request_bytes + step_bytes if request_bytes else step_bytes << tries
-        size_bytes = min(wanted_bytes, self.host_bytes - self.reserve.size_bytes)
-        is_possible = size_bytes > 0 and (request_bytes or 0) <= self.host_bytes + self.tracker.budget.gpu.usable_bytes
-        has_grown = is_possible and self.reserve.grow(size_bytes, min(request_bytes or 0, size_bytes))
-        self.is_host_full |= not has_grown
-        return has_grown
-
-    def _after_spill(self) -> None:
-        tracker = self.tracker
-        self.clear_spill()
-        self._may_shrink_at = 0.0
-        room_bytes = tracker.budget.gpu.usable_bytes - tracker.resting_bytes
-        need_bytes = max(tracker.needs.values(), default=0) - tracker.resting_bytes
-        if need_bytes > room_bytes or self._mode.is_on or not self.reserve.standing_bytes:
-            return
-        # The allocator asks the reserve before it empties its cache, which would have made room.
-        self._needless_spills = [step for step in self._needless_spills if step > tracker.steps - _CALM_STEPS]
-        self._needless_spills.append(tracker.steps)
-        if need_bytes > _FULL * room_bytes or len(self._needless_spills) >= _MOST_NEEDLESS_SPILLS:
-            self._is_near_the_top, self._is_fragile = True, not self._meter.has_expandable_segments
-            self._on_trial_until = tracker.steps + _TRIAL_STEPS
-            self.reserve.shrink(keeps_standing=False)
-            self._notices.notice(
-                "near_the_top",
-                f"{self._notices.who}runs so near the top of the GPU that the host reserve slowed steps that fit.",
-                "From now on only watched steps have one. A step that needs far more than its shape suggests would "
-                "end the run. Smaller batches avoid that.",
-            )
-
-    def _follow_the_host(self) -> None:
-        """The reserve is sized by the RAM that would be free without it, and yields when others need that."""
-        reserve, self._host_checked_at = self.reserve, time.monotonic()
-        if not self._wants_host:
-            return
-        if reserve.obstacle is not None:
-            self.host_bytes = 0
-            detail = "Blocks are still recomputed, but a step for which that is not enough ends the run."
-            self._notices.notice("no_reserve", f"there is no host reserve: {reserve.obstacle}.", detail, once=True)
-            return
-        free_bytes, given_bytes = free_host_bytes() + reserve.size_bytes, self._options.max_offload_bytes
-        self.host_bytes = int(_MOST_SHARE * free_bytes) if given_bytes is None else min(given_bytes, free_bytes)
-        most_bytes = min(self.tracker.budget.gpu.usable_bytes // 2, self._meter.most_standing_bytes, self.host_bytes)
-        wanted_bytes = min(most_bytes, int(_STANDING_SHARE * free_bytes))
-        if self._is_in_pass or self._is_near_the_top or reserve.is_pinning:
-            return
-        if reserve.standing_bytes > 3 * _STANDING_SHARE * free_bytes:
-            reserve.shrink(keeps_standing=False)
-        if not reserve.standing_bytes or wanted_bytes > 2 * reserve.standing_bytes:
-            reserve.stand(wanted_bytes)

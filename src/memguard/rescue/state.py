@@ -37,7 +37,8 @@ _MOST_OPENED = 1000  # A container with more items holds data, such as a vocabul
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_MACHINERY = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
-_CLOSED = (Iterator, threading.local, *weakref.ProxyTypes)
+#: They have state that cannot be put back, or that the thread of a backward would not find.
+_CLOSED: tuple[type, ...] = (Iterator, threading.local, *weakref.ProxyTypes)
 
 
 @dataclass(frozen=True)

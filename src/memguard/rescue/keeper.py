@@ -1,0 +1,179 @@
+"""Sizing the host reserve, and tidying it between steps.
+
+1. A standing part is kept for steps that look usual. It follows the host's free RAM, and is given up by a run that it
+   would only slow.
+2. A watched step adds to it, up to ``host_bytes``. That is given back once a step has done without.
+3. What was born on the host is brought back after the step, unless it is optimizer state for which there is no room.
+"""
+
+import time
+
+from memguard.diagnostics.notices import Notices
+from memguard.loop import Loop
+from memguard.memory.footprint import parameters_of, static_tensors
+from memguard.memory.host import free_host_bytes
+from memguard.memory.meter import Meter
+from memguard.memory.peaks import PeakTracker
+from memguard.options import Options
+from memguard.rescue.forecast import Forecast
+from memguard.rescue.resident import ResidentState
+
+# Shares of this rank's part of the free RAM.
+_STANDING_SHARE, _MOST_SHARE = 1 / 8, 1 / 2
+_HOST_CHECK_SECONDS = 5.0
+_GROWTH_SHARE = 1 / 4  # Of the GPU: what the reserve grows by, beyond the request that failed.
+_FULL, _FRAGILE = 0.9, 0.7  # Of the room.
+_MOST_NEEDLESS_SPILLS, _CALM_STEPS, _TRIAL_STEPS = 3, 64, 8
+
+
+class ReserveKeeper:
+    """Decides how large the reserve is. It is made with the training's ``tracker``, and given that of each step."""
+
+    def __init__(self, loop: Loop, options: Options, meter: Meter, tracker: PeakTracker, notices: Notices) -> None:
+        self.state = ResidentState(loop, meter, tracker, notices)
+        #: The most that the reserve may hold, and whether the step in hand has asked for more.
+        self.host_bytes, self.is_host_full = 0, False
+        self._loop, self._options, self._meter, self._notices = loop, options, meter, notices
+        self._reserve, self._training = meter.reserve, tracker
+        self._wants_host = options.on_oom != "raise" and options.offload != "never"
+        self._is_near_the_top = False
+        #: Near the top a step that fits may fail for want of one gap. The first few are watched, to find that out.
+        self._is_fragile, self._on_trial_until = False, 0
+        self._may_shrink_at = 0.0
+        self._needless_spills: list[int] = []
+        self._follow_the_host(tracker)
+
+    @property
+    def can_use_host(self) -> bool:
+        return self._wants_host and self._reserve.obstacle is None
+
+    @property
+    def will_move_state_out(self) -> bool:
+        return self.can_use_host and self.state.is_needed
+
+    def lacks_net(self, tracker: PeakTracker, forecast: Forecast) -> bool:
+        """Whether a step that looks usual has to be watched, since the standing reserve is not there to catch it."""
+        if not self._is_fragile and tracker.steps > self._on_trial_until:
+            return self._reserve.is_pinning
+        room_bytes = tracker.budget.gpu.usable_bytes - tracker.resting_bytes
+        return (forecast.predicted_bytes or 0) - tracker.resting_bytes > _FRAGILE * room_bytes
+
+    # During a step.
+
+    def grow(self, tracker: PeakTracker, request_bytes: int | None, tries: int) -> bool:
+        """An error that does not give its request is answered by doubling."""
+        if not self.can_use_host:
+            return False
+        self._measure_the_host()
+        usable_bytes = tracker.budget.gpu.usable_bytes
+        step_bytes = int(_GROWTH_SHARE * usable_bytes)
+        if tries < 2 and (request_bytes or 0) > self.host_bytes - self._reserve.size_bytes:
+            self._reserve.shrink()  # A request must fit one pool, so empty ones are only in the way.
+        wanted_bytes = request_bytes + step_bytes if request_bytes else step_bytes << tries
+        size_bytes = min(wanted_bytes, self.host_bytes - self._reserve.size_bytes)
+        is_possible = size_bytes > 0 and (request_bytes or 0) <= self.host_bytes + usable_bytes
+        has_grown = is_possible and self._reserve.grow(size_bytes, min(request_bytes or 0, size_bytes))
+        self.is_host_full |= not has_grown
+        return has_grown
+
+    def top_up(self, tracker: PeakTracker, free_bytes: int) -> None:
+        reserve = self._reserve
+        spilled_bytes = max(self._meter.read().allocated_bytes - tracker.budget.gpu.usable_bytes, 0)
+        missing_bytes = free_bytes - (reserve.size_bytes - reserve.resident_bytes - spilled_bytes)
+        if self.can_use_host and (size_bytes := min(missing_bytes, self.host_bytes - reserve.size_bytes)) > 0:
+            reserve.grow(size_bytes)
+
+    def note_fragmentation(self) -> None:
+        """A request has failed although there was room for it, which would end a usual step with no reserve."""
+        self._is_fragile |= self._is_near_the_top
+
+    # Between steps.
+
+    def settle(self, tracker: PeakTracker, *, was_watched: bool) -> None:
+        """After each step: tidy up what it left on the host, and follow the host's free RAM."""
+        reserve, now = self._reserve, time.monotonic()
+        if max(tracker.needs.values(), default=0) > tracker.budget.gpu.usable_bytes and tracker is self._training:
+            self.move_state_out()
+        if tracker.spilled_bytes or reserve.was_used():
+            self._after_spill(tracker, was_watched=was_watched)
+        elif reserve.size_bytes > reserve.standing_bytes + reserve.resident_bytes and now > self._may_shrink_at:
+            self._may_shrink_at = now + _HOST_CHECK_SECONDS  # A tensor may hold a pool for a while.
+            self.clear_spill()
+            reserve.shrink()
+        if reserve.is_pinning:
+            reserve.take_up_standing()
+            self._host_checked_at = float("-inf")
+        if now > self._host_checked_at + _HOST_CHECK_SECONDS:
+            self._follow_the_host(tracker)
+
+    def move_state_out(self) -> None:
+        if self.can_use_host:
+            self.state.move_out(self.host_bytes)
+
+    def clear_spill(self) -> None:
+        """Bring back what was born on the host and lives on. The pools stay, in case the next step spills too."""
+        module, optimizers = self._loop.model, self._loop.optimizers
+        self._meter.release_cache()  # The allocator asks the reserve before it does so itself.
+        self._meter.headroom.check()
+        gradients = [parameter.grad for parameter in parameters_of(module, optimizers) if parameter.grad is not None]
+        self._reserve.bring_back([*static_tensors(module, optimizers), *gradients])
+        self._reserve.forget_use()
+        self._meter.reset_peak()
+
+    def give_up(self) -> None:
+        """The standing part too, until the next step has ended."""
+        self._reserve.shrink(keeps_standing=False)
+        self._host_checked_at = float("-inf")
+
+    def close(self) -> None:
+        if self._reserve.size_bytes > self._reserve.standing_bytes or self._reserve.was_used():
+            with self._notices.best_effort("giving the host's memory back"):
+                if self._meter.is_alive():
+                    self.clear_spill()
+
+    def _after_spill(self, tracker: PeakTracker, *, was_watched: bool) -> None:
+        self.clear_spill()
+        self._may_shrink_at = 0.0
+        room_bytes = tracker.budget.gpu.usable_bytes - tracker.resting_bytes
+        need_bytes = max(tracker.needs.values(), default=0) - tracker.resting_bytes
+        if need_bytes > room_bytes or was_watched or not self._reserve.standing_bytes:
+            return
+        # The allocator asks the reserve before it empties its cache, which would have made room.
+        self._needless_spills = [step for step in self._needless_spills if step > tracker.steps - _CALM_STEPS]
+        self._needless_spills.append(tracker.steps)
+        if need_bytes > _FULL * room_bytes or len(self._needless_spills) >= _MOST_NEEDLESS_SPILLS:
+            self._is_near_the_top, self._is_fragile = True, not self._meter.has_expandable_segments
+            self._on_trial_until = tracker.steps + _TRIAL_STEPS
+            self._reserve.shrink(keeps_standing=False)
+            self._notices.notice(
+                "near_the_top",
+                f"{self._notices.who}runs so near the top of the GPU that the host reserve slowed steps that fit.",
+                "From now on only watched steps have one. A step that needs far more than its shape suggests would "
+                "end the run. Smaller batches avoid that.",
+            )
+
+    def _follow_the_host(self, tracker: PeakTracker) -> None:
+        """The reserve is sized by the RAM that would be free without it, and yields when others need that."""
+        reserve, self._host_checked_at = self._reserve, time.monotonic()
+        if not self._wants_host:
+            return
+        if reserve.obstacle is not None:
+            self.host_bytes = 0
+            detail = "Blocks are still recomputed, but a step for which that is not enough ends the run."
+            self._notices.notice("no_reserve", f"there is no host reserve: {reserve.obstacle}.", detail, once=True)
+            return
+        free_bytes = self._measure_the_host()
+        most_bytes = min(tracker.budget.gpu.usable_bytes // 2, self._meter.most_standing_bytes, self.host_bytes)
+        wanted_bytes = min(most_bytes, int(_STANDING_SHARE * free_bytes))
+        if self._is_near_the_top or reserve.is_pinning:
+            return
+        if reserve.standing_bytes > 3 * _STANDING_SHARE * free_bytes:
+            reserve.shrink(keeps_standing=False)
+        if not reserve.standing_bytes or wanted_bytes > 2 * reserve.standing_bytes:
+            reserve.stand(wanted_bytes)
+
+    def _measure_the_host(self) -> int:
+        """Returns the RAM that would be free without the reserve."""
+        free_bytes, given_bytes = free_host_bytes() + self._reserve.size_bytes, self._options.max_offload_bytes
+        self.host_bytes = int(_MOST_SHARE * free_bytes) if given_bytes is None else min(given_bytes, free_bytes)
+        return free_bytes
