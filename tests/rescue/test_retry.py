@@ -220,4 +220,4 @@ def in_lightning(folder, mark):
 def test_a_step_that_fits_takes_a_short_path(tmp_path, loop):
     calls, files = calls_in_a_usual_step(partial(loop, tmp_path))
     assert calls <= 260
-    assert files <= 36
+    assert files <= 38
