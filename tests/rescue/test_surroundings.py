@@ -1,9 +1,11 @@
 """A block reaches past itself, through helpers, callbacks and hooks, and the step changes things before the replay."""
 
 import contextvars
+import copy
 import gc
 import itertools
 import os
+import pickle
 import sys
 import weakref
 from dataclasses import dataclass
@@ -276,3 +278,20 @@ def test_a_run_that_fits_is_not_pushed_over_by_the_attention_of_the_step_before(
     roomy = train(make_block(attends), scales, "cpu", tmp_path, room_bytes=GIB, recompute=False).stats
     trained = compare(tmp_path, make_block(attends), scales, room_bytes=int(roomy.peak_allocated_bytes / 0.97))
     assert helps(trained) == (0, 0, 0)
+
+
+def test_a_copy_of_the_model_in_mid_run_carries_nothing_of_the_guard(tmp_path):
+    """An RNN and a parametrized layer are copied with all their attributes. This RNN is idle, and so has a tripwire."""
+
+    def make(width):
+        model = Net(width)
+        model.idle = nn.GRU(2, 2)
+        model.convolutions = nn.Sequential(*(nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 2, 1)) for _ in "ab"))
+        return model
+
+    def step(model, batch):
+        for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model.idle))):
+            assert all(part._compiled_call_impl is None for part in twin.modules())
+        return model(batch)
+
+    assert compare(tmp_path, make, [3, 3], step=step).stats.recomputes == 2

@@ -16,6 +16,12 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _MOST_STAGES = 4  # So few like modules, each with more blocks inside, are a network's stages or whole networks.
 
 
+class _Interception(partial[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An RNN or a parametrized layer is copied with it, and the copy gets None."""
+        return type(None), ()
+
+
 def blocks_of(module: nn.Module) -> list[list[nn.Module]]:
     """The outermost groups of like modules, outside compiled regions and DataParallel, which calls their replicas."""
     if _is_compiled(module) or isinstance(module, nn.DataParallel):
@@ -58,7 +64,7 @@ def intercept(module: nn.Module, call: Callable[..., Any]) -> Callable[..., Any]
     A module sends its calls there if that is set. Unlike a hook or a new ``forward``, it is hidden from
     ``torch.compile``, which would compile again, and from copies of the module.
     """
-    return partial(_unless_compiled, module, call)
+    return _Interception(_unless_compiled, module, call)
 
 
 def is_compiling_in_use() -> bool:
