@@ -75,11 +75,11 @@ class State:
         self._variables: list[tuple[Variable, Any]] = []
         self._sources: list[RandomSource] = [] if device is None else random_sources((), device)
         #: The ``id`` of each object that can be reached without being looked into, as that of a bound method can.
-        self._reached: set[int | None] = set()
+        self._reached: list[int | None] = []
         for root in roots:
             self._add(root, root, "", 0)
         #: With ``follows_code``: it has met no callback, iterator or other state that it cannot put back.
-        self.is_complete = self._reached <= self._seen
+        self.is_complete = self._seen.issuperset(self._reached)
         self._take()
 
     @property
@@ -179,9 +179,12 @@ class State:
             if not isinstance(contents, tuple):
                 self._held.append((contents, None, owner, name))
             if depth < _DEEPEST and len(contents) <= _MOST_OPENED:
+                count = len(self._reached)
                 for item in list(contents.values() if isinstance(contents, dict) else contents):
                     if type(item) not in _SCALARS:
                         self._add(item, owner, name, depth + 1)
+                if type(value).__module__.partition(".")[0] in ("torch", "logging"):  # FSDP's hooks, a log's stream.
+                    del self._reached[count:]
 
     def _add_code(self, value: Any, depth: int) -> None:
         """What can be reached through ``value``, beside its attributes."""
@@ -196,14 +199,14 @@ class State:
                 self._add(each, value, "", depth)
         elif cls in (MethodType, BuiltinMethodType):
             if not isinstance(bound := value.__self__, type | ModuleType | None):
-                self._reached.add(id(bound))
+                self._reached.append(id(bound))
             variables += variables_of(getattr(value, "__func__", None), bound if isinstance(bound, type) else None)
         elif issubclass(cls, weakref.ref):
-            self._reached.add(id(value()))
+            self._reached.append(id(value()))
         elif cls is ContextVar:
             self._add(value.get(None), value, "", depth)
         elif issubclass(cls, _CLOSED):
-            self._reached.add(None)
+            self._reached.append(None)
         for variable in variables:
             self._variables.append((variable, None))
             self._add(variable.get(), None, variable.name, 0)
