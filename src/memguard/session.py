@@ -115,7 +115,7 @@ class Session:
             self._enter(self._training)
             with self.notices.best_effort("measuring"):
                 self._reporter.warn_at_start(self._training.tracker.budget)
-                if self._meter.read().allocated_bytes > self._training.tracker.budget.gpu.usable_bytes:
+                if self._rescuer.keeper.will_move_state_out:
                     self._rescuer.keeper.move_state_out()  # It came from a checkpoint.
                     self._rescuer.keeper.clear_spill()
 

@@ -27,9 +27,9 @@ def run(folder, *command, code=0, paths=()):
     """Returns what it printed."""
     with start(folder, *command, paths=paths) as process:
         try:
-            output = process.communicate(timeout=240)[0]
+            output = process.communicate(timeout=120)[0]
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
+            os.killpg(process.pid, signal.SIGTERM)  # torchrun passes it on to its ranks.
             raise
     assert process.returncode == code, output
     return output

@@ -38,6 +38,7 @@ def train(rank=0, world_size=1, store=None):
     if rank == 0:
         torch.save(model.state_dict(), "weights.pt")
     if world_size > 1:
+        del called  # If DDP is the last to hold a gloo group, torch may deadlock as it frees that.
         dist.destroy_process_group()
 
 

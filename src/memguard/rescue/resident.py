@@ -11,7 +11,7 @@ from memguard.units import counted, format_bytes
 
 # Shares of the GPU.
 _FULL = 0.9
-_SAMPLER_SHARE = 1 / 8  # The room for batches whose size follows the room, and so says nothing of their need.
+_UNKNOWN_BATCH_SHARE = 1 / 8  # Before the first batch, and for a sampler's, whose size follows the room.
 _MOST_BATCH_SHARE = 1 / 4  # A batch that needs more is too large, and is recomputed like any other.
 _BATCH_MARGIN = 1.25
 
@@ -34,7 +34,8 @@ class ResidentState:
     def is_needed(self) -> bool:
         """Whether the model is too large for the GPU, and has state that could go."""
         has_state = next(state_tensors(self._loop.optimizers), None) is not None
-        return has_state and self._model_bytes() > _FULL * self._tracker.budget.gpu.usable_bytes
+        share = _FULL if self._tracker.steps else 1  # Until a step has failed to fit, one may.
+        return has_state and self._model_bytes() > share * self._tracker.budget.gpu.usable_bytes
 
     def move_out(self, most_bytes: int) -> None:
         """Call between steps: before the first, and after one that did not fit."""
@@ -44,7 +45,9 @@ class ResidentState:
         usable_bytes, model_bytes, was_resident = budget.gpu.usable_bytes, self._model_bytes(), reserve.resident_bytes
         aim_bytes, batch_bytes = _FULL * usable_bytes, _BATCH_MARGIN * self._batch_bytes()
         if self.has_sampler:
-            aim_bytes, batch_bytes = budget.target_bytes - budget.gpu.foreign_bytes, _SAMPLER_SHARE * usable_bytes
+            aim_bytes = budget.target_bytes - budget.gpu.foreign_bytes
+        if self.has_sampler or not tracker.steps:
+            batch_bytes = _UNKNOWN_BATCH_SHARE * usable_bytes
         need_bytes = model_bytes + min(batch_bytes, _MOST_BATCH_SHARE * usable_bytes)
         # An update may need scratch space, as large as the weights for a foreach one.
         need_bytes = max(need_bytes, tracker.needs.get("optimizer", 0) + was_resident)
