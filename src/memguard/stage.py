@@ -189,14 +189,19 @@ class Stage:
             host_bytes=rescuer.keeper.host_bytes,
         )
         forecast = forecast_with(held_bytes=held_bytes)
-        if forecast.drop_bytes and not forecast_with(held_bytes=held_bytes - self._left_over_bytes()).drop_bytes:
+        if forecast.drop_bytes and not forecast_with(held_bytes=held_bytes - self._doubtful_bytes()).drop_bytes:
             return replace(forecast, is_hopeless=False, is_watched=True, drop_bytes=0, spill_bytes=0)
         return replace(forecast, is_watched=True) if rescuer.keeper.lacks_net(self.tracker, forecast) else forecast
 
-    def _left_over_bytes(self) -> int:
-        """Tensors in plain attributes, such as the last step's attention. They rest now, and may go during the step."""
-        modules = () if self._trained is None else self._trained.modules()
-        return size_of([each for module in modules for each in vars(module).values() if type(each) is Tensor])
+    def _doubtful_bytes(self) -> int:
+        """What a forecast counts and the step may do without.
+
+        That is the gradients if it opens an accumulation, and tensors in plain attributes, such as the last step's
+        attention, which it may replace.
+        """
+        tracker, modules = self.tracker, () if self._trained is None else self._trained.modules()
+        left_over = [each for module in modules for each in vars(module).values() if type(each) is Tensor]
+        return size_of(left_over) + tracker.model.fixed_bytes * (not tracker.is_usual)
 
     def _learn_need(self, size: Signature, need_bytes: int, *, was_recomputed: bool) -> None:
         tracker = self.tracker

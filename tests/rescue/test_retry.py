@@ -1,9 +1,11 @@
 """Operator retry, and which steps get it."""
 
+import itertools
 import sys
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -179,6 +181,17 @@ def test_what_a_watched_step_added_is_given_back_and_the_rest_while_the_host_is_
     assert sizes[0] > 2
     assert sizes[2] == sizes[6] == 0.5
     assert sizes[4] <= 1 / 8
+
+
+def test_a_pool_that_cannot_be_given_back_is_tried_ever_more_rarely(tmp_path, monkeypatch):
+    """Each try empties the cache. Here a step takes a minute."""
+    monkeypatch.setattr("memguard.rescue.keeper.time", SimpleNamespace(monotonic=itertools.count(60, 60).__next__))
+    model, tries = Net(32), []
+    with Guard(model, memory_limit=ROOM["cpu"], dump_dir=tmp_path, recompute=False) as guard:
+        reserve_of(guard).shrink = lambda: tries.append(1)
+        for scale in [5] + [0.1] * 30:
+            guard.backward(batch_of(scale, "cpu"), model)
+    assert 2 <= len(tries) <= 10
 
 
 def calls_in_a_usual_step(run):

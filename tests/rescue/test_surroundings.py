@@ -15,8 +15,8 @@ import pytest
 import torch
 from torch import nn
 
-from memguard import MemGuardError
-from tests.rescue.rig import GIB, KIB, Block, Net, compare, helps, train
+from memguard import Guard, MemGuardError
+from tests.rescue.rig import GIB, KIB, Block, Net, batch_of, compare, helps, train
 from tests.rescue.test_replay import SCALES, make_block
 
 LOSSES, SCALE = [], 1.0
@@ -278,6 +278,22 @@ def test_a_run_that_fits_is_not_pushed_over_by_the_attention_of_the_step_before(
     roomy = train(make_block(attends), scales, "cpu", tmp_path, room_bytes=GIB, recompute=False).stats
     trained = compare(tmp_path, make_block(attends), scales, room_bytes=int(roomy.peak_allocated_bytes / 0.97))
     assert helps(trained) == (0, 0, 0)
+
+
+def test_a_batch_that_fits_because_it_opens_an_accumulation_is_left_alone(tmp_path):
+    def run(limit_bytes):
+        model = Net(128, layers=6)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        with Guard(model, optimizer, memory_limit=limit_bytes, dump_dir=tmp_path) as guard:
+            for index, scale in enumerate([1, 1, 1.2, 1.1, 1.3, 1, 3, 1, 3, 1]):
+                guard.backward(batch_of(scale, "cpu"), model)
+                if index % 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
+        return guard.stats
+
+    stats = run(int(run(GIB).peak_allocated_bytes / 0.95))
+    assert (stats.ooms, stats.recomputes, stats.offloads) == (0, 0, 0)
 
 
 def test_a_copy_of_the_model_in_mid_run_carries_nothing_of_the_guard(tmp_path):

@@ -39,7 +39,7 @@ class ReserveKeeper:
         self._is_near_the_top = False
         #: Near the top a step that fits may fail for want of one gap. The first few are watched, to find that out.
         self._is_fragile, self._on_trial_until = False, 0
-        self._may_shrink_at = 0.0
+        self._may_shrink_at, self._shrink_wait_seconds = 0.0, _HOST_CHECK_SECONDS
         self._needless_spills: list[int] = []
         self._follow_the_host(tracker)
 
@@ -97,7 +97,9 @@ class ReserveKeeper:
         if tracker.spilled_bytes or reserve.was_used():
             self._after_spill(tracker, was_watched=was_watched)
         elif reserve.size_bytes > reserve.standing_bytes + reserve.resident_bytes and now > self._may_shrink_at:
-            self._may_shrink_at = now + _HOST_CHECK_SECONDS  # A tensor may hold a pool for a while.
+            # A tensor may hold a pool for a while or for good, and each try empties the cache.
+            self._may_shrink_at = now + self._shrink_wait_seconds
+            self._shrink_wait_seconds *= 2
             self.clear_spill()
             reserve.shrink()
         if reserve.is_pinning:
@@ -133,7 +135,7 @@ class ReserveKeeper:
 
     def _after_spill(self, tracker: PeakTracker, *, was_watched: bool) -> None:
         self.clear_spill()
-        self._may_shrink_at = 0.0
+        self._may_shrink_at, self._shrink_wait_seconds = 0.0, _HOST_CHECK_SECONDS
         room_bytes = tracker.budget.gpu.usable_bytes - tracker.resting_bytes
         need_bytes = max(tracker.needs.values(), default=0) - tracker.resting_bytes
         if need_bytes > room_bytes or was_watched or not self._reserve.standing_bytes:
