@@ -88,12 +88,15 @@ class Forecaster:
             return Forecast(predicted_bytes, is_watched=is_watched, most_excess_bytes=most_excess_bytes)
 
         # A young model's word is not enough to recompute a step that might have fitted.
-        least_bytes = max(least_bytes, need_bytes / (1 + margin) * (self._measured >= _TRUSTED_STEPS))
-        is_sure = least_bytes > room_bytes
+        trusted_bytes = need_bytes / (1 + margin) * (self._measured >= _TRUSTED_STEPS)
+        is_hopeless = max(least_bytes, trusted_bytes) > self.most_bytes(room_bytes, host_bytes)
+        # Nor is it past the measured batches, where it may have let the gradients grow with them.
+        grown_bytes = tracker.model.fixed_bytes * (factor - 1) if 1 < factor < math.inf else 0
+        is_sure = is_hopeless or max(least_bytes, trusted_bytes - grown_bytes) > room_bytes
         return Forecast(
             predicted_bytes,
             is_too_large=True,
-            is_hopeless=least_bytes > self.most_bytes(room_bytes, host_bytes),
+            is_hopeless=is_hopeless,
             is_watched=self.is_wary or not is_sure or self._recomputed.bound(size.terms)[1] > _NEAR,
             drop_bytes=math.ceil(need_bytes * (1 + margin / 2) - _AIM * room_bytes) * is_sure,
             spill_bytes=max(math.ceil(need_bytes * (1 - self.droppable_share) - room_bytes), 0) * is_sure,
