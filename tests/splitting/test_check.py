@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy
 
 from memguard import Guard, is_trial
 from tests.deep import Network
@@ -35,29 +36,76 @@ def test_what_only_one_row_has_cannot_slip_past(tmp_path, row, rarity):
     assert same_updates(tmp_path, small, batches(1), step).counts == [1]
 
 
-@pytest.mark.parametrize("is_given", [False, True])
-def test_a_class_weight_that_the_first_batch_lacks_is_seen_in_the_loss(tmp_path, is_given):
-    weights = torch.tensor([1.0, 20.0])
-
+@pytest.mark.parametrize("frames", [40, 800])  # Groups of many rows, and of two.
+@pytest.mark.parametrize("rows", [(6, 7), (7, 8), (5, 10), (5, 6, 9, 10)])
+def test_nor_can_what_several_like_rows_have(tmp_path, rows, frames):
     def step(model, batch, _):
-        logits = each_loss(model, batch)[:, None] * torch.tensor([1.0, -1.0])
-        return nn.functional.cross_entropy(logits, is_row(batch, SIZE + 1).long(), weights)
+        weights = 1 + 20 * sum(is_row(batch, row) for row in rows)
+        return (each_loss(model, batch) * weights).sum() / weights.sum()
 
-    reduction = (lambda batch: weights[is_row(batch, SIZE + 1).long()].sum()) if is_given else "auto"
-    assert same_updates(tmp_path, small, step=step, loss_reduction=reduction, **KEEP).stats.splits == 2 * is_given
+    data = list(loader([(frames, 4)] * 16, 16))
+    assert same_updates(tmp_path, small, data, step, limit="1280KiB" if frames > 40 else "512KiB", **KEEP).counts == [1]
 
 
-def test_a_term_that_first_shows_in_a_later_micro_batch_is_announced(tmp_path):
+def two_classes(losses):
+    return losses[:, None] * torch.tensor([1.0, -1.0])
+
+
+def refuses_few_rows(losses, is_rare):
+    assert len(losses) == SIZE or not is_rare.any()
+    return losses.mean()
+
+
+RARITIES = {
+    "term": lambda losses, is_rare: losses.mean() + losses[is_rare].mean() if is_rare.any() else losses.mean(),
+    "weight": lambda losses, is_rare: (losses * (1 + 20 * is_rare)).sum() / (1 + 20 * is_rare).sum(),
+    "class": lambda losses, is_rare: cross_entropy(two_classes(losses), is_rare.long(), torch.tensor([1.0, 20.0])),
+    "no label": lambda losses, is_rare: cross_entropy(two_classes(losses), -100 * is_rare),
+    "left out": lambda losses, is_rare: losses[~is_rare].mean(),
+    "error": refuses_few_rows,
+}
+
+
+@pytest.mark.parametrize("place", [0, SIZE // 2, -1])
+@pytest.mark.parametrize("rarity", RARITIES)
+def test_what_one_row_of_a_later_batch_has_is_found_before_the_update(tmp_path, rarity, place):
     data = batches(3)
-    shortest = int(data[1]["ids"][data[1]["feature_lens"].argmin()])
+    row = int(data[1]["ids"][data[1]["feature_lens"].argsort()[place]])
 
     def step(model, batch, _):
-        losses, is_rare = each_loss(model, batch), is_row(batch, shortest)
-        return losses.mean() + losses[is_rare].mean() if is_rare.any() else losses.mean()
+        return RARITIES[rarity](each_loss(model, batch), is_row(batch, row))
 
-    run = train(tmp_path, small(), data, step, **KEEP)
-    assert [count > 1 for count in run.counts] == [True, True, False]
-    assert "later micro-batch" in said(tmp_path, "check_changed")[0]
+    run = same_updates(tmp_path, small, data, step)
+    assert (run.counts[0] > 1, len(run.calls[1][-1])) == (True, SIZE)
+
+
+def test_class_weights_are_split_by_a_function_that_counts_them(tmp_path):
+    def step(model, batch, _):
+        return RARITIES["class"](each_loss(model, batch), is_row(batch, SIZE + 1))
+
+    run = same_updates(
+        tmp_path, small, None, step, loss_reduction=lambda b: (1 + 19 * is_row(b, SIZE + 1)).sum(), **KEEP
+    )
+    assert (run.stats.splits, run.trials[1]) == (2, 0)
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_batch_that_is_taken_back_leaves_the_gradients_as_they_were(tmp_path, has_gradients):
+    model, (first, second), calls = small(dropout=0.3), batches(), []
+
+    def step(batch):  # The shortest row makes it skip its batch.
+        calls.append(len(batch["ids"]))
+        return None if second["ids"][second["feature_lens"].argmin()] in batch["ids"] else model(batch)
+
+    with Guard(model, memory_limit=LIMIT, dump_dir=tmp_path, **KEEP) as guard:
+        guard.backward(first, step)
+        if not has_gradients:
+            model.zero_grad()
+        before = [p.grad.clone() if has_gradients else None for p in model.parameters()]
+        calls.clear()
+        guard.backward(second, step)
+    assert (calls[0] < SIZE, calls[-1]) == (True, SIZE)
+    torch.testing.assert_close([p.grad for p in model.parameters()], before, rtol=1e-5, atol=1e-7)
 
 
 def adds_a_term(model, batch, index):
@@ -131,7 +179,7 @@ def test_a_lazy_layer_is_made_by_a_whole_batch(tmp_path):
 
 def test_a_change_that_no_outline_shows_is_announced_by_the_next_check(tmp_path):
     def step(model, batch, index):
-        return each_loss(model, batch).sum() / len(batch["ids"]) ** (0.5 if index > 3 else 1)
+        return (each_loss(model, batch) / len(batch["ids"]) ** (0.5 if index > 3 else 1)).sum()
 
     run = train(tmp_path, small(), batches(10, size=16), step, **KEEP)
     assert (run.stats.splits, run.trials[1:8]) == (8, [0] * 7)

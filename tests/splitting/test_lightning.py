@@ -6,7 +6,7 @@ import torchmetrics
 
 from memguard import MemGuard
 from tests.deep import Deep, assert_same_weights, train
-from tests.splitting.parts import KEEP, LIMIT, SIZE, said
+from tests.splitting.parts import KEEP, LIMIT, SIZE, batches, said
 from tests.toy import lengths, loader, pl, trainer
 
 
@@ -176,3 +176,25 @@ def test_no_usual_step_waits_for_the_gpu(tmp_path):
         torch.cuda.set_sync_debug_mode("default")
     assert (guard.stats.ooms, guard.stats.splits) == (0, 15)
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("has_scaler", [False, True])
+def test_a_batch_is_taken_back_in_the_middle_of_an_accumulation(tmp_path, has_scaler):
+    data = batches(2)
+    shortest = data[1]["ids"][data[1]["feature_lens"].argmin()]
+
+    class RareTerm(Deep):
+        def training_step(self, batch, batch_idx):
+            self.rows.update(len(batch["ids"]))
+            with torch.autocast("cpu", enabled=False):
+                loss = self.network(batch)
+            return loss + loss.square() if shortest in batch["ids"] else loss
+
+    reference, model = RareTerm(layers=3), RareTerm(layers=3)
+    for each, limit in ((reference, None), (model, LIMIT)):
+        each.rows = torchmetrics.SumMetric()
+        plugins = [pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))] * has_scaler
+        loaded = torch.utils.data.DataLoader(data, batch_size=None)
+        stats = train(tmp_path, each, limit, KEEP, loaded, accumulate_grad_batches=2, plugins=plugins)
+    assert (stats.splits, model.rows.compute()) == (1, 2 * SIZE)
+    assert_same_weights(model, reference, to_the_bit=False)

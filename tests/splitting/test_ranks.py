@@ -32,9 +32,9 @@ class Model(Network):
         loss = super().forward(batch)
         if "changes" in case and (index, dist.get_rank()) == (2, 1):
             return loss.square()
-        if "later term" in case and (index, dist.get_rank()) == (1, 1):  # A term of no weight, for the shortest row.
+        if "later term" in case and (index, dist.get_rank()) == (1, 1):  # For the shortest row.
             is_shortest = batch["feature_lens"].min() == whole_batch(batch)["feature_lens"].min()
-            return loss + (loss - loss) if is_shortest else loss
+            return loss + loss * ("weightless" not in case) if is_shortest else loss
         if "collective" in case and (index == 2 or "late" not in case):
             dist.all_reduce(everyones := whole_batch(batch)["token_lens"].sum())
             return loss * everyones / 300
@@ -81,10 +81,10 @@ def unguarded_then_kept(rank, folder, cases, device):
 
 #: How many of its four batches the rank with less memory splits.
 DDP = {"plain": 4, "accumulation": 4, "branch": 4, "unused": 4, "nemo": 4, "changes": 2, "late collective": 3}
-DDP |= {"later term": 4, "later term accumulation": 4}
+DDP |= {"later term": 1, "later term accumulation": 1, "later term unused": 1, "weightless later term": 4}
 WHOLE = {"collective": 0, "norm": 0, "static": 0, "join": 0}
 FSDP2 = {"fsdp2": 4, "fsdp2 accumulation": 4, "fsdp2 evaluation": 4, "fsdp2 late collective": 3, "fsdp2 changes": 2}
-FSDP2 |= {"fsdp2 later term": 4}
+FSDP2 |= {"fsdp2 later term": 1, "fsdp2 later term accumulation": 1, "fsdp2 weightless later term": 4}
 FSDP2_WHOLE = {"fsdp2 collective": 0, "fsdp2 norm": 0}
 
 

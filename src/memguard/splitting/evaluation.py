@@ -41,12 +41,10 @@ class EvaluationSplitter:
             return None
         reduction = "mean" if self._reduction == "auto" else self._reduction
         schedule = Schedule(rows, parts, reduction, dict.fromkeys(self._losses, reduction))
-        before = self._runner.edits.snapshot()
         try:
-            return self._runner.run(schedule, adapter)
+            return self._runner.run(schedule, adapter, self._runner.edits.snapshot())
         except CannotSplitError as error:
             self._has_failed, self._fault = True, str(error)
-        self._runner.edits.restore(before)
         return None
 
     def run_whole(self, batch: Any, signature: Signature, adapter: StepAdapter) -> Result:

@@ -69,9 +69,14 @@ class Rows(Microbatch):
         return sorted(parts, key=lambda part: -part.signature.batch_size * part.signature.frames)
 
     def halves(self, part: Microbatch, *, trims: bool) -> list[Microbatch]:
-        """Its shorter rows and its longer ones. There is only one if they could not both have what they need."""
+        """Its shorter rows and its longer ones. There is only one if they could not both have what they need.
+
+        Their sizes have no common divisor, so they cannot have equal shares of a class that only some rows have.
+        """
         rows = sorted(part.rows, key=lambda row: self.examples[row].sizes)
-        return self._mended([rows[: len(rows) // 2], rows[len(rows) // 2 :]], trims=trims)
+        count = next((count for count in range(len(rows) // 2, 0, -1) if math.gcd(count, len(rows)) == 1), 0)
+        count = max(count, self.least_rows)
+        return self._mended([rows[:count], rows[count:]], trims=trims)
 
     def sample(self, *, is_smallest: bool = False) -> Microbatch:
         """A few rows that differ as much as any do, with all of the batch's padding."""
@@ -87,8 +92,10 @@ class Rows(Microbatch):
         sizes, rest = self._padded_sizes(trims=trims), np.lexsort(self._sizes.T[::-1])[::-1]
         while len(rest):
             shares = limit()(np.arange(1.0, len(rest) + 1), *np.maximum.accumulate(sizes[rest]).T)
-            rows, rest = np.split(rest, [max(int((shares <= 1).sum()), 2)])
-            yield self.take(self._halvable(rows.tolist()), trims=trims)
+            count = max(int((shares <= 1).sum()), 2)
+            yield self.take(self._halvable(rest[:count].tolist()), trims=trims)
+            # A small group may be all of one rare class, so the next shares a row with it.
+            rest = rest[count - (count < min(_SAMPLE_ROWS, len(rest))) :]
 
     def _padded_sizes(self, *, trims: bool) -> Any:
         return self._sizes if trims else np.broadcast_to(self._sizes.max(axis=0), self._sizes.shape)

@@ -1,6 +1,7 @@
-"""An outline of how a loss was put together from its terms, which shows cheaply that the loss has changed."""
+"""An outline of how a batch's losses were put together, which shows cheaply that the loss has changed."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -8,25 +9,44 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from memguard.splitting.reduction import differ
+
 Outline = frozenset[Hashable]
-#: In the outline of a mean that divides by its rows' class weights. Only a batch with unlike classes would show that.
-CLASS_WEIGHTS = "class weights"
 _MEAN = 1
 
 
-def outline_of(loss: Tensor) -> Outline:
-    """The operations on single numbers that end in ``loss``, from the reductions on, and their factors' magnitudes.
+class Outliner:
+    """Outlines the losses of one batch's micro-batches, one after the other. An outline has:
 
-    It also has the autograd functions that are written in Python, anywhere in the graph. Those may change a gradient by
-    the batch's statistics in some steps only, as Zipformer's do.
+    1. The operations on single numbers that end in the loss, from the reductions on, and their factors' magnitudes.
+    2. The autograd functions that are written in Python, anywhere in the graph. Those may change a gradient by the
+       batch's statistics in some steps only, as Zipformer's do.
+    3. For the last loss, the *uneven* divisors. What a mean divides by should follow its micro-batch's weight, or else
+       be the same in all. A rare class's weight breaks that, and so does a row that the loss leaves out.
     """
-    found: set[Hashable] = {type(node).__name__ for node in nodes_of(loss) if isinstance(node, BackwardCFunction)}
-    for node in nodes_of(loss, _is_scalar):
-        scalars = [child for child, _ in node.next_functions if child is not None and _is_scalar(child)]
-        found.add((_name(node), tuple(map(_name, scalars)), _magnitude(node)))
-        if node.name().startswith("NllLoss") and node._saved_reduction == _MEAN and node._saved_weight is not None:
-            found.add(CLASS_WEIGHTS)
-    return frozenset(found)
+
+    def __init__(self, *, counts_tokens: bool) -> None:
+        #: The layout has counted the labels, so there is no need to wait for the device's count.
+        self._counts_tokens = counts_tokens
+        #: By their place in the graph, each with its micro-batch's weight.
+        self._divisors: dict[Hashable, list[tuple[Tensor | float, float]]] = defaultdict(list)
+
+    def outline(self, loss: Tensor, weight: float, *, is_last: bool) -> Outline:
+        found: set[Hashable] = {type(node).__name__ for node in nodes_of(loss) if isinstance(node, BackwardCFunction)}
+        for place, node in enumerate(nodes_of(loss, _is_scalar)):
+            scalars = [child for child, _ in node.next_functions if child is not None and _is_scalar(child)]
+            found.add((_name(node), tuple(map(_name, scalars)), _magnitude(node)))
+            if weight and (divisor := self._divisor(node)) is not None:
+                self._divisors[_name(node), place].append((divisor, weight))
+        uneven = [place for place, seen in self._divisors.items() if is_last and _is_uneven(seen)]
+        return frozenset([*found, *uneven])
+
+    def _divisor(self, node: Any) -> Tensor | float | None:
+        if node.name().startswith("MeanBackward"):
+            return float(node._saved_self_sym_numel)
+        if node.name().startswith("NllLoss") and node._saved_reduction == _MEAN:
+            return None if self._counts_tokens and _saved(node, "weight") is None else _saved(node, "total_weight")
+        return _saved(node, "other") if node.name() == "DivBackward0" else None
 
 
 def nodes_of(loss: Tensor, follows: Callable[[Any], bool] = bool) -> list[Any]:
@@ -51,13 +71,27 @@ def _name(node: Any) -> object:
     return type(node) if node.name() == "CompiledFunctionBackward" else str(node.name())
 
 
+def _saved(node: Any, name: str) -> Tensor | None:
+    """A constant that the node keeps for backward, unless checkpointing would have to compute it again."""
+    if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", None) is not None:
+        return None
+    value: Tensor | None = getattr(node, f"_saved_{name}")
+    return None if value is None or value.requires_grad else value
+
+
+def _number(value: Tensor | float) -> float:
+    with torch._C._DisableTorchDispatch():  # A mode would be handed Python's number in place of its tensor.
+        return float(value)
+
+
 def _magnitude(node: Any) -> int | None:
     """Of a term's weight, so that one which grows from nothing is checked again as it comes to matter."""
-    if node.name() != "MulBackward0" or getattr(node._raw_saved_other, "unpack_hook", None) is not None:
-        return None
-    factor = node._saved_other
-    is_number = factor is not None and factor.is_cpu and not factor.requires_grad and factor.dtype.itemsize == 8
-    if not is_number:
-        return None
-    with torch._C._DisableTorchDispatch():  # A mode would be handed Python's number in place of its tensor.
-        return math.frexp(abs(float(factor)) or 1e-300)[1] // 3
+    factor = _saved(node, "other") if node.name() == "MulBackward0" else None
+    is_number = factor is not None and factor.is_cpu and factor.dtype.itemsize == 8
+    return math.frexp(abs(_number(factor)) or 1e-300)[1] // 3 if factor is not None and is_number else None
+
+
+def _is_uneven(seen: list[tuple[Tensor | float, float]]) -> bool:
+    divisors = [_number(divisor) for divisor, _ in seen]
+    ratios = [divisor / weight for divisor, (_, weight) in zip(divisors, seen, strict=True)]
+    return all(differ(values[1:], values[:-1], 1e-4) for values in (divisors, ratios))

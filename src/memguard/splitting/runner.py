@@ -1,7 +1,8 @@
 """Choosing a batch's micro-batches ahead, as a schedule that nothing changes, and running them.
 
-Each micro-batch is an ordinary pass, with the reserve, recomputing and operator retry. Gradients are never taken back,
-so an error in one ends the run.
+Each micro-batch is an ordinary pass, with the reserve, recomputing and operator retry. Until the last backward begins,
+the batch can still be *taken back*: the calls that have trained are made again, with the same random numbers and the
+opposite weights. That needs no copy of the gradients, and works wherever they are kept.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -19,6 +20,7 @@ from memguard.loop import Loop
 from memguard.memory.bounds import IndexLimit
 from memguard.memory.footprint import parameters_of, size_of
 from memguard.patches import Patches
+from memguard.rescue.state import State
 from memguard.splitting.chance import Chance
 from memguard.splitting.cuts import Cutter
 from memguard.splitting.edits import Edits, torchmetrics
@@ -32,7 +34,12 @@ from memguard.splitting.timing import TimeFit, TimeModel
 from memguard.stage import Stage
 
 EDITS_GRADIENTS = "the step clears or changes gradients itself"
-OnLoss = Callable[[Tensor | None], None]
+#: Sees a loss before its backward, with its weight and whether it is the batch's last.
+OnLoss = Callable[[Tensor | None, float, bool], None]
+
+
+class StepChangedError(CannotSplitError):
+    """A call of the step is not one that the schedule was made for. All ranks in lockstep raise it together."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,10 @@ class Schedule:
     def weights(self, name: str | None = None) -> list[float]:
         """Of the loss, or of the value of that name. A value that the check has not seen is a mean over examples."""
         return weights_of(self.reduction if name is None else self.values.get(name, "mean"), self.whole, self.parts)
+
+
+def _ignore(*_: object) -> None:
+    pass
 
 
 class Runner:
@@ -86,43 +97,45 @@ class Runner:
         with tracker.meter.unwatched():
             return tuple(rows.cut(Cutter(times.seconds, limits.share), trims=trims))
 
-    def run(self, schedule: Schedule, adapter: StepAdapter, on_loss: OnLoss = lambda _: None) -> Result:
-        """``on_loss`` sees each loss before its backward.
+    def run(self, schedule: Schedule, adapter: StepAdapter, before: State, on_loss: OnLoss = _ignore) -> Result:
+        """Where it raises ``CannotSplitError``, the batch has been taken back, and the model is as ``before``."""
+        results, fillers = list[Result](), schedule.fillers
+        calls = [(schedule.parts[-1], 0.0)] * fillers + [*zip(schedule.parts, schedule.weights(), strict=True)]
+        # FSDP2 may have moved unsynced gradients there meanwhile.
+        unset = [] if self.strategy.sharded else [p for p in parameters_of(self.loop.module) if p.grad is None]
 
-        ``CannotSplitError`` means that the first call failed before it had trained or logged anything.
-        """
-        sharing, weights, results = self.chance.sharing(), schedule.weights(), list[Result]()
-        calls = [(schedule.parts[-1], 0.0)] * schedule.fillers + [*zip(schedule.parts, weights, strict=True)]
-        has_begun = False
+        def before_backward(loss: Tensor | None, weight: float, is_last: bool) -> None:
+            on_loss(loss, weight, is_last)
+            if is_last:  # Where a rank that does not split syncs its logs.
+                adapter.publish_logs(results[fillers:], schedule.weights)
 
-        def before_backward(loss: Tensor | None) -> None:
-            nonlocal has_begun
-            on_loss(loss)
-            has_begun = True
-            if len(results) + 1 == len(calls):  # Where a rank that does not split syncs its logs.
-                adapter.publish_logs(results[schedule.fillers :], schedule.weights)
+        def run_calls(count: int, sign: int, on_loss: OnLoss) -> None:
+            sharing = self.chance.sharing()
+            for index, (part, weight) in enumerate(calls[:count]):
+                with part_of(schedule.whole.batch, is_trial=sign < 0), self.stage.microbatch(part.signature), sharing():
+                    results.append(self._call(adapter, part, sign * weight, on_loss, is_last=index + 1 == len(calls)))
+                if index < fillers:
+                    self.edits.restore(before)
 
-        with Patches() as patches, part_of(schedule.whole.batch):
+        with Patches() as patches:
             for child in self.loop.module.modules():
                 # It would group for good the metrics that agree at its first update, as they may on few rows.
                 if isinstance(child, torchmetrics("MetricCollection")) and not child._groups_checked:
                     patches.set(child, "_enable_compute_groups", False)
-            state = self.edits.snapshot() if schedule.fillers else None
-            for index, (part, weight) in enumerate(calls):
-                try:
-                    with self.stage.microbatch(part.signature), sharing():
-                        results.append(self._call(adapter, part, weight, before_backward, index + 1 == len(calls)))
-                except CannotSplitError as error:
-                    if has_begun:
-                        raise MemGuardError(f"memguard cannot finish this batch in micro-batches: {error}.") from error
-                    raise
-                except Exception as error:
-                    if has_begun or self.strategy.is_in_lockstep or is_oom(error) or must_propagate(error):
-                        raise
-                    raise RowsError(f"on a micro-batch the step raised {error!r:.200}") from None
-                if state is not None and index < schedule.fillers:
-                    self.edits.restore(state)
-        return self._merge(schedule, adapter, results[schedule.fillers :], weights)
+            try:
+                run_calls(len(calls), 1, before_backward)
+            except CannotSplitError as error:
+                if results and self.strategy.is_in_lockstep and not isinstance(error, StepChangedError):
+                    raise MemGuardError(f"memguard cannot finish this batch in micro-batches: {error}.") from error
+                kind, reason = type(error), str(error)  # Its traceback holds the failed call's tensors.
+            else:
+                return self._merge(schedule, adapter, results[fillers:])
+            self.edits.restore(before)
+            run_calls(len(results) if self._trains else 0, -1, _ignore)
+            self.edits.restore(before)
+        for parameter in unset:
+            parameter.grad = None
+        raise kind(reason)
 
     def _limits(self, rows: Rows) -> Limits:
         tracker, has_own = self.stage.tracker, self.reach.has_measurements
@@ -138,8 +151,8 @@ class Runner:
             return Limits(len(rows.rows), (by_model,))
         return replace(limits, most_bytes=(*limits.most_bytes, by_model))
 
-    def _call(self, adapter: StepAdapter, part: Microbatch, weight: float, on_loss: OnLoss, is_last: bool) -> Result:
-        parameters = parameters_of(self.loop.module) if self._trains else []
+    def _call(self, adapter: StepAdapter, part: Microbatch, weight: float, on_loss: OnLoss, *, is_last: bool) -> Result:
+        parameters, is_past_loss = parameters_of(self.loop.module) if self._trains else [], False
 
         def check_gradients() -> None:
             if marks != gradient_marks(parameters):
@@ -149,29 +162,38 @@ class Runner:
                 )
 
         def backward(loss: Tensor | None) -> None:
+            nonlocal is_past_loss
             forward.close()
-            on_loss(loss)
+            if not is_past_loss:  # A Trainer's step may call backward several times.
+                on_loss(loss, weight, is_last)
+            is_past_loss = True
             check_gradients()
             if loss is not None and (weight or self.loop.world_size > 1):  # A mean over nothing is not finite.
                 self.stage.tracker.open_backward()
-                adapter.backward(self.strategy.reaching_all(loss * weight) if is_last else loss * weight)
+                if is_last:
+                    unsynced.close()
+                adapter.backward(self.strategy.syncing(loss * weight) if is_last else loss * weight)
                 marks[:] = gradient_marks(parameters)
 
         stopwatch = self.stage.tracker.meter.stopwatch()
-        with self.reach.measuring(part.signature), ExitStack() as stack:
-            if not is_last:
-                stack.enter_context(self.strategy.no_sync())
-            forward = stack.enter_context(ExitStack())
+        with self.reach.measuring(part.signature), ExitStack() as unsynced, ExitStack() as forward:
+            unsynced.enter_context(self.strategy.no_sync())
             forward.enter_context(self.strategy.refusing_collectives())
             marks = gradient_marks(parameters)
-            result = adapter.run(part.build(), backward)
+            try:
+                result = adapter.run(part.build(), backward)
+            except Exception as error:
+                if is_past_loss or self.strategy.is_in_lockstep or is_oom(error) or must_propagate(error):
+                    raise
+                raise RowsError(f"on a micro-batch the step raised {error!r:.200}") from None
         check_gradients()
         stopwatch.stop()
         self._times.observe(part.signature, stopwatch)
         loss = None if result.loss is None else result.loss.detach()
         return replace(result, outputs=map_tensors(result.outputs, Tensor.detach), loss=loss)
 
-    def _merge(self, schedule: Schedule, adapter: StepAdapter, results: list[Result], weights: list[float]) -> Result:
+    def _merge(self, schedule: Schedule, adapter: StepAdapter, results: list[Result]) -> Result:
+        weights = schedule.weights()
         losses = [each.loss * w for each, w in zip(results, weights, strict=True) if each.loss is not None and w]
         rows, scalars = [part.rows for part in schedule.parts], frozenset(schedule.values)
         merger = Merger(rows, schedule.weights, self._on_misfit, scalars, adapter.pad_id)

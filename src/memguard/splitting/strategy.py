@@ -1,6 +1,6 @@
 """Keeping the ranks in step while some of them call the step several times for one batch.
 
-1. Under DDP, only a batch's last micro-batch syncs. The other ranks see one ordinary step, so each rank decides alone.
+1. Under DDP, only a batch's last backward syncs. The other ranks see one ordinary step, so each rank decides alone.
 2. Under FSDP2 every call of the step sends collectives, and so does a NeMo encoder that syncs its lengths. The ranks
    then run *in lockstep*: they agree on every call beforehand, and one that needs fewer makes some to no effect.
 3. Any other collective of the step's is refused before it is sent, on every rank that splits. The batch runs whole.
@@ -68,7 +68,8 @@ class Strategy:
         if (ddp := self._ddp) is not None:
             with ddp.no_sync():
                 ddp._pre_forward(None)
-            ddp.require_forward_param_sync = False
+            # As good as False, which its forward sets.
+            ddp.require_forward_param_sync = None  # type: ignore[assignment]
         self.reshard()
 
     def reshard(self) -> None:
@@ -84,22 +85,14 @@ class Strategy:
     def no_sync(self) -> AbstractContextManager[object]:
         return nullcontext() if self._ddp is None else self._ddp.no_sync()
 
-    @contextmanager
-    def unseen_by_ddp(self) -> Iterator[None]:
-        """Around a trial run, which may also come after the batch's backward. DDP sends nothing for it."""
-        with Patches() as patches, self.no_sync():
-            if self._ddp is not None:
-                patches.set(self._ddp, "require_forward_param_sync", False)
-                patches.set(self._ddp, "_pre_forward", torch.no_grad()(self._ddp._pre_forward))
-            yield
-
-    def reaching_all(self, loss: Tensor) -> Tensor:
-        """For the last micro-batch. DDP waits for every parameter, also those that only earlier ones have used."""
-        if self._ddp is None or self._ddp.find_unused_parameters:
+    def syncing(self, loss: Tensor) -> Tensor:
+        """Just before the last backward, tell DDP of it. Until then the batch can be taken back."""
+        if (ddp := self._ddp) is None or ddp.require_forward_param_sync is None:  # The step has not called it.
             return loss
-        used = (parameter for parameter in self._ddp.parameters() if parameter.grad is not None)
-        reaching: Tensor = _Reach.apply(loss, *used)  # type: ignore[no-untyped-call]
-        return reaching
+        if not ddp.find_unused_parameters:  # It waits for every parameter, also those that only earlier calls used.
+            loss = _Reach.apply(loss, *(p for p in ddp.parameters() if p.grad is not None))  # type: ignore[no-untyped-call]
+        synced: Tensor = ddp._post_forward(loss)
+        return synced
 
     @contextmanager
     def refusing_collectives(self) -> Iterator[None]:

@@ -1,8 +1,7 @@
 """Splitting a training batch.
 
-The batch's first loss is looked at before its backward. If the verdict does not hold for it, nothing has been trained
-yet, so the model is put back and a new schedule is chosen. A change that shows only in a later micro-batch is checked
-once the batch has run.
+Each loss is looked at before its backward. If the verdict does not hold for it, the batch is taken back and a new
+schedule is chosen.
 """
 
 from torch import Tensor
@@ -11,17 +10,13 @@ from memguard.diagnostics.notices import Notices
 from memguard.options import Options
 from memguard.splitting.check import Verdict
 from memguard.splitting.microbatches import Rows
-from memguard.splitting.outline import Outline
-from memguard.splitting.runner import Runner, Schedule
+from memguard.splitting.outline import Outliner
+from memguard.splitting.runner import Runner, Schedule, StepChangedError
 from memguard.splitting.step import CannotSplitError, Result, StepAdapter
 from memguard.splitting.trials import Trials, batch_norm_in
 from memguard.splitting.verdicts import Verdicts, tell_whole
 
 _MOST_SCHEDULES = 3  # By the verdict in force, by one for the same outline, and by a new check.
-
-
-class _StepChangedError(CannotSplitError):
-    """The batch's first call of the step is not one that the verdict holds for."""
 
 
 class TrainingSplitter:
@@ -44,7 +39,7 @@ class TrainingSplitter:
                 break
             try:
                 return self._run(schedule, adapter)
-            except _StepChangedError:
+            except StepChangedError:
                 continue
             except CannotSplitError as error:  # Such as a metric that is synced now and then. The verdict stands.
                 tell_whole(self._notices, str(error), is_for_now=True)
@@ -79,28 +74,23 @@ class TrainingSplitter:
         return Schedule(rows, parts, verdict.reductions[0], verdict.values, fillers=count - len(parts))
 
     def _run(self, schedule: Schedule, adapter: StepAdapter) -> Result:
-        """Where it raises ``CannotSplitError``, the model has been put back."""
-        verdicts, is_split, outlines = self._verdicts, len(schedule.parts) > 1, list[Outline | None]()
-        before = self._runner.edits.snapshot()
+        verdicts, is_split = self._verdicts, len(schedule.parts) > 1
+        before, outliner = (
+            self._runner.edits.snapshot(),
+            Outliner(counts_tokens=str(schedule.reduction).startswith("token")),
+        )
 
-        def on_loss(loss: Tensor | None) -> None:
-            outlines.append(verdicts.outline(loss))
-            has_changed = len(outlines) == 1 and is_split and not verdicts.holds_for(outlines[0], before)
-            if len(outlines) == 1 and self._strategy.on_any_rank(has_changed):
-                raise _StepChangedError
+        def on_loss(loss: Tensor | None, weight: float, is_last: bool) -> None:
+            outline = outliner.outline(loss, weight, is_last=is_last) if is_split and loss is not None else None
+            has_changed = is_split and not verdicts.holds_for(loss, outline, before, is_last=is_last)
+            if self._strategy.on_any_rank(has_changed):
+                raise StepChangedError
 
         try:
-            result = self._runner.run(schedule, adapter, on_loss)
+            result = self._runner.run(schedule, adapter, before, on_loss)
         except CannotSplitError:
             verdicts.warn_of_lasting_edit(before)
-            self._runner.edits.restore(before)
             raise
-        if (used := verdicts.usable) is not None and is_split:
-            verdicts.tell(used)
-        is_due = is_split and not verdicts.knows(outlines)
-        if self._strategy.on_any_rank(is_due):
-            verdicts.check(schedule.whole, adapter, is_due=is_due)
-        if is_due:
-            verdicts.warn_if_changed(used, "That showed only in a later micro-batch, so this batch's is approximate.")
-            verdicts.knows(outlines)
+        if is_split:
+            verdicts.tell()
         return result

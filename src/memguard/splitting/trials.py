@@ -160,7 +160,7 @@ class Trials:
             part_of(self._rows.batch, is_trial=True),
             torch.compiler.set_stance("force_eager"),
             full_precision(self._loop.device, keeps_autocast=self._keeps_autocast),
-            self._strategy.unseen_by_ddp(),
+            self._strategy.no_sync(),
             self._strategy.refusing_collectives(),
             self._showing_gradients(partial(self._project, projected)),
             runner.chance.trial(self._choices, drawn) as draws,

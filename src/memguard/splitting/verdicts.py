@@ -17,7 +17,7 @@ from memguard.options import Options
 from memguard.rescue.state import State
 from memguard.splitting.check import GradientCheck, Verdict
 from memguard.splitting.microbatches import Microbatch, Rows
-from memguard.splitting.outline import CLASS_WEIGHTS, Outline, outline_of
+from memguard.splitting.outline import Outline
 from memguard.splitting.reduction import REDUCTIONS, described, differ, weights_of
 from memguard.splitting.runner import Runner
 from memguard.splitting.step import StepAdapter
@@ -97,7 +97,10 @@ class Verdicts:
             trimmings = ([False] if self._trimming_fault else [True, False]) if may_pad else [True]
             verdict = check.verdict(REDUCTIONS if reduction == "auto" else [reduction], trimmings, covers=True)
         self.adopt(replace(verdict, fault=f"{batch_norm}, {verdict.fault}") if layer and verdict.fault else verdict)
-        return self.warn_if_changed(earlier, "Batches since the last check may have approximate gradients.")
+        if earlier is not None and (verdict.fault or not _is_alike(verdict, earlier)):
+            headline = "warning: the gradient check finds that the step has changed."
+            self._notices.notice("check_changed", headline, "Batches since the last check may have been approximate.")
+        return None
 
     def adopt(self, verdict: Verdict) -> None:
         self.current, self._is_fresh = verdict, True
@@ -113,40 +116,26 @@ class Verdicts:
         elif not verdict.fault:
             self._trimming_fault = self._trimming_fault or verdict.trimming_fault
 
-    def outline(self, loss: Tensor | None) -> Outline | None:
-        """None for a loss of which the verdict can say nothing."""
-        is_unseen = loss is None or (self.current is not None and self.current.is_blind and loss.any())
-        return None if is_unseen or loss is None else outline_of(loss)
-
-    def holds_for(self, outline: Outline | None, before: State) -> bool:
-        """For the batch's first call of the step. If it does not, the verdict is replaced or dropped."""
+    def holds_for(self, loss: Tensor | None, outline: Outline | None, before: State, *, is_last: bool) -> bool:
+        """For one call of the step. If it does not, the verdict is replaced or dropped."""
         verdict, finder = self.usable, self._runner.edits
         assert verdict is not None
-        edits = [] if verdict.fault else finder.since(before)
+        is_unseen = loss is None or (verdict.is_blind and bool(loss.any()))
+        # Finding all edits waits for the device, so only those that cannot be put back are looked for in every call.
+        edits = [] if verdict.fault else finder.since(before) if is_last else list(before.edited_parameters())
         if not self._is_fresh:
-            self.current = None if edits else self._verdict_on(outline)
-        elif outline is None:
+            self.current = (
+                None if edits or is_unseen else verdict if verdict.is_blind else self._by_outline.get(outline)
+            )
+        elif is_unseen:
             self.adopt(Verdict(fault="the step gave no loss, or none in the gradient check", is_deferred=True))
-        elif CLASS_WEIGHTS in outline and not verdict.fault and not callable(verdict.reductions[0]):
-            self.adopt(replace(verdict, fault="the loss is a mean with class weights"))
         elif (edit := finder.unlike_scratch(edits) or finder.unlike_cache(edits)) is not None:
             self.adopt(replace(verdict, fault=finder.described(edit), has_edit=True))
         else:
             finder.accept_as_scratch(edits)
+        if self._is_fresh and self.usable and not verdict.is_blind:
+            self._by_outline[outline] = self.usable
         return _is_alike(self.usable, verdict)
-
-    def knows(self, outlines: Sequence[Outline | None]) -> bool:
-        """For all of a batch's losses, once it has run. If it does not, the verdict is dropped."""
-        if self._is_fresh and (verdict := self.usable) is not None and not verdict.is_blind:
-            self._by_outline.update((outline, verdict) for outline in outlines if outline is not None)
-        elif self.usable and not all(_is_alike(self._verdict_on(each), self.current) for each in outlines):
-            self.current = None
-        return self.current is not None
-
-    def warn_if_changed(self, earlier: Verdict | None, consequence: str) -> None:
-        now, headline = self.current, "warning: the gradient check finds that the step has changed."
-        if earlier and now and (not _is_alike(now, earlier) or (now.fault and not earlier.fault)):
-            self._notices.notice("check_changed", headline, consequence)
 
     def warn_of_lasting_edit(self, before: State) -> None:
         """For a call that is being taken back. Parameters are too large to copy before each batch."""
@@ -154,8 +143,10 @@ class Verdicts:
             headline = f"warning: {self._runner.edits.described(edit)}, and for this one batch it does so twice."
             self._notices.notice("check_changed", headline)
 
-    def tell(self, verdict: Verdict) -> None:
-        """How a batch is about to be split."""
+    def tell(self) -> None:
+        """How a batch has been split."""
+        verdict = self.usable
+        assert verdict is not None
         details = [f"The loss is {described(verdict.reductions[0])}."]
         if verdict.fault is not None:
             headline = f"warning: a split batch's gradient is approximate: {verdict.fault}."
@@ -169,10 +160,6 @@ class Verdicts:
         headline = f"{batches} runs as micro-batches of {'trimmed' if verdict.trims else 'untrimmed'} rows."
         is_shared = self._options.keep_batches
         self._notices.notice("split", headline, *details, once_for=verdict.trims, by_all_ranks=is_shared)
-
-    def _verdict_on(self, outline: Outline | None) -> Verdict | None:
-        is_zero = outline is not None and self.current is not None and self.current.is_blind
-        return self.current if is_zero else self._by_outline.get(outline)
 
     def _postpone(self) -> None:
         self._due_at, self._gap = self._batches + self._gap, min(4 * self._gap, _LONGEST_GAP)
