@@ -392,7 +392,6 @@ class Session:
         step.stage.learn(step)
         on_gpu_bytes = min(tracker.peak_allocated_bytes, tracker.budget.gpu.usable_bytes)
         self._ledger.note_peaks(on_gpu_bytes, tracker.peak_reserved_bytes)
-        self._skips.count_batch(step.stage.name, step.size.batch_size, ())
         step.facts.batch, step.facts.as_given, self._rescuer.tracker = None, None, tracker
         self._rescuer.keeper.settle(tracker, was_watched=self._rescuer.is_watching)
 

@@ -11,7 +11,7 @@ from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.pace import Pace
 
 
-def simulate(folder, *, is_on, planning, saving=0.0, accumulation=1):
+def simulate(folder, *, is_on, planning, saving=0.0):
     """Returns whether each step had the kernel. Batches grow at first, and times are noisy and come two steps late."""
     rng, pace, seen, steps, kernels = random.Random(0), Pace(), set(), [], []
     with ExitStack() as undo:
@@ -22,7 +22,7 @@ def simulate(folder, *, is_on, planning, saving=0.0, accumulation=1):
             steps.append((seconds + planning * (has_kernel and work not in seen), work, work not in seen))
             seen.add(work)
             kernels.append(has_kernel)
-            tuner.end_step(count, has_updated=(count + 1) % accumulation == 0)
+            tuner.end_step(count)
             if count >= 2:
                 seconds, work, is_new = steps[count - 2]
                 pace.add(seconds, work, is_new_shape=is_new, retried=False)
@@ -47,11 +47,8 @@ def test_the_kernel_is_left_off_only_if_that_is_faster(tmp_path, capsys, plannin
     assert ("turned cuDNN's attention kernel off" in capsys.readouterr().out) is not stays_on
 
 
-def test_a_far_slower_kernel_gets_few_steps_and_changes_only_between_updates(tmp_path):
+def test_a_far_slower_kernel_gets_few_steps(tmp_path):
     assert sum(simulate(tmp_path, is_on=True, planning=0.3)) <= 5
-    kernels = simulate(tmp_path, is_on=True, planning=0.3, accumulation=4)
-    assert kernels[:8] == [True] * 4 + [False] * 4
-    assert not any(kernels[12:])
 
 
 @pytest.mark.parametrize("is_on", [False, True])

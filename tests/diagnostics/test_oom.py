@@ -3,7 +3,7 @@ import builtins
 import pytest
 import torch
 
-from memguard.diagnostics.oom import ErrorKind, classify, error_text, is_allocation_failure, is_oom
+from memguard.diagnostics.oom import ErrorKind, classify, error_text, is_oom
 from tests.diagnostics.messages import ASYNC, CUDA_FOOTER, HOST, NCCL, TORCHAUDIO, oom
 
 ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
@@ -167,20 +167,18 @@ def test_a_handler_that_fails_by_accident_shows_its_own_error(statement):
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"),
+    "text",
     [
-        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
-        ("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`", True),
-        ("cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCreate(handle)`", True),
-        ("cuFFT error: CUFFT_ALLOC_FAILED", True),
-        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
-        ("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED", False),
-        (f"CUBLAS_STATUS_ALLOC_FAILED after {ILLEGAL_ACCESS}", False),
-        (oom(), False),
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`",
+        "cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCreate(handle)`",
+        "cuFFT error: CUFFT_ALLOC_FAILED",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
     ],
 )
-def test_allocation_failures(text, expected):
-    assert is_allocation_failure(chained(ValueError(), __cause__=RuntimeError(text))) is expected
+def test_a_librarys_failure_to_allocate(text):
+    assert classify(chained(ValueError(), __cause__=RuntimeError(text))) is ErrorKind.PERHAPS_OOM
+    assert classify(RuntimeError(f"{text} after {ILLEGAL_ACCESS}")) is ErrorKind.DEVICE_FAULT
 
 
 def test_a_bug_in_an_oom_handler_is_not_an_oom():

@@ -12,8 +12,6 @@ from memguard.formats.files import atomic_write
 from memguard.log import plain
 from memguard.units import counted
 
-_HELP = {"recomputes": "recomputed", "offloads": "offloaded", "splits": "split"}
-
 
 def report(
     path: Annotated[Path, typer.Argument(metavar="DIR", help="The guard's dump_dir, its parent, or one run log.")],
@@ -58,12 +56,10 @@ def _title(folder: Path) -> str:
 
 
 def _print(summary: dict[str, Any], page: Path) -> None:
-    counts = (
-        counted(summary["steps"], "step"),
-        counted(summary["ooms"], "OOM"),
-        *(f"{summary[key]:,} {words}" for key, words in _HELP.items() if summary[key]),
-        f"{counted(summary['skipped_examples'], 'example')} skipped",
-    )
+    from memguard.formats.events import Totals
+    from memguard.records import read_record
+
+    counts = read_record(Totals, summary).in_words()
     console = Console(soft_wrap=True)
-    console.print(plain(f"{counted(len(summary['runs']), 'run')} ({summary['status']}): {', '.join(counts)}."))
+    console.print(plain(f"{counted(len(summary['runs']), 'run')} ({summary['status']}): {counts}."))
     console.print(plain("Wrote ").append(plain(page, style="bold")))

@@ -28,8 +28,7 @@ class AttentionTuner:
         self._without = StepTimes()
         self._has_switched = self._is_done = False
 
-    def end_step(self, count: int, *, has_updated: bool) -> None:
-        """The kernel changes only between updates, so that a batch that is run again gives the same loss."""
+    def end_step(self, count: int) -> None:
         if self._is_done:
             return
         has_kernel = torch.backends.cuda.cudnn_sdp_enabled()
@@ -37,8 +36,7 @@ class AttentionTuner:
             self._is_done = True
         elif self._is_on:
             self._had_kernel[count] = has_kernel
-            if has_updated:
-                self._switch(has_kernel)
+            self._switch(has_kernel)
 
     def add(self, count: int, seconds: float, work: int, pace: Pace) -> None:
         """The time of a step that went as usual. The device tells it some steps after ``end_step``."""

@@ -1,36 +1,23 @@
-"""The run's totals: overall, by signature and by bucket. Its size is bounded, however long the run."""
+"""The run's totals: overall and by signature. Its size is bounded, however long the run."""
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from memguard.batches.signature import Signature
+from memguard.formats.events import Totals
 
 MAX_SIGNATURES = 10_000
 
 
 @dataclass
-class Stats:
+class Stats(Totals):
     """This rank's counts."""
 
-    #: Training batches, whether whole or in micro-batches.
-    steps: int = 0
-    #: Steps that passed the GPU's capacity without that being predicted, survived or not.
-    ooms: int = 0
-    #: Batches run in micro-batches.
-    splits: int = 0
-    skipped_examples: int = 0
     peak_allocated_bytes: int = 0
     peak_reserved_bytes: int = 0
     examples: int = 0
-    allocator_retries: int = 0
     plan_changes: int = 0
-    #: Steps that used the host reserve.
-    offloads: int = 0
-    #: Those that the split training batches ran as.
-    microbatches: int = 0
-    #: Steps with recomputed blocks.
-    recomputes: int = 0
 
 
 @dataclass(frozen=True)

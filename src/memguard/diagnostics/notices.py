@@ -39,14 +39,12 @@ class Notices:
         by_all_ranks: bool = False,
     ) -> None:
         """Show and record. ``by_all_ranks`` is for what every rank finds alike, which only the first then shows."""
-        if (once and self._counts[kind]) or (kind, once_for) in self._told:
+        if (kind, once_for) in self._told:
             return
-        if once_for is not None:
+        if once or once_for is not None:
             self._told.add((kind, once_for))
         self.log.notice(kind, " ".join(filter(None, (headline, *details))), step=self.step)
-        if by_all_ranks and self.rank > 0:
-            self._counts[kind] += 1
-        else:
+        if not by_all_ranks or self.rank == 0:
             self.show(kind, headline, *details)
 
     def show(self, kind: str, headline: str, *details: str, level: int = logging.WARNING) -> None:

@@ -1,4 +1,4 @@
-"""Is this error an OOM, and may the step be tried again?
+"""Is this error an OOM, and of which kind?
 
 Classes are known by name, so that reading a log does not import torch.
 """
@@ -13,15 +13,15 @@ from memguard.diagnostics.message import parse_figures, phrase, squeeze
 class ErrorKind(Enum):
     """What an error means. Where the errors of one chain differ, the kind listed first decides."""
 
-    #: An OOM that leaves NCCL or the allocator broken. Never retried.
+    #: An OOM that leaves NCCL or the allocator broken.
     FATAL_OOM = "fatal_oom"
     #: A request near 2^64 bytes: a negative size, which says nothing about what fits.
     BAD_SIZE = "bad_size"
-    #: The device ran out of memory. May be retried.
+    #: The device ran out of memory.
     OOM = "oom"
     #: The machine ran out of RAM or shared memory.
     HOST = "host"
-    #: A tensor has more elements than a kernel's 32-bit indices reach. May be retried with a smaller batch.
+    #: A tensor has more elements than a kernel's 32-bit indices reach.
     INDEX_LIMIT = "index_limit"
     #: How some libraries fail on a full device, and for other reasons too.
     PERHAPS_OOM = "perhaps_oom"
@@ -46,20 +46,6 @@ _DEAD_CONTEXT = phrase(
 _KERNEL_TOO_LARGE = phrase("out of resource:")
 # A C interface that drops the error's text: torchaudio's ops and AOTInductor's models.
 _OPAQUE = phrase(r"torch_call_dispatcher\(.{0,400}?API call failed", r"run_func_\(.{0,400}?API call failed")
-# A library says outright that it could not allocate, or could not create its handle, which allocates.
-_ALLOCATION_FAILED = phrase(
-    "(?:CU|HIP)FFT_ALLOC_FAILED",
-    "(?:CU|HIP)(?:BLAS|DNN|SOLVER|SPARSE|TENSOR|DSS)_STATUS_ALLOC_FAILED",
-    "CURAND_STATUS_ALLOCATION_FAILED",
-    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
-    "CUSPARSE_STATUS_INSUFFICIENT_RESOURCES",
-    "CU(?:BLAS|DNN|SOLVER|SPARSE)_STATUS_NOT_INITIALIZED",
-    "when calling `? cu(?:blas|blasLt|dnn|solverDn|solverSp|sparse)Create\\(",
-    "NVRTC_ERROR_OUT_OF_MEMORY",
-    "miopenStatusAllocFailed",
-    "Failed to allocate memory for requested buffer",  # ONNX Runtime, on either side
-    "rocblas_status_memory_error",
-)
 
 #: The kernel, the schedulers and the launchers each report such a kill in their own words.
 KILLED_FOR_MEMORY = phrase(
@@ -153,7 +139,19 @@ _WORDINGS = {
         r"with the bound \[val\] <= 2147483647",  # cuBLAS's sizes
     ),
     ErrorKind.PERHAPS_OOM: phrase(
-        _ALLOCATION_FAILED.pattern,
+        # A library could not allocate, or could not create its handle, which allocates.
+        "(?:CU|HIP)FFT_ALLOC_FAILED",
+        "(?:CU|HIP)(?:BLAS|DNN|SOLVER|SPARSE|TENSOR|DSS)_STATUS_ALLOC_FAILED",
+        "CURAND_STATUS_ALLOCATION_FAILED",
+        "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "CUSPARSE_STATUS_INSUFFICIENT_RESOURCES",
+        "CU(?:BLAS|DNN|SOLVER|SPARSE)_STATUS_NOT_INITIALIZED",
+        "when calling `? cu(?:blas|blasLt|dnn|solverDn|solverSp|sparse)Create\\(",
+        "NVRTC_ERROR_OUT_OF_MEMORY",
+        "miopenStatusAllocFailed",
+        "Failed to allocate memory for requested buffer",  # ONNX Runtime, on either side
+        "rocblas_status_memory_error",
+        # Or it gives no reason.
         "CUFFT_(?:INTERNAL_ERROR|EXEC_FAILED)",
         "CU(?:BLAS|DNN|SOLVER|SPARSE)_STATUS_(?:EXECUTION_FAILED|INTERNAL_ERROR)",
         "CUDNN_STATUS_(?:NOT_SUPPORTED|MAPPING_ERROR)",
@@ -181,23 +179,12 @@ _PRECEDENCE = list(ErrorKind)
 def is_oom(exception: BaseException | str) -> bool:
     """Whether ``exception``, or an error that it wraps, reports a lack of memory on the device or the host.
 
-    That includes the errors with which cuBLAS, cuDNN and cuFFT meet a full device. It does not mean that the step
-    can be tried again: ``classify`` tells.
+    That includes the errors with which cuBLAS, cuDNN and cuFFT meet a full device. ``classify`` tells more.
     """
     kind, decisive = _decide(exception)
     if kind is ErrorKind.PERHAPS_OOM:
         return not _OPAQUE.search(squeeze(_text(decisive)))
     return kind not in (ErrorKind.INDEX_LIMIT, ErrorKind.DEVICE_FAULT, ErrorKind.OTHER)
-
-
-def is_allocation_failure(exception: BaseException) -> bool:
-    """Whether a library says outright that it could not allocate memory or create its handle.
-
-    Another process may have filled the GPU only for a moment, so this is worth a retry even if there is room now.
-    """
-    kind, decisive = _decide(exception)
-    may_retry = kind in (ErrorKind.OOM, ErrorKind.PERHAPS_OOM)
-    return may_retry and bool(_ALLOCATION_FAILED.search(squeeze(_text(decisive))))
 
 
 def classify(error: BaseException | str) -> ErrorKind:

@@ -49,8 +49,8 @@ def find_outliers(incident: Incident) -> list[Outlier]:
     found = {
         outlier.row: outlier
         for outlier in (
-            *_long(incident, [e.tokens for e in examples], [size.tokens for size in past], "tokens"),
-            *_long(incident, [e.frames for e in examples], [size.frames for size in past], unit),
+            *_long([e.tokens for e in examples], [size.tokens for size in past], "tokens"),
+            *_long([e.frames for e in examples], [size.frames for size in past], unit),
             *_dense(incident, past, unit),
         )
     }
@@ -72,14 +72,14 @@ def _dense(incident: Incident, past: list[Signature], unit: str) -> Iterator[Out
             )
 
 
-def _long(incident: Incident, lengths: list[int], past: list[int], unit: str) -> Iterator[Outlier]:
+def _long(lengths: list[int], past: list[int], unit: str) -> Iterator[Outlier]:
     """At most half of a batch, with a gap below them. A batch of long examples is cured by a smaller one."""
     factor = 2 if len(past) >= _ENOUGH_HISTORY else 4
     usual = quantiles(past, n=20, method="inclusive")[-1] if len(past) >= _ENOUGH_HISTORY else max(past, default=0)
     ranked = [*sorted(lengths, reverse=True), 0]
     gaps = [n for n in range(1, max(len(lengths) // 2, 1) + 1) if ranked[n - 1] > factor * max(ranked[n], usual) > 0]
     for row, length in enumerate(lengths):
-        if (gaps and length >= ranked[gaps[-1] - 1]) or (row in incident.failed_alone and length > factor * usual > 0):
+        if gaps and length >= ranked[gaps[-1] - 1]:
             others = f"95% of recent batches have at most {usual:.0f}"
             if len(past) < _ENOUGH_HISTORY:
                 others = f"most others have at most {max(usual, median_low(lengths) * (len(lengths) > 1)):.0f}"

@@ -17,7 +17,7 @@ from memguard.diagnostics.trends import Trends
 from memguard.formats.runlog import is_logged
 from memguard.loop import Loop
 from memguard.memory.meter import Stopwatch
-from memguard.units import GIB, counted, format_bytes
+from memguard.units import GIB, format_bytes
 
 _MANY_SHAPES = 5
 _FLUSH_STEPS, _FLUSH_SECONDS = 8, 1.0
@@ -62,7 +62,7 @@ class Recorder:
         self._ledger.add(record)
         self._untimed.append((record, stopwatch))
         if self._attention:
-            self._attention.end_step(record.count, has_updated=self._loop.step != record.step)
+            self._attention.end_step(record.count)
         if len(self._untimed) >= _FLUSH_STEPS or record.was_rescued or time.monotonic() > self._flush_at:
             self.flush()
         for finding in self.trends.add(record, is_resizing=is_resizing):
@@ -85,14 +85,9 @@ class Recorder:
     def print_summary(self, pace: list[str]) -> None:
         stats, who = self._ledger.stats, self._notices.who
         peak, folder = format_bytes(stats.peak_allocated_bytes), self._notices.log.path.parent
-        counts = [counted(stats.steps, "step"), counted(stats.ooms, "OOM")]
-        counts += [f"{stats.recomputes} recomputed"] * bool(stats.recomputes)
-        counts += [f"{stats.offloads} offloaded"] * bool(stats.offloads)
-        counts += [f"{counted(stats.splits, 'batch', 'batches')} split"] * bool(stats.splits)
-        counts += [f"{counted(stats.skipped_examples, 'example')} skipped"] * bool(stats.skipped_examples)
         self._notices.show(
             "summary",
-            f"{who and f'on {who}alone: '}{', '.join(counts)}. The peak was {peak}.",
+            f"{who and f'on {who}alone: '}{stats.in_words()}. The peak was {peak}.",
             *pace,
             f"For charts and each bucket's figures, run: memguard report {shlex.quote(str(folder))}",
             level=logging.INFO,

@@ -1,6 +1,5 @@
-"""Examples that do not fit even alone: counting them, and knowing when to stop."""
+"""Examples that GPU and host cannot hold: counting them, and knowing when to stop."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -20,23 +19,22 @@ class DoesNotFitError(MemGuardError, torch.OutOfMemoryError):
 
 
 class SkipCounter:
+    """Counts the training examples that are left out, by the guard or by the sampler, against those seen."""
+
     def __init__(self, options: Options, ledger: Ledger, notices: Notices) -> None:
         self._options, self._ledger, self._notices = options, ledger, notices
-        self._set_aside = 0
-        #: By stage.
-        self._seen, self._skipped = Counter[str](), Counter[str]()
+        self._set_aside = self._skipped = 0
+        self._trained_before = ledger.stats.examples
 
     @property
     def is_allowed(self) -> bool:
         return self._options.on_unfit == "skip"
 
-    def count_batch(self, stage: str, size: int, skipped: Sequence[Example]) -> None:
-        """``skipped`` are those of the batch's examples that failed alone."""
-        self._seen[stage] += size
-        if skipped:
-            self._skipped[stage] += len(skipped)
-            self._record(skipped, stage, "failed alone")
-            self._check(self._skipped[stage], self._seen[stage])
+    def skip(self, example: Example) -> None:
+        """It is left out of the batch in hand."""
+        self._skipped += 1
+        self._record([example], "failed alone")
+        self._check(self._skipped, self._seen)
 
     def set_aside(self, examples: Sequence[Example], among: int) -> None:
         """The sampler left them out, having read ``among`` examples."""
@@ -45,19 +43,23 @@ class SkipCounter:
         if not self.is_allowed:
             raise DoesNotFitError(f'{text} Cut such examples shorter, or pass on_unfit="skip".')
         self._set_aside += len(examples)
-        self._record(examples, "train", "set aside")
+        self._record(examples, "set aside")
         self._notices.show(
             "set_aside",
             text,
             f"Left out before loading; {self._notices.log.path} has the ids.",
             "If your Dataset crops them, pass set_aside=False.",
         )
-        self._check(self._set_aside, max(among, self._seen["train"] * self._notices.world_size))
+        self._check(self._set_aside, max(among, self._seen * self._notices.world_size))
 
-    def _record(self, examples: Sequence[Example], stage: str, how: str) -> None:
+    @property
+    def _seen(self) -> int:
+        return self._ledger.stats.examples - self._trained_before + self._skipped
+
+    def _record(self, examples: Sequence[Example], how: str) -> None:
         self._ledger.stats.skipped_examples += len(examples)
         self._ledger.skipped_ids.extend(example.id for example in examples if example.id is not None)
-        self._notices.log.skip(examples, step=self._notices.step, stage=stage, how=how)
+        self._notices.log.skip(examples, step=self._notices.step, stage="train", how=how)
 
     def _check(self, skipped: int, seen: int) -> None:
         allowed = self._options.max_skipped_fraction

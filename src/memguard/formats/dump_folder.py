@@ -26,12 +26,12 @@ class DumpFolder:
         self.path = path
         self._max_dumps, self._max_bytes = max_dumps, max_bytes
 
-    def free_bytes(self, replacing: Path | None = None) -> int:
-        """The room for one more dump."""
+    def free_bytes(self, path: Path | None = None) -> int:
+        """The room for one more dump, or for the one at ``path``."""
         sizes = []
         for dump in self.path.glob(PATTERN):
             with suppress(OSError):
-                if dump != replacing:
+                if dump != path:
                     sizes.append(dump.stat().st_size)
         if len(sizes) >= self._max_dumps:
             raise NoRoomError(f"{self.path} has reached max_dumps={self._max_dumps}")
@@ -44,7 +44,7 @@ class DumpFolder:
         return next(self.path / name for name in names if _reserve(self.path / name))
 
     def write(self, document: dict[str, Any], path: Path) -> None:
-        is_new = not path.exists()
+        """``path`` is one from ``new_path``."""
         try:
             with atomic_write(path, private=True) as draft:
                 with draft.open("wb") as file:
@@ -57,9 +57,8 @@ class DumpFolder:
         try:
             self._check_room(size_bytes, path)
         except NoRoomError:
-            if is_new:
-                path.unlink(missing_ok=True)
-                raise
+            path.unlink(missing_ok=True)
+            raise
 
     def sweep(self) -> None:
         """Remove the temporary files of runs that were killed while writing."""
@@ -69,7 +68,7 @@ class DumpFolder:
                     draft.unlink(missing_ok=True)
 
     def _check_room(self, size_bytes: int, path: Path) -> None:
-        if size_bytes > self.free_bytes(replacing=path):
+        if size_bytes > self.free_bytes(path):
             raise NoRoomError(f"{self.path} has reached max_dump_bytes={format_bytes(self._max_bytes)}")
 
 

@@ -1,10 +1,12 @@
-"""The run log's events other than steps, as far as the report reads them. docs/report.md has every field."""
+"""The run log's events other than steps, as far as the commands read them. docs/report.md has every field."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from memguard.batches.signature import Example, Signature
 from memguard.memory.meter import Footprint
 from memguard.planning.buckets import Buckets
+from memguard.units import counted
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,11 @@ class StartEvent:
 class SamplerEvent:
     name: str
     buckets: Buckets
+    #: As ``Plan.to_dict`` gave it, like that of a ``PlanEvent``.
+    plan: Any
+    #: The fields of the user's constraint, and how many samplers the DataLoader drew from.
+    constraint: dict[str, Any] = field(default_factory=dict)
+    samplers: int = 1
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,7 @@ class PlanEvent:
     #: Each bucket's typical batch size.
     before: tuple[int, ...]
     after: tuple[int, ...]
+    plan: Any
 
     @property
     def moved(self) -> list[tuple[int, int, int]]:
@@ -75,20 +83,35 @@ class NoticeEvent:
     text: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Totals:
+    """The counts that the guard keeps, and that the report adds up over runs and ranks."""
+
+    #: Training batches, whether whole or in micro-batches.
     steps: int = 0
+    #: Steps that passed the GPU's capacity without that being predicted, survived or not.
     ooms: int = 0
+    #: Batches run in micro-batches.
     splits: int = 0
     skipped_examples: int = 0
     allocator_retries: int = 0
+    #: Steps that used the host reserve.
     offloads: int = 0
     #: Those that the split training batches ran as.
     microbatches: int = 0
+    #: Steps with recomputed blocks.
     recomputes: int = 0
 
+    def in_words(self) -> str:
+        counts = [counted(self.steps, "step"), counted(self.ooms, "OOM")]
+        counts += [f"{self.recomputes} recomputed"] * bool(self.recomputes)
+        counts += [f"{self.offloads} offloaded"] * bool(self.offloads)
+        counts += [f"{counted(self.splits, 'batch', 'batches')} split"] * bool(self.splits)
+        counts += [f"{counted(self.skipped_examples, 'example')} skipped"] * bool(self.skipped_examples)
+        return ", ".join(counts)
 
-@dataclass(frozen=True)
+
+@dataclass
 class EndEvent(Totals):
     """The guard's counts, over all the runs that it has guarded."""
 

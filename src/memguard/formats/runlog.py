@@ -250,16 +250,3 @@ def read_events(path: Path) -> Iterator[Event]:
                 yield event
     if not has_start:
         raise FileFormatError(f"{path} is not a memguard run log.")
-
-
-def events_by_run(path: Path) -> Iterator[tuple[int | None, Event]]:
-    """Each event after the index of its run in the file, or after None if the run's ``start`` is missing."""
-    indices: dict[str, int] = {}
-    count = 0
-    for event in read_events(path):
-        run_id = event["run_id"] if isinstance(event.get("run_id"), str) else ""
-        if event["event"] == "start":
-            if run_id and run_id in indices:
-                continue
-            indices[run_id], count = count, count + 1
-        yield indices.get(run_id), event

@@ -168,7 +168,7 @@ class Splitter:
         example = with_ids(rows.examples, step.facts.info.examples if step.facts.info else ())[row]
         outcome = f"Left out {name_of(row, example)}, which GPU and host cannot hold in its batch."
         self._overflows.foresee(step, outcome, (row,))
-        self._skips.count_batch("train", len(others) > 0, [example])
+        self._skips.skip(example)
         if rest is None:
             step.is_skipped, step.forecast = True, Forecast()
             return None

@@ -8,7 +8,7 @@ from typing import Any
 
 from memguard.formats.plan import BINS, SIZES, FixedSize
 from memguard.planning.buckets import Buckets
-from memguard.planning.plan import COST_SCALE, UNLIMITED, Plan
+from memguard.planning.plan import COST_SCALE, Plan
 
 _LONG_TAIL = 1.5
 _UNIT_KEYS = "token_equivalent_duration", "measure_total_length"
@@ -28,7 +28,7 @@ class Lengths:
     most_tokens: dict[int, int]
     #: The fields of the user's constraint. Empty if there was none.
     constraint: dict[str, Any]
-    capacity_bytes: int = UNLIMITED
+    capacity_bytes: int
 
     def may_fit(self, plan: Plan, frames: int, tokens: int) -> bool:
         """Alone, and with no offloading."""

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from memguard.diagnostics.pace import Pace
 from memguard.errors import FileFormatError
 from memguard.formats.events import EVENTS, EndEvent, StartEvent, Totals
-from memguard.formats.runlog import DAMAGED, Event, events_by_run, log_paths
+from memguard.formats.runlog import DAMAGED, Event, log_paths, read_events
 from memguard.planning.buckets import Buckets
 from memguard.records import LARGEST, read_record, stored
 from memguard.units import counted
@@ -44,14 +44,15 @@ class RankLog:
     start: StartEvent
     #: The end of the same process's run before it, whose counts it continues if it used the same guard.
     earlier: EndEvent | None
-    #: The file, the run's index in it, and the positions of its first and last event there.
+    #: The file, and the positions of the run's first and last event there.
     path: Path
-    index: int
     first_position: int
     last_position: int
     unit: str = "frames"
     #: By kind, as the records of ``formats.events``.
     events: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    #: For each ``sampler`` event, how many steps and how many ``plan`` events came before it.
+    sampler_starts: list[tuple[int, int]] = field(default_factory=list)
     _values: "array[float]" = field(default_factory=lambda: array("d"))
 
     @property
@@ -99,6 +100,8 @@ class RankLog:
             self.unit = str(signature.get("unit", self.unit))
         elif kind in EVENTS:
             self.events[kind].append(read_record(EVENTS[kind], event))
+            if kind == "sampler":
+                self.sampler_starts.append((len(self.steps), len(self.events["plan"])))
 
 
 @dataclass
@@ -169,21 +172,25 @@ def latest_training(runs: list[LoggedRun]) -> list[LoggedRun]:
 
 
 def _read_log(path: Path, warn: Callable[[str], None]) -> list[RankLog]:
-    parts: dict[int, RankLog] = {}
+    """An event belongs to the run with its ``run_id``, or without one, to the latest that has none."""
+    parts: list[RankLog] = []
+    by_id: dict[str, RankLog] = {}
     latest_by_process: dict[str | None, RankLog] = {}
     damaged, reason = 0, ""
-    for position, (index, event) in enumerate(events_by_run(path)):
+    for position, event in enumerate(read_events(path)):
+        kind, run_id = event["event"], event["run_id"] if isinstance(event.get("run_id"), str) else ""
         try:
-            if index is not None and event["event"] == "start":
+            if kind == "start" and not (run_id and run_id in by_id):  # An emptied file gets its start again.
+                by_id.pop(run_id, None)
                 start = read_record(StartEvent, event)
                 previous = latest_by_process.get(start.process_id)
-                part = RankLog(start, previous.end if previous else None, path, index, position, position)
-                parts[index] = latest_by_process[start.process_id] = part
-            elif index is not None and index in parts and event["event"] != DAMAGED:
-                parts[index].last_position = position
-                parts[index].add(event)
+                parts.append(RankLog(start, previous.end if previous else None, path, position, position))
+                by_id[run_id] = latest_by_process[start.process_id] = parts[-1]
+            elif run_id in by_id and kind != DAMAGED:
+                by_id[run_id].last_position = position
+                by_id[run_id].add(event)
             else:
-                damaged += event["event"] in (*EVENTS, "step", DAMAGED)
+                damaged += kind in (*EVENTS, "step", DAMAGED)
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             damaged += 1
             reason = str(error)
@@ -191,7 +198,7 @@ def _read_log(path: Path, warn: Callable[[str], None]) -> list[RankLog]:
         raise FileFormatError(f"{path} holds no run whose start can be read: {reason}.")
     if damaged:
         warn(f"{path}: passed over {counted(damaged, 'damaged event')}.")
-    return list(parts.values())
+    return parts
 
 
 def _group_ranks(parts: list[RankLog]) -> list[LoggedRun]:
