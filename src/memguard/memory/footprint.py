@@ -41,11 +41,6 @@ def parameters_of(module: nn.Module, optimizers: Sequence[Optimizer] = ()) -> li
     return list(dict(zip(map(id, found), found, strict=True)).values())
 
 
-def versions_of(tensors: Iterable[Tensor]) -> list[int]:
-    """Their counts of in-place edits, which have no public reader."""
-    return [tensor._version for tensor in tensors]
-
-
 def static_tensors(module: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[Tensor]:
     """The weights, buffers and optimizer state that exist now."""
     yield from _made([*module.parameters(), *module.buffers()])

@@ -22,6 +22,7 @@ from memguard.units import format_bytes
 
 _BUSY_STEPS, _CALM_STEPS = 2, 16  # Between plans, while they move and once they have settled.
 _MOVING_STEPS = 36
+_TOLD_FACTOR = 1.2  # A smaller correction, after a batch that peaked over the budget, is only logged.
 _NOTED_SHARE = 0.97
 _SETTLED_STEPS, _WIDE_MARGIN = 150, 0.08
 
@@ -175,7 +176,10 @@ class BatchSizeController:
         self._ledger.stats.plan_changes += bool(moved)
         if not moved or update.reason >= Reason.GROWING or not self._leads:
             return
-        moved.sort(key=lambda bucket: -abs(np.log(update.after[bucket] / update.before[bucket])))
+        changes = {bucket: abs(np.log(update.after[bucket] / update.before[bucket])) for bucket in moved}
+        if update.reason is Reason.OVER_BUDGET and max(changes.values()) < np.log(_TOLD_FACTOR):
+            return
+        moved.sort(key=lambda bucket: -changes[bucket])
         sizes = ", ".join(f"{update.before[b]} -> {update.after[b]} ({buckets.label(b)})" for b in moved[:3])
         whose = f" of sampler {index + 1}" if self.planners[1:] else ""
         budget = format_bytes(self.planner.budget.target_bytes)

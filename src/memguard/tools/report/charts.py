@@ -108,6 +108,9 @@ def _memory(axes: Axes, training: TrainingHistory) -> None:
     points += [(oom.step, oom.needed_bytes + beside[oom.step]) for oom in split]
     x, needs = spread(*(np.reshape(points, (-1, 2)) / (1, scale) + (0.5, 0)).T)
     top = steps["capacity_bytes"].max() / scale
+    if (needs > 4 * top).any():  # They would flatten all else.
+        _marks(axes, x[needs > 4 * top].tolist(), 4 * top, marker="^", color=_VIOLET, label="over 4 x capacity")
+        needs = np.minimum(needs, 4 * top)
     if _dots(axes, x, needs, _VIOLET, "true need", size=6):
         axes.vlines(x, np.minimum(needs, top), needs, color=_VIOLET, linewidth=0.8, alpha=0.4)
     changes = [change.step for change in training.events("plan") if change.moved]

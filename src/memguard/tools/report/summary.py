@@ -14,11 +14,12 @@ from memguard.tools.history import (
     RankLog,
     Steps,
     TrainingHistory,
+    is_offloaded,
+    is_recomputed,
     is_split,
     need_shares,
     peak_bytes,
     peak_share,
-    ran_whole,
     timed,
 )
 
@@ -73,7 +74,7 @@ def _run(run: LoggedRun) -> Row:
 
 def _training(training: TrainingHistory) -> Row:
     steps = training.steps
-    steps = steps[ran_whole(steps) & (steps["batch_peak_bytes"] > 0)]
+    steps = steps[~is_split(steps) & ~is_offloaded(steps) & ~is_recomputed(steps) & (steps["batch_peak_bytes"] > 0)]
     misses = steps["predicted_bytes"] / steps["batch_peak_bytes"] - 1
     changes = training.runs[-1].ranks[0].events["plan"]
     planned = dict(enumerate(changes[-1].after)) if changes else {}
