@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 from memguard import Example, Layout, MemGuardError, register_layout, signature_of, split_batch, whole_batch
 from memguard.batches import registry
@@ -205,3 +206,28 @@ def test_a_failed_check_keeps_the_losss_scale(tmp_path, loss):
     reference, run = (train(tmp_path, Penalised(), batches(1), None, limit, **SPLIT) for limit in (None, "1MiB"))
     assert (run.stats.splits, len(said(tmp_path, "approximate"))) == (1, 1)
     torch.testing.assert_close(run.model.front.weight.grad, reference.model.front.weight.grad)
+
+
+def pooled(model, batch):
+    is_real = torch.arange(batch["features"].shape[1]) < batch["feature_lens"][:, None]
+    return (model.blocks(model.front(batch["features"])) * is_real[..., None]).sum(1) / batch["feature_lens"][:, None]
+
+
+def pooled_batch_norm(model, batch):
+    return model.decoder(functional.batch_norm(pooled(model, batch), None, None, training=True)), batch["tokens"][:, 0]
+
+
+def contrastive(model, batch):
+    audio, text = functional.normalize(pooled(model, batch)), functional.normalize(model.embed(batch["tokens"]).sum(1))
+    return audio @ text.T / 0.07, torch.arange(len(audio))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("scores", [pooled_batch_norm, contrastive])
+def test_so_does_one_that_fails_by_far(tmp_path, scores, reduction):
+    def step(model, batch, _):
+        return functional.cross_entropy(*scores(model, batch), reduction=reduction)
+
+    assert train(tmp_path, small(), batches(1), step, **SPLIT).stats.splits == 1
+    (text,) = said(tmp_path, "approximate")
+    assert f"The loss is a {reduction}" in text

@@ -7,6 +7,8 @@ must add up to the group's in every module.
    halves may be trimmed.
 2. A check that *covers* its batch goes on to groups that together hold every row. Each row is then seen in parts of
    two sizes, so a class or a term that only it has cannot slip past.
+3. If no reduction passes and the error is to be accepted, the least wrong one may have another scale than the loss.
+   Some rows are then run once and doubled, which leaves their statistics alone, and doubles only a sum's gradient.
 """
 
 import math
@@ -20,7 +22,7 @@ from torch import Tensor
 
 from memguard.batches.tensors import map_tensors
 from memguard.splitting.cuts import Estimate, Floats
-from memguard.splitting.microbatches import Microbatch, Rows
+from memguard.splitting.microbatches import Microbatch, Rows, UsersRows
 from memguard.splitting.reduction import REDUCTIONS, Reduction, differ, nearest, weights_of
 from memguard.splitting.runner import Runner
 from memguard.splitting.step import CannotSplitError, RowsError
@@ -88,8 +90,8 @@ class _Comparison:
 class GradientCheck:
     """One check of one batch."""
 
-    def __init__(self, trials: Trials, rows: Rows, runner: Runner) -> None:
-        self._trials, self._rows, self._runner = trials, rows, runner
+    def __init__(self, trials: Trials, rows: Rows, runner: Runner, *, accepts_errors: bool) -> None:
+        self._trials, self._rows, self._runner, self._accepts_errors = trials, rows, runner, accepts_errors
         self._run = cache(trials.run)
         self._samples = [rows.sample(), rows.sample(is_smallest=True)]
         self._noise = 0.0
@@ -130,8 +132,9 @@ class GradientCheck:
                 break
         if passing:
             best = nearest({r: sum(c.worst[r][0] + c.miss(r, lambda trial: trial.loss) for c in made) for r in passing})
-        else:  # By the whole gradient, so that one small module cannot change the loss's scale.
-            best = nearest({r: sum(c.overall[r] for c in made) for r in reductions})
+        else:  # By the whole gradient and the loss, so that one small module cannot change the loss's scale.
+            alike = self._of_like_scale(sample.halves[-1], reductions) or reductions
+            best = nearest({r: sum(c.overall[r] + c.miss(r, lambda trial: trial.loss) for c in made) for r in alike})
         error, module = max(comparison.worst[best] for comparison in made)
         seeing = [comparison for comparison in made if comparison.together.sketch.any()]
         weights = {r: [w for c in seeing for w in weights_of(r, c.group, c.halves)] for r in (best, *passing)}
@@ -145,6 +148,18 @@ class GradientCheck:
             padded_axes=self._rows.padded_axes,
             values={name: _reduction_of(name, made, best) for name in sample.together.values},
         )
+
+    def _of_like_scale(self, part: Microbatch, reductions: Sequence[Reduction]) -> list[Reduction]:
+        """The sum or the means, or none if doubling ``part`` does not tell."""
+        if not self._accepts_errors or isinstance(self._rows, UsersRows):
+            return []
+        try:
+            once, twice = (
+                np.linalg.norm(self._run(p).sketch) for p in (part, self._rows.take(part.rows * 2, trims=True))
+            )
+        except RowsError:
+            return []
+        return [r for r in reductions if math.isclose(twice, once * (2 if r == "sum" else 1), rel_tol=0.1)]
 
     def _limit(self) -> Estimate:
         return self._runner.trial_reach.limits(self._rows.signature, self._runner.room_bytes(has_gradients=False)).share

@@ -87,7 +87,7 @@ class Verdicts:
         with Trials(runner, adapter, rows) as trials:
             if not is_due:
                 return None
-            check = GradientCheck(trials, rows, runner)
+            check = GradientCheck(trials, rows, runner, accepts_errors=self._accepts_errors)
             if earlier is not None:
                 again = check.verdict(earlier.reductions[:1], [earlier.trims], covers=False)
                 if again.is_deferred or not again.fault:
@@ -150,7 +150,7 @@ class Verdicts:
         details = [f"The loss is {described(verdict.reductions[0])}."]
         if verdict.fault is not None:
             headline = f"warning: a split batch's gradient is approximate: {verdict.fault}."
-            self._notices.notice("approximate", headline, *details, once=True)
+            self._notices.notice("approximate", headline, *details, "If it is not, pass loss_reduction.", once=True)
             return
         if self._trimming_fault and not verdict.trims:
             details.append(f"Trimmed rows would be faster, but {self._trimming_fault}. The model sees its padding.")
