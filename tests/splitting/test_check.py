@@ -142,7 +142,7 @@ class Tasks(Network):
 
 @pytest.mark.parametrize(
     ("step", "splits", "checks"),
-    [(adds_a_term, 2, [0, 2]), (ramps_a_term_up, 2, [0, 2]), (alternates, 4, [0, 1]), (starts_at_zero, 4, [0, 2])],
+    [(adds_a_term, 2, [0, 2]), (ramps_a_term_up, 2, [0, 2]), (alternates, 4, [0, 1]), (starts_at_zero, 1, [0, 1, 3])],
 )
 def test_a_loss_that_changes_is_checked_before_it_trains(tmp_path, step, splits, checks):
     run = same_updates(tmp_path, Tasks, batches(4), step)

@@ -58,8 +58,6 @@ class Verdict:
     has_edit: bool = False
     #: The fault may be this batch's alone.
     is_deferred: bool = False
-    #: Every gradient was zero, so it holds only while the loss is.
-    is_blind: bool = False
     #: The largest error, if the step computes in 16 bits, where a small inexactness does not show.
     rounded_error: float | None = None
     #: The axes along which the batch had padding.
@@ -139,11 +137,12 @@ class GradientCheck:
         seeing = [comparison for comparison in made if comparison.together.sketch.any()]
         weights = {r: [w for c in seeing for w in weights_of(r, c.group, c.halves)] for r in (best, *passing)}
         size = f"{error:.1%} off" if math.isfinite(error) else "not finite"
+        if covers and not seeing:
+            raise RowsError("every gradient is zero, so the gradient check shows nothing")
         return Verdict(
             reductions=tuple(r for r in weights if not differ(weights[r], weights[best], 1e-4)),
             trims=trims,
             fault=None if passing else f"a checked split's gradient is {size} in {module or 'the model itself'}",
-            is_blind=not seeing,
             rounded_error=error if self._trials.is_rounded else None,
             padded_axes=self._rows.padded_axes,
             values={name: _reduction_of(name, made, best) for name in sample.together.values},

@@ -62,8 +62,9 @@ class Edits:
         return None
 
     def unlike_cache(self, edits: Sequence[Edit]) -> Edit | None:
-        """One that sets no tensor, as a counter does. Trial runs can tell that more surely."""
-        return next((edit for edit, value in zip(edits, values_of(edits), strict=True) if not tensors_in(value)), None)
+        """Also one that sets no tensor, as a counter does. Trial runs can tell that more surely."""
+        others = (edit for edit, value in zip(edits, values_of(edits), strict=True) if not tensors_in(value))
+        return self.unlike_scratch(edits) or next(others, None)
 
     def accept_as_scratch(self, edits: Sequence[Edit]) -> None:
         self._scratch.update((id(edit.owner), edit.name) for edit in edits)

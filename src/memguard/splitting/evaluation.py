@@ -64,7 +64,7 @@ class EvaluationSplitter:
         others = [name for name, value in values.items() if name not in losses and not is_constant(value)]
         if has_sent:
             self._fault = "the step holds a collective"
-        elif (edit := finder.unlike_scratch(edits) or finder.unlike_cache(edits)) is not None:
+        elif (edit := finder.unlike_cache(edits)) is not None:
             self._fault = finder.described(edit)
         elif size > 1 and any(size in tensor.shape[1:] for tensor in tensors_in(result.outputs)):
             self._fault = "an output may compare the examples with each other"

@@ -82,7 +82,7 @@ class TrainingSplitter:
 
         def on_loss(loss: Tensor | None, weight: float, is_last: bool) -> None:
             outline = outliner.outline(loss, weight, is_last=is_last) if is_split and loss is not None else None
-            has_changed = is_split and not verdicts.holds_for(loss, outline, before, is_last=is_last)
+            has_changed = is_split and not verdicts.holds_for(outline, before, is_last=is_last)
             if self._strategy.on_any_rank(has_changed):
                 raise StepChangedError
 

@@ -10,8 +10,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torch import Tensor
-
 from memguard.diagnostics.notices import Notices
 from memguard.options import Options
 from memguard.rescue.state import State
@@ -38,7 +36,7 @@ class Verdicts:
         self.current: Verdict | None = None
         self._runner, self._options, self._notices = runner, options, notices
         self._accepts_errors = options.on_oom == "split"
-        self._by_outline: dict[Outline | None, Verdict] = {}
+        self._by_outline: dict[Outline, Verdict] = {}
         self._trimming_fault: str | None = None
         self._is_ruled_out = False
         #: A check has covered the batch in hand.
@@ -69,7 +67,7 @@ class Verdicts:
         """Whether a check has to come before ``rows`` run as ``parts``."""
         if self._is_fresh:
             return False
-        if (verdict := self.usable) is not None and parts and not verdict.is_blind:
+        if (verdict := self.usable) is not None and parts:
             weights = [weights_of(reduction, rows, parts) for reduction in verdict.reductions[1:]]
             is_open = any(differ(each, weights_of(verdict.reductions[0], rows, parts), 1e-3) for each in weights)
             if is_open or (verdict.trims and not verdict.fault and not rows.padded_axes <= verdict.padded_axes):
@@ -116,25 +114,21 @@ class Verdicts:
         elif not verdict.fault:
             self._trimming_fault = self._trimming_fault or verdict.trimming_fault
 
-    def holds_for(self, loss: Tensor | None, outline: Outline | None, before: State, *, is_last: bool) -> bool:
-        """For one call of the step. If it does not, the verdict is replaced or dropped."""
+    def holds_for(self, outline: Outline | None, before: State, *, is_last: bool) -> bool:
+        """For one call of the step, which has no outline without a loss. If not, the verdict is replaced or dropped."""
         verdict, finder = self.usable, self._runner.edits
         assert verdict is not None
-        is_unseen = loss is None or (verdict.is_blind and bool(loss.any()))
         # Finding all edits waits for the device, so only those that cannot be put back are looked for in every call.
         edits = [] if verdict.fault else finder.since(before) if is_last else list(before.edited_parameters())
-        if not self._is_fresh:
-            self.current = (
-                None if edits or is_unseen else verdict if verdict.is_blind else self._by_outline.get(outline)
-            )
-        elif is_unseen:
-            self.adopt(Verdict(fault="the step gave no loss, or none in the gradient check", is_deferred=True))
-        elif (edit := finder.unlike_scratch(edits) or finder.unlike_cache(edits)) is not None:
+        if outline is None:
+            self.adopt(Verdict(fault="the step gave no loss", is_deferred=True))
+        elif not self._is_fresh:
+            self.current = None if edits else self._by_outline.get(outline)
+        elif (edit := finder.unlike_cache(edits)) is not None:
             self.adopt(replace(verdict, fault=finder.described(edit), has_edit=True))
         else:
             finder.accept_as_scratch(edits)
-        if self._is_fresh and self.usable and not verdict.is_blind:
-            self._by_outline[outline] = self.usable
+            self._by_outline[outline] = verdict
         return _is_alike(self.usable, verdict)
 
     def warn_of_lasting_edit(self, before: State) -> None:
