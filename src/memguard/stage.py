@@ -97,8 +97,8 @@ class Stage:
             self.forecaster.droppable_share = min(recomputer.droppable_bytes / step_bytes, 1)
 
     @contextmanager
-    def microbatch(self, signature: Signature, size_bytes: int = 0) -> Iterator[None]:
-        """Around a micro-batch whose own tensors take ``size_bytes``. It is learned from as if it had been a batch."""
+    def microbatch(self, signature: Signature) -> Iterator[None]:
+        """Around a micro-batch, which is learned from as if it had been a batch."""
         assert self._step is not None
         tracker, step = self.tracker, self._step
         with self._apart() as start_bytes:
@@ -107,7 +107,7 @@ class Stage:
             tracker.fold()
             # The usual one runs on top of the gradients of those before it.
             gradient_bytes = max(start_bytes - tracker.held_bytes - tracker.resting_bytes, 0)
-            need_bytes = tracker.batch_need_bytes - tracker.held_bytes + size_bytes
+            need_bytes = tracker.batch_need_bytes - tracker.held_bytes
             need_bytes += max(tracker.model.fixed_bytes - gradient_bytes, 0)
             tracker.model.observe(signature, max(need_bytes, 0), rough=tracker.steps == 1)
             self._learn_need(signature, need_bytes, was_recomputed=self._rescuer.recomputer.dropped_calls > 0)

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -106,6 +107,33 @@ def test_a_batch_that_is_taken_back_leaves_the_gradients_as_they_were(tmp_path, 
         guard.backward(second, step)
     assert (calls[0] < SIZE, calls[-1]) == (True, SIZE)
     torch.testing.assert_close([p.grad for p in model.parameters()], before, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("is_outside", [False, True])
+def test_a_generator_that_cannot_be_put_back_is_announced(tmp_path, is_outside):
+    model, generator, data = small(), torch.Generator().manual_seed(0), batches()
+    model.generator = None if is_outside else generator
+    row = int(data[1]["ids"][data[1]["feature_lens"].argmin()])
+
+    def step(model, batch, _):
+        gains = torch.rand(len(batch["ids"]), generator=generator)
+        return RARITIES["error"](each_loss(model, batch) * gains, is_row(batch, row))
+
+    assert train(tmp_path, model, data, step, **KEEP).stats.splits == 1
+    assert ["other losses" in text for text in said(tmp_path, "check_changed")] == [True] * is_outside
+
+
+def test_a_metric_that_is_too_large_to_copy_is_no_edit(tmp_path):
+    model = small()
+    model.confusions = torchmetrics.ConfusionMatrix("multiclass", num_classes=800)
+
+    def step(model, batch, _):
+        model.confusions.update(batch["token_lens"], batch["token_lens"])
+        return model(batch)
+
+    data = list(loader([(400, 2 + row % 5) for row in range(2 * 96)], 96))
+    assert train(tmp_path, model, data, step, "32MiB", **KEEP).stats.splits == 2
+    assert model.confusions.compute().sum() == 2 * 96
 
 
 def adds_a_term(model, batch, index):

@@ -75,6 +75,21 @@ def test_other_outputs_keep_it_whole(tmp_path, fn):
     assert evaluate(tmp_path, fn, loss_reduction="token_mean", **KEEP) == 0
 
 
+def test_an_error_in_a_later_micro_batch_lets_the_batch_run_whole(tmp_path):
+    model, data, sizes = HearsPadding(), batches(2), []
+    longest = data[1]["ids"][data[1]["feature_lens"].argmax()]
+
+    def fn(batch):
+        sizes.append(len(batch["ids"]))
+        assert longest not in batch["ids"] or sizes[-1] == len(data[1]["ids"])
+        return encoded(model, batch)
+
+    with Guard(model, memory_limit=LIMIT, dump_dir=tmp_path, **KEEP) as guard:
+        *_, outputs = [guard.evaluate(batch, fn).sum(1) for batch in data]
+    assert len(sizes) > 3
+    torch.testing.assert_close(outputs, encoded(model, data[1]).sum(1))
+
+
 def test_a_model_that_takes_its_width_from_the_lengths_runs_whole(tmp_path):
     def fn(model, batch):
         is_real = torch.arange(batch["feature_lens"].max()) < batch["feature_lens"][:, None]

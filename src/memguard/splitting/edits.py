@@ -45,9 +45,10 @@ class Edits:
         state.restore()
         torch.clear_autocast_cache()  # Inside an autocast around the call, it would keep the casts of the weights.
 
-    def since(self, state: State) -> list[Edit]:
-        """Those that are not known to be scratch."""
-        return [edit for edit in state.edits() if not self._is_harmless(edit)]
+    def since(self, state: State, *, only_lasting: bool = False) -> list[Edit]:
+        """Those that are not known to be scratch. The lasting ones cannot be put back, and are found with no wait."""
+        edits = state.edited_parameters() if only_lasting else state.edits()
+        return [edit for edit in edits if not self._is_harmless(edit)]
 
     def unlike_scratch(self, edits: Sequence[Edit]) -> Edit | None:
         """One that is kept in checkpoints, or that the model's own hooks may read after the step."""

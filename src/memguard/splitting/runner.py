@@ -27,7 +27,7 @@ from memguard.splitting.edits import Edits, torchmetrics
 from memguard.splitting.microbatches import Microbatch, Rows
 from memguard.splitting.outputs import Merger
 from memguard.splitting.reach import Limits, Reach
-from memguard.splitting.reduction import Reduction, weights_of
+from memguard.splitting.reduction import Reduction, differ, weights_of
 from memguard.splitting.step import CannotSplitError, Result, RowsError, StepAdapter, part_of
 from memguard.splitting.strategy import Strategy
 from memguard.splitting.timing import TimeFit, TimeModel
@@ -131,8 +131,14 @@ class Runner:
             else:
                 return self._merge(schedule, adapter, results[fillers:])
             self.edits.restore(before)
-            run_calls(len(results) if self._trains else 0, -1, _ignore)
+            run_calls(count := len(results) * self._trains, -1, _ignore)
             self.edits.restore(before)
+        losses = [float(each.loss or 0) for each in results[: 2 * count]]
+        if differ(losses[:count], losses[count:], 1e-3):
+            headline = (
+                "warning: the step gave other losses when it was run again, so this batch's update is approximate."
+            )
+            self._notices.notice("check_changed", headline, "Keep its random generators and counters in the model.")
         for parameter in unset:
             parameter.grad = None
         raise kind(reason)

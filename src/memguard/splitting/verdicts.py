@@ -118,8 +118,7 @@ class Verdicts:
         """For one call of the step, which has no outline without a loss. If not, the verdict is replaced or dropped."""
         verdict, finder = self.usable, self._runner.edits
         assert verdict is not None
-        # Finding all edits waits for the device, so only those that cannot be put back are looked for in every call.
-        edits = [] if verdict.fault else finder.since(before) if is_last else list(before.edited_parameters())
+        edits = [] if verdict.fault else finder.since(before, only_lasting=not is_last)
         if outline is None:
             self.adopt(Verdict(fault="the step gave no loss", is_deferred=True))
         elif not self._is_fresh:
