@@ -86,11 +86,13 @@ class Reserve(Protocol):
 
     #: Why there can be none, if there cannot.
     obstacle: str | None
-    #: What ``move_out`` has put there for good. Readings leave it out.
-    resident_bytes: int
 
     @property
     def size_bytes(self) -> int: ...
+
+    @property
+    def resident_bytes(self) -> int:
+        """What ``move_out`` has put there for good. Readings leave it out."""
 
     @property
     def standing_bytes(self) -> int:

@@ -37,14 +37,13 @@ class HostReserve:
     """
 
     def __init__(self, index: int, resizing: Callable[[int], AbstractContextManager[object]]) -> None:
-        self.resident_bytes = 0
         self.obstacle = _obstacle(index)
         self._index, self._resizing, self._pools = index, resizing, _pools[index]
         self.driver = Driver(index) if self.obstacle is None else None
         self._standing: list[HostPool] = []
         self._pinning: list[Future[HostPool]] = []
-        #: The pools of the tensors that were moved to the host for good.
-        self._homes: list[HostPool] = []
+        #: The pools of the tensors that were moved to the host for good, each with the size of those tensors.
+        self._homes: dict[HostPool, int] = {}
 
     @property
     def size_bytes(self) -> int:
@@ -53,6 +52,10 @@ class HostReserve:
     @property
     def standing_bytes(self) -> int:
         return sum([pool.size_bytes for pool in self._standing])
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(self._homes.values())
 
     @property
     def is_pinning(self) -> bool:
@@ -115,11 +118,11 @@ class HostReserve:
         moved = [each for each in storages_of(tensors) if each.nbytes() > MIB and not self._is_home(each)]
         if not moved or not self.grow(sum(each.nbytes() + 512 for each in moved)):
             return False
-        self._homes.append(home := self._pools[-1])
+        home = self._pools[-1]
         with torch.cuda.use_mem_pool(home.pool, self._index):
             for storage in moved:
                 _allocate_anew(storage)
-        self.resident_bytes += sum(each.nbytes() for each in moved if each.data_ptr() in home.addresses)
+        self._homes[home] = sum(each.nbytes() for each in moved if each.data_ptr() in home.addresses)
         return True
 
     def shrink(self, *, keeps_standing: bool = True) -> None:
@@ -137,8 +140,7 @@ class HostReserve:
                 with self._resizing(0):
                     self._pools.remove(pool)
                     pool.close()
-        self._homes = [pool for pool in self._homes if pool not in empty]
-        self.resident_bytes *= bool(self._homes)
+        self._homes = {pool: size_bytes for pool, size_bytes in self._homes.items() if pool not in empty}
 
     @property
     def _stream(self) -> int:
