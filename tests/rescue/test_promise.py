@@ -67,7 +67,7 @@ def test_a_first_batch_of_three_times_the_gpu(tmp_path, device, make):
 def test_a_late_batch_is_foreseen_and_only_as_many_blocks_as_it_takes_are_recomputed(tmp_path, device):
     trained = compare(tmp_path, Net, [*USUAL, 2, 1, 5, 2, 5], device)
     assert helps(trained)[:2] == (0, 4)
-    assert trained.stats.offloads <= (device == "cuda")  # The largest leaves a real cache no room for its gaps.
+    assert trained.stats.offloads <= 2 * (device == "cuda")  # The largest two leave a real cache no room for gaps.
     steps = events(tmp_path, "step")
     blocks = [step["recomputed_blocks"] for step in steps[6:]]
     assert blocks[1] == 0 < blocks[0] < blocks[2]

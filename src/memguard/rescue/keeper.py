@@ -138,6 +138,8 @@ class ReserveKeeper:
         self._may_shrink_at, self._shrink_wait_seconds = 0.0, _HOST_CHECK_SECONDS
         room_bytes = tracker.budget.gpu.usable_bytes - tracker.resting_bytes
         need_bytes = max(tracker.needs.values(), default=0) - tracker.resting_bytes
+        if self._is_near_the_top and need_bytes <= room_bytes:
+            self._reserve.shrink()  # Or the next step would spill for no other reason than that there is a pool.
         if need_bytes > room_bytes or was_watched or not self._reserve.standing_bytes:
             return
         # The allocator asks the reserve before it empties its cache, which would have made room.
