@@ -277,6 +277,81 @@ def test_with_no_loader_it_says_that_there_is_no_batch(tmp_path):
     assert guard.stats.steps == 6
     assert [load_dump(path).batch for path in dumps(tmp_path)] == [None]
     assert sum("no batch to save" in event["text"] for event in events(tmp_path, "notice")) == 1
+    remedy = load_dump(dumps(tmp_path)[0]).diagnosis.remedy
+    assert "DataLoader" in remedy
+    assert "signature_fn" not in remedy
+
+
+def test_a_trial_call_of_the_model_is_not_taken_for_a_missing_loader(tmp_path):
+    def script():
+        model, optimizer = network()
+        model(example)
+        for batch in data():
+            update(optimizer, model(batch))
+        return model.state_dict()
+
+    example = next(iter(data()))
+    assert compare(tmp_path, script).stats.steps == 7
+    assert not any("no batch to save" in event["text"] for event in events(tmp_path, "notice"))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
+def test_a_copy_of_an_rnn_that_the_script_calls_has_its_own_weights(tmp_path, duplicate):
+    rnn, given = nn.GRU(3, 3), torch.ones(2, 3)
+    with protect(memory_limit=ROOMY, dump_dir=tmp_path) as guard:
+        before = rnn(given)[0]
+        before.sum().backward()
+        best = duplicate(rnn)
+        torch.optim.SGD(rnn.parameters(), 1).step()
+        assert torch.equal(best(given)[0], before)
+        assert not torch.equal(rnn(given)[0], before)
+    assert guard.stats.steps == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_model_with_a_torchscript_part(tmp_path):
+    def script():
+        front = [torch.jit.script(nn.Sequential(nn.Linear(FEATURES, FEATURES))) for _ in range(2)]
+        model = nn.Sequential(*front, nn.Linear(FEATURES, 48), *(Block(48, 0.1, False) for _ in range(6)))
+        model[-1].part = torch.jit.script(nn.Tanh())
+        model[-2].helpers = [torch.jit.script(nn.Tanh())]
+        optimizer = torch.optim.AdamW(model.parameters())
+        for batch in data():
+            update(optimizer, model(batch["features"]).square().mean())
+        return model.state_dict()
+
+    assert compare(tmp_path, script).stats.recomputes >= 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_model_that_the_script_traces(tmp_path, is_first):
+    def script():
+        model = nn.Sequential(nn.Linear(FEATURES, 48), *(Block(48, 0, False) for _ in range(6)))
+        optimizer, example = torch.optim.AdamW(model.parameters()), torch.ones(1, 2, FEATURES)
+        traced = torch.jit.trace(model, example) if is_first else None
+        for batch in data():
+            update(optimizer, model(batch["features"]).square().mean())
+        with torch.no_grad():
+            doubled = torch.jit.trace(lambda x: x * 2 + x.size(1) * 2, example)(example)
+            return (traced if is_first else torch.jit.trace(model, example))(doubled)
+
+    assert compare(tmp_path, script).stats.recomputes >= 1
+
+
+def test_a_backward_from_a_gradient_edge(tmp_path):
+    weight = torch.zeros(3, requires_grad=True)
+    with protect(memory_limit=ROOMY, dump_dir=tmp_path):
+        torch.autograd.backward([torch.autograd.graph.get_gradient_edge(weight.sum())], [torch.ones(())])
+    assert weight.grad.tolist() == [1, 1, 1]
+
+
+def test_gradients_from_torch_func(tmp_path):
+    model = nn.Linear(3, 1, bias=False)
+    gradient = torch.func.grad(lambda weights, row: torch.func.functional_call(model, weights, row).sum())
+    with protect(memory_limit=ROOMY, dump_dir=tmp_path):
+        gradients = torch.func.vmap(gradient, (None, 0))(dict(model.named_parameters()), torch.eye(3))
+    assert torch.equal(gradients["weight"][:, 0], torch.eye(3))
 
 
 def test_batches_that_come_round_again_are_steps(tmp_path):

@@ -98,6 +98,47 @@ def test_a_shell_script_is_followed_and_an_unrelated_child_is_not(tmp_path):
     assert [path.name for path in (tmp_path / "child").iterdir()] == ["weights.pt"]
 
 
+def test_workers_that_call_a_module_with_gradients_on_are_left_alone(tmp_path):
+    script = """
+        import multiprocessing, torch
+
+        front = torch.nn.Linear(3, 3)
+
+        def features(_):
+            return front(torch.ones(3)).detach()
+
+        if __name__ != "__main__":
+            features(0)
+        else:
+            list(torch.utils.data.DataLoader([0], collate_fn=features, num_workers=1, multiprocessing_context="spawn"))
+            with multiprocessing.get_context("forkserver").Pool(1) as pool:
+                pool.map(features, [0])
+    """
+    run(tmp_path, *MEMGUARD_RUN, "--memory-limit", LIMIT, write(tmp_path, script))
+    assert logs(tmp_path) == []
+
+
+@pytest.mark.parametrize(("options", "folder"), [((), "job/memguard"), (("--dump-dir", "out"), "out")])
+def test_a_script_that_changes_its_directory_has_one_folder(tmp_path, options, folder):
+    script = """
+        import os
+        from tests.protect.train import train
+
+        os.chdir("job")
+        train()
+        os.chdir("..")
+    """
+    (tmp_path / "job").mkdir()
+    run(tmp_path, *MEMGUARD_RUN, "--memory-limit", LIMIT, *options, write(tmp_path, script))
+    assert {path.parent for name in ("run-*", "oom-*") for path in tmp_path.rglob(name)} == {tmp_path / folder}
+
+
+def test_a_shell_script_has_its_usual_signals(tmp_path):
+    script = write(tmp_path, "yes | true; echo ${PIPESTATUS[0]}", "run.sh")
+    assert "run bash run.sh" in run(tmp_path, *MEMGUARD_RUN, script, code=2)
+    assert run(tmp_path, *MEMGUARD_RUN, "bash", script) == f"{128 + signal.SIGPIPE}\n"
+
+
 def test_the_scripts_own_options_win(tmp_path):
     script = """
         import memguard

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,17 +22,18 @@ def run(words: Annotated[list[str] | None, typer.Argument(metavar=_USAGE, show_d
     The options are the guard's, as in --memory-limit 24GiB and --dump-dir exp/memguard.
     A COMMAND is a launcher, such as torchrun, or a shell script.
     """
-    from memguard.protection.options import checked, environment_for
+    from memguard.protection.options import anchored, environment_for
 
     try:
         options, rest = _split(words or [])
         # A function among the options is looked for where the script would find it.
         sys.path.insert(0, os.path.dirname(rest[0]) if rest else "")
-        checked(options)
-        command = _command(rest)
+        options, command = anchored(options), _command(rest)
     except ValueError as error:
         complain(error)
         raise typer.Exit(BAD_INPUT) from None
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and a shell script would inherit that.
+        signal.signal(number, signal.SIG_DFL)
     with one_line_errors():  # The script takes this process's place, so its signals and its exit code are its own.
         os.execve(command[0], command, {**os.environ, **environment_for(options, has_script=False)})
 
@@ -67,6 +69,8 @@ def _command(words: list[str]) -> list[str]:
         raise ValueError(f"there is nothing to run. Write: memguard run {_USAGE}")
     path = Path(words[0])
     program = shutil.which(path.absolute() if path.is_file() else words[0])
+    if program is None and path.suffix == ".sh" and path.is_file():
+        raise ValueError(f"{path} is not executable. Write: memguard run bash {path}")
     if words[0] == "-m" or (path.exists() and (path.suffix == ".py" or program is None)):
         return [sys.executable, *words]
     if program is None:

@@ -223,6 +223,9 @@ def _not_the_batch(case: Case, incident: Incident) -> Diagnosis | None:
 
 def _too_large(case: Case, incident: Incident) -> Diagnosis:
     memory = incident.memory
+    if incident.signature is None and not case.setup.has_batch:
+        remedy = "Lower the batch size. If batches come from a torch DataLoader, the guard can tell more."
+        return Diagnosis("unknown", f"the guard saw no batch. {shortage(case)}", remedy, TENSOR_CAUSES)
     if incident.signature is None:
         remedy = "Give the guard signature_fn=, so that it can tell more."
         if case.setup.has_signature_fn:

@@ -91,6 +91,7 @@ class OOMReporter:
         #: How many of the sampler's frames make a second, once a sampler is steered and knows.
         self.frames_per_second: int | None = None
         self.has_sampler = False
+        self._has_batch = True
         self._loop, self._options, self._meter, self._measurer = loop, options, meter, measurer
         self._ledger, self._notices, self._trends = ledger, notices, trends
         self._folder = DumpFolder(notices.log.path.parent, options.max_dumps, options.max_dump_bytes)
@@ -149,6 +150,7 @@ class OOMReporter:
     ) -> Incident:
         loop, info, signature = self._loop, facts.info, facts.signature
         examples: tuple[Example, ...] = ()
+        self._has_batch = loop.calls_step or facts.batch is not None
         # A dead device or an odd batch must not cost the dump.
         with suppress(Exception), self._meter.unwatched():
             signature = signature or self._measurer.signature(facts.batch)
@@ -277,6 +279,7 @@ class OOMReporter:
             has_expandable_segments=self._meter.has_expandable_segments,
             has_auto_allocator=self._options.allocator == "auto",
             has_signature_fn=self._options.signature_fn is not None,
+            has_batch=self._has_batch,
             is_sharded=self._is_sharded,
             has_blocking_launches=os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
             host_reserve_bytes=self._meter.reserve.size_bytes,

@@ -14,6 +14,8 @@ class Setup:
     #: One of memguard's samplers makes the batches of this stage, and the guard resizes them.
     has_sampler: bool = False
     has_signature_fn: bool = False
+    #: The guard saw the batch. In a script with no DataLoader it does not.
+    has_batch: bool = True
     #: The failure ends the run, so the sampler learns nothing from it.
     is_stopping: bool = False
     #: FSDP or DeepSpeed.

@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from memguard.memory.footprint import storages_of
 from memguard.memory.meter import GpuMemory, Reading
-from memguard.memory.modes import LastingMode, is_collective
+from memguard.memory.modes import LastingMode, as_called, is_collective
 from memguard.units import format_bytes
 
 _BLOCK_BYTES = 512  # The CUDA allocator's granularity.
@@ -243,7 +243,7 @@ class _CountOutputs(LastingMode):
         return resize()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = func(*as_called(func, args), **(kwargs or {}))
         if result is None and func.__name__.startswith("_foreach_"):  # Under a mode it would not count its edits.
             torch.autograd.graph.increment_version(args[0])
         if func.namespace == "profiler":

@@ -16,6 +16,8 @@ from torch import UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d", "_dtensor", "symm_mem")
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_EQUAL = torch.ops.aten.equal.default
 _plain_resize = UntypedStorage.resize_
 _modes_on: list["LastingMode"] = []
 
@@ -57,6 +59,18 @@ class LastingMode(TorchDispatchMode):
 
 def is_collective(operator: Any) -> bool:
     return bool(operator.namespace.startswith(_COLLECTIVE_NAMESPACES))
+
+
+def as_called(operator: Any, args: Any) -> Any:
+    """The constants of a traced graph reach a mode as Python numbers, and only arithmetic takes those for tensors."""
+    is_suspect = operator is _EQUAL or (args and type(args[0]) in _NUMBERS and hasattr(operator, "_opname"))
+    if not is_suspect or torch._C._should_allow_numbers_as_tensors(operator._opname):
+        return args
+    are_tensors = [isinstance(each.type, torch.TensorType) for each in operator._schema.arguments]
+    return [
+        torch.tensor(each, dtype=_NUMBERS[type(each)], device="cpu") if is_tensor and type(each) in _NUMBERS else each
+        for each, is_tensor in zip(args, are_tensors, strict=False)
+    ]
 
 
 def _resize(storage: UntypedStorage, size_bytes: int) -> Any:

@@ -21,12 +21,13 @@ from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch.utils.hooks import RemovableHandle
 
+from memguard.batches.tensors import tensors_in
 from memguard.lifetime import BaseGuard
 from memguard.log import say
 from memguard.patches import Patches
 from memguard.protection.batches import Batches, Source
 from memguard.protection.models import Entries, Models, device_of
-from memguard.protection.options import checked, environment_for
+from memguard.protection.options import anchored, checked, environment_for
 from memguard.protection.site.sitecustomize import VARIABLE
 from memguard.protection.steps import ScriptLoop, Steps
 from memguard.rescue.replay import is_in_backward
@@ -68,7 +69,7 @@ class ScriptGuard(BaseGuard):
     _loop: ScriptLoop
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self._models = Models(_CPU)
+        self._models, options = Models(_CPU), anchored(options)
         super().__init__(ScriptLoop(self._models), checked(options))
         self._given, self._patches, self._batches = options, Patches(), Batches()
         self._entries = Entries(self._around_call)
@@ -147,7 +148,7 @@ class ScriptGuard(BaseGuard):
             return backward(*args, **kwargs)
         if self._steps is None:
             given = args[0] if args else kwargs["tensors"]
-            self._open_on(device_of([given] if isinstance(given, torch.Tensor) else given) or _CPU)
+            self._open_on(device_of(tensors_in(given)) or _CPU)
         if (steps := self._steps) is None:
             return backward(*args, **kwargs)
         was_blind, was_looking = steps.is_blind, self._looking is not None
@@ -245,12 +246,17 @@ class ScriptGuard(BaseGuard):
     # The session.
 
     def _is_ours(self) -> bool:
-        """Whether the script itself is acting: no other thread, dataset, loader's worker or backward pass."""
+        """Whether the script itself is acting: no other thread, dataset, worker, transform or backward pass."""
         if self._thread != threading.get_ident() or getattr(self._fetching, "is_on", False) or is_in_backward():
+            return False
+        # A spawned process runs the script's top level again before it is told what it is for.
+        is_starting = hasattr(multiprocessing.current_process(), "_inheriting")
+        is_transformed = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+        if is_starting or is_transformed or get_worker_info() is not None:
             return False
         if self._pid != os.getpid():  # A fork. If a run was open, that is its parent's.
             self._pid = os.getpid()
-            self._thread = None if self._steps is not None or get_worker_info() is not None else self._thread
+            self._thread = None if self._steps is not None else self._thread
         return self._thread is not None
 
     def _steps_for(self, module: nn.Module) -> Steps | None:
@@ -259,7 +265,8 @@ class ScriptGuard(BaseGuard):
         if steps is not None and not self._has_lost_model and device in (self._models.device, None):
             return steps if device is not None else None
         is_rank = dist.is_available() and dist.is_initialized()
-        may_be_worker = multiprocessing.parent_process() is not None and not is_rank and not torch.is_grad_enabled()
+        may_train = torch.is_grad_enabled() and not multiprocessing.current_process().daemon  # A pool's are daemons.
+        may_be_worker = multiprocessing.parent_process() is not None and not (is_rank or may_train)
         if device is None or not self._can_measure(device) or (steps is None and may_be_worker):
             return None
         if steps is not None and not self._has_lost_model and self._models.device != _CPU:

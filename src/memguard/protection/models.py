@@ -93,6 +93,10 @@ class _Entry:
             return call(*args, **kwargs)
         return self._around(module, call, args, kwargs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An RNN, a parametrized layer or DDP is copied with it, and the copy gets None."""
+        return type(None), ()
+
 
 def _restore(module: nn.Module) -> None:
     if isinstance(entry := vars(module).get("_compiled_call_impl"), _Entry):

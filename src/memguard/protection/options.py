@@ -30,6 +30,12 @@ def checked(options: dict[str, Any]) -> Options:
     return result
 
 
+def anchored(options: dict[str, Any]) -> dict[str, Any]:
+    """``options`` with an absolute ``dump_dir``, since the script may change its directory."""
+    folder = checked(options).dump_dir
+    return options if folder is None else {**options, "dump_dir": folder.absolute()}
+
+
 def environment_for(options: dict[str, Any], *, has_script: bool) -> dict[str, str]:
     """The variables under which Python starts guarded. If this process ``has_script``, only its ranks do.
 

@@ -12,6 +12,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,6 +53,10 @@ class ScriptLoop(PlainLoop):
     @property
     def device(self) -> torch.device:
         return self._model.device
+
+    @property
+    def root_dir(self) -> Path:
+        return Path.cwd()
 
     @property
     def ddp(self) -> DistributedDataParallel | None:
@@ -123,7 +128,8 @@ class Steps:
             if not self._openers:  # The pass began with its fetch.
                 self._openers.add(module)
                 return True
-            is_next = any(not has_gradients or source in self._taken.sources for source in fresh)
+            own = self._taken.sources or fresh  # A pass with no batch was a trial call, as for a model's summary.
+            is_next = any(not has_gradients or source in own for source in fresh)
             if not (module in self._openers and (is_next or self._has_failed())):
                 return False
             self._abandon()
@@ -161,6 +167,14 @@ class Steps:
             self.loop.count_batch(self._trained.arrival)
             for source in self._trained.sources:
                 source.trains, source.evaluates = True, False
+        if is_first and self._trained.arrival.batch is None:
+            session.notices.notice(
+                "no_batch",
+                "a step's batch came from no DataLoader, so there is no batch to save if such a step does not fit.",
+                "It is rescued and explained all the same.",
+                once=True,
+                by_all_ranks=True,
+            )
         session.backward_started()
         with self.failing():
             run()
@@ -199,14 +213,6 @@ class Steps:
         taken = taken or self._batches.take(given, self._trained.sources)
         if not taken.sources and given is not None and _has_shape(self._trained.arrival.batch, given):
             taken = Taken(self._trained.sources, Arrival(self._trained.arrival.batch))
-        if taken.arrival.batch is None:
-            session.notices.notice(
-                "no_batch",
-                "a step's batch came from no DataLoader, so there is no batch to save if such a step does not fit.",
-                "It is rescued and explained all the same.",
-                once=True,
-                by_all_ranks=True,
-            )
         self._trained, self._has_backward = taken, False
         self._openers = weakref.WeakSet([] if module is None else [module])
         session.training_started()

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._dynamo.eval_frame import skip_code
+from torch.jit import ScriptModule
 from torch.nn.utils import parametrize
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -24,7 +25,7 @@ class _Interception(partial[Any]):
 
 def blocks_of(module: nn.Module) -> list[list[nn.Module]]:
     """The outermost groups of like modules, outside compiled regions and DataParallel, which calls their replicas."""
-    if _is_compiled(module) or isinstance(module, nn.DataParallel):
+    if _is_compiled(module) or isinstance(module, nn.DataParallel | ScriptModule):
         return []
     like = defaultdict(list)
     # Not by iterating: a list with LayerDrop draws random numbers for that, and leaves layers out.
@@ -50,6 +51,8 @@ def can_be_called_again(block: nn.Module) -> bool:
     for part in block.modules():
         if parametrize._cache_enabled and parametrize.is_parametrized(part):  # The next call would not compute it.
             return False
+        if isinstance(part, ScriptModule):  # It optimizes itself after its first calls, and then saves other tensors.
+            return False
         # cuDNN keeps the state of an RNN's dropout outside the generator.
         if isinstance(part, nn.SyncBatchNorm) or (isinstance(part, nn.RNNBase) and part.dropout and part.training):
             return False
@@ -74,7 +77,7 @@ def is_compiling_in_use() -> bool:
 
 def _unwrapped(module: Any) -> nn.Module:
     """FSDP1 gathers its parameters in a wrapper's ``forward``, which must run once."""
-    inner: nn.Module = module._modules.get("_fsdp_wrapped_module", module)
+    inner: nn.Module = dict(module._modules.items()).get("_fsdp_wrapped_module", module)  # TorchScript's is no dict.
     return inner
 
 
@@ -86,7 +89,7 @@ def _kind_of(module: nn.Module) -> tuple[str, ...]:
 def _can_be_block(module: nn.Module) -> bool:
     """One of torch's own layers keeps little but its input, which recomputing keeps too."""
     is_layer = not module._modules and type(module).__module__.startswith("torch.")
-    return not is_layer and type(module).forward is not nn.Module.forward
+    return not (is_layer or isinstance(module, ScriptModule)) and type(module).forward is not nn.Module.forward
 
 
 def _is_compiled(module: nn.Module) -> bool:
@@ -95,7 +98,7 @@ def _is_compiled(module: nn.Module) -> bool:
 
 
 def _unless_compiled(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    is_compiled = torch.compiler.is_compiling() or get_eval_frame_callback() is not None
+    is_compiled = torch.compiler.is_compiling() or torch._C._is_tracing() or get_eval_frame_callback() is not None
     chosen: Callable[..., Any] = module._call_impl if is_compiled else call
     return chosen(*args, **kwargs)
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
-from memguard.memory.modes import LastingMode, is_collective
+from memguard.memory.modes import LastingMode, as_called, is_collective
 
 #: In-place operators that leave the same result however often they run.
 _OVERWRITING = {"copy_", "resize_", "resize_as_", "bernoulli_", "normal_", "uniform_", "_foreach_copy_"}
@@ -94,7 +94,7 @@ class RetryOperators(LastingMode):
         return retrying(self._recover, resize)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        args, kwargs = as_called(func, args), kwargs or {}
         if not self.is_on:
             return func(*args, **kwargs)
         if types and any(hasattr(each, "__tensor_flatten__") for each in types):

@@ -189,7 +189,7 @@ class State:
     def _add_code(self, value: Any, depth: int) -> None:
         """What can be reached through ``value``, beside its attributes."""
         variables, cls = slots_of(value), type(value)
-        if issubclass(cls, nn.Module) and id(cls.forward) not in self._seen:
+        if issubclass(cls, nn.Module) and hasattr(cls, "forward") and id(cls.forward) not in self._seen:
             self._seen.add(id(cls.forward))
             variables += variables_of(cls.forward, cls)
         elif cls is FunctionType:
