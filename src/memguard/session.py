@@ -57,7 +57,8 @@ class Session:
         meter.reset_peak()
         self._loop, self._meter, self._options, self._ledger = loop, meter, options, ledger
         self._device_type = loop.device.type
-        self.notices = notices = Notices(options.dump_dir or loop.root_dir / "memguard", loop.rank, loop.world_size)
+        folder = (options.dump_dir or loop.root_dir / "memguard").absolute()  # The script may change directory.
+        self.notices = notices = Notices(folder, loop.rank, loop.world_size)
         tracker = PeakTracker(meter, options.memory_fraction, loop.module)
         notices.log.start(
             stage=name,
@@ -393,7 +394,7 @@ class Session:
         on_gpu_bytes = min(tracker.peak_allocated_bytes, tracker.budget.gpu.usable_bytes)
         self._ledger.note_peaks(on_gpu_bytes, tracker.peak_reserved_bytes)
         step.facts.batch, step.facts.as_given, self._rescuer.tracker = None, None, tracker
-        self._rescuer.keeper.settle(tracker, was_watched=self._rescuer.is_watching)
+        self._rescuer.keeper.settle(tracker)
 
     def _on_failed_step(self, step: Step, error: BaseException) -> None:
         if isinstance(error, Exception):

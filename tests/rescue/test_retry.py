@@ -130,6 +130,21 @@ def test_the_first_steps_are_watched_and_a_shape_far_past_those_measured(tmp_pat
     assert watched_steps(tmp_path, [0.3] * 6 + [0.32, 1.2, 1.2, 0.3]) == [0, 1, 2, 7]
 
 
+def test_a_watched_step_that_fits_and_spills_near_the_top_gives_the_reserve_up(tmp_path):
+    """The allocator asks the reserve before it empties its cache. The CPU meter has no cache, so it is told to."""
+    peak_bytes = train(Net, [2, 2], "cpu", tmp_path / "roomy", room_bytes=8 * ROOM["cpu"]).stats.peak_allocated_bytes
+
+    def step(model, batch):
+        for mode in _get_current_dispatch_mode_stack():
+            if isinstance(mode, RetryOperators) and mode.is_on:
+                mode._helper.reserve.is_used = True
+        return model(batch)
+
+    trained = compare(tmp_path, Net, [2] * 6, "cpu", step=step, room_bytes=int(peak_bytes / 0.95))
+    assert trained.stats.recomputes == 0
+    assert "near_the_top" in [event["kind"] for event in events(tmp_path, "notice")]
+
+
 def test_a_batch_that_is_too_large_is_watched_only_until_recomputing_has_proved_enough(tmp_path):
     assert watched_steps(tmp_path, [0.6, 1, 0.8, 1, 1, 3, 1, 3, 3]) == [0, 1, 2, 5]
 

@@ -33,6 +33,8 @@ class ReserveKeeper:
         self.state = ResidentState(loop, meter, tracker, notices)
         #: The most that the reserve may hold, and whether the step in hand has asked for more.
         self.host_bytes, self.is_host_full = 0, False
+        #: Room was kept free for libraries in the step in hand, which may be all that made it spill or fail.
+        self.was_cramped = False
         self._loop, self._options, self._meter, self._notices = loop, options, meter, notices
         self._reserve, self._training = meter.reserve, tracker
         self._wants_host = options.on_oom != "raise" and options.offload != "never"
@@ -85,17 +87,17 @@ class ReserveKeeper:
 
     def note_fragmentation(self) -> None:
         """A request has failed although there was room for it, which would end a usual step with no reserve."""
-        self._is_fragile |= self._is_near_the_top
+        self._is_fragile |= self._is_near_the_top and not self.was_cramped
 
     # Between steps.
 
-    def settle(self, tracker: PeakTracker, *, was_watched: bool) -> None:
+    def settle(self, tracker: PeakTracker) -> None:
         """After each step: tidy up what it left on the host, and follow the host's free RAM."""
         reserve, now = self._reserve, time.monotonic()
         if max(tracker.needs.values(), default=0) > tracker.budget.gpu.usable_bytes and tracker is self._training:
             self.move_state_out()
         if tracker.spilled_bytes or reserve.was_used():
-            self._after_spill(tracker, was_watched=was_watched)
+            self._after_spill(tracker)
         elif reserve.size_bytes > reserve.standing_bytes + reserve.resident_bytes and now > self._may_shrink_at:
             # A tensor may hold a pool for a while or for good, and each try empties the cache.
             self._may_shrink_at = now + self._shrink_wait_seconds
@@ -133,14 +135,14 @@ class ReserveKeeper:
                 if self._meter.is_alive():
                     self.clear_spill()
 
-    def _after_spill(self, tracker: PeakTracker, *, was_watched: bool) -> None:
+    def _after_spill(self, tracker: PeakTracker) -> None:
         self.clear_spill()
         self._may_shrink_at, self._shrink_wait_seconds = 0.0, _HOST_CHECK_SECONDS
         room_bytes = tracker.budget.gpu.usable_bytes - tracker.resting_bytes
         need_bytes = max(tracker.needs.values(), default=0) - tracker.resting_bytes
         if self._is_near_the_top and need_bytes <= room_bytes:
             self._reserve.shrink()  # Or the next step would spill for no other reason than that there is a pool.
-        if need_bytes > room_bytes or was_watched or not self._reserve.standing_bytes:
+        if need_bytes > room_bytes or self.was_cramped or not self._reserve.standing_bytes:
             return
         # The allocator asks the reserve before it empties its cache, which would have made room.
         self._needless_spills = [step for step in self._needless_spills if step > tracker.steps - _CALM_STEPS]

@@ -91,7 +91,8 @@ class Rescuer:
         self._tripwires.clear()
 
     def reset(self) -> None:
-        self.frames, self.keeper.is_host_full, self.largest_elements, self.refused_bytes = "", False, 0, 0
+        self.frames, self.largest_elements, self.refused_bytes = "", 0, 0
+        self.keeper.is_host_full = self.keeper.was_cramped = False
 
     @contextmanager
     def helping(self, forecast: Forecast) -> Iterator[None]:
@@ -99,6 +100,7 @@ class Rescuer:
         # A step that may well fit gets a smaller spare, or none, which would itself push it over.
         spare_share = _SPARE_SHARE / (1 if forecast.spill_bytes else 4) * (forecast.most_excess_bytes > 0)
         self.watch(is_on=forecast.is_watched, spare_share=spare_share)
+        self.keeper.was_cramped |= self._mode.is_on and spare_share > 0
         self.recomputer.dropped_calls, self.recomputer.droppable_bytes = 0, None
         if not (self._mode.is_on or (forecast.drop_bytes and self.may_recompute)):
             yield
