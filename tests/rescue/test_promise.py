@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from memguard import load_dump
+from memguard.memory.modes import MODES_SUIT_COMPILED
 from tests.rescue.rig import DEVICES, ROOM, Block, Net, PlainBlock, compare, helps, train
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
@@ -166,6 +167,7 @@ def test_an_optimizer_that_does_not_fit(tmp_path, device, kind):
     assert "state_on_host" in [event["kind"] for event in events(tmp_path, "notice")]
 
 
+@pytest.mark.skipif(not MODES_SUIT_COMPILED, reason="this torch compiles again under any dispatch mode")
 def test_a_compiled_model_is_compiled_no_more_often_for_the_guard(tmp_path, device):
     graphs = []
 

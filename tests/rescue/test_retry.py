@@ -145,6 +145,14 @@ def test_a_watched_step_that_fits_and_spills_near_the_top_gives_the_reserve_up(t
     assert "near_the_top" in [event["kind"] for event in events(tmp_path, "notice")]
 
 
+def test_no_step_is_watched_where_that_would_compile_it_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("memguard.rescue.rescuer.MODES_SUIT_COMPILED", False)
+    monkeypatch.setattr("memguard.rescue.rescuer.is_compiling_in_use", lambda: False)
+    assert watched_steps(tmp_path / "eager", [0.3] * 4) == [0, 1, 2]
+    monkeypatch.setattr("memguard.rescue.rescuer.is_compiling_in_use", lambda: True)
+    assert watched_steps(tmp_path / "compiled", [0.3] * 4) == []
+
+
 def test_a_batch_that_is_too_large_is_watched_only_until_recomputing_has_proved_enough(tmp_path):
     assert watched_steps(tmp_path, [0.6, 1, 0.8, 1, 1, 3, 1, 3, 3]) == [0, 1, 2, 5]
 

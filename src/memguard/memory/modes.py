@@ -15,6 +15,8 @@ from torch import UntypedStorage
 # The one way to see every operator, backward included. It is documented, but has no public home.
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
+#: In torch 2.8 no guard of a compiled function holds under a mode, so each call there would compile it again.
+MODES_SUIT_COMPILED = hasattr(torch._C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals")
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d", "_dtensor", "symm_mem")
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _EQUAL = torch.ops.aten.equal.default

@@ -23,6 +23,7 @@ from memguard.diagnostics.places import format_frames
 from memguard.loop import Loop
 from memguard.memory.footprint import static_tensors
 from memguard.memory.meter import Meter
+from memguard.memory.modes import MODES_SUIT_COMPILED
 from memguard.memory.peaks import PeakTracker
 from memguard.options import Options
 from memguard.rescue.blocks import is_compiling_in_use
@@ -75,6 +76,7 @@ class Rescuer:
         ``spare_share`` of the GPU is kept for libraries meanwhile.
         """
         is_on = self._is_on and (is_on or self._options.offload == "always")
+        is_on = is_on and (MODES_SUIT_COMPILED or not is_compiling_in_use())
         if is_on or self._mode.is_on:
             spare_bytes = min(int(spare_share * self.tracker.budget.gpu.usable_bytes), _MOST_SPARE_BYTES)
             self._headroom.keep(spare_bytes * (is_on and self.keeper.can_use_host))
@@ -102,6 +104,8 @@ class Rescuer:
         self.watch(is_on=forecast.is_watched, spare_share=spare_share)
         self.keeper.was_cramped |= self._mode.is_on and spare_share > 0
         self.recomputer.dropped_calls, self.recomputer.droppable_bytes = 0, None
+        if self._mode.is_on or (self._is_on and forecast.is_watched):
+            self._make_room_ahead(forecast)
         if not (self._mode.is_on or (forecast.drop_bytes and self.may_recompute)):
             yield
             return
@@ -110,7 +114,6 @@ class Rescuer:
             stack.callback(self._end_pass)
             if self._mode.is_on:
                 self._mode.switch(is_on=True, is_on_top=self._loop.calls_step)
-                self._make_room_ahead(forecast)
                 shapes = shapes_of(list(static_tensors(self._loop.model, ())))
                 self._static_shapes = {tuple(sorted(shape)) for shape in shapes}
             # Where a measured step shows that it fits, the host will do for a surprise.
