@@ -254,10 +254,11 @@ def test_a_discriminator_that_starts_in_mid_epoch_and_needs_more_than_the_gpu(tm
     assert min(load_dump(path).incident.step for path in dumps(tmp_path)) == 6
 
 
-def test_an_optimizer_that_does_not_fit(tmp_path):
+def test_an_optimizer_that_does_not_fit(tmp_path, capsys):
     options = {"optim": "adamw_torch", "learning_rate": 0.01, "data": rows(4, (4, 4)), "per_device_train_batch_size": 1}
     assert compare(tmp_path, lambda: llama(intermediate_size=4096), "3MiB", **options).offloads > 0
-    assert places(tmp_path)[0] == ("train", "optimizer")
+    assert "of the optimizer's state stays on the host" in capsys.readouterr().out
+    assert places(tmp_path) == []
 
 
 def bursting(hook, count, size_bytes):

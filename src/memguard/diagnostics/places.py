@@ -146,7 +146,8 @@ def caller_in(frames: str) -> Place | None:
 
 def place_in(traceback: str) -> Place | None:
     """None for a step's forward or backward, and where the traceback does not tell."""
-    _, *parts = _FRAME.split(traceback.replace("\\", "/"))
+    paragraphs = re.split(r"\n *\n|╮", traceback.replace("\\", "/"))
+    _, *parts = _FRAME.split("\n".join(map(_unfolded, paragraphs)))
     frames: list[tuple[str, str]] = []  # The innermost first.
     is_in_model = False
     for path, name, source in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
@@ -162,3 +163,9 @@ def place_in(traceback: str) -> Place | None:
             if re.search(place.frame, frame if trusts_source else frame.partition("\n")[0], re.M):
                 return replace(HOOK, where=f"in {name}") if place is HOOK else place
     return None
+
+
+def _unfolded(paragraph: str) -> str:
+    """Rich gives a frame's heading a paragraph, and folds it anywhere if the path is long."""
+    heading = re.fullmatch(r"([^│]+\.py:\d+)in([\w<>]+)", "".join(paragraph.split()))
+    return f"{heading[1]} in {heading[2]}" if heading else paragraph
