@@ -373,7 +373,7 @@ class Session:
         if (controller := self.data.controller) is not None:
             self._reporter.has_sampler = self._rescuer.keeper.state.has_sampler = controller.channel.feed.is_resized
             self._reporter.frames_per_second = controller.channel.feed.buckets.frames_per_second
-        self.data.advance(arrival)
+        self.data.advance(arrival, self.notices.step)
 
     def _signature(self, batch: Any, tensors: list[torch.Tensor], fetched: Any) -> Signature | None:
         if batch is None:

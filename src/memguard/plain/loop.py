@@ -191,7 +191,7 @@ class PlainLoop(Loop):
             return
         unused, is_exhausted = self.batches.drain(), self._is_exhausted
         self._is_in_epoch = self._is_exhausted = False
-        self.notice_skipped_update(session)
+        self.notice_skipped_update()
         if is_exhausted:
             if unused and not self.batch_idx:
                 headline = "warning: no batch of a pass through guard.batches() went to guard.backward()."
@@ -218,7 +218,7 @@ class PlainLoop(Loop):
                 "guard.batches() is iterated in another thread than guard.backward(), so it would resize batches "
                 "in the middle of a step. Prefetch with the DataLoader's num_workers instead."
             )
-        self.notice_skipped_update(session)
+        self.notice_skipped_update()
         passed_over, arrival = self.batches.take(batch)
         for other in passed_over:
             session.data.pass_over(other)
@@ -238,7 +238,7 @@ class PlainLoop(Loop):
         if (parameter := self._witnessed) is not None and (gradient := parameter.grad) is not None:
             self._witness = parameter, weakref.ref(gradient), parameter._version, gradient._version
 
-    def notice_skipped_update(self, session: Session) -> None:
+    def notice_skipped_update(self) -> None:
         """A step that a GradScaler skips fires no hook of the optimizer's, but ends the accumulation all the same."""
         if self._witness is None:
             return
@@ -247,10 +247,9 @@ class PlainLoop(Loop):
         has_stepped = not self.optimizers and parameter._version != weight_version
         if has_stepped or (not is_untouched and _largest_gradient(self._optimized()) == 0):
             self.after_update(None)
-            session.data.commit()
 
     def _before_save(self, session: Session) -> None:
-        self.notice_skipped_update(session)
+        self.notice_skipped_update()
         if self._witness is not None and not math.isfinite(_largest_gradient(self._optimized())):
             session.data.commit()  # The gradients have overflowed, so the weights will never hold their batches.
 

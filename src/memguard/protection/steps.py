@@ -209,7 +209,7 @@ class Steps:
         self._end_pass()
         session.end_step()
         session.updates.release_signals()
-        self.loop.notice_skipped_update(session)
+        self.loop.notice_skipped_update()
         taken = taken or self._batches.take(given, self._trained.sources)
         if not taken.sources and given is not None and _has_shape(self._trained.arrival.batch, given):
             taken = Taken(self._trained.sources, Arrival(self._trained.arrival.batch))

@@ -119,10 +119,9 @@ class TrainingData:
     def receive(self, batch: Any) -> Arrival:
         return self.controller.channel.receive(batch) if self.controller else Arrival(batch)
 
-    def advance(self, arrival: Arrival) -> None:
-        """A step begins on this batch."""
+    def advance(self, arrival: Arrival, step: int | None) -> None:
         if self.progress is not None and arrival.info is not None:
-            self.progress.advance(arrival.worker, arrival.info)
+            self.progress.advance(arrival.worker, arrival.info, step)
 
     def commit(self) -> None:
         if self.progress is not None:
@@ -130,12 +129,8 @@ class TrainingData:
 
     def pass_over(self, arrival: Arrival) -> None:
         """The loop ran no step on this batch. The other ranks count it all the same."""
+        self.advance(arrival, None)
         if self.controller is not None and arrival.info is not None:
-            progress = self.controller.channel.progress
-            is_committed = progress.trained is progress.seen
-            self.advance(arrival)
-            if is_committed:
-                progress.commit()
             self.controller.after_batch(arrival.info, is_last=self._loop.is_last_batch)
 
     def wants_watching(self, info: BatchInfo | None) -> bool:

@@ -1,4 +1,10 @@
-"""Where in the data training stands. The sampler runs ahead of the steps, and the steps ahead of the weights."""
+"""Where in the data training stands. The sampler runs ahead of the steps, and the steps ahead of the weights.
+
+1. A batch is seen once a step begins on it.
+2. It is trained once the loop's count of updates has moved on, also by an update that a GradScaler skipped.
+3. ``commit`` is for what that count does not show: weights that have changed before the loop has counted the update,
+   and gradients that no update will use.
+"""
 
 import time
 from collections.abc import Sequence
@@ -25,19 +31,27 @@ class Position:
 
 
 class DataProgress:
-    """With ``outlives_epochs``, a stream goes on where the loop ended an epoch."""
+    """Tracks two places in the data: the last batch seen, and the last that was trained. Checkpoints save the second.
+
+    With ``outlives_epochs``, a stream goes on where the loop ended an epoch.
+    """
 
     def __init__(
         self, loop: Loop, notices: Notices, feeds: Sequence[Feed[Any]], workers: int, *, outlives_epochs: bool
     ) -> None:
-        #: After the last batch that a step began on, and after the last one that the weights hold.
-        self.seen = self.trained = Position()
+        self.seen = self._trained = Position()
+        #: The loop's count of updates when the last batch was seen.
+        self._seen_at = loop.step
         self.outlives_epochs = outlives_epochs
         self._loop, self._notices, self._feeds, self._workers = loop, notices, feeds, workers
         self._feed = feeds[0]
         #: How many examples the last whole epoch had, and when this one's first step began and where that left it.
         self._epoch_size: int | None = None
         self._timed_from: tuple[float, Position] | None = None
+
+    @property
+    def trained(self) -> Position:
+        return self._trained if self._loop.step == self._seen_at else self.seen
 
     @property
     def is_at_end(self) -> bool:
@@ -66,8 +80,15 @@ class DataProgress:
         count = len(self._feeds)
         return {slot // count: cursor for slot, cursor in cursors.items() if slot % count == sampler}
 
-    def advance(self, worker: int, info: BatchInfo) -> None:
-        """A step begins on this batch."""
+    def advance(self, worker: int, info: BatchInfo, step: int | None) -> None:
+        """A step began on this batch after ``step`` updates. None if the loop passed over the batch."""
+        self._trained = self.trained
+        is_settled, self._seen_at = self._trained is self.seen, self._loop.step if step is None else step
+        self._see(worker, info)
+        if step is None and is_settled:
+            self.commit()
+
+    def _see(self, worker: int, info: BatchInfo) -> None:
         loop, cursors = self._loop, {self.slot(worker, draw.sampler): draw.cursor for draw in info.draws}
         is_first, self.seen = not self.seen.cursors, Position({**self.seen.cursors, **cursors}, None, loop.counters())
         if is_first or self._timed_from is None:
@@ -84,7 +105,7 @@ class DataProgress:
 
     def commit(self) -> None:
         """The weights now hold every batch seen, or never will."""
-        self.trained = self.seen
+        self._trained = self.seen
 
     def amend(self, **changes: Any) -> None:
         """A change that no batch brings. It waits for the optimizer only if some batch does."""

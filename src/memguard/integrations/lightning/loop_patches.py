@@ -144,8 +144,6 @@ class LoopPatches:
                     self._catch_up(step, fetched)
             if session.updates.is_updating:  # Its optimizer has no hooks.
                 session.updates.end(loop.optimizers[0])
-            if loop.step != step.number:  # Also where a GradScaler has skipped the update.
-                session.data.commit()
         session.end_step()
         return output
 
@@ -157,12 +155,10 @@ class LoopPatches:
         session, fetcher = self._session, self._trainer.fit_loop._data_fetcher
         for _ in range(fetcher.fetched - fetched):
             self._arrival = session.data.receive(None)
-            session.data.advance(self._arrival)
+            session.data.advance(self._arrival, step.number)
             step.facts.batch, step.facts.info = fetcher._batch, self._arrival.info
         if step.facts.batch is not None:
             step.facts.signature = session.signature_of(step.facts.batch)
-        if self._loop.step != step.number:
-            session.data.commit()
 
     def _evaluate(self, stage: str, run_step: Original, *args: Any, **kwargs: Any) -> Any:
         session = self._session

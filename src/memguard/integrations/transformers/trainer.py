@@ -159,7 +159,6 @@ class TrainerGuard(Guard):
     def _on_step_end(self, original: Method, *args: Any) -> Any:
         if (session := self._session) is not None:  # Also after a step that fired no hook of the optimizer's.
             self._loop.after_update(None)
-            session.data.commit()
             session.end_step()
         return original(*args)
 
