@@ -39,6 +39,8 @@ _LEAST_BUFFER, _MOST_BUFFER, _BUFFER_SECONDS = 20_000, 64_000, 70 * 3600
 
 
 class Feed(Generic[T]):
+    """The state that both samplers share: the epoch, the rank, the plan, and the place after the last draw."""
+
     def __init__(self, source: Source[T], config: SamplerConfig) -> None:
         self.config = config
         self.epoch = 0
@@ -50,8 +52,8 @@ class Feed(Generic[T]):
         self.is_steered = self.keeps_sizes = False
         #: The last batch pads the epoch's last step with an example that another rank has too.
         self.is_repeat = False
-        #: Set by the guard: where each new pass goes on from, and what spares reading up to there.
-        self.anchor: Cursor | None = None
+        #: Set by the guard: where each worker's new passes go on from, and what spares reading up to there.
+        self.anchors: dict[int, Cursor] = {}
         self.lookback: Lookback[T] = Lookback()
         #: Set by the guard. It tells the training loop's own pass from one that the user's code makes beside it.
         self.is_training_pass: Callable[[], bool] | None = None
@@ -181,7 +183,7 @@ class Feed(Generic[T]):
                 f'it {self.config.ceiling_name}=, or adopt a sampler with adopt_sampler="shrink".'
             )
         self.keeps_sizes, self._step_counts = keeps_sizes, {}
-        self.is_steered, self._stream, self.anchor = True, None, None
+        self.is_steered, self._stream, self.anchors = True, None, {}
         if self._resume_at is None or keeps_sizes:
             self._plan = None
         self._scheduled.clear()
@@ -189,8 +191,8 @@ class Feed(Generic[T]):
     def release(self) -> None:
         """Go on alone, with the last plan."""
         self.is_steered = self.keeps_sizes = self.is_merged = False
-        self.lookback, self.partners = Lookback(), []
-        self.plan_file = self.anchor = self.is_training_pass = self.trained_state = None
+        self.lookback, self.partners, self.anchors = Lookback(), [], {}
+        self.plan_file = self.is_training_pass = self.trained_state = None
         self.draws.clear()
 
     def schedule(self, plan: Plan, step: int = 0) -> None:
@@ -220,16 +222,17 @@ class Feed(Generic[T]):
 
     def start(self) -> None:
         """Begin a pass. A DataLoader may call this twice before it draws."""
-        if self.plan_file is not None and (worker := get_worker_info()) is not None:
-            self._plan, epoch, cursors = self.plan_file.read()
-            self.epoch = max(self.epoch, epoch)
-            self._resume_at, self.anchor = None, cursors.get(worker.id)
+        worker = get_worker_info()
+        if self.plan_file is not None and worker is not None:
+            self._plan, epoch, self.anchors = self.plan_file.read()
+            self.epoch, self._resume_at = max(self.epoch, epoch), None
+        anchor = self.anchors.get(worker.id if worker else 0)
         self._scheduled.clear()
         self.draws.clear()
-        if self.lookback.rewind(self.anchor if self._stream else None):
+        if self.lookback.rewind(anchor if self._stream else None):
             self.schedule(self.plan)
             return
-        self._resume_at, self._pass = self._resume_at or self.anchor, None
+        self._resume_at, self._pass = self._resume_at or anchor, None
         self._stream, self._is_fresh, self._has_ended = self._open(self._resume_at), True, False
 
     def next_batch(self) -> list[T] | None:

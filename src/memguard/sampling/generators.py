@@ -5,7 +5,7 @@ import os
 import random
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
@@ -27,15 +27,20 @@ GLOBAL_GENERATORS = (random, np.random, torch.default_generator)
 _GENERATOR_CLASSES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
+def reachable(roots: Iterable[Any], inside: Callable[[Any], Iterable[Any]], depth: int) -> Iterable[Any]:
+    """``roots`` and what is ``inside`` them, breadth first. Each comes once."""
+    seen = level = {id(root): root for root in roots}
+    for _ in range(depth):
+        level = {id(inner): inner for value in level.values() for inner in inside(value) if id(inner) not in seen}
+        seen |= level
+    return seen.values()
+
+
 def find_generators(roots: Iterable[Any]) -> list[Any]:
     """The generators that ``roots`` reach through attributes, closures, defaults and the globals that they name."""
-    found, seen, level = [], {id(generator): generator for generator in GLOBAL_GENERATORS}, list(roots)
-    for _ in range(_MAX_DEPTH + 1):
-        fresh = {id(value): value for value in level if id(value) not in seen}
-        seen.update(fresh)
-        found += [value for value in fresh.values() if issubclass(type(value), _GENERATOR_CLASSES)]
-        level = [inner for value in fresh.values() for inner in _references(value)]
-    return found
+    reached = reachable(roots, _references, _MAX_DEPTH)
+    found = (value for value in reached if issubclass(type(value), _GENERATOR_CLASSES))
+    return [generator for generator in found if generator is not torch.default_generator]
 
 
 def draw_from_globals() -> list[int]:

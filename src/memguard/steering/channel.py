@@ -53,8 +53,6 @@ class SamplerChannel:
         #: It speaks for all on the epoch and the ranks.
         self.feed = self.feeds[0]
         self._loop, self._notices, self._skips = loop, notices, skips
-        #: Where each copy of a sampler inside a dataset goes on from, whenever a new iterator is made.
-        self._anchors: dict[int, Cursor] = {}
         self._last_received: dict[int, Cursor] = {}
         self.is_fetching = False
 
@@ -161,9 +159,9 @@ class SamplerChannel:
 
     def _post(self) -> bool:
         with self._notices.best_effort("sending a plan to the DataLoader's workers"):
-            for index, feed in enumerate(self.feeds):
+            for feed in self.feeds:
                 if feed.plan_file is not None:
-                    feed.plan_file.post(feed.plan, feed.epoch, self.progress.of_sampler(self._anchors, index))
+                    feed.plan_file.post(feed.plan, feed.epoch, feed.anchors)
             return True
         return False
 
@@ -182,9 +180,8 @@ class SamplerChannel:
         return loader.persistent_workers or not workers
 
     def _anchor(self, cursors: dict[int, Cursor]) -> None:
-        self._anchors = dict(cursors)
         for index, feed in enumerate(self.feeds):
-            feed.anchor = None if self.site.workers else cursors.get(index)
+            feed.anchors = self.progress.of_sampler(cursors, index)
 
     def _check_follows(self, worker: int, draw: BatchInfo) -> None:
         cursor, slot = draw.cursor, self.progress.slot(worker, draw.sampler)

@@ -2,13 +2,15 @@
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader
+
+from memguard.sampling.generators import reachable
 
 _MAX_DEPTH, _MAX_ITEMS = 6, 256
 _PROBE_BATCHES = 3
@@ -32,14 +34,9 @@ def passes_batches_on(wrapper: Any) -> bool:
     return False
 
 
-def objects_in(root: Any) -> Iterator[Any]:
+def objects_in(root: Any) -> Iterable[Any]:
     """``root``, and what it holds in attributes and small containers. Each comes once."""
-    seen, level = set[int](), [root]
-    for _ in range(_MAX_DEPTH + 1):
-        fresh = {id(value): value for value in level if id(value) not in seen}
-        seen.update(fresh)
-        yield from fresh.values()
-        level = [inner for value in fresh.values() for inner in _contents(value)]
+    return reachable([root], _contents, _MAX_DEPTH)
 
 
 class _Probe:
