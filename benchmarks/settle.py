@@ -28,7 +28,7 @@ from benchmarks.workloads import MODELS, SIZES, build, precision_on
 from memguard import MemGuard, MemoryBucketingSampler
 from memguard.memory.choose import default_device, open_meter
 from memguard.memory.limits import parse_limit
-from memguard.steering.controller import BatchSizeController
+from memguard.sampling.controller import BatchSizeController
 
 
 def make_parser() -> argparse.ArgumentParser:

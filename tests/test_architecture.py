@@ -21,12 +21,11 @@ LAYERS = [
     {"plain"},
     {"lifetime"},
     {"session"},
-    {"steering", "splitting"},
+    {"sampling", "splitting"},
     {"overflows"},
     {"stage", "updates"},
     {"rescue"},
     {"diagnostics"},
-    {"sampling"},
     {"formats"},
     {"planning"},
     {"options"},
@@ -98,6 +97,7 @@ def test_each_secret_has_one_home(pattern, homes):
     [
         ("import memguard, memguard.cli.main", {"torch", "numpy", "lhotse", "pytorch_lightning", "lightning"}),
         ("import memguard.planning.planner, memguard.tools.export; from memguard import is_oom", {"torch"}),
+        ("from memguard import MemoryBatchSampler, MemoryBucketingSampler", {"memguard.stage", "memguard.diagnostics"}),
         (
             "from memguard import Guard, load_dump, MemoryBatchSampler; "
             "import memguard.tools.replay.run, memguard.integrations.lightning.replay",

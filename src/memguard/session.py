@@ -36,10 +36,10 @@ from memguard.options import Options
 from memguard.overflows import Overflows
 from memguard.patches import Patches
 from memguard.rescue.rescuer import Rescuer
+from memguard.sampling.channel import Arrival
+from memguard.sampling.data import TrainingData
 from memguard.splitting.splitter import Splitter
 from memguard.stage import Stage, Step
-from memguard.steering.channel import Arrival
-from memguard.steering.data import TrainingData
 from memguard.units import format_compared
 from memguard.updates import UpdateWatcher
 

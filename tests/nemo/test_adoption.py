@@ -8,7 +8,7 @@ from lhotse.dataset import IterableDatasetWrapper
 
 from memguard import MemGuard
 from memguard.patches import Patches
-from memguard.steering.loaders import find_sampler
+from memguard.sampling.loaders import find_sampler
 from tests.nemo import tiny
 from tests.ranks import ddp, run_ranks
 from tests.sampling.data import is_allowed, was_rescued

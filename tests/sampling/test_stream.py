@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from memguard.planning.cursor import Cursor
 from memguard.planning.plan import COST_SCALE, Ceiling, Plan
-from memguard.sampling.cursor import Cursor
 from memguard.sampling.reader import RowReader, StreamChangedError
 from memguard.sampling.stream import Settings, Stream
 from tests.toy import lengths

@@ -37,7 +37,7 @@ from memguard.memory.meter import Footprint, Meter
 from memguard.memory.model import MemoryModel
 from memguard.memory.peaks import OUTSIDE
 from memguard.options import Options
-from memguard.sampling.stream import BatchInfo
+from memguard.planning.cursor import BatchInfo
 from memguard.units import KIB, format_bytes
 
 _METADATA_BYTES = 32 * KIB

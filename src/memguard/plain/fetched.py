@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from memguard.batches.tensors import shapes_in, tensors_in
-from memguard.steering.channel import Arrival
+from memguard.sampling.channel import Arrival
 
 _HELD_BATCHES = 16
 

@@ -14,10 +14,10 @@ from memguard.lifetime import BaseGuard
 from memguard.options import checked_options
 from memguard.plain.loop import PlainLoop
 from memguard.plain.steps import InferenceStep, LossStep, StepResult
+from memguard.sampling.channel import Arrival
 from memguard.session import Session
 from memguard.splitting.step import Result, StepAdapter
 from memguard.stage import Step
-from memguard.steering.channel import Arrival
 
 
 class Guard(BaseGuard):

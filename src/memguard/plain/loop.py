@@ -19,10 +19,10 @@ from memguard.errors import MemGuardError
 from memguard.loop import Loop
 from memguard.memory.footprint import parameters_of
 from memguard.plain.fetched import FetchedBatches
+from memguard.sampling.channel import Arrival
+from memguard.sampling.loaders import has_sampler
 from memguard.sampling.passes import RepeatCheck
 from memguard.session import Session
-from memguard.steering.channel import Arrival
-from memguard.steering.loaders import has_sampler
 from memguard.updates import has_hooks, innermost
 
 

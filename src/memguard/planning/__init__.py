@@ -1,1 +1,1 @@
-"""The memory model, the budget and the plan. Nothing here imports torch."""
+"""Buckets, the plan, the planner and the place in an epoch. Nothing here imports torch."""

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from memguard.plain.fetched import FetchedBatches
-from memguard.steering.channel import Arrival
+from memguard.sampling.channel import Arrival
 
 
 @dataclass(eq=False)

@@ -31,8 +31,8 @@ from memguard.protection.options import anchored, checked, environment_for
 from memguard.protection.site.sitecustomize import VARIABLE
 from memguard.protection.steps import ScriptLoop, Steps
 from memguard.rescue.replay import is_in_backward
-from memguard.steering.channel import Arrival
-from memguard.steering.loaders import has_sampler
+from memguard.sampling.channel import Arrival
+from memguard.sampling.loaders import has_sampler
 
 _CPU = torch.device("cpu")
 _latest: "ScriptGuard | None" = None

@@ -25,9 +25,9 @@ from memguard.diagnostics.reporter import BatchFacts
 from memguard.plain.loop import PlainLoop
 from memguard.protection.batches import Batches, Source, Taken
 from memguard.protection.models import Models
+from memguard.sampling.channel import Arrival
 from memguard.session import Session
 from memguard.stage import Step
-from memguard.steering.channel import Arrival
 
 _GROWN = 1.15
 

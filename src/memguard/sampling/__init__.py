@@ -1,1 +1,1 @@
-"""One packer, and the Lhotse and torch samplers around it."""
+"""One packer, the Lhotse and torch samplers around it, and the guard's steering of them, which begins in ``data``."""

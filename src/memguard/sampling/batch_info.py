@@ -9,8 +9,8 @@ from torch.utils.data._utils.pin_memory import pin_memory  # What the DataLoader
 
 from memguard.batches.containers import Kind, children, kind, rebuild
 from memguard.batches.signature import Example
+from memguard.planning.cursor import BatchInfo
 from memguard.sampling.fusion import is_fused, join_draws, members_of
-from memguard.sampling.stream import BatchInfo
 
 
 @dataclass(frozen=True)

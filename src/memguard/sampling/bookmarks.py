@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from memguard.sampling.cursor import Bookmark
+from memguard.planning.cursor import Bookmark
 
 _EVERY = 4096
 

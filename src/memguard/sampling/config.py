@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from memguard.planning.buckets import Buckets
+from memguard.planning.cursor import Bookmark
 from memguard.planning.plan import Ceiling, Plan
-from memguard.sampling.cursor import Bookmark
 from memguard.sampling.reader import RowReader
 from memguard.sampling.stream import Settings
 

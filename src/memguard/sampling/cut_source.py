@@ -11,12 +11,12 @@ from torch.utils.data import get_worker_info
 
 from memguard.errors import MemGuardError
 from memguard.planning.buckets import Buckets
+from memguard.planning.cursor import Bookmark
 from memguard.planning.plan import UNLIMITED
 from memguard.sampling import bookmarks
 from memguard.sampling.base import shuffled_indices
 from memguard.sampling.config import SamplerConfig
 from memguard.sampling.constraints import ConstraintLimiter
-from memguard.sampling.cursor import Bookmark
 from memguard.sampling.generators import GLOBAL_GENERATORS, draw_from_globals
 from memguard.sampling.measuring import FRAMES_PER_SECOND, ExampleMeasurer, first_of, name_of
 from memguard.sampling.pipelines import PassSeed, Pipeline

@@ -19,15 +19,15 @@ from memguard.errors import MemGuardError
 from memguard.formats.versions import SAMPLER_STATE_VERSION, check_version
 from memguard.log import say
 from memguard.planning.buckets import Buckets
+from memguard.planning.cursor import BatchInfo, Bookmark, Cursor
 from memguard.planning.plan import Ceiling, Plan
 from memguard.records import stored
 from memguard.sampling.config import SamplerConfig, Source
-from memguard.sampling.cursor import Bookmark, Cursor
 from memguard.sampling.lookback import Drawn, Lookback
 from memguard.sampling.passes import UnsteeredPass
 from memguard.sampling.plan_file import PlanFile
 from memguard.sampling.reader import StreamChangedError
-from memguard.sampling.stream import BatchInfo, Stream
+from memguard.sampling.stream import Stream
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from typing import Any
 from memguard.batches.signature import Signature
 from memguard.errors import MemGuardError
 from memguard.patches import Patches
+from memguard.planning.cursor import BatchInfo
 from memguard.sampling.feed import Feed
-from memguard.sampling.stream import BatchInfo
 
 
 def is_fused(sampler: object) -> bool:

@@ -11,10 +11,10 @@ from torch.utils.data import Sampler
 
 from memguard.formats.plan import read_plan
 from memguard.planning.buckets import Buckets
+from memguard.planning.cursor import Bookmark
 from memguard.planning.plan import UNLIMITED, Ceiling
 from memguard.sampling.base import ResumableSampler, SamplerIterator, shuffled_indices
 from memguard.sampling.config import SamplerConfig
-from memguard.sampling.cursor import Bookmark
 from memguard.sampling.feed import Feed
 from memguard.sampling.reader import IndexReader, Ints, compact
 from memguard.sampling.stream import Settings

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from memguard.batches.signature import Example
-from memguard.sampling.cursor import Cursor
-from memguard.sampling.stream import BatchInfo
+from memguard.planning.cursor import BatchInfo, Cursor
 
 T = TypeVar("T")
 

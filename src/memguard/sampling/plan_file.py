@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from memguard.formats.files import atomic_write
+from memguard.planning.cursor import Cursor
 from memguard.planning.plan import Plan
-from memguard.sampling.cursor import Cursor
 
 
 class PlanFile:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memguard.log import say
-from memguard.sampling.cursor import Bookmark, Cursor
+from memguard.planning.cursor import Bookmark, Cursor
 
 T_contra = TypeVar("T_contra", contravariant=True)
 Ints = NDArray[np.int64]

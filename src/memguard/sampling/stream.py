@@ -3,7 +3,6 @@
 import zlib
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Generic, TypeVar
@@ -11,9 +10,9 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from memguard.batches.signature import Example, Signature
+from memguard.planning.cursor import BatchInfo, Cursor, pack_positions
 from memguard.planning.plan import Plan
 from memguard.sampling import packer
-from memguard.sampling.cursor import Cursor, pack_positions
 from memguard.sampling.packer import Batch, Flags, Packer, group_edges
 from memguard.sampling.reader import NO_ROWS, Ints, RowReader, Rows, StreamChangedError, compact
 
@@ -41,34 +40,6 @@ class Settings:
     first_buffer_size: int | None = None
     #: False for batches of examples as they come, whatever their lengths.
     sorts: bool = True
-
-
-@dataclass(frozen=True)
-class BatchInfo:
-    """One rank's batch of one step, in the sampler's units."""
-
-    ids: Sequence[str]
-    frames: Sequence[int]
-    tokens: Sequence[int]
-    shape: Signature
-    bucket: int | None
-    #: The position just after this step.
-    cursor: Cursor
-    #: It pads the epoch's last step with an example that an earlier rank has.
-    is_repeat: bool = False
-    #: The end may be within a few steps.
-    is_ending: bool = False
-    #: Where samplers are combined: which of them drew this, and in a record of the whole batch, what each drew.
-    sampler: int = 0
-    parts: tuple["BatchInfo", ...] = ()
-
-    @property
-    def draws(self) -> tuple["BatchInfo", ...]:
-        return self.parts or (self,)
-
-    @property
-    def examples(self) -> tuple[Example, ...]:
-        return tuple(map(Example, self.frames, self.tokens, self.ids))
 
 
 class Stream(Generic[T]):

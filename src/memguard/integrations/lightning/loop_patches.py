@@ -22,10 +22,10 @@ from memguard.integrations.lightning.schedules import Schedules
 from memguard.integrations.lightning.steps import EvaluationStep, closure_through
 from memguard.options import Options
 from memguard.patches import Patches
+from memguard.sampling.channel import Arrival
+from memguard.sampling.loaders import SamplerSite, check_evaluation_loader, has_sampler, sampler_names, why_unsteered
 from memguard.session import Session
 from memguard.stage import Step
-from memguard.steering.channel import Arrival
-from memguard.steering.loaders import SamplerSite, check_evaluation_loader, has_sampler, sampler_names, why_unsteered
 
 Original = Callable[..., Any]
 

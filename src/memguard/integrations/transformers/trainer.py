@@ -17,7 +17,7 @@ from memguard.options import checked_options
 from memguard.patches import Patches, Wrapped
 from memguard.plain.guard import Guard
 from memguard.sampling.base import ResumableSampler
-from memguard.steering.loaders import SamplerSite, find_sampler
+from memguard.sampling.loaders import SamplerSite, find_sampler
 
 #: Where the guard's state is among the ``stateful_callbacks`` of a checkpoint's ``trainer_state.json``.
 _STATE_KEY = "memguard"

@@ -11,7 +11,7 @@ from memguard.errors import MemGuardError
 from memguard.patches import Patches
 from memguard.sampling.feed import Feed
 from memguard.sampling.fusion import is_fused, members_of
-from memguard.steering.wrappers import inner_loader, objects_in, passes_batches_on
+from memguard.sampling.wrappers import inner_loader, objects_in, passes_batches_on
 
 # Where Fabric and Accelerate keep the DataLoader that they wrap, and their count of its passes.
 _WRAPPERS = {"_dataloader": "_num_iter_calls", "base_dataloader": "iteration"}

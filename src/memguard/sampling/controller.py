@@ -1,4 +1,4 @@
-"""Deciding when to plan again, and putting the new plan to all ranks."""
+"""Deciding when to plan again, putting the new plan to all ranks, and checking that their samplers stay in step."""
 
 import logging
 import zlib
@@ -10,14 +10,14 @@ import numpy as np
 from memguard.batches.signature import Signature
 from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
+from memguard.errors import MemGuardError
+from memguard.memory.model import Floats
+from memguard.planning.cursor import BatchInfo, Cursor
 from memguard.planning.plan import UNLIMITED
 from memguard.planning.planner import Planner, PlanUpdate
 from memguard.planning.proposal import Proposal, Reason
 from memguard.ranks import RankGroup
-from memguard.sampling.cursor import Cursor
-from memguard.sampling.stream import BatchInfo
-from memguard.steering.agreement import EndOfDataCheck, agreed_minimum
-from memguard.steering.channel import SamplerChannel
+from memguard.sampling.channel import SamplerChannel
 from memguard.units import format_bytes
 
 _BUSY_STEPS, _CALM_STEPS = 2, 16  # Between plans, while they move and once they have settled.
@@ -25,6 +25,7 @@ _MOVING_STEPS = 36
 _TOLD_FACTOR = 1.2  # A smaller correction, after a batch that peaked over the budget, is only logged.
 _NOTED_SHARE = 0.97
 _SETTLED_STEPS, _WIDE_MARGIN = 150, 0.08
+_FAR_STEPS = 7
 
 
 class BatchSizeController:
@@ -46,11 +47,11 @@ class BatchSizeController:
         self._has_noted_sizes = False
         feed, feeds = channel.feed, channel.feeds
         self._group = group if channel.is_shared else None
-        self._end_check = EndOfDataCheck(group, feed.config.name) if group and not channel.is_shared else None
+        self._end_check = _EndOfDataCheck(group, feed.config.name) if group and not channel.is_shared else None
         if self._group is not None:
             # First, since ranks with different buckets would send messages of different sizes.
             checksum = zlib.crc32(repr([(each.plan, each.config.settings) for each in feeds]).encode())
-            agreed_minimum(self._group, np.zeros(0), checksum, feed.config.name)
+            _agreed_minimum(self._group, np.zeros(0), checksum, feed.config.name)
         for index, each in enumerate(feeds):
             channel.send(index, each.plan)
         details = {"constraint": feed.config.constraint_fields, "samplers": len(feeds)}
@@ -119,7 +120,7 @@ class BatchSizeController:
         if self._group is not None:
             own = np.full(Proposal.length(buckets), np.inf) if proposal is None else proposal.to_array()
             checksum = self._cursor.fingerprint if self._cursor else 0
-            agreed = agreed_minimum(self._group, np.append(own, -step), checksum, feed.config.name)
+            agreed = _agreed_minimum(self._group, np.append(own, -step), checksum, feed.config.name)
             # The plan starts at the first step that no rank has drawn yet.
             proposal, step = Proposal.from_array(agreed[:-1], buckets), int(-agreed[-1])
         with self._notices.best_effort("planning"):  # All ranks adopt the same proposal, so all fail or none.
@@ -188,4 +189,48 @@ class BatchSizeController:
             f"resized {len(moved)} of {len(buckets)} buckets{whose} at step {notices.step}: {update.reason.text}.",
             f"Batch size {sizes}{', ...' * (len(moved) > 3)}; the budget is {budget}.",
             level=logging.INFO,
+        )
+
+
+def _agreed_minimum(group: RankGroup, values: Floats, checksum: int, sampler_name: str) -> Floats:
+    """The minimum of each value over all ranks, whose ``checksum`` of their data must be the same."""
+    message = group.minimum(np.append(values, [checksum, -checksum]))
+    if message[-2] != -message[-1]:
+        raise MemGuardError(
+            f"The ranks' {sampler_name}s do not see the same data in the same order, so examples would be lost and "
+            "others repeated. Give all ranks the same data, seed and arguments, and seed any random.Random that "
+            "shuffles the data; or, if each reads its own share, pass world_size=1 and rank=0."
+        )
+    return message[:-2]
+
+
+class _EndOfDataCheck:
+    """Ranks that each read their own data may run out at different steps, and DDP would then hang without a word."""
+
+    def __init__(self, group: RankGroup, sampler_name: str) -> None:
+        self._group, self._name = group, sampler_name
+        self._wait_steps, self._is_midway = 0, False
+
+    def check(self, *, is_near_end: bool, is_at_end: bool) -> None:
+        """Call at every step. Ranks talk now and then, and at every step once one of them may be near its end."""
+        self._is_midway = not is_at_end
+        if self._wait_steps:
+            self._wait_steps -= 1
+            return
+        flags = np.array([not is_near_end, not is_at_end, is_at_end], float)
+        none_near, none_at_end, all_at_end = self._group.minimum(flags)
+        self._wait_steps = _FAR_STEPS if none_near else 0
+        if not none_at_end and not all_at_end:
+            raise self._uneven()
+
+    def check_was_agreed(self) -> None:
+        """Call when the data end. If that was not seen a step ahead, the other ranks are already in their next."""
+        if self._is_midway:
+            raise self._uneven()
+
+    def _uneven(self) -> MemGuardError:
+        return MemGuardError(
+            f"One rank's {self._name} is out of data while others have more, and DDP would hang. With batch sizes "
+            "that follow memory, equal shares do not take equal steps. Give every rank all the data and leave "
+            "world_size and rank out; or repeat each share endlessly, and stop at a number of steps."
         )

@@ -10,15 +10,14 @@ from memguard.diagnostics.skips import SkipCounter
 from memguard.errors import MemGuardError
 from memguard.loop import Loop
 from memguard.patches import Patches
+from memguard.planning.cursor import BatchInfo, Cursor
 from memguard.planning.plan import Plan
 from memguard.sampling.batch_info import CollateWithInfo, point_at_sampler, unpack
-from memguard.sampling.cursor import Cursor
 from memguard.sampling.fusion import is_fused, join_each_batch, shrink_together
+from memguard.sampling.loaders import SamplerSite
 from memguard.sampling.lookback import Lookback
 from memguard.sampling.plan_file import PlanFile
-from memguard.sampling.stream import BatchInfo
-from memguard.steering.loaders import SamplerSite
-from memguard.steering.progress import DataProgress
+from memguard.sampling.progress import DataProgress
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""A sampler's position in an epoch, as plain data."""
+"""A sampler's position in an epoch, and what it knows of the batch that led there, as plain data."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import StrictInt
 
+from memguard.batches.signature import Example, Signature
 from memguard.planning.plan import Plan
 from memguard.records import read_record, stored
 
@@ -78,6 +80,34 @@ class Cursor:
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Cursor":
         return read_record(cls, data, "cursor")
+
+
+@dataclass(frozen=True)
+class BatchInfo:
+    """One rank's batch of one step, in the sampler's units."""
+
+    ids: Sequence[str]
+    frames: Sequence[int]
+    tokens: Sequence[int]
+    shape: Signature
+    bucket: int | None
+    #: The position just after this step.
+    cursor: Cursor
+    #: It pads the epoch's last step with an example that an earlier rank has.
+    is_repeat: bool = False
+    #: The end may be within a few steps.
+    is_ending: bool = False
+    #: Where samplers are combined: which of them drew this, and in a record of the whole batch, what each drew.
+    sampler: int = 0
+    parts: tuple["BatchInfo", ...] = ()
+
+    @property
+    def draws(self) -> tuple["BatchInfo", ...]:
+        return self.parts or (self,)
+
+    @property
+    def examples(self) -> tuple[Example, ...]:
+        return tuple(map(Example, self.frames, self.tokens, self.ids))
 
 
 def pack_positions(positions: NDArray[np.int64], read: int) -> str:

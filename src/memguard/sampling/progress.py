@@ -13,9 +13,8 @@ from typing import Any
 
 from memguard.diagnostics.notices import Notices
 from memguard.loop import Loop
-from memguard.sampling.cursor import Cursor
+from memguard.planning.cursor import BatchInfo, Cursor
 from memguard.sampling.feed import Feed
-from memguard.sampling.stream import BatchInfo
 
 
 @dataclass(frozen=True)

@@ -15,17 +15,17 @@ from memguard.loop import Loop
 from memguard.options import Options
 from memguard.patches import Patches, Wrapped
 from memguard.planning.buckets import Buckets
+from memguard.planning.cursor import BatchInfo
 from memguard.planning.plan import UNLIMITED
 from memguard.planning.planner import Planner
 from memguard.ranks import RankGroup
+from memguard.sampling.channel import Arrival, SamplerChannel
+from memguard.sampling.controller import BatchSizeController
 from memguard.sampling.feed import Feed
+from memguard.sampling.loaders import SamplerSite, check_loader, find_sampler, why_unsteered
 from memguard.sampling.plan_file import PlanFile
-from memguard.sampling.stream import BatchInfo
+from memguard.sampling.progress import DataProgress
 from memguard.stage import Stage, Step
-from memguard.steering.channel import Arrival, SamplerChannel
-from memguard.steering.controller import BatchSizeController
-from memguard.steering.loaders import SamplerSite, check_loader, find_sampler, why_unsteered
-from memguard.steering.progress import DataProgress
 from memguard.units import counted
 
 # The budget answers these causes, so they say nothing against the batch's bucket.
