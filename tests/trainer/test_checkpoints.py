@@ -290,3 +290,26 @@ def test_any_sequence_of_interruptions(tmp_path, seed):
         print(job, how, point, count, "reached" if job.interrupt(how, point, count) else "not reached")
     assert job.checkpoint
     job.assert_finishes_exactly()
+
+
+class SkipsAnUpdate(Counting):
+    """As a GradScaler does, with no call of the optimizer."""
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        closure() if self.global_step == 2 else optimizer.step(closure)
+
+
+class FetchesAndSkips(SkipsAnUpdate):
+    def training_step(self, dataloader_iter):
+        return super().training_step(*next(dataloader_iter)[:2])
+
+
+@pytest.mark.filterwarnings("ignore:.*dataloader_iter")
+@pytest.mark.parametrize("model_class", [SkipsAnUpdate, FetchesAndSkips])
+def test_the_batch_of_a_skipped_update_is_not_given_again(tmp_path, model_class):
+    job = Job(tmp_path, epochs=1)
+    saver = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
+    whole = job.fit(job.trainer(saver), model_class())
+    assert whole.first.sum() == len(SIZES) - 4
+    job.checkpoint = tmp_path / "step=3.ckpt"
+    assert torch.equal(job.fit(job.trainer(), Counting()).first, whole.first)
