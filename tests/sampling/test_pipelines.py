@@ -101,6 +101,7 @@ def peeked_at(cuts):
 PIPELINES = {
     "shuffle": lambda c: c.plain().shuffle(buffer_size=50),
     "shuffle, filter": lambda c: c.plain().shuffle(random.Random(1), buffer_size=50).filter(lambda cut: True),
+    "shuffle by entropy": lambda c: c.plain().shuffle(random.Random(), buffer_size=50),
     "shuffle, perturb": lambda c: c.plain().shuffle(buffer_size=50).perturb_speed(1.1).perturb_volume(2.0),
     "shuffle, mix": lambda c: c.plain().shuffle(buffer_size=50).mix(c.noise(), mix_prob=0.3, preserve_id="left"),
     "mix": lambda c: c.plain().mix(c.noise(), mix_prob=0.3, preserve_id="left"),
@@ -185,14 +186,6 @@ def test_a_shuffles_own_seed_counts(corpus):
     seeds = (0, 1, 2**200, "text", 0.5)
     orders = {tuple(rows(make(corpus.plain().shuffle(random.Random(seed), buffer_size=50)), 3)) for seed in seeds}
     assert len(orders) == len(seeds)
-
-
-def test_resuming_a_shuffle_by_an_unseeded_generator_asks_for_a_seed(corpus):
-    sampler, again = (make(corpus.plain().shuffle(random.Random(), buffer_size=50)) for _ in range(2))
-    rows(sampler, 6)
-    again.load_state_dict(sampler.state_dict())
-    with pytest.warns(UserWarning, match="seed any random.Random"):
-        assert sorted(rows(again)) == list(range(COUNT))
 
 
 @pytest.mark.skipif(not hasattr(lhotse.lazy, "LazyIndexedManifestIterator"), reason="needs Lhotse 2")

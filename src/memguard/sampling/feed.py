@@ -427,8 +427,7 @@ class Feed(Generic[T]):
             warnings.warn(
                 f"{self.config.name} cannot find its place in epoch {cursor.epoch}: the data, or their order, are not "
                 "those of the checkpoint. The epoch starts again, so its first examples are trained twice. To resume "
-                "exactly, read the data in an order that depends only on the seed and the epoch, and seed any "
-                "random.Random that shuffles them.",
+                "exactly, read the data in an order that depends only on the seed and the epoch.",
                 stacklevel=2,
             )
 

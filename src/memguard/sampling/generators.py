@@ -48,6 +48,22 @@ def draw_from_globals() -> list[int]:
     return [random.getrandbits(31), int(np.random.randint(2**31 - 1)), int(torch.randint(2**31, (), device="cpu"))]
 
 
+def was_never_seeded(generator: random.Random) -> bool:
+    """Whether this is an unused ``random.Random()``, whose state differs in every process.
+
+    Python keeps no record of a seed, so this undoes the Mersenne Twister's two passes of seeding. They mix in a seed's
+    few words over and over, or else 624 words from the system.
+    """
+    *words, position = generator.getstate()[1]
+    if position != len(words) or words[0] != 2**31:
+        return False
+    state, start = np.array(words, dtype=np.uint32), np.random.MT19937(0)
+    np.random.RandomState(start).seed(19650218)
+    mixed = (state[3:] + np.arange(3, len(words), dtype=np.uint32)) ^ ((state[2:-1] ^ (state[2:-1] >> 30)) * 1566083941)
+    key = mixed[1:] - (start.state["state"]["key"][4:] ^ ((mixed[:-1] ^ (mixed[:-1] >> 30)) * 1664525))
+    return len(set(key.tolist())) > 600
+
+
 def state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state

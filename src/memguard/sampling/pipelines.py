@@ -22,7 +22,7 @@ from typing import Any
 from lhotse.lazy import LazyShuffler
 
 from memguard.batches.containers import attributes, with_attributes
-from memguard.sampling.generators import GLOBAL_GENERATORS, find_generators, read_with_seeds, state_of
+from memguard.sampling.generators import GLOBAL_GENERATORS, find_generators, read_with_seeds, state_of, was_never_seeded
 
 #: A longer list is data. It is copied, but what it holds is not, unless that is a layer.
 _MAX_NESTED_ITEMS = 1000
@@ -243,7 +243,9 @@ def _seed_options(layers: list[Any]) -> Iterator[tuple[Any, str, Any]]:
 def _shuffle_generator(given: Any, index: int, seed: PassSeed) -> random.Random:
     if _is_unseedable(given):
         return given  # type: ignore[no-any-return]
-    if isinstance(given, random.Random) and not isinstance(given, _Unseeded):
+    is_given = isinstance(given, random.Random) and not isinstance(given, _Unseeded)
+    # Processes that read their own data may rely on differing, however they were seeded.
+    if is_given and (seed.process_seeds or not was_never_seeded(given)):
         origin: int | None = zlib.crc32(repr(given.getstate()).encode())
     else:
         origin = seed.process_seeds[0] if seed.process_seeds else None
