@@ -243,7 +243,7 @@ def test_a_log_without_newlines():
     [
         (STEP, 400_000, gzip.compress, 1),
         ("x" * KIB, 20_000, bytes, 1),
-        pytest.param(traceback(oom()), 6000, bytes, 6001, marks=pytest.mark.slow),
+        pytest.param(traceback(oom()), 15_000, bytes, 15_001, marks=pytest.mark.slow),
     ],
     ids=["gzip", "one line", "all errors"],
 )
@@ -256,7 +256,7 @@ def test_memory_stays_flat(piece, times, pack, count):
     finally:
         tracemalloc.stop()
     assert found == count
-    assert peak_bytes < 4 * MIB
+    assert peak_bytes < 6 * MIB < len(piece) * times
 
 
 @pytest.mark.parametrize(
