@@ -190,3 +190,16 @@ def test_a_block_with_checkpointing_of_its_own(tmp_path, device):
             return super().forward(torch.utils.checkpoint.checkpoint(torch.cos, hidden, use_reentrant=True))
 
     assert compare(tmp_path, partial(Net, block=Checkpointed), [3], device).stats.recomputes == 1
+
+
+def test_a_relative_folder_stays_where_it_was_when_the_guard_opened(tmp_path, monkeypatch, device):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+
+    def step(model, batch):
+        monkeypatch.chdir(elsewhere)
+        return model(batch)
+
+    train(Net, [3], device, "dumps", step=step)
+    assert len(list(tmp_path.glob("dumps/*.pt"))) == 1
+    assert not list(elsewhere.iterdir())
