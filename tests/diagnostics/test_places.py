@@ -104,13 +104,13 @@ def in_a_step(folder):
 def test_the_place_of_a_real_traceback(tmp_path, work, where, remedy):
     with pytest.raises(torch.OutOfMemoryError) as raised:
         work(tmp_path)
-    error, drawn = raised.value, [io.StringIO() for _ in range(3)]
-    for file, width in zip(drawn, (200, 80, 70), strict=True):  # The narrow ones fold their paths.
+    error, drawn = raised.value, [io.StringIO() for _ in range(4)]
+    for file, width in zip(drawn, (200, 120, 80, 70), strict=True):  # The narrow ones fold their paths.
         Console(file=file, width=200).print(Traceback.from_exception(type(error), error, raised.tb, width=width))
     text, case = "".join(tracebacks.format_exception(error)), incident(history=())
     found = [logged.diagnosis for log in (text, *(file.getvalue() for file in drawn)) for logged in read(log)]
     found.append(diagnose(replace(case, error=replace(case.error, traceback=text))))
-    assert len(found) == 5
+    assert len(found) == 6
     for diagnosis in found:
         assert where in diagnosis.evidence if where else "It happened" not in diagnosis.evidence
         assert remedy in diagnosis.remedy

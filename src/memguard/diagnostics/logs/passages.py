@@ -31,6 +31,8 @@ _NEEDLES = (
     b"32-bit",
     b"expandable_seg",
 )
+# Of a traceback that may begin further back. Rich pads its box to the terminal's width, so no path need be near.
+_TRACEBACK_SIGNS = b".py", "│".encode()
 _BEFORE_BYTES, _TRACEBACK_BYTES = 1 * KIB, 16 * KIB
 # Room for a message that is wrapped, coloured and interleaved with those of other ranks.
 _AFTER_BYTES = 4 * KIB
@@ -63,7 +65,7 @@ def _spans(data: bytes) -> Iterator[tuple[int, int]]:
         found = data.find(needle)
         while found >= 0:
             start = found - _BEFORE_BYTES
-            if data.find(b".py", max(start, 0), found) >= 0:  # Its traceback may begin further back.
+            if any(data.find(sign, max(start, 0), found) >= 0 for sign in _TRACEBACK_SIGNS):
                 start = found - _TRACEBACK_BYTES
                 start = min(max(start, data.rfind(b"Traceback", max(start, 0), found)), found - _BEFORE_BYTES)
             # The span also covers any further hits in the stretch that the search jumps over.
