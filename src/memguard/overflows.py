@@ -14,7 +14,7 @@ from memguard.errors import MemGuardError
 from memguard.formats.causes import Diagnosis
 from memguard.memory.meter import Reading
 from memguard.options import Options
-from memguard.ranks import announce_stop, announced_stop, forget_stop
+from memguard.ranks import exchange_stop, forget_stop
 from memguard.rescue.rescuer import Rescuer
 from memguard.stage import Stage, Step
 from memguard.units import counted, format_bytes
@@ -118,10 +118,10 @@ class Overflows:
         if notices.world_size == 1:
             return
         with notices.best_effort("telling the other ranks"):
-            if (reason := announced_stop(notices.world_size)) is not None:
+            is_ours = is_oom(error) or isinstance(error, MemGuardError)
+            own = f"rank {notices.rank} stopped the run: {str(error).splitlines()[0]}" if is_ours else None
+            if (reason := exchange_stop(notices.rank, notices.world_size, own)) is not None:
                 notices.notice("other_rank", reason, "That rank's log has more.")
-            elif is_oom(error) or isinstance(error, MemGuardError):
-                announce_stop(notices.rank, f"rank {notices.rank} stopped the run: {str(error).splitlines()[0]}")
 
     def _examine(self, error: Exception, stage: Stage, predicted_bytes: int | None) -> Failure | None:
         """Each error once, however many layers it passes on its way up."""

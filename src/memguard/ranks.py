@@ -1,5 +1,6 @@
 """The guard's messages to other ranks, and the count of everyone's collectives."""
 
+import itertools
 from contextlib import suppress
 from datetime import timedelta
 
@@ -13,6 +14,7 @@ from memguard.errors import MemGuardError
 _CPU = torch.device("cpu")
 _CONNECT_TIMEOUT = timedelta(seconds=20)
 _STOP_KEY = "memguard/stopped"
+_failed_runs = itertools.count()
 
 
 class RankGroup:
@@ -74,23 +76,27 @@ class RankGroup:
         return bool(self.minimum(np.array([condition], dtype=np.float64))[0])
 
 
-def announce_stop(rank: int, reason: str) -> None:
-    """Leave word for the other ranks, which will only see a collective fail. It waits for none of them."""
+def exchange_stop(rank: int, world_size: int, reason: str | None) -> str | None:
+    """Call when a run has failed. Returns another rank's reason for stopping it, or else leaves this one's, if any.
+
+    The others only see a collective fail. This waits for none of them, so a slow one may still have an earlier run's
+    reason in the store. Ranks fail together, and their count of failed runs tells that from this run's.
+    """
+    stamp = f"{next(_failed_runs)} "
     with suppress(RuntimeError, ValueError):  # There is no process group, or its store has gone.
-        dist.distributed_c10d._get_default_store().set(f"{_STOP_KEY}/{rank}", reason)
+        store = dist.distributed_c10d._get_default_store()
+        for key in (f"{_STOP_KEY}/{other}" for other in range(world_size)):
+            if store.check([key]) and (word := str(store.get(key).decode())).startswith(stamp):
+                return word.removeprefix(stamp)
+        if reason is not None:
+            store.set(f"{_STOP_KEY}/{rank}", stamp + reason)
+    return None
 
 
 def forget_stop(rank: int) -> None:
-    """The store outlives a run, and with it the reason for which this rank stopped an earlier one."""
-    announce_stop(rank, "")
-
-
-def announced_stop(world_size: int) -> str | None:
+    """The store outlives a run, and with it the reason for which this rank alone stopped an earlier one."""
     with suppress(RuntimeError, ValueError):
-        store = dist.distributed_c10d._get_default_store()
-        keys = (f"{_STOP_KEY}/{rank}" for rank in range(world_size))
-        return next(filter(None, (str(store.get(key).decode()) for key in keys if store.check([key]))), None)
-    return None
+        dist.distributed_c10d._get_default_store().set(f"{_STOP_KEY}/{rank}", "")
 
 
 def collective_count() -> list[int]:
