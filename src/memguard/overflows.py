@@ -62,7 +62,7 @@ class Overflows:
         if tracker.ooms > tracker.known_ooms:
             self._warn_of_caught_error(step)
         usable_bytes = tracker.budget.gpu.usable_bytes
-        if max(tracker.needs.values(), default=0) <= usable_bytes:
+        if tracker.need_bytes <= usable_bytes:
             return
         if tracker.needs.get("optimizer", 0) > usable_bytes:  # No forecast covers it.
             step.stage.forecaster.beware()
@@ -135,10 +135,10 @@ class Overflows:
 
     def _stop(self, failure: Failure, stage: Stage, facts: BatchFacts, *more: str) -> None:
         self._ledger.stats.ooms += failure.kind not in (ErrorKind.DEVICE_FAULT, ErrorKind.PERHAPS_OOM)
-        outcome = _FATAL_OUTCOMES.get(failure.kind) or self._why_not_rescued(stage)
+        outcome = _FATAL_OUTCOMES.get(failure.kind) or self._why_not_rescued()
         self._report(failure, stage, facts, outcome, *more, is_stop=True)
 
-    def _why_not_rescued(self, stage: Stage) -> str:
+    def _why_not_rescued(self) -> str:
         options, rescuer = self._options, self._rescuer
         if options.on_oom == "raise":
             return 'Raising it, as on_oom="raise".'

@@ -43,7 +43,7 @@ from memguard.stage import Stage, Step
 from memguard.units import format_compared
 from memguard.updates import UpdateWatcher
 
-_GROWN = 1.15  # Times the largest batch so far.
+GROWN = 1.15  # Times the largest batch so far.
 _IDLE_STEPS = 4  # A stage that has waited for more steps of others begins a new pass over its data.
 
 
@@ -126,8 +126,8 @@ class Session:
         if previous is not None:
             self._check_outside(previous)
         elements = sum([tensor.numel() for tensor in tensors_in(batch)])
-        is_new = elements > _GROWN * most or previous is None or previous.name != stage
-        self._most_elements[stage] = elements if elements > _GROWN * most else most
+        is_new = elements > GROWN * most or previous is None or previous.name != stage
+        self._most_elements[stage] = elements if elements > GROWN * most else most
         self._rescuer.watch(is_on=is_new or (previous is not None and previous.forecaster.is_wary))
 
     def holding(self, batch: Any) -> AbstractContextManager[None]:

@@ -162,7 +162,7 @@ class Stage:
             real_tokens=sum(info.tokens) if info else 0,
             offloaded_bytes=max(tracker.spilled_bytes, step.has_used_host * 1),
             recomputed_blocks=step.recomputed_blocks,
-            needed_bytes=max(tracker.needs.values(), default=0),
+            needed_bytes=tracker.need_bytes,
         )
 
     def let_go(self) -> None:

@@ -52,6 +52,11 @@ class PeakTracker:
         self._may_mend_at, self._mend_wait = 0, _FIRST_MEND_WAIT
 
     @property
+    def need_bytes(self) -> int:
+        """Of the phase that has needed most."""
+        return max(self.needs.values(), default=0)
+
+    @property
     def batch_need_bytes(self) -> int:
         """Of forward and backward."""
         return max(self.needs.get("forward", 0), self.needs.get("backward", 0))
@@ -116,7 +121,7 @@ class PeakTracker:
         self.switch(OUTSIDE)
         if not self.is_usual:  # The optimizer's state may be new, and the plan must not wait a step for it.
             self.update_resting()
-        has_fitted = max(self.needs.values(), default=0) <= self.budget.gpu.usable_bytes
+        has_fitted = self.need_bytes <= self.budget.gpu.usable_bytes
         self.budget.note_step(retried=self.retries > 0 and has_fitted)
         self._is_mend_due = self.retries > 0 and has_fitted and self.steps >= self._may_mend_at
         if signature is not None:

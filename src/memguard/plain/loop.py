@@ -147,8 +147,11 @@ class PlainLoop(Loop):
             if not session.is_in_step:
                 session.record_step()
         if self._loader is None and self.batch_idx > first_idx:
-            self._epoch, self.batch_idx = self._epoch + 1, 0
-            session.epoch_ended()
+            self.end_epoch(session)
+
+    def end_epoch(self, session: Session) -> None:
+        self._epoch, self.batch_idx = self._epoch + 1, 0
+        session.epoch_ended()
 
     @contextmanager
     def steering(self, session: Session, loader: Iterable[Any]) -> Iterator[Iterator[Any]]:

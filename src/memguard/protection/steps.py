@@ -26,10 +26,8 @@ from memguard.plain.loop import PlainLoop
 from memguard.protection.batches import Batches, Source, Taken
 from memguard.protection.models import Models
 from memguard.sampling.channel import Arrival
-from memguard.session import Session
+from memguard.session import GROWN, Session
 from memguard.stage import Step
-
-_GROWN = 1.15
 
 
 class ScriptLoop(PlainLoop):
@@ -73,10 +71,6 @@ class ScriptLoop(PlainLoop):
     def after_update(self, optimizer: Optimizer | None) -> bool:
         super().after_update(optimizer)
         return True  # Some of the optimizers that were found may never step, and signals must not wait for those.
-
-    def end_epoch(self, session: Session) -> None:
-        self._epoch, self.batch_idx = self._epoch + 1, 0
-        session.epoch_ended()
 
     def let_go(self) -> None:
         self._witness = self._witnessed = None
@@ -137,7 +131,7 @@ class Steps:
             self._abandon()
             self._train(module, inputs, self._taken)
         elif self._step is not None and not fresh:
-            if _largest(inputs)[1] > _GROWN * self._elements:
+            if _largest(inputs)[1] > GROWN * self._elements:
                 self.session.pass_ending()
             return False
         elif has_gradients and not fresh and self.session.step is not None and module not in self._openers:

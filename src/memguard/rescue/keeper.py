@@ -94,7 +94,7 @@ class ReserveKeeper:
     def settle(self, tracker: PeakTracker) -> None:
         """After each step: tidy up what it left on the host, and follow the host's free RAM."""
         reserve, now = self._reserve, time.monotonic()
-        if max(tracker.needs.values(), default=0) > tracker.budget.gpu.usable_bytes and tracker is self._training:
+        if tracker.need_bytes > tracker.budget.gpu.usable_bytes and tracker is self._training:
             self.move_state_out()
         if tracker.spilled_bytes or reserve.was_used():
             self._after_spill(tracker)
@@ -139,7 +139,7 @@ class ReserveKeeper:
         self.clear_spill()
         self._may_shrink_at, self._shrink_wait_seconds = 0.0, _HOST_CHECK_SECONDS
         room_bytes = tracker.budget.gpu.usable_bytes - tracker.resting_bytes
-        need_bytes = max(tracker.needs.values(), default=0) - tracker.resting_bytes
+        need_bytes = tracker.need_bytes - tracker.resting_bytes
         if self._is_near_the_top and need_bytes <= room_bytes:
             self._reserve.shrink()  # Or the next step would spill for no other reason than that there is a pool.
         if need_bytes > room_bytes or self.was_cramped or not self._reserve.standing_bytes:
