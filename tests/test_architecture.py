@@ -16,10 +16,7 @@ LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_ut
 FRAMEWORKS = {*LIGHTNING, "accelerate", "transformers", "nemo", "deepspeed"}
 LAYERS = [
     {"cli", "demo", "__main__", "__init__"},
-    {"integrations", "protection"},
-    {"tools"},
-    {"plain"},
-    {"lifetime"},
+    {"adapters", "tools"},
     {"session"},
     {"sampling", "splitting"},
     {"overflows"},
@@ -68,10 +65,10 @@ def test_only_the_adapters_import_a_framework():
         return {name.split(".")[0] for name in [*imports_of(text), *by_name]} & FRAMEWORKS
 
     found = {name: frameworks(text) for name, text in MODULES.items() if frameworks(text)}
-    assert "pytorch_lightning" in found["integrations/lightning/base.py"]
+    assert "pytorch_lightning" in found["adapters/lightning/base.py"]
     # A dump of a BatchEncoding is loaded as one, where transformers is installed.
     assert found.pop("batches/classes.py") == {"transformers"}
-    assert [name for name in found if not name.startswith(("integrations/", "demo/"))] == []
+    assert [name for name in found if not name.startswith(("adapters/", "demo/"))] == []
 
 
 @pytest.mark.parametrize(
@@ -80,7 +77,7 @@ def test_only_the_adapters_import_a_framework():
         (r"(?<!call )torch\.cuda\.|pynvml", ("memory/", "demo/", "rescue/retry.py", "splitting/precision.py")),
         (
             r"(?<!self\.)\b_(make_closure|data_source|results|logger_connector|current_fx_name|data_fetcher)\b",
-            ("integrations/lightning/",),
+            ("adapters/lightning/",),
         ),
         (r"\b_(pre_forward|post_forward|check_reducer_finalized)\b", ("splitting/strategy.py",)),
         (r"\._(filter_fn|transforms)\b", ("sampling/",)),
@@ -100,7 +97,7 @@ def test_each_secret_has_one_home(pattern, homes):
         ("from memguard import MemoryBatchSampler, MemoryBucketingSampler", {"memguard.stage", "memguard.diagnostics"}),
         (
             "from memguard import Guard, load_dump, MemoryBatchSampler; "
-            "import memguard.tools.replay.run, memguard.integrations.lightning.replay",
+            "import memguard.tools.replay.run, memguard.adapters.lightning.replay",
             {"lhotse", *FRAMEWORKS},
         ),
     ],

@@ -9,6 +9,11 @@ from typing import TYPE_CHECKING, Any
 from memguard._version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from memguard.adapters.lightning.callback import MemGuard as MemGuard
+    from memguard.adapters.plain.guard import Guard as Guard
+    from memguard.adapters.plain.steps import StepResult as StepResult
+    from memguard.adapters.protection.guard import protect as protect
+    from memguard.adapters.transformers.trainer import guard_trainer as guard_trainer
     from memguard.batches.layout import Layout as Layout
     from memguard.batches.registry import register_layout as register_layout
     from memguard.batches.registry import signature_of as signature_of
@@ -20,12 +25,7 @@ if TYPE_CHECKING:
     from memguard.errors import UnknownLayoutError as UnknownLayoutError
     from memguard.formats.dump import Dump as Dump
     from memguard.formats.dump import load_dump as load_dump
-    from memguard.integrations.lightning.callback import MemGuard as MemGuard
-    from memguard.integrations.transformers.trainer import guard_trainer as guard_trainer
     from memguard.memory.model import MemoryModel as MemoryModel
-    from memguard.plain.guard import Guard as Guard
-    from memguard.plain.steps import StepResult as StepResult
-    from memguard.protection.guard import protect as protect
     from memguard.sampling.cuts import MemoryBucketingSampler as MemoryBucketingSampler
     from memguard.sampling.indices import MemoryBatchSampler as MemoryBatchSampler
     from memguard.splitting.step import is_trial as is_trial
@@ -35,20 +35,20 @@ _HOMES = {
     "Dump": "formats.dump",
     "Example": "batches.signature",
     "Layout": "batches.layout",
-    "Guard": "plain.guard",
-    "MemGuard": "integrations.lightning.callback",
+    "Guard": "adapters.plain.guard",
+    "MemGuard": "adapters.lightning.callback",
     "MemGuardError": "errors",
     "MemoryBatchSampler": "sampling.indices",
     "MemoryBucketingSampler": "sampling.cuts",
     "MemoryModel": "memory.model",
     "Signature": "batches.signature",
-    "StepResult": "plain.steps",
+    "StepResult": "adapters.plain.steps",
     "UnknownLayoutError": "errors",
-    "guard_trainer": "integrations.transformers.trainer",
+    "guard_trainer": "adapters.transformers.trainer",
     "is_oom": "diagnostics.oom",
     "is_trial": "splitting.step",
     "load_dump": "formats.dump",
-    "protect": "protection.guard",
+    "protect": "adapters.protection.guard",
     "register_layout": "batches.registry",
     "signature_of": "batches.registry",
     "split_batch": "batches.registry",

@@ -37,7 +37,7 @@ def test_the_overhead_benchmark_misses_none_of_the_guards_work(capsys, monkeypat
     overhead.main(["--size=tiny", "--warm-up=8", "--steps=1"])
     result = json.loads(capsys.readouterr().out)
     assert result["lightning"]["median_ms"] > 0 < result["plain_loop"]["median_ms"]
-    assert {"memguard.integrations.lightning.callback", "memguard.plain.guard", "memguard.session"} <= timed
+    assert {"memguard.adapters.lightning.callback", "memguard.adapters.plain.guard", "memguard.session"} <= timed
     # The CPU meter sees every operator of the model, and the benchmark's dataset measures its cuts.
     assert missed <= {"memguard.memory.cpu", "memguard.memory.modes", "memguard.sampling.measuring"}
 

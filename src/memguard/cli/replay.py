@@ -84,7 +84,7 @@ def _open(path: Path) -> "Dump":
 
 
 def _bench(made: Any, dump: "Dump", precision: str) -> "Bench":
-    from memguard.integrations.lightning.replay import LightningBench
+    from memguard.adapters.lightning.replay import LightningBench
     from memguard.tools.replay.bench import PlainBench
 
     return (PlainBench if isinstance(made, tuple) else LightningBench)(made, dump.incident, precision)

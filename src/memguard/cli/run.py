@@ -22,7 +22,7 @@ def run(words: Annotated[list[str] | None, typer.Argument(metavar=_USAGE, show_d
     The options are the guard's, as in --memory-limit 24GiB and --dump-dir exp/memguard.
     A COMMAND is a launcher, such as torchrun, or a shell script.
     """
-    from memguard.protection.options import anchored, environment_for
+    from memguard.adapters.protection.options import anchored, environment_for
 
     try:
         options, rest = _split(words or [])

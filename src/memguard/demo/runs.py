@@ -16,11 +16,11 @@ from lhotse.dataset import DynamicBucketingSampler
 from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader
 
+from memguard.adapters.lightning.callback import MemGuard
 from memguard.batches.tensors import tensors_in
 from memguard.demo.corpus import NamedBatches
 from memguard.demo.model import SmallTransducer, make_model
 from memguard.diagnostics.ledger import Stats
-from memguard.integrations.lightning.callback import MemGuard
 from memguard.memory.choose import open_meter
 from memguard.memory.meter import Meter
 from memguard.sampling.cuts import MemoryBucketingSampler

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from memguard.adapters.plain.loop import PlainLoop
+from memguard.adapters.plain.steps import InferenceStep, LossStep
 from memguard.batches.tensors import map_tensors
 from memguard.errors import MemGuardError
 from memguard.formats.incident import Incident
 from memguard.memory.choose import default_device
-from memguard.plain.loop import PlainLoop
-from memguard.plain.steps import InferenceStep, LossStep
 
 _AUTOCASTS = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 

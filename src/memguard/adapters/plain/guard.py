@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from memguard.adapters.base import BaseGuard
+from memguard.adapters.plain.loop import PlainLoop
+from memguard.adapters.plain.steps import InferenceStep, LossStep, StepResult
 from memguard.diagnostics.reporter import BatchFacts
-from memguard.lifetime import BaseGuard
 from memguard.options import checked_options
-from memguard.plain.loop import PlainLoop
-from memguard.plain.steps import InferenceStep, LossStep, StepResult
 from memguard.sampling.channel import Arrival
 from memguard.session import Session
 from memguard.splitting.step import Result, StepAdapter

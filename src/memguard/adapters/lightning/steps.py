@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memguard.integrations.lightning.logs import HeldLogs, says_its_reduction
+from memguard.adapters.lightning.logs import HeldLogs, says_its_reduction
 from memguard.patches import Patches
 from memguard.splitting.step import Result, StepAdapter, Weigh
 

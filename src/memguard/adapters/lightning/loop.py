@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from memguard.integrations.lightning.counters import Counters
+from memguard.adapters.lightning.counters import Counters
 from memguard.loop import Loop
 
 #: Each stage's step.

@@ -21,15 +21,15 @@ from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch.utils.hooks import RemovableHandle
 
+from memguard.adapters.base import BaseGuard
+from memguard.adapters.protection.batches import Batches, Source
+from memguard.adapters.protection.models import Entries, Models, device_of
+from memguard.adapters.protection.options import anchored, checked, environment_for
+from memguard.adapters.protection.site.sitecustomize import VARIABLE
+from memguard.adapters.protection.steps import ScriptLoop, Steps
 from memguard.batches.tensors import tensors_in
-from memguard.lifetime import BaseGuard
 from memguard.log import say
 from memguard.patches import Patches
-from memguard.protection.batches import Batches, Source
-from memguard.protection.models import Entries, Models, device_of
-from memguard.protection.options import anchored, checked, environment_for
-from memguard.protection.site.sitecustomize import VARIABLE
-from memguard.protection.steps import ScriptLoop, Steps
 from memguard.rescue.replay import is_in_backward
 from memguard.sampling.channel import Arrival
 from memguard.sampling.loaders import has_sampler

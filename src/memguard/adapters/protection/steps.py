@@ -20,11 +20,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from memguard.adapters.plain.loop import PlainLoop
+from memguard.adapters.protection.batches import Batches, Source, Taken
+from memguard.adapters.protection.models import Models
 from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.reporter import BatchFacts
-from memguard.plain.loop import PlainLoop
-from memguard.protection.batches import Batches, Source, Taken
-from memguard.protection.models import Models
 from memguard.sampling.channel import Arrival
 from memguard.session import GROWN, Session
 from memguard.stage import Step

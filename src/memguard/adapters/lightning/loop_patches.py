@@ -12,14 +12,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from memguard.adapters.lightning.epoch_length import EpochLength
+from memguard.adapters.lightning.logs import HeldLogs
+from memguard.adapters.lightning.loop import HOOKS, LightningLoop
+from memguard.adapters.lightning.schedules import Schedules
+from memguard.adapters.lightning.steps import EvaluationStep, closure_through
 from memguard.batches.transfers import Transfers
 from memguard.diagnostics.reporter import BatchFacts
 from memguard.errors import MemGuardError
-from memguard.integrations.lightning.epoch_length import EpochLength
-from memguard.integrations.lightning.logs import HeldLogs
-from memguard.integrations.lightning.loop import HOOKS, LightningLoop
-from memguard.integrations.lightning.schedules import Schedules
-from memguard.integrations.lightning.steps import EvaluationStep, closure_through
 from memguard.options import Options
 from memguard.patches import Patches
 from memguard.sampling.channel import Arrival

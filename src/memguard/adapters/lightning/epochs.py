@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from memguard.integrations.lightning.counters import Counters
+from memguard.adapters.lightning.counters import Counters
 from memguard.patches import Patches
 from memguard.session import Session
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from memguard.plain.loop import PlainLoop
+from memguard.adapters.plain.loop import PlainLoop
 from memguard.updates import innermost
 
 _MIXED_PRECISIONS = {"fp16": "16-mixed", "bf16": "bf16-mixed", "fp8": "transformer-engine"}

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from memguard.adapters.plain.fetched import FetchedBatches
 from memguard.errors import MemGuardError
 from memguard.loop import Loop
 from memguard.memory.footprint import parameters_of
-from memguard.plain.fetched import FetchedBatches
 from memguard.sampling.channel import Arrival
 from memguard.sampling.loaders import has_sampler
 from memguard.sampling.passes import RepeatCheck

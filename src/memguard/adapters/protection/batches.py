@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from memguard.plain.fetched import FetchedBatches
+from memguard.adapters.plain.fetched import FetchedBatches
 from memguard.sampling.channel import Arrival
 
 

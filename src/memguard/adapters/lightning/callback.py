@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from memguard.adapters.base import BaseGuard
+from memguard.adapters.lightning.base import Callback
+from memguard.adapters.lightning.counters import Counters
+from memguard.adapters.lightning.epochs import UnfinishedEpoch
+from memguard.adapters.lightning.loop import LightningLoop
+from memguard.adapters.lightning.loop_patches import LoopPatches, close_on_teardown
+from memguard.adapters.lightning.saves import Saves
 from memguard.errors import MemGuardError
-from memguard.integrations.lightning.base import Callback
-from memguard.integrations.lightning.counters import Counters
-from memguard.integrations.lightning.epochs import UnfinishedEpoch
-from memguard.integrations.lightning.loop import LightningLoop
-from memguard.integrations.lightning.loop_patches import LoopPatches, close_on_teardown
-from memguard.integrations.lightning.saves import Saves
-from memguard.lifetime import BaseGuard
 from memguard.options import checked_options
 from memguard.updates import has_hooks, innermost
 

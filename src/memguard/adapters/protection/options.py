@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from memguard.adapters.protection.site.sitecustomize import VARIABLE, launch_marks
 from memguard.options import Options, checked_options
-from memguard.protection.site.sitecustomize import VARIABLE, launch_marks
 
 _SITE = str(Path(__file__).parent / "site")
 

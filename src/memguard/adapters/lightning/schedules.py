@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from memguard.adapters.lightning.epoch_length import EpochLength
+from memguard.adapters.lightning.loop import LightningLoop
 from memguard.errors import MemGuardError
-from memguard.integrations.lightning.epoch_length import EpochLength
-from memguard.integrations.lightning.loop import LightningLoop
 from memguard.session import Session
 
 _NAME = "estimated_stepping_batches"

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from memguard.adapters.base import BaseGuard
+from memguard.adapters.plain.guard import Guard
+from memguard.adapters.transformers.loop import TransformersLoop
+from memguard.adapters.transformers.steps import PredictionStep, TrainerStep
 from memguard.errors import MemGuardError
-from memguard.integrations.transformers.loop import TransformersLoop
-from memguard.integrations.transformers.steps import PredictionStep, TrainerStep
-from memguard.lifetime import BaseGuard
 from memguard.log import say
 from memguard.options import checked_options
 from memguard.patches import Patches, Wrapped
-from memguard.plain.guard import Guard
 from memguard.sampling.base import ResumableSampler
 from memguard.sampling.loaders import SamplerSite, find_sampler
 

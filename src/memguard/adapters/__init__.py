@@ -1,0 +1,1 @@
+"""The ways in: Lightning, transformers, a loop that the user writes, and any script."""
