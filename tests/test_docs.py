@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader
 import memguard
 from memguard import MemGuard
 from memguard.batches import registry
-from memguard.diagnostics.ledger import SignatureRow, Stats, StepRecord
-from memguard.formats.events import OomEvent, StartEvent
+from memguard.diagnostics.ledger import SignatureRow
 from memguard.formats.incident import Incident, MemoryState
+from memguard.formats.runlog import OomEvent, StartEvent, Stats, StepRecord
 from tests.sampling.data import FromCuts, make_cuts
 from tests.toy import Toy, Utterances, collate, lengths, loader, pl, trainer
 

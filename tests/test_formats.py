@@ -12,16 +12,14 @@ import torch
 
 from memguard import Example, MemGuard, MemoryBucketingSampler, Signature, load_dump
 from memguard.cli.output import BAD_INPUT
-from memguard.diagnostics.ledger import Stats, StepRecord
 from memguard.errors import FileFormatError
 from memguard.formats.dump import MAX_DEPTH, dump_document
 from memguard.formats.files import atomic_write
-from memguard.formats.runlog import RunLog, read_events
-from memguard.formats.versions import check_version
+from memguard.formats.runlog import RunLog, Stats, StepRecord, read_events
 from memguard.memory.meter import Footprint
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import COST_SCALE, Ceiling, Plan
-from memguard.records import read_record, stored
+from memguard.records import check_version, read_record, stored
 from tests.cli.evidence import run, run_json
 from tests.sampling.data import lazy_cuts, make_cuts
 from tests.sampling.test_guarded import LIMIT, SIZES, cut_loader

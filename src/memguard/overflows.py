@@ -4,14 +4,12 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from memguard.diagnostics.failures import Failure, examine, overflow
-from memguard.diagnostics.ledger import Ledger
+from memguard.diagnostics.ledger import Ledger, Recorder
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind, is_oom
-from memguard.diagnostics.recorder import Recorder
-from memguard.diagnostics.reporter import BatchFacts, OOMReporter
+from memguard.diagnostics.reporter import BatchFacts, Failure, OOMReporter, examine, overflow
 from memguard.errors import MemGuardError
-from memguard.formats.causes import Diagnosis
+from memguard.formats.incident import Diagnosis
 from memguard.memory.meter import Reading
 from memguard.options import Options
 from memguard.ranks import exchange_stop, forget_stop

@@ -21,13 +21,10 @@ from memguard.batches.measurer import Measurer
 from memguard.batches.signature import Signature
 from memguard.batches.tensors import shapes_in, shapes_of, tensors_in
 from memguard.diagnostics.attention import AttentionTuner
-from memguard.diagnostics.ledger import Ledger
+from memguard.diagnostics.ledger import Ledger, Recorder, SkipCounter
 from memguard.diagnostics.notices import Notices
-from memguard.diagnostics.recorder import Recorder
 from memguard.diagnostics.reporter import BatchFacts, OOMReporter, versions
-from memguard.diagnostics.skips import SkipCounter
 from memguard.errors import UnknownLayoutError
-from memguard.formats.versions import GUARD_STATE_VERSION
 from memguard.loop import Loop
 from memguard.memory.footprint import size_of, static_tensors
 from memguard.memory.meter import Meter
@@ -35,6 +32,7 @@ from memguard.memory.peaks import OUTSIDE, PeakTracker
 from memguard.options import Options
 from memguard.overflows import Overflows
 from memguard.patches import Patches
+from memguard.records import GUARD_STATE_VERSION
 from memguard.rescue.rescuer import Rescuer
 from memguard.sampling.channel import Arrival
 from memguard.sampling.data import TrainingData

@@ -11,10 +11,9 @@ from operator import attrgetter
 from torch import Tensor, nn
 
 from memguard.batches.signature import Signature
-from memguard.diagnostics.ledger import StepRecord
 from memguard.diagnostics.reporter import BatchFacts
-from memguard.formats.causes import Diagnosis
-from memguard.formats.incident import PastStep
+from memguard.formats.incident import Diagnosis, PastStep
+from memguard.formats.runlog import StepRecord
 from memguard.memory.footprint import parameters_of, size_of
 from memguard.memory.meter import Stopwatch
 from memguard.memory.peaks import PeakTracker

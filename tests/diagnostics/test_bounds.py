@@ -7,8 +7,8 @@ import random
 import pytest
 
 from memguard import MemoryBatchSampler, MemoryModel, Signature
-from memguard.diagnostics.ledger import MAX_SIGNATURES, Ledger, StepRecord
-from memguard.formats.runlog import is_logged
+from memguard.diagnostics.ledger import MAX_SIGNATURES, Ledger
+from memguard.formats.runlog import StepRecord, is_logged
 from tests.toy import Toy, fit, loader
 
 

@@ -1,8 +1,7 @@
 import pytest
 
 from memguard.diagnostics.diagnosis import diagnose_message
-from memguard.diagnostics.message import parse_figures
-from memguard.diagnostics.oom import classify
+from memguard.diagnostics.oom import classify, parse_figures
 from tests.diagnostics.messages import FRAGMENTED, HOST, NCCL, TORCHAUDIO, oom, process, this_process
 
 

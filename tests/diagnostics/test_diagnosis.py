@@ -7,8 +7,7 @@ from memguard import Example, Signature
 from memguard.diagnostics.diagnosis import diagnose
 from memguard.diagnostics.oom import classify
 from memguard.diagnostics.setup import Setup
-from memguard.formats.causes import Cause
-from memguard.formats.incident import ErrorRecord, Incident, MemoryState, PastStep
+from memguard.formats.incident import Cause, ErrorRecord, Incident, MemoryState, PastStep
 from memguard.memory.meter import Footprint
 from memguard.units import GIB
 from tests.diagnostics.messages import oom

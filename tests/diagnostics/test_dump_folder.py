@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from memguard import load_dump
-from memguard.formats.dump_folder import DumpFolder, NoRoomError
+from memguard.formats.files import DumpFolder, NoRoomError
 from tests.cli.evidence import run
 from tests.ranks import run_ranks
 from tests.toy import Toy, collate, dumps, fit, loader, too_many

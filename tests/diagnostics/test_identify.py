@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memguard import Example
-from memguard.diagnostics.identify import with_ids
+from memguard.diagnostics.examples import with_ids
 
 
 @given(st.integers(0, 10**6), st.sampled_from([None, "frames", "tokens"]), st.booleans(), st.booleans())

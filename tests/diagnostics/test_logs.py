@@ -11,10 +11,9 @@ import pytest
 from rich.console import Console
 from rich.traceback import Traceback
 
-from memguard.diagnostics.logs import decoding
-from memguard.diagnostics.logs.explain import explain_log
-from memguard.diagnostics.message import parse_figures
-from memguard.diagnostics.oom import classify
+from memguard.diagnostics import log_lines as decoding
+from memguard.diagnostics.explain import explain_log
+from memguard.diagnostics.oom import classify, parse_figures
 from memguard.errors import FileFormatError
 from memguard.units import GIB, KIB, MIB
 from tests.diagnostics.messages import ASYNC, CUDA_FOOTER, FRAGMENTED, HOST, NCCL, oom, traceback

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memguard.diagnostics.message import ABSURD_BYTES, Figures, parse_figures
+from memguard.diagnostics.oom import ABSURD_BYTES, Figures, parse_figures
 from memguard.units import GIB, MIB, format_compared
 from tests.diagnostics.messages import ASYNC, HOST, oom, process, this_process
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from memguard import MemGuard, MemoryBatchSampler, Signature, load_dump
-from memguard.diagnostics.ledger import StepRecord
 from memguard.diagnostics.trends import Trends
+from memguard.formats.runlog import StepRecord
 from memguard.units import GIB
 from tests import toy
 

@@ -5,13 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from memguard.diagnostics.ledger import Ledger, SignatureRow, Stats
+from memguard.diagnostics.ledger import Ledger, SignatureRow
 from memguard.errors import MemGuardError
-from memguard.formats.versions import GUARD_STATE_VERSION, check_version
+from memguard.formats.runlog import Stats
 from memguard.log import say
 from memguard.loop import Loop
 from memguard.memory.choose import open_meter
 from memguard.options import Options
+from memguard.records import GUARD_STATE_VERSION, check_version
 from memguard.session import Session
 
 _guards = weakref.WeakSet["BaseGuard"]()

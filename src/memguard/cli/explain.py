@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.padding import Padding
 
 from memguard.cli.output import BAD_INPUT, NOTHING_FOUND, OK, JsonFlag, complain
-from memguard.diagnostics.logs.explain import LoggedError, explain_log
+from memguard.diagnostics.explain import LoggedError, explain_log
 from memguard.errors import FileFormatError
 from memguard.log import plain
 from memguard.tools.report.facts import fact_grid

@@ -69,9 +69,9 @@ def _dumps(paths: list[Path], unreadable: list[Path]) -> Iterator["Dump"]:
 
 def _files(path: Path) -> list[Path]:
     """In the order of their steps."""
-    from memguard.formats.dump_folder import PATTERN
+    from memguard.formats.files import DUMP_PATTERN
 
     if not path.is_dir():
         return [path]
-    found = [*path.glob(PATTERN), *(path / "memguard").glob(PATTERN)]
+    found = [*path.glob(DUMP_PATTERN), *(path / "memguard").glob(DUMP_PATTERN)]
     return sorted(found, key=lambda file: [(len(part), part) for part in file.stem.split("-")])

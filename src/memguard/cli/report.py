@@ -56,7 +56,7 @@ def _title(folder: Path) -> str:
 
 
 def _print(summary: dict[str, Any], page: Path) -> None:
-    from memguard.formats.events import Totals
+    from memguard.formats.runlog import Totals
     from memguard.records import read_record
 
     counts = read_record(Totals, summary).in_words()

@@ -20,7 +20,7 @@ from memguard.adapters.lightning.callback import MemGuard
 from memguard.batches.tensors import tensors_in
 from memguard.demo.corpus import NamedBatches
 from memguard.demo.model import SmallTransducer, make_model
-from memguard.diagnostics.ledger import Stats
+from memguard.formats.runlog import Stats
 from memguard.memory.choose import open_meter
 from memguard.memory.meter import Meter
 from memguard.sampling.cuts import MemoryBucketingSampler

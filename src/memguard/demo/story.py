@@ -10,9 +10,9 @@ import torch
 
 from memguard.demo import runs
 from memguard.demo.corpus import make_cuts
-from memguard.diagnostics.ledger import Stats
 from memguard.errors import MemGuardError
-from memguard.formats import dump_folder, runlog
+from memguard.formats import files, runlog
+from memguard.formats.runlog import Stats
 from memguard.log import plain
 from memguard.memory.choose import default_device
 from memguard.units import counted, format_bytes
@@ -46,7 +46,7 @@ def tell(folder: Path) -> None:
         weights, stats = runs.train_guarded(cuts, device, limit_bytes, folder, tally)
         expected = runs.train_with_room(cuts, device, tally.batches)
 
-    dumps = sorted(folder.glob(dump_folder.PATTERN))
+    dumps = sorted(folder.glob(files.DUMP_PATTERN))
     _check(stats, tally, list(cuts.ids), dumps, is_exact=torch.equal(weights, expected))
     _show(
         f"Finished, with {counted(stats.offloads, 'batch', 'batches')} rescued. The model was called {tally.calls} "
@@ -82,7 +82,7 @@ def _check(stats: Stats, tally: runs.Tally, ids: list[str], dumps: list[Path], *
 
 def _clear(folder: Path) -> None:
     """Remove what an earlier demo left, but never the evidence of a real run."""
-    earlier = [*folder.glob(dump_folder.PATTERN), *folder.glob(runlog.PATTERN)]
+    earlier = [*folder.glob(files.DUMP_PATTERN), *folder.glob(runlog.PATTERN)]
     if earlier and not (folder / _MARKER).exists():
         raise FileExistsError(f"{folder} holds the log or dumps of a run that was not a demo. Give another --out.")
     folder.mkdir(parents=True, exist_ok=True)

@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from memguard.diagnostics.case import Case
-from memguard.diagnostics.message import phrase, squeeze
-from memguard.diagnostics.oom import KILLED_FOR_MEMORY, ErrorKind
+from memguard.diagnostics.oom import KILLED_FOR_MEMORY, ErrorKind, phrase, squeeze
 from memguard.diagnostics.places import LOADER
-from memguard.formats.causes import Cause, Diagnosis
+from memguard.formats.incident import Cause, Diagnosis
 
 #: The causes that fill a GPU with tensors. They all give the same message.
 TENSOR_CAUSES: tuple[Cause, ...] = ("batch_too_large", "outlier", "many_short", "static", "leak")

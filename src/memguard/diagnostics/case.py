@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from memguard.diagnostics.message import Figures, parse_figures
-from memguard.diagnostics.oom import ErrorKind
+from memguard.diagnostics.oom import ErrorKind, Figures, parse_figures
 from memguard.diagnostics.places import OPTIMIZER, TRANSFER, Place, caller_in, place_in
 from memguard.diagnostics.setup import Setup
 from memguard.formats.incident import Incident, MemoryState, PastStep

@@ -12,13 +12,11 @@ from memguard.batches.signature import Signature
 from memguard.diagnostics import places
 from memguard.diagnostics.by_message import TENSOR_CAUSES, by_wording
 from memguard.diagnostics.case import OUTSIDE_PHASES, Case, had_room, is_capped, request, shortage
+from memguard.diagnostics.examples import find_outliers, name_of
 from memguard.diagnostics.holders import HOLDERS, kept, private_pools
-from memguard.diagnostics.message import Figures
-from memguard.diagnostics.oom import ErrorKind
-from memguard.diagnostics.outliers import find_outliers, name_of
+from memguard.diagnostics.oom import ErrorKind, Figures
 from memguard.diagnostics.setup import UNKNOWN_SETUP, Setup
-from memguard.formats.causes import Cause, Diagnosis
-from memguard.formats.incident import Incident
+from memguard.formats.incident import Cause, Diagnosis, Incident
 from memguard.memory.meter import Footprint
 from memguard.units import format_bytes, format_compared
 

@@ -3,8 +3,7 @@
 from memguard.diagnostics import places
 from memguard.diagnostics.case import Case, of_the_gpu, request
 from memguard.diagnostics.leaks import FIND_THE_LEAK, leaked_in_history
-from memguard.formats.causes import Diagnosis
-from memguard.formats.incident import MemoryState
+from memguard.formats.incident import Diagnosis, MemoryState
 from memguard.units import GIB, format_bytes
 
 # Shares of the GPU from which something is worth blaming.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType
 
-from memguard.formats.causes import Cause
+from memguard.formats.incident import Cause
 
 
 @dataclass(frozen=True)

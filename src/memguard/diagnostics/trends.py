@@ -7,7 +7,7 @@ from operator import attrgetter, truediv
 
 from memguard.batches.signature import Signature
 from memguard.diagnostics.leaks import FIND_THE_LEAK, JUMP_SHARE, RECENT_STEPS, LeakDetector, Rise
-from memguard.diagnostics.ledger import StepRecord
+from memguard.formats.runlog import StepRecord
 from memguard.units import format_bytes
 
 _SETTLE_STEPS = 3  # A level is the least over this many steps, or over a round of accumulation, so blips do not count.

@@ -16,10 +16,8 @@ from memguard.batches.outline import outline
 from memguard.batches.plain import from_plain, to_plain
 from memguard.batches.signature import Signature
 from memguard.errors import FileFormatError
-from memguard.formats.causes import Diagnosis
-from memguard.formats.incident import Incident
-from memguard.formats.versions import DUMP_VERSION, check_version
-from memguard.records import read_record, stored
+from memguard.formats.incident import Diagnosis, Incident
+from memguard.records import DUMP_VERSION, check_version, read_record, stored
 from memguard.units import MIB, format_bytes
 
 FORMAT = "memguard-dump"

@@ -1,10 +1,15 @@
-"""Replacing a file in one step, so that no reader sees half of it."""
+"""Writing files so that a kill, a full disk or another process never damages an earlier one."""
 
 import os
 import secrets
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
+from typing import Any
+
+from memguard.units import format_bytes
 
 DRAFT_PREFIX = ".draft-"
 
@@ -33,3 +38,81 @@ def atomic_write(path: Path, *, private: bool = False, sync: bool = True) -> Ite
         os.replace(draft, target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+DUMP_PATTERN = "oom-*.pt"
+_ORPHAN_SECONDS = 3600  # A newer temporary file may be another process's, still being written.
+
+
+class NoRoomError(Exception):
+    """The dump would pass one of the folder's caps."""
+
+
+class DumpFolder:
+    """When a cap is reached, new dumps are left out. The first failures of a run explain it best."""
+
+    def __init__(self, path: Path, max_dumps: int, max_bytes: int) -> None:
+        self.path = path
+        self._max_dumps, self._max_bytes = max_dumps, max_bytes
+
+    def free_bytes(self, path: Path | None = None) -> int:
+        """The room for one more dump, or for the one at ``path``."""
+        sizes = []
+        for dump in self.path.glob(DUMP_PATTERN):
+            with suppress(OSError):
+                if dump != path:
+                    sizes.append(dump.stat().st_size)
+        if len(sizes) >= self._max_dumps:
+            raise NoRoomError(f"{self.path} has reached max_dumps={self._max_dumps}")
+        return self._max_bytes - sum(sizes)
+
+    def new_path(self, step: int, rank: int) -> Path:
+        """An unused name, which is reserved against other jobs until ``write`` is done with it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        names = (f"oom-step{step}-rank{rank}{f'-{again}' if again > 1 else ''}.pt" for again in count(1))
+        return next(self.path / name for name in names if _reserve(self.path / name))
+
+    def write(self, document: dict[str, Any], path: Path) -> None:
+        """``path`` is one from ``new_path``."""
+        import torch  # The commands that only write a file do without it.
+
+        try:
+            with atomic_write(path, private=True) as draft:
+                with draft.open("wb") as file:
+                    torch.save(document, file)
+                size_bytes = draft.stat().st_size
+                self._check_room(size_bytes, path)
+        finally:
+            _reservation(path).unlink(missing_ok=True)
+        # Checking again afterwards keeps many ranks under the caps without a lock, which a network disk may hang on.
+        try:
+            self._check_room(size_bytes, path)
+        except NoRoomError:
+            path.unlink(missing_ok=True)
+            raise
+
+    def sweep(self) -> None:
+        """Remove the temporary files of runs that were killed while writing."""
+        with suppress(OSError):
+            for draft in self.path.glob(f"{DRAFT_PREFIX}*"):
+                if time.time() - draft.stat().st_mtime > _ORPHAN_SECONDS:
+                    draft.unlink(missing_ok=True)
+
+    def _check_room(self, size_bytes: int, path: Path) -> None:
+        if size_bytes > self.free_bytes(path):
+            raise NoRoomError(f"{self.path} has reached max_dump_bytes={format_bytes(self._max_bytes)}")
+
+
+def _reservation(path: Path) -> Path:
+    return path.with_name(DRAFT_PREFIX + path.name)
+
+
+def _reserve(path: Path) -> bool:
+    try:
+        _reservation(path).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    # In this order, because another job gives up its reservation only once its dump is in place.
+    if is_taken := path.exists():
+        _reservation(path).unlink(missing_ok=True)
+    return not is_taken

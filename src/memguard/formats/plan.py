@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from memguard.errors import FileFormatError
-from memguard.formats.versions import PLAN_VERSION, check_version
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import UNLIMITED, Plan
+from memguard.records import PLAN_VERSION, check_version
 from memguard.units import MIB
 
 FORMAT = "memguard-plan"

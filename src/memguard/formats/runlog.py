@@ -12,22 +12,202 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial, wraps
+from dataclasses import dataclass, field
+from functools import cached_property, partial, wraps
 from pathlib import Path
 from typing import IO, Any, Concatenate, ParamSpec
 
 from pydantic_core import to_json
 
-from memguard.batches.signature import Example
+from memguard.batches.signature import Example, Signature
 from memguard.errors import FileFormatError
-from memguard.formats.causes import Diagnosis
-from memguard.formats.incident import Incident
-from memguard.formats.versions import RUN_LOG_VERSION, check_version
+from memguard.formats.incident import Diagnosis, Incident
 from memguard.memory.meter import Footprint
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import Plan
-from memguard.records import as_builtin, stored
-from memguard.units import MIB
+from memguard.records import RUN_LOG_VERSION, as_builtin, check_version, stored
+from memguard.units import MIB, counted
+
+
+@dataclass(frozen=True)
+class StartEvent:
+    time: float
+    stage: str
+    rank: int
+    world_size: int
+    device: str
+    capacity_bytes: int
+    memory_fraction: float
+    versions: dict[str, str] = field(default_factory=dict)
+    #: Of this rank's run, of all ranks' launch, and of this rank's process. Release 0.1 wrote none.
+    run_id: str | None = None
+    job_id: str | None = None
+    process_id: str | None = None
+
+
+@dataclass(frozen=True)
+class SamplerEvent:
+    name: str
+    buckets: Buckets
+    #: As ``Plan.to_dict`` gave it, like that of a ``PlanEvent``.
+    plan: Any
+    #: The fields of the user's constraint, and how many samplers the DataLoader drew from.
+    constraint: dict[str, Any] = field(default_factory=dict)
+    samplers: int = 1
+
+
+@dataclass(frozen=True)
+class OomEvent:
+    count: int
+    step: int
+    stage: str
+    phase: str
+    signature: Signature | None
+    needed_bytes: int
+    cause: str
+    evidence: str
+    remedy: str
+    outcome: str
+    dump: str | None = None
+    bucket: int | None = None
+    candidates: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PlanEvent:
+    step: int
+    reason: str
+    #: Each bucket's typical batch size.
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    plan: Any
+
+    @property
+    def moved(self) -> list[tuple[int, int, int]]:
+        """Each bucket that changed, with its size before and after."""
+        return [(b, old, new) for b, (old, new) in enumerate(zip(self.before, self.after, strict=False)) if old != new]
+
+
+@dataclass(frozen=True)
+class SkipEvent:
+    step: int
+    stage: str
+    how: str
+    examples: tuple[Example, ...]
+
+
+@dataclass(frozen=True)
+class NoticeEvent:
+    step: int
+    kind: str
+    text: str
+
+
+@dataclass
+class Totals:
+    """The counts that the guard keeps, and that the report adds up over runs and ranks."""
+
+    #: Training batches, whether whole or in micro-batches.
+    steps: int = 0
+    #: Steps that passed the GPU's capacity without that being predicted, survived or not.
+    ooms: int = 0
+    #: Batches run in micro-batches.
+    splits: int = 0
+    skipped_examples: int = 0
+    allocator_retries: int = 0
+    #: Steps that used the host reserve.
+    offloads: int = 0
+    #: Those that the split training batches ran as.
+    microbatches: int = 0
+    #: Steps with recomputed blocks.
+    recomputes: int = 0
+
+    def in_words(self) -> str:
+        counts = [counted(self.steps, "step"), counted(self.ooms, "OOM")]
+        counts += [f"{self.recomputes} recomputed"] * bool(self.recomputes)
+        counts += [f"{self.offloads} offloaded"] * bool(self.offloads)
+        counts += [f"{counted(self.splits, 'batch', 'batches')} split"] * bool(self.splits)
+        counts += [f"{counted(self.skipped_examples, 'example')} skipped"] * bool(self.skipped_examples)
+        return ", ".join(counts)
+
+
+@dataclass
+class Stats(Totals):
+    """This rank's counts."""
+
+    peak_allocated_bytes: int = 0
+    peak_reserved_bytes: int = 0
+    examples: int = 0
+    plan_changes: int = 0
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """One training batch, as it went."""
+
+    #: The guard's own count of batches, from 0, and the loop's count of optimizer steps.
+    count: int
+    step: int
+    signature: Signature | None
+    resting_bytes: int
+    #: The peak of forward and backward, of the optimizer's step, and of the allocator's holdings in either.
+    batch_peak_bytes: int
+    optimizer_peak_bytes: int
+    peak_reserved_bytes: int
+    #: What was expected of forward and backward before the step ran.
+    predicted_bytes: int | None
+    outside_bytes: int
+    other_process_bytes: int
+    capacity_bytes: int
+    target_bytes: int
+    retries: int = 0
+    ooms: int = 0
+    #: 0 for a batch that ran whole.
+    pieces: int = 0
+    #: From the sampler: its bucket, the padded shape in its units, and the frames and tokens without padding.
+    bucket: int | None = None
+    shape: Signature | None = None
+    real_frames: int = 0
+    real_tokens: int = 0
+    #: The most that it kept on the host at once.
+    offloaded_bytes: int = 0
+    #: How many calls of blocks it recomputed.
+    recomputed_blocks: int = 0
+    #: What it would have peaked at on an endless GPU. The peaks above are what was on this one. 0 in older logs.
+    needed_bytes: int = 0
+
+    @property
+    def was_rescued(self) -> bool:
+        return bool(self.offloaded_bytes or self.recomputed_blocks)
+
+    @cached_property
+    def peak_allocated_bytes(self) -> int:
+        return max(self.batch_peak_bytes, self.optimizer_peak_bytes)
+
+    @cached_property
+    def share(self) -> float:
+        """How full the GPU was at the peak, counting all that was on it but the allocator's idle cache."""
+        return (self.peak_allocated_bytes + self.outside_bytes + self.other_process_bytes) / self.capacity_bytes
+
+
+@dataclass
+class EndEvent(Totals):
+    """The guard's counts, over all the runs that it has guarded."""
+
+    failed: bool = False
+    pace: tuple[str, ...] = ()
+
+
+EVENTS: dict[str, type] = {
+    "end": EndEvent,
+    "footprint": Footprint,
+    "notice": NoticeEvent,
+    "oom": OomEvent,
+    "plan": PlanEvent,
+    "sampler": SamplerEvent,
+    "skip": SkipEvent,
+}
+
 
 FORMAT = "memguard-run"
 PATTERN = "run-rank*.jsonl"

@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 
 from memguard.batches.tensors import shapes_of
-from memguard.diagnostics.message import parse_figures
 from memguard.diagnostics.notices import Notices
-from memguard.diagnostics.oom import ErrorKind, classify
+from memguard.diagnostics.oom import ErrorKind, classify, parse_figures
 from memguard.diagnostics.places import format_frames
 from memguard.loop import Loop
 from memguard.memory.footprint import static_tensors

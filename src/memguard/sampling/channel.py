@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from memguard.batches.signature import Example
+from memguard.diagnostics.ledger import SkipCounter
 from memguard.diagnostics.notices import Notices
-from memguard.diagnostics.skips import SkipCounter
 from memguard.errors import MemGuardError
 from memguard.loop import Loop
 from memguard.patches import Patches

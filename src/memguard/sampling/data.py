@@ -8,9 +8,8 @@ from itertools import compress
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from memguard.diagnostics.ledger import Ledger
+from memguard.diagnostics.ledger import Ledger, SkipCounter
 from memguard.diagnostics.notices import Notices
-from memguard.diagnostics.skips import SkipCounter
 from memguard.loop import Loop
 from memguard.options import Options
 from memguard.patches import Patches, Wrapped

@@ -16,12 +16,11 @@ from torch.utils.data import get_worker_info
 
 from memguard.batches.signature import Example, Signature
 from memguard.errors import MemGuardError
-from memguard.formats.versions import SAMPLER_STATE_VERSION, check_version
 from memguard.log import say
 from memguard.planning.buckets import Buckets
 from memguard.planning.cursor import BatchInfo, Bookmark, Cursor
 from memguard.planning.plan import Ceiling, Plan
-from memguard.records import stored
+from memguard.records import SAMPLER_STATE_VERSION, check_version, stored
 from memguard.sampling.config import SamplerConfig, Source
 from memguard.sampling.lookback import Drawn, Lookback
 from memguard.sampling.passes import UnsteeredPass

@@ -12,10 +12,9 @@ from memguard.batches.measurer import Measurer
 from memguard.batches.signature import Signature
 from memguard.batches.tensors import tensors_in
 from memguard.batches.transfers import Transfers
-from memguard.diagnostics.identify import with_ids
+from memguard.diagnostics.examples import name_of, with_ids
+from memguard.diagnostics.ledger import SkipCounter
 from memguard.diagnostics.notices import Notices
-from memguard.diagnostics.outliers import name_of
-from memguard.diagnostics.skips import SkipCounter
 from memguard.errors import UnknownLayoutError
 from memguard.loop import Loop
 from memguard.memory.footprint import is_sharded

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from memguard.errors import FileFormatError
-from memguard.formats.events import SamplerEvent
 from memguard.formats.plan import exported_document
+from memguard.formats.runlog import SamplerEvent
 from memguard.planning.plan import Plan
 from memguard.tools.fixed_sizes import Lengths, nemo_settings, sizes_by_length
 from memguard.tools.history import RankLog, Steps, is_rescued, read_runs, select_runs

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from memguard.diagnostics.pace import Pace
 from memguard.errors import FileFormatError
-from memguard.formats.events import EVENTS, EndEvent, StartEvent, Totals
-from memguard.formats.runlog import DAMAGED, Event, log_paths, read_events
+from memguard.formats.runlog import DAMAGED, EVENTS, EndEvent, Event, StartEvent, Totals, log_paths, read_events
 from memguard.planning.buckets import Buckets
 from memguard.records import LARGEST, read_record, stored
 from memguard.units import counted

@@ -8,7 +8,7 @@ import torch
 from memguard.batches.registry import examples_of, take
 from memguard.batches.signature import Example
 from memguard.batches.tensors import copy_batch
-from memguard.diagnostics.outliers import costliest_first
+from memguard.diagnostics.examples import costliest_first
 from memguard.errors import UnknownLayoutError
 from memguard.formats.dump import Dump
 from memguard.memory.choose import open_meter

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from memguard.batches.tensors import tensors_in
-from memguard.diagnostics.failures import examine
 from memguard.diagnostics.oom import ErrorKind
+from memguard.diagnostics.reporter import examine
 from memguard.formats.incident import Incident
 from memguard.memory.footprint import footprint_of, static_tensors
 from memguard.memory.meter import Footprint, Meter

@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from memguard.diagnostics.outliers import costliest_first, example_bytes
+from memguard.diagnostics.examples import costliest_first, example_bytes
 from memguard.formats.dump import Dump
 from memguard.formats.incident import Incident, MemoryState
 from memguard.log import plain

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from memguard.formats.events import Totals
+from memguard.formats.runlog import Totals
 from memguard.records import stored
 from memguard.tools.history import (
     Floats,

@@ -1,0 +1,254 @@
+"""The lines of a log."""
+
+import bz2
+import codecs
+import gzip
+import io
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any, BinaryIO, NamedTuple
+
+from memguard.errors import FileFormatError
+from memguard.units import KIB, parse_number
+
+# Small enough to stay in the processor's cache while it is searched several times.
+CHUNK_BYTES = 256 * KIB
+_HEAD_BYTES = 16 * KIB
+
+# Faster readers, such as xopen's, drop the last text before a cut, which is where a killed job's error is.
+_DECOMPRESSORS: dict[str, Callable[[Any], io.BufferedIOBase]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+_UNREADABLE = {
+    "zip": "is a zip archive or a torch file, not a log. For a dump, use `memguard inspect`",
+    "zst": "is compressed with zstd. Pipe it in: `zstdcat LOG | memguard explain -`",
+}
+
+
+def read_chunks(stream: BinaryIO, name: str, warn: Callable[[str], None]) -> Iterator[bytes]:
+    """The text in ``stream``, which may be a pipe. Invalid bytes stay, to be replaced if they are ever decoded."""
+    chunks, head = _decompress(stream, name, warn), b""
+    while len(head) < _HEAD_BYTES and (chunk := next(chunks, b"")):
+        head += chunk
+    _format_of(head, name)
+    # Windows marks its UTF-16. A log that was rotated while it was open starts with a hole, which is no such mark.
+    encoding = json.detect_encoding(head) if any(head[:4]) else "utf-8"
+    hole = bytes(CHUNK_BYTES)
+    chunks = chain([head], (chunk for chunk in chunks if chunk != hole))
+    return chunks if encoding.startswith("utf-8") else map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
+
+
+def _decompress(stream: Any, name: str, warn: Callable[[str], None]) -> Iterator[bytes]:
+    buffered = io.BufferedReader(stream, _HEAD_BYTES)
+    try:
+        decompressor = _DECOMPRESSORS.get(_format_of(buffered.peek(), name))
+        reader = decompressor(buffered) if decompressor else buffered
+        yield from iter(lambda: reader.read1(CHUNK_BYTES), b"")
+    except EOFError:
+        warn(f"{name} is cut off. It was read as far as it goes.")
+    except (OSError, zlib.error, lzma.LZMAError) as error:
+        if getattr(error, "errno", None):  # The disk failed, not the format.
+            raise
+        warn(f"{name} is damaged. Only a part of it was read.")
+    finally:
+        if not buffered.closed:
+            buffered.detach()  # The stream is the caller's to close.
+
+
+def _format_of(head: bytes, name: str) -> str:
+    import filetype  # type: ignore[import-untyped]  # Only `memguard explain` needs it.
+
+    found = filetype.archive_match(head[:_HEAD_BYTES])
+    if found and found.extension in _UNREADABLE:
+        raise FileFormatError(f"{name} {_UNREADABLE[found.extension]}.")
+    return str(found.extension) if found else ""
+
+
+# Each costs a pass over the whole log, so they are few. Most errors hold several, and a wrap breaks only one.
+# None is a word that logs print at every step, as "memory" is.
+_NEEDLES = (
+    b"rror:",
+    b"Error\x1b",
+    b"MemoryError",
+    b"ut of memory",
+    b" allocate ",
+    b"FAILED",
+    b"_ERROR",
+    b"CUDNN_",
+    b"CUDA calloc",
+    b" signal",
+    b"shared memory",
+    b"kill event",
+    b"memory limit",
+    b"_MEM",
+    b"bad_alloc",
+    b"WinError",
+    b"illed",
+    b"KILL",
+    b"xit",
+    b"with code",
+    b"32Bit",
+    b"32-bit",
+    b"expandable_seg",
+)
+# Of a traceback that may begin further back. Rich pads its box to the terminal's width, so no path need be near.
+_TRACEBACK_SIGNS = b".py", "│".encode()
+_BEFORE_BYTES, _TRACEBACK_BYTES = 1 * KIB, 16 * KIB
+# Room for a message that is wrapped, coloured and interleaved with those of other ranks.
+_AFTER_BYTES = 4 * KIB
+_LONGEST_LINE_BYTES = 32 * KIB
+
+
+def find_passages(chunks: Iterable[bytes]) -> Iterator[tuple[int, str]]:
+    """The text around each needle, with the number of its first line. Passages never overlap."""
+    line_number, held, owed_bytes = 1, b"", 0
+    for block in _whole_lines(chunks):
+        data, position = held + block, 0
+        spans = sorted(_spans(data))
+        if owed_bytes > 0:
+            spans.insert(0, (0, owed_bytes))
+        for start, end in spans:
+            if min(end, len(data)) > position:
+                start, end = _line_start(data, start, position), _line_end(data, end)
+                line_number += data.count(b"\n", position, start)
+                yield line_number, data[start:end].decode(errors="replace")
+                line_number += data.count(b"\n", start, end)
+                position = end
+        owed_bytes = max((end for _, end in spans), default=0) - len(data)
+        kept = _line_start(data, len(data) - _TRACEBACK_BYTES, position)
+        line_number += data.count(b"\n", position, kept)
+        held = data[kept:]
+
+
+def _spans(data: bytes) -> Iterator[tuple[int, int]]:
+    for needle in _NEEDLES:
+        found = data.find(needle)
+        while found >= 0:
+            start = found - _BEFORE_BYTES
+            if any(data.find(sign, max(start, 0), found) >= 0 for sign in _TRACEBACK_SIGNS):
+                start = found - _TRACEBACK_BYTES
+                start = min(max(start, data.rfind(b"Traceback", max(start, 0), found)), found - _BEFORE_BYTES)
+            # The span also covers any further hits in the stretch that the search jumps over.
+            yield start, found + _BEFORE_BYTES + _AFTER_BYTES
+            found = data.find(needle, found + _BEFORE_BYTES)
+
+
+def _whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for chunk in chunks:
+        data = rest + chunk
+        cut = _line_start(data, len(data), 0)
+        yield data[:cut]
+        rest = data[cut:]
+    yield rest
+
+
+def _line_start(data: bytes, position: int, floor: int) -> int:
+    """Where the line at ``position`` starts, but not before ``floor``. An endless line is cut between words."""
+    position = max(position, floor)
+    reach = max(floor, position - _LONGEST_LINE_BYTES)
+    if (found := data.rfind(b"\n", reach, position)) >= 0:
+        return found + 1
+    return floor if reach == floor else data.rfind(b" ", reach, position) + 1 or position
+
+
+def _line_end(data: bytes, position: int) -> int:
+    reach = position + _LONGEST_LINE_BYTES
+    if (found := data.find(b"\n", position, reach)) >= 0:
+        return found + 1
+    return len(data) if reach >= len(data) else data.find(b" ", position, reach) + 1 or position
+
+
+_LONGEST_LINE = 1000
+
+# Colours and hyperlinks, also as JSON and repr() spell them, then byte-order marks and the NULs of a file's holes.
+_DECORATION = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\\(?:u001b|x1b)\[[0-9;]*m|\ufeff|\x00\x00*"
+)
+_PREFIX = re.compile(
+    r"""(?:(?:
+        \[rank:?\ ?(?P<rank>\d{1,6})\]:?                                  # torch, Lightning
+      | \[[a-z_]+(?P<torchrun>\d{1,6})\]:
+      | \[\d+,(?P<mpirun>\d{1,6})\]<std(?:out|err)>:
+      | \ {0,5}(?P<srun>\d{1,6}):(?=\ |$)
+      | \((?P<ray>[\w.]+\ pid=\d+)[^)]{0,60}\)
+      | \[?(?:\d{4}[-/]\d\d[-/]\d\d[T\ ])?\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?\]?
+      | (?:-\ |\|\ )?\[?(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)\b\]?(?::|\ +[-|])?
+    )[\ \t]?)*""",
+    re.VERBOSE,
+)
+# Ranks write over each other and over progress bars, so a rank's line can start in the middle of another.
+_RANK_TAG = re.compile(r"(?=\[rank\d+\]:)")
+_RICH_LOG_ORIGIN = re.compile(r" \w+\.py:\d+ *$")
+
+
+class Line(NamedTuple):
+    """A named tuple, since a log may have millions."""
+
+    #: As ``grep -n`` counts. A progress bar's redraws and the lines of a JSON record share one.
+    number: int
+    text: str
+    rank: int | None
+    #: Tells apart the processes whose lines are interleaved.
+    writer: int | str | None
+
+
+def split_lines(passages: Iterable[tuple[int, str]]) -> Iterator[Line]:
+    """A line without a prefix goes to the last writer: a terminal that wraps a line does not repeat its prefix."""
+    writer: int | str | None = None
+    for first_number, passage in passages:
+        for number, raw in enumerate(passage.split("\n"), first_number):
+            for text, rank, label in _unwrap(raw):
+                if label is not None:
+                    writer = label
+                for start in range(0, len(text), _LONGEST_LINE):
+                    yield Line(number, text[start : start + _LONGEST_LINE], rank, writer)
+
+
+def _unwrap(raw: str) -> Iterator[tuple[str, int | None, int | str | None]]:
+    if not raw.isprintable() or "\\" in raw:
+        raw = _DECORATION.sub("", raw)
+    rank: int | None = None
+    ray_worker = None
+    pending = raw.split("\r")[::-1]
+    while pending:
+        text = pending.pop()
+        if (prefix := _PREFIX.match(text)) and prefix.end():
+            text, ray_worker = text[prefix.end() :], prefix["ray"] or ray_worker
+            if digits := prefix["rank"] or prefix["srun"] or prefix["mpirun"] or prefix["torchrun"]:
+                rank = int(digits)
+        if text.startswith("{") and (fields := _json_fields(text)):
+            rank = _rank_in(fields, default=rank)
+            pending += _lines_in(fields)[::-1]
+        elif "[rank" in text and len(parts := [part for part in _RANK_TAG.split(text) if part]) > 1:
+            pending += parts[::-1]
+        else:
+            text = _RICH_LOG_ORIGIN.sub("", text) if ".py:" in text else text
+            yield text.strip("│"), rank, ray_worker if rank is None else rank
+
+
+def _json_fields(text: str) -> list[tuple[str, object]]:
+    """The innermost keys and values of a JSON object. Empty if ``text`` is not one."""
+    try:
+        fields = list(json.loads(text).items())
+    except (ValueError, RecursionError):
+        return []
+    for key, value in fields:
+        if isinstance(value, dict):
+            fields += value.items()
+        elif isinstance(value, list):
+            fields += [(key, item) for item in value]
+    return [(key, value) for key, value in fields if not isinstance(value, dict | list)]
+
+
+def _rank_in(fields: list[tuple[str, object]], default: int | None) -> int | None:
+    ranks = (parse_number(str(value)) for key, value in fields if key.lower() in ("rank", "global_rank"))
+    return next((int(rank) for rank in ranks if rank is not None and rank >= 0), default)
+
+
+def _lines_in(fields: list[tuple[str, object]]) -> list[str]:
+    """Single words are levels, stream names and the like, which would land in the middle of a wrapped message."""
+    texts = (value for _, value in fields if isinstance(value, str) and len(value.split(maxsplit=1)) > 1)
+    return [line for text in texts for line in _DECORATION.sub("", text).splitlines()]
