@@ -67,7 +67,7 @@ def test_only_the_adapters_import_a_framework():
     found = {name: frameworks(text) for name, text in MODULES.items() if frameworks(text)}
     assert "pytorch_lightning" in found["adapters/lightning/base.py"]
     # A dump of a BatchEncoding is loaded as one, where transformers is installed.
-    assert found.pop("batches/classes.py") == {"transformers"}
+    assert found.pop("batches/stored.py") == {"transformers"}
     assert [name for name in found if not name.startswith(("adapters/", "demo/"))] == []
 
 

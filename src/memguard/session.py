@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from memguard.batches.measurer import Measurer
+from memguard.batches.registry import Measurer
 from memguard.batches.signature import Signature
 from memguard.batches.tensors import shapes_in, shapes_of, tensors_in
 from memguard.diagnostics.attention import AttentionTuner

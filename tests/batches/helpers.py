@@ -10,8 +10,8 @@ import torch
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
-from memguard.batches.plain import from_plain, to_plain
 from memguard.batches.registry import reader_of, take
+from memguard.batches.stored import from_plain, to_plain
 from memguard.batches.tensors import tensors_in
 
 

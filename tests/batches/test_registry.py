@@ -78,6 +78,6 @@ def test_bad_rows(rows):
 
 
 def test_no_toolkit_is_imported_to_handle_a_batch():
-    code = "import sys, memguard.batches.registry, memguard.batches.plain; print(*sys.modules)"
+    code = "import sys, memguard.batches.registry, memguard.batches.stored; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"lhotse", "transformers", "lightning", "pytorch_lightning"} & set(modules)

@@ -10,7 +10,7 @@ from lhotse import CutSet
 
 from memguard import Example, Layout, Signature, UnknownLayoutError, register_layout, signature_of, split_batch
 from memguard.batches import registry
-from memguard.batches.plain import from_plain, to_plain
+from memguard.batches.stored import from_plain, to_plain
 from memguard.batches.tensors import copy_batch
 
 

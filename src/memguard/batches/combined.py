@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from memguard.batches.containers import Kind, children, kind, rebuild
-from memguard.batches.extents import Extent
 from memguard.batches.layout import Reader, ReadingLayout, unknown_layout
-from memguard.batches.signature import Example, Signature
+from memguard.batches.signature import Example, Extent, Signature
+from memguard.batches.tensors import Kind, children, kind, rebuild
 
 
 class CombinedLayout(ReadingLayout):

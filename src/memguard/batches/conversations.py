@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from memguard.batches.containers import rebuild
-from memguard.batches.extents import Extent
+from memguard.batches.fields import name_of
 from memguard.batches.layout import Reader, ReadingLayout, unknown_layout
 from memguard.batches.lengths import Span
-from memguard.batches.names import name_of
 from memguard.batches.packed import PackedReader, is_offsets
 from memguard.batches.ragged import is_cut_set, take_items
-from memguard.batches.signature import Example, Signature
-from memguard.batches.tensors import copy_batch
+from memguard.batches.signature import Example, Extent, Signature
+from memguard.batches.tensors import copy_batch, rebuild
 
 _AUDIOS = ("audios", "packed_audio_samples")
 _BY_CONVERSATION = frozenset({"input_ids", "loss_mask", "text_cu_seqlens", "conversations"})

@@ -1,6 +1,9 @@
 """A batch as a flat list of fields, and the number of rows that they share. Nothing here reads a tensor's values."""
 
-from collections.abc import Mapping, Sized
+import re
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -8,12 +11,169 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from memguard.batches.containers import Kind, children, kind, rebuild
 from memguard.batches.layout import unknown_layout
-from memguard.batches.names import Name, Path, format_path, name_of
 from memguard.batches.ragged import BOOKKEEPING_PREFIX, Listed, Packed, PaddedData, Ragged, is_cut_set
-from memguard.batches.roles import Field
-from memguard.batches.tensors import copy_batch, holds_only_leaves, tensors_in
+from memguard.batches.tensors import Kind, children, copy_batch, holds_only_leaves, kind, rebuild, tensors_in
+
+#: The keys, indices and attribute names that lead from a batch to one of its fields.
+Path = tuple[Any, ...]
+
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+_SYNONYMS = {"length": "len", "feature": "feat", "padding": "pad", "padded": "pad", "attn": "attention", "n": "num"}
+_ABOUT_PADDING = frozenset({"len", "num", "mask", "attention", "pad", "key"})
+_COUNTED = frozenset({"frame", "sample", "token"})
+_AUDIO = frozenset({"audio", "wav", "wave", "waveform", "sig", "signal", "speech", "source", "value", "sample"})
+_FEATURES = frozenset({"feat", "fbank", "mel", "mfcc", "spec", "spectrogram"})
+_TARGETS = frozenset({"label", "target", "tgt", "y"})
+_CLASSES = frozenset({"label", "class", "target", "speaker", "spk", "lang", "language", "id", "idx", "index", "start"})
+_OWNERS = frozenset({"id", "utt", "utterance", "cut", "sample", "example", "audio", "recording", "segment"})
+
+
+@dataclass(frozen=True)
+class Name:
+    """The words of a field's path, in lower case and in the singular."""
+
+    words: frozenset[str]
+    #: The words that say which data is meant: ``audio`` for ``audio``, ``audio_lens`` and ``audio_mask`` alike.
+    stem: frozenset[str]
+    is_length: bool
+    is_mask: bool
+    #: Masks, positions and token types lie along another field and have no length of their own.
+    is_companion: bool
+    is_audio: bool
+    is_input: bool
+    is_target: bool
+    is_class: bool
+    is_text: bool
+    is_id: bool
+
+
+@lru_cache(maxsize=4096)
+def name_of(path: Path) -> Name:
+    parts = [_words(key) for key in path if isinstance(key, str)]
+    words, own = frozenset().union(*parts), parts[-1] if parts else frozenset()
+    is_length = "len" in own or ("num" in own and bool(own & _COUNTED))
+    return Name(
+        words=words,
+        stem=words - _ABOUT_PADDING,
+        is_length=is_length,
+        is_mask="mask" in own,
+        is_companion=bool(own & {"mask", "position"}) or own >= {"token", "type"},
+        is_audio=bool(own & _AUDIO),
+        is_input=bool(own & (_AUDIO | _FEATURES | {"input", "src", "x"})) and "decoder" not in own,
+        is_target=bool(own & _TARGETS),
+        is_class=bool(own & _CLASSES) and not is_length and "size" not in own and isinstance(path[-1], str),
+        is_text=bool(own & {"text", "transcript", "transcription", "sentence", "wrd"}),
+        is_id=bool(own & {"id", "uttid", "uid", "key", "utt"}) and own <= _OWNERS | {"uttid", "uid", "key"},
+    )
+
+
+def _words(key: str) -> frozenset[str]:
+    words: list[str] = []
+    for word in map(str.lower, _WORD.findall(key)):
+        singular = word[:-1] if len(word) > 1 and word.endswith("s") and not word.endswith("ss") else word
+        if joined := re.fullmatch(r"(.|seq|feat|wav)(len)|(n)(token|sentence|frame|sample)", singular):
+            words += filter(None, joined.groups())
+        else:
+            words.append(singular)
+    return frozenset(_SYNONYMS.get(word, word) for word in words)
+
+
+def format_path(path: Path) -> str:
+    """``path`` for a message."""
+    return "batch" + "".join(f"[{key!r}]" for key in path)
+
+
+IGNORED_LABEL = -100
+# A row of floats at least this long is taken for a waveform, and a shorter one for a vector of features.
+_SHORTEST_WAVEFORM = 1000
+_MOST_CHANNELS = 8
+USUAL_FEATURE_SIZES = frozenset({1, 13, 23, 39, 40, 64, 80, 83, 128, 160, 161, 201, 256, 257, 512, 513, 768, 1024})
+
+
+class Field:
+    """A tensor or array of one or more axes, or a ragged field. ``data`` is ``value`` in the form that is measured."""
+
+    __slots__ = ("data", "is_integer", "name", "path", "shape", "value")
+
+    def __init__(self, path: Path, value: Any, data: Any) -> None:
+        self.path, self.value, self.data = path, value, data
+        self.name = name_of(path)
+        self.shape: tuple[int, ...] = data.shape
+        dtype = data.dtype
+        self.is_integer = not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
+
+    @property
+    def is_ragged(self) -> bool:
+        return not isinstance(self.data, Tensor)
+
+    @property
+    def is_companion(self) -> bool:
+        return self.name.is_companion or self.data.dtype is torch.bool
+
+
+def main_input(sequences: list[Field]) -> Field:
+    """Audio comes before text, an input before a target, and a mixture before its sources. Then, the first."""
+    if len(sequences) == 1:
+        return sequences[0]
+
+    def rank(field: Field) -> tuple[bool, ...]:
+        return _is_audio(field), "mixture" in field.name.words, field.name.is_input, not field.name.is_target
+
+    return max(sequences, key=rank)
+
+
+def unit_of(field: Field) -> str:
+    if field.is_integer and field.data.dtype is not torch.int16:
+        return "tokens"
+    shape = field.shape
+    if field.name.words & {"feat", "fbank", "mel"} and len(shape) > 2:
+        return "frames"
+    if len(shape) > 2:
+        has_channels = min(shape[1:]) <= _MOST_CHANNELS
+        return "samples" if has_channels and max(shape) >= _SHORTEST_WAVEFORM else "frames"
+    return "samples" if field.name.is_audio or max(shape) >= _SHORTEST_WAVEFORM else "frames"
+
+
+def likely_time_axis(field: Field, axes: Sequence[int]) -> int:
+    """The one of ``axes`` that is time, going by sizes alone: the first, unless it looks like features or channels."""
+    longest = max(axes, key=field.shape.__getitem__)
+    first, most = field.shape[axes[0]], field.shape[longest]
+    leads = first in USUAL_FEATURE_SIZES or (first <= _MOST_CHANNELS and most >= _SHORTEST_WAVEFORM)
+    return longest if leads and most not in USUAL_FEATURE_SIZES else axes[0]
+
+
+def time_axis(field: Field, masks: Iterable[Tensor], vectors: Iterable[Tensor]) -> int | None:
+    """For a tensor of three or more axes with its rows first, or None where only its padding can tell.
+
+    Lengths on the host cost nothing to read. Those on a device are left alone, since reading them would wait for it.
+    """
+    longest = {mask.shape[1] for mask in masks} | {max(vector.tolist()) for vector in vectors if vector.is_cpu}
+    axes = range(1, len(field.shape))
+    likely, tight = likely_time_axis(field, axes), [axis for axis in axes if field.shape[axis] in longest]
+    if not tight or tight == [likely]:
+        return likely
+    # A length that equals a usual number of features may be a coincidence.
+    return tight[0] if len(tight) == 1 and field.shape[tight[0]] not in USUAL_FEATURE_SIZES else None
+
+
+def is_whisper_input(field: Field) -> bool:
+    """Whisper refuses any input that is not 30 seconds long."""
+    return field.shape[1:] in ((80, 3000), (128, 3000))
+
+
+def is_causal(inputs: Field, labels: Field) -> bool:
+    """Whether ``labels`` repeat ``inputs``, as they do for a language model that shifts them itself."""
+    if inputs.is_ragged or labels.is_ragged or inputs.shape != labels.shape or inputs.path[-1:] != ("input_ids",):
+        return False
+    return bool(((labels.data == inputs.data.to(labels.data.device)) | (labels.data == IGNORED_LABEL)).all())
+
+
+def _is_audio(field: Field) -> bool:
+    if field.is_integer or field.name.is_target:
+        return False
+    return field.name.is_input or len(field.shape) > 2 or max(field.shape) >= _SHORTEST_WAVEFORM
+
 
 _MAX_DEPTH = 16
 

@@ -7,14 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from memguard.batches.containers import rebuild
-from memguard.batches.extents import Extent
+from memguard.batches.fields import IGNORED_LABEL
 from memguard.batches.layout import Reader, ReadingLayout, unknown_layout
 from memguard.batches.padded import PaddedReader
 from memguard.batches.ragged import Flat, take_items, take_rows
-from memguard.batches.roles import IGNORED_LABEL
-from memguard.batches.signature import Example, Signature
+from memguard.batches.signature import Example, Extent, Signature
 from memguard.batches.structure import PaddedLayout
+from memguard.batches.tensors import rebuild
 
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k")
 _LONGEST = ("max_length_q", "max_length_k")

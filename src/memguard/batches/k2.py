@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from memguard.batches.containers import rebuild
 from memguard.batches.layout import Reader, ReadingLayout, unknown_layout
 from memguard.batches.lengths import Span
 from memguard.batches.padded import PaddedReader
 from memguard.batches.ragged import sent_to, take_rows
 from memguard.batches.signature import Example, Signature
 from memguard.batches.structure import remembered_signature
+from memguard.batches.tensors import rebuild
 
 _INTERVALS = {"frames": ("start_frame", "num_frames"), "samples": ("start_sample", "num_samples")}
 _POSITIONS = frozenset({"sequence_idx", *_INTERVALS["frames"], *_INTERVALS["samples"]})

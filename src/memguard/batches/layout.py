@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from memguard.batches.outline import outline
 from memguard.batches.signature import Example, Signature
+from memguard.batches.tensors import outline
 from memguard.errors import UnknownLayoutError
 
 

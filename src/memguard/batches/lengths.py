@@ -9,10 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from memguard.batches.fields import Fields
+from memguard.batches.fields import Field, Fields, format_path
 from memguard.batches.layout import unknown_layout
-from memguard.batches.names import format_path
-from memguard.batches.roles import Field
 from memguard.errors import UnknownLayoutError
 
 Ints = NDArray[np.int64]

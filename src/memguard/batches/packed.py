@@ -8,15 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memguard.batches.containers import rebuild
-from memguard.batches.extents import Extent
+from memguard.batches.fields import IGNORED_LABEL, Field, Path, name_of
 from memguard.batches.layout import ReadingLayout, unknown_layout
 from memguard.batches.lengths import Span
-from memguard.batches.names import Path, name_of
 from memguard.batches.padded import PaddedReader
 from memguard.batches.ragged import Flat
-from memguard.batches.roles import IGNORED_LABEL, Field
-from memguard.batches.signature import Example, Signature
+from memguard.batches.signature import Example, Extent, Signature
+from memguard.batches.tensors import rebuild
 
 _ABOUT_OFFSETS = frozenset({"cu", "seq", "max", "packed"})
 

@@ -8,12 +8,22 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from memguard.batches.fields import Fields
+from memguard.batches.fields import (
+    IGNORED_LABEL,
+    Field,
+    Fields,
+    Path,
+    format_path,
+    is_causal,
+    likely_time_axis,
+    main_input,
+    name_of,
+    time_axis,
+    unit_of,
+)
 from memguard.batches.layout import unknown_layout
 from memguard.batches.lengths import Axes, LengthHint, Span, bounds_of, find_axes, is_mask, length_hints_in
-from memguard.batches.names import Path, format_path, name_of
 from memguard.batches.ragged import BATCH_SIZE_ATTRIBUTE, Flat, is_cut_set, take_items, take_rows
-from memguard.batches.roles import IGNORED_LABEL, Field, is_causal, likely_time_axis, main_input, time_axis, unit_of
 from memguard.batches.signature import Example, Signature
 from memguard.batches.spans import find_spans
 from memguard.errors import UnknownLayoutError

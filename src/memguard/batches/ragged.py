@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from memguard.batches.containers import sequence_like
-from memguard.batches.tensors import copy_batch
+from memguard.batches.tensors import copy_batch, sequence_like
 
 #: SpeechBrain's ``PaddedBatch`` keeps lists of its keys under this prefix, and one of them may be as long as the batch.
 BOOKKEEPING_PREFIX = "_PaddedBatch__"

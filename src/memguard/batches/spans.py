@@ -9,7 +9,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from memguard.batches.fields import Fields
+from memguard.batches.fields import (
+    IGNORED_LABEL,
+    USUAL_FEATURE_SIZES,
+    Field,
+    Fields,
+    Path,
+    is_causal,
+    is_whisper_input,
+    likely_time_axis,
+)
 from memguard.batches.lengths import (
     Axes,
     AxisMatch,
@@ -20,15 +29,6 @@ from memguard.batches.lengths import (
     bounds_of,
     is_mask,
     match_axis,
-)
-from memguard.batches.names import Path
-from memguard.batches.roles import (
-    IGNORED_LABEL,
-    USUAL_FEATURE_SIZES,
-    Field,
-    is_causal,
-    is_whisper_input,
-    likely_time_axis,
 )
 
 _Axis = tuple[Field, int]

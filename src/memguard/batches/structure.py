@@ -17,13 +17,12 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from memguard.batches.containers import Kind, children, kind_of, opener_of
+from memguard.batches.fields import Field, Path, main_input, name_of, time_axis, unit_of
 from memguard.batches.layout import ReadingLayout
-from memguard.batches.names import Path, name_of
 from memguard.batches.padded import PaddedReader
 from memguard.batches.ragged import PaddedData
-from memguard.batches.roles import Field, main_input, time_axis, unit_of
 from memguard.batches.signature import Signature
+from memguard.batches.tensors import Kind, children, kind_of, opener_of
 
 _MOST_NODES = 128
 #: A cache by structure is emptied at this size, since a batch's keys may be new at every step.

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from memguard._version import __version__
-from memguard.batches.measurer import Measurer
+from memguard.batches.registry import Measurer
 from memguard.batches.signature import Example, Signature
 from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.case import OUTSIDE_PHASES

@@ -12,9 +12,9 @@ from typing import IO, Any
 
 import torch
 
-from memguard.batches.outline import outline
-from memguard.batches.plain import from_plain, to_plain
 from memguard.batches.signature import Signature
+from memguard.batches.stored import from_plain, to_plain
+from memguard.batches.tensors import outline
 from memguard.errors import FileFormatError
 from memguard.formats.incident import Diagnosis, Incident
 from memguard.records import DUMP_VERSION, check_version, read_record, stored

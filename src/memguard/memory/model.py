@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
-from memguard.batches.cost import batch_terms
-from memguard.batches.signature import Signature
+from memguard.batches.signature import Signature, batch_terms
 
 Floats = NDArray[np.float64]
 

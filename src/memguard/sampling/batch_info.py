@@ -7,8 +7,8 @@ from typing import Any
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory  # What the DataLoader would have applied to a bare batch.
 
-from memguard.batches.containers import Kind, children, kind, rebuild
 from memguard.batches.signature import Example
+from memguard.batches.tensors import Kind, children, kind, rebuild
 from memguard.planning.cursor import BatchInfo
 from memguard.sampling.fusion import is_fused, join_draws, members_of
 

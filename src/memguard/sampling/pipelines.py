@@ -21,7 +21,7 @@ from typing import Any
 
 from lhotse.lazy import LazyShuffler
 
-from memguard.batches.containers import attributes, with_attributes
+from memguard.batches.tensors import attributes, with_attributes
 from memguard.sampling.generators import GLOBAL_GENERATORS, find_generators, read_with_seeds, state_of, was_never_seeded
 
 #: A longer list is data. It is copied, but what it holds is not, unless that is a layer.

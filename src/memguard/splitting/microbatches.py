@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from memguard.batches.layout import Reader
-from memguard.batches.measurer import Measurer
+from memguard.batches.registry import Measurer
 from memguard.batches.signature import Example, Signature
 from memguard.batches.tensors import copy_batch
 from memguard.splitting.cuts import Cutter, Estimate

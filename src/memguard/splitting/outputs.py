@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memguard.batches.containers import Kind, children, kind, rebuild
+from memguard.batches.tensors import Kind, children, kind, rebuild
 from memguard.splitting.step import Weigh
 
 #: The keys that lead to a value among a step's outputs.

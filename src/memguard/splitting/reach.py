@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from memguard.batches.cost import example_cost
-from memguard.batches.signature import Signature
+from memguard.batches.signature import Signature, example_cost
 from memguard.memory.bounds import IndexLimit
 from memguard.memory.model import Fit, MemoryModel
 from memguard.splitting.cuts import Floats

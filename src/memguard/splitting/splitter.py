@@ -8,7 +8,7 @@ from statistics import median
 
 from torch.nn.parameter import is_lazy
 
-from memguard.batches.measurer import Measurer
+from memguard.batches.registry import Measurer
 from memguard.batches.signature import Signature
 from memguard.batches.tensors import tensors_in
 from memguard.batches.transfers import Transfers

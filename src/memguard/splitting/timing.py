@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import nnls
 
-from memguard.batches.cost import example_cost
-from memguard.batches.signature import Signature
+from memguard.batches.signature import Signature, example_cost
 from memguard.memory.meter import Stopwatch
 from memguard.memory.model import Fit, terms
 from memguard.splitting.cuts import Floats

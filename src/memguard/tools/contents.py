@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from memguard.batches.plain import from_plain
+from memguard.batches.stored import from_plain
 from memguard.formats.dump import Dump
 
 _TEXT_NAME = re.compile(r"text|transcri|sentence|words|wrd", re.IGNORECASE)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from memguard.batches.roles import IGNORED_LABEL
+from memguard.batches.fields import IGNORED_LABEL
 from memguard.patches import Patches
 from memguard.splitting.step import Result, StepAdapter
 

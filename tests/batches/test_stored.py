@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from memguard.batches.classes import Missing
-from memguard.batches.plain import from_plain, outline, to_plain
 from memguard.batches.registry import signature_of
+from memguard.batches.stored import Missing, from_plain, to_plain
+from memguard.batches.tensors import outline
 from memguard.errors import FileFormatError
 from tests.batches.helpers import assert_same, round_trip, utterances
 from tests.batches.lookalikes import PaddedBatch

@@ -4,19 +4,24 @@ This is a stored format, described in docs/layouts.md. ``None``, booleans, numbe
 stand for themselves. Every tuple is a record ``(tag, *parts)``, so no data of the user's can be taken for one.
 """
 
+import dataclasses
+import inspect
 import sys
-from collections.abc import Callable
+from collections import OrderedDict, namedtuple
+from collections.abc import Callable, Iterator
 from enum import Enum
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path, PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from memguard.batches import classes
-from memguard.batches.containers import Kind, attributes, children, kind
-from memguard.batches.outline import outline as outline
+from memguard.batches.ragged import BATCH_SIZE_ATTRIBUTE
+from memguard.batches.tensors import Kind, attributes, children, kind, with_attributes
 from memguard.errors import FileFormatError
 
 _ATOMS = (type(None), bool, int, float, str)
@@ -49,7 +54,7 @@ class _Writer:
         # torch's restricted unpickler reads integers of up to 255 bytes.
         if type(value) in _ATOMS and not (isinstance(value, int) and value.bit_length() > 2000):
             return value
-        missing = ("missing", classes.name_of_class(type(value)))
+        missing = ("missing", name_of_class(type(value)))
         if id(value) in self._open:
             return missing
         self._open.add(id(value))
@@ -69,11 +74,11 @@ class _Writer:
             return ("tuple", items) if isinstance(node, tuple) else items
         if node_kind is Kind.NAMEDTUPLE:
             fields = dict(zip(node._fields, map(self.write, node), strict=True))
-            return ("namedtuple", classes.name_of_class(cls), fields)
+            return ("namedtuple", name_of_class(cls), fields)
         items_by_key = {self._key(key): self.write(value) for key, value in children(node)}
         if node_kind is Kind.OBJECT:
-            return ("object", classes.name_of_class(cls), items_by_key)
-        return items_by_key if cls is dict else ("mapping", classes.name_of_class(cls), items_by_key)
+            return ("object", name_of_class(cls), items_by_key)
+        return items_by_key if cls is dict else ("mapping", name_of_class(cls), items_by_key)
 
     def _key(self, key: Any) -> Any:
         stored = self.write(key)
@@ -88,7 +93,7 @@ class _Writer:
         if isinstance(value, np.ndarray | np.generic):
             return self._array(value)
         if isinstance(value, Enum):
-            return ("enum", classes.name_of_class(type(value)), value.name, self.write(value.value))
+            return ("enum", name_of_class(type(value)), value.name, self.write(value.value))
         if isinstance(value, bytes | bytearray):
             return ("bytes", _byte_tensor(value))
         if isinstance(value, set | frozenset | torch.Size):
@@ -96,7 +101,7 @@ class _Writer:
             return (tag, [self.write(item) for item in value])
         if isinstance(value, PurePath):
             return ("path", str(value))
-        if classes.is_manifest(type(value)):
+        if is_manifest(type(value)):
             return self._manifest(value)
         return next((base(value) for base in (float, str) if isinstance(value, base)), None)
 
@@ -122,7 +127,7 @@ class _Writer:
 
     def _manifest(self, manifest: Any) -> Any:
         """Field by field, because Lhotse's ``to_dict`` and ``from_dict`` do not bring every custom field back."""
-        name = classes.name_of_class(type(manifest))
+        name = name_of_class(type(manifest))
         if isinstance(manifest, sys.modules["lhotse"].CutSet):
             return None if manifest.is_lazy else ("cuts", [self.write(cut) for cut in manifest])
         values = attributes(manifest)
@@ -188,12 +193,107 @@ def _array(dtype: str, shape: list[int], data: Any) -> Any:
 _READERS: dict[str, Callable[..., Any]] = {
     "array": _array,
     "bytes": _bytes,
-    "cuts": lambda cuts: classes.cut_set(_items(cuts)),
-    "enum": lambda name, member, value: classes.enum_member(name, member, _read(value)),
-    "mapping": lambda name, pairs: classes.mapping(name, _pairs(pairs)),
-    "missing": lambda name, *_: classes.Missing(name),
-    "namedtuple": lambda name, pairs: classes.named_tuple(name, _pairs(pairs)),
-    "object": lambda name, pairs: classes.instance(name, _pairs(pairs)),
+    "cuts": lambda cuts: cut_set(_items(cuts)),
+    "enum": lambda name, member, value: enum_member(name, member, _read(value)),
+    "mapping": lambda name, pairs: mapping(name, _pairs(pairs)),
+    "missing": lambda name, *_: Missing(name),
+    "namedtuple": lambda name, pairs: named_tuple(name, _pairs(pairs)),
+    "object": lambda name, pairs: instance(name, _pairs(pairs)),
     "path": Path,
     "scalar": lambda dtype, data: _array(dtype, [], data)[()],
 }
+
+
+_TRANSFORMERS_MAPPINGS = ("BatchEncoding", "BatchFeature")
+_PADDED_BATCH = "speechbrain.dataio.batch:PaddedBatch"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Missing:
+    """In place of a value that could not be stored."""
+
+    type_name: str
+
+
+class StandIn(SimpleNamespace):
+    """In place of an object whose class is not at hand. Its public attributes also answer to names and positions."""
+
+    def __getitem__(self, key: str | int) -> Any:
+        return vars(self)[key] if isinstance(key, str) else list(self)[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (value for name, value in vars(self).items() if not name.startswith("_"))
+
+    def __len__(self) -> int:
+        return int(vars(self).get(BATCH_SIZE_ATTRIBUTE, sum(1 for _ in self)))
+
+
+class StandInDict(dict[Any, Any]):
+    """In place of a mapping whose class is not at hand. Its items also answer as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+def name_of_class(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def is_manifest(cls: type) -> bool:
+    """Cuts, their parts and sets of them, also of a user's subclass."""
+    from_lhotse = any(base.__module__.startswith("lhotse.") for base in cls.__mro__)
+    return from_lhotse and (dataclasses.is_dataclass(cls) or cls.__name__ == "CutSet")
+
+
+def instance(name: str, values: dict[str, Any]) -> Any:
+    cls = _loaded_class(name)
+    known = cls is SimpleNamespace or name == _PADDED_BATCH or dataclasses.is_dataclass(cls)
+    if not all(isinstance(key, str) for key in values):
+        raise TypeError(f"the attributes of a {name} are not named by strings")
+    if cls is None or not known or issubclass(cls, tuple) or not _runs_no_code(cls, values):
+        cls = StandIn
+    return with_attributes(cls, values)
+
+
+def named_tuple(name: str, values: dict[str, Any]) -> Any:
+    cls = _loaded_class(name)
+    if cls and issubclass(cls, tuple) and getattr(cls, "_fields", None) == tuple(values) and _runs_no_code(cls, values):
+        return tuple.__new__(cls, values.values())
+    return namedtuple("StandIn", list(values), rename=True)._make(values.values())  # type: ignore[attr-defined]
+
+
+def mapping(name: str, items: dict[Any, Any]) -> Any:
+    module, _, qualname = name.partition(":")
+    if module.startswith("transformers.") and qualname in _TRANSFORMERS_MAPPINGS and find_spec("transformers"):
+        return getattr(import_module("transformers"), qualname)(items)
+    return OrderedDict(items) if name == name_of_class(OrderedDict) else StandInDict(items)
+
+
+def enum_member(name: str, member: str, value: Any) -> Any:
+    cls = _loaded_class(name)
+    return cls.__members__.get(member, value) if cls is not None and issubclass(cls, Enum) else value
+
+
+def cut_set(cuts: list[Any]) -> Any:
+    if not all(isinstance(cut, StandIn | Missing) or is_manifest(type(cut)) for cut in cuts):
+        raise TypeError("a CutSet holds something other than cuts")
+    return import_module("lhotse").CutSet(cuts)
+
+
+def _loaded_class(name: str) -> type | None:
+    module, _, qualname = name.partition(":")
+    if module.startswith("lhotse."):
+        import_module("lhotse")
+    found: object = sys.modules.get(module)
+    for part in qualname.split("."):
+        # getattr would run a lazy module's `__getattr__`, which imports.
+        found = inspect.getattr_static(found, part, None)
+    return found if isinstance(found, type) else None
+
+
+def _runs_no_code(cls: type, values: dict[str, Any]) -> bool:
+    """Whether making and dropping an instance runs none of the class's code, and leaves its methods as they are."""
+    runs_code = hasattr(cls, "__del__") or (inspect.isfunction(cls.__new__) and not issubclass(cls, tuple))
+    return not runs_code and not any(inspect.isfunction(inspect.getattr_static(cls, key, None)) for key in values)
