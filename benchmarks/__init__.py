@@ -1,1 +1,6 @@
-"""Benchmarks. Run each from the root of the repository, as ``python -m benchmarks.NAME``."""
+"""The commands that print the published figures. ``docs/benchmarks.md`` has the methods."""
+
+import os
+
+# Some imports ask whether there is a GPU, and after the usual way of asking a forked process cannot use it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"

@@ -12,15 +12,15 @@ from functools import partial
 from itertools import groupby
 from statistics import fmean
 
+from benchmarks.isolation import Isolation
 from benchmarks.peers.arms import FSDP2, GUARDED, HALVING, MEMGUARD, TUNED_PEERS, Recipe
-from benchmarks.peers.cases import Setting, corpus_of
+from benchmarks.peers.cases import Setting, conditions_of, corpus_of
 from benchmarks.peers.hazards import CORRUPT, HAZARDS, NEIGHBOUR, UNFREEZE, Ballast, Neighbour, Script
-from benchmarks.peers.isolation import Isolation
 from benchmarks.peers.options import add_shared_options, positive, setting_of
 from benchmarks.peers.sharded import RANKS, become_rank, free_port
-from benchmarks.peers.store import Row, Store, conditions_of, source_checksum
 from benchmarks.peers.training import Step, speed, train
 from benchmarks.peers.tuning import Tuner
+from benchmarks.store import Row, Store, source_checksum
 from memguard.memory.limits import parse_limit
 
 _ARMS = (MEMGUARD, FSDP2, *TUNED_PEERS, HALVING)

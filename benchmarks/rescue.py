@@ -18,7 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.ballast import ballast
-from benchmarks.workloads import SIZES, Ctc, require_gpu
+from benchmarks.networks import SIZES, Ctc
+from benchmarks.workloads import require_gpu
 from memguard import Guard
 from memguard.memory.choose import default_device, open_meter
 from memguard.units import GIB, parse_bytes

@@ -12,23 +12,19 @@ import tempfile
 import warnings
 from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
-from heapq import nlargest
 from pathlib import Path
-from unittest import mock
 
 import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader
 
 from benchmarks.figures import figures_of
-from benchmarks.host_clock import SAMPLER, HostClock, timing
 from benchmarks.largest_batch import largest_max_duration
 from benchmarks.lengths import BUILT_IN, Lengths, NoiseDataset, load_lengths, make_cuts
 from benchmarks.workloads import MODELS, SIZES, build, precision_on
 from memguard import MemGuard, MemoryBucketingSampler
 from memguard.memory.choose import default_device, open_meter
 from memguard.memory.limits import parse_limit
-from memguard.sampling.controller import BatchSizeController
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -62,9 +58,7 @@ def find_max_duration(args: argparse.Namespace, lengths: Lengths, device: torch.
         return round(args.oversize * largest_max_duration(model, lengths, meter), 2)
 
 
-def train(
-    args: argparse.Namespace, sampler: MemoryBucketingSampler, guard: MemGuard, device: torch.device, clock: HostClock
-) -> None:
+def train(args: argparse.Namespace, sampler: MemoryBucketingSampler, guard: MemGuard, device: torch.device) -> None:
     model = build(args.model, args.size, device, cudnn_attention=args.cudnn_attention)
     loader = DataLoader(
         NoiseDataset(model.vocabulary),
@@ -79,17 +73,11 @@ def train(
         devices=1,
         precision=precision_on(device),
         max_steps=args.steps,
-        callbacks=[guard, pl.callbacks.LambdaCallback(on_train_batch_end=lambda *_: clock.end_step())],
+        callbacks=[guard],
         use_distributed_sampler=False,
         barebones=True,
     )
     trainer.fit(model, loader)
-
-
-def longest_pauses(clock: HostClock, first_step: int) -> dict[int, int]:
-    """By step, the milliseconds for which planning and packing held the host. The first step also reads the data."""
-    pauses = {step: round(1000 * spent[SAMPLER]) for step, spent in enumerate(clock.steps) if step >= first_step}
-    return {step: pauses[step] for step in sorted(nlargest(3, pauses, key=pauses.__getitem__))}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -113,14 +101,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             sampler = MemoryBucketingSampler(make_cuts(lengths), max_duration=max_duration, shuffle=True)
         except ValueError as error:
             parser.error(str(error))
-        gc.freeze()  # Or a collection would walk the corpus, in whichever account happened to run.
-        clock = HostClock()
-        replan = clock.timed(SAMPLER, BatchSizeController.replan)
-        with timing(clock), mock.patch.object(BatchSizeController, "replan", replan):
-            train(args, sampler, guard, device, clock)
+        gc.freeze()  # Or a collection would walk the corpus in the middle of a step.
+        train(args, sampler, guard, device)
         figures = figures_of(folder, settled_after=args.settled_after)
-        figures["longest_pauses_ms"] = longest_pauses(clock, 1)
-        figures["longest_settled_pauses_ms"] = longest_pauses(clock, args.settled_after)
     setting = {"model": args.model, "size": args.size, "lengths": Path(args.lengths).name, "allocator": args.allocator}
     print(json.dumps({**setting, "max_duration": max_duration, **figures}, separators=(",", ":")))
 

@@ -1,6 +1,1 @@
-"""memguard beside the usual ways of sizing batches. ``docs/benchmarks.md`` has the method."""
-
-import os
-
-# Some imports ask whether there is a GPU, and after the usual way of asking a forked process cannot use it.
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+"""memguard beside the usual ways of sizing batches."""

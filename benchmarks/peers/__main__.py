@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from benchmarks.isolation import Isolation
 from benchmarks.peers.arms import CUDNN, MAX_DURATION, MEMGUARD, OOMPTIMIZER_2D, PEERS, QUADRATIC, TUNED, TUNED_PEERS
-from benchmarks.peers.cases import CASES, Setting, corpus_of
-from benchmarks.peers.isolation import Isolation
+from benchmarks.peers.cases import CASES, Setting, conditions_of, corpus_of
 from benchmarks.peers.options import add_shared_options, case_name, positive, setting_of
-from benchmarks.peers.store import Row, Store, conditions_of, source_checksum
 from benchmarks.peers.table import epoch_speeds, tables
 from benchmarks.peers.training import train
 from benchmarks.peers.tuning import Tuner
+from benchmarks.store import Row, Store, source_checksum
 from memguard.memory.limits import parse_limit
 
 _ARMS = (MEMGUARD, *PEERS, CUDNN, TUNED)

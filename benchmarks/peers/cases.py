@@ -1,16 +1,22 @@
 """What every arm of a comparison shares: the model, the data and the memory cap."""
 
+import platform
+import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
+from pathlib import Path
 
+import lhotse
 import numpy as np
+import pytorch_lightning as pl
 import torch
 from lhotse import CutSet
 from lhotse.dataset.sampling.dynamic_bucketing import estimate_duration_buckets
 from torch import nn
 
 from benchmarks.lengths import Lengths, NoiseDataset, load_lengths, make_cuts
+from benchmarks.store import Row
 from benchmarks.trial import loss_of
 from benchmarks.workloads import Workload, build
 from memguard.memory.choose import open_meter
@@ -126,3 +132,15 @@ def corpus_of(setting: Setting) -> Corpus:
     if setting.corrupt_every:
         lengths[:: setting.corrupt_every, 1] *= _CORRUPT_FACTOR
     return Corpus(lengths, setting.num_buckets)
+
+
+def conditions_of(setting: Setting, gpu: str) -> Row:
+    """All that a peer's tuning depends on."""
+    versions = {package.__name__: str(package.__version__) for package in (torch, pl, lhotse)}
+    return {
+        **asdict(setting),
+        "lengths": Path(setting.lengths).name,
+        "lengths_checksum": zlib.crc32(corpus_of(setting).lengths.tobytes()),
+        "gpu": gpu,
+        "versions": {"python": platform.python_version(), **versions},
+    }

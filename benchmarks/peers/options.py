@@ -4,16 +4,11 @@ import argparse
 import re
 from pathlib import Path
 
+from benchmarks.commands import positive
+from benchmarks.networks import MODELS
 from benchmarks.peers.cases import BUCKETS, Setting
-from benchmarks.workloads import MODELS
 
 _TINY_LIMIT = "6MiB"
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
-    return int(text)
 
 
 def case_name(text: str) -> str:

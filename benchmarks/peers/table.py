@@ -5,8 +5,8 @@ from itertools import groupby
 from statistics import fmean, geometric_mean
 
 from benchmarks.peers.arms import CUDNN, MEMGUARD, PEERS, TUNED
-from benchmarks.peers.store import Row, Store
 from benchmarks.peers.training import Step, speed
+from benchmarks.store import Row, Store
 
 _OF_ALL_CASES = ("gpu", "memory_limit", "hours", "versions")
 _OF_A_HOSTILE_RUN = ("conditions", "hazards", "length")

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from benchmarks.isolation import Isolation
 from benchmarks.peers.arms import (
     HALVING,
     HEADROOM,
@@ -16,11 +17,10 @@ from benchmarks.peers.arms import (
     Recipe,
     peers_allocator,
 )
-from benchmarks.peers.cases import Setting, corpus_of
+from benchmarks.peers.cases import Setting, conditions_of, corpus_of
 from benchmarks.peers.durations import QUADRATIC_DURATIONS, DurationBudget, tune_budget
-from benchmarks.peers.isolation import Isolation
 from benchmarks.peers.oomptimizer import SEARCH_SHARE, BucketSizes, tune_sizes
-from benchmarks.peers.store import Store, conditions_of
+from benchmarks.store import Store
 from benchmarks.trial import Trial
 
 _HEADROOM_SHARE = 0.85

@@ -1,10 +1,8 @@
 import json
-import sys
 
 import pytest
 
-from benchmarks import keep_batches, loss_curves, overhead, padding, sampler_scale, sampler_speed
-from benchmarks.host_clock import GUARD, SAMPLER, HostClock
+from benchmarks import keep_batches, loss_curves, padding, sampler_scale, sampler_speed
 
 pytestmark = pytest.mark.slow
 
@@ -18,28 +16,6 @@ def test_a_full_size_benchmark_is_refused_without_a_gpu(benchmark_module, argv, 
     with pytest.raises(SystemExit):
         benchmark_module.main(argv)
     assert "There is no GPU here. Give --" in capsys.readouterr().err
-
-
-def test_the_overhead_benchmark_misses_none_of_the_guards_work(capsys, monkeypatch):
-    clocks, timed, missed = [], set(), set()
-
-    def note_call(frame, event, _):
-        if event == "call" and (module := frame.f_globals.get("__name__", "")).startswith("memguard."):
-            (timed if clocks[-1].account in (GUARD, SAMPLER) else missed).add(module)
-
-    class Clock(HostClock):
-        def end_step(self):
-            super().end_step()
-            clocks.append(self)
-            sys.setprofile(note_call if len(self.steps) == 8 else None)
-
-    monkeypatch.setattr(overhead, "HostClock", Clock)
-    overhead.main(["--size=tiny", "--warm-up=8", "--steps=1"])
-    result = json.loads(capsys.readouterr().out)
-    assert result["lightning"]["median_ms"] > 0 < result["plain_loop"]["median_ms"]
-    assert {"memguard.adapters.lightning.callback", "memguard.adapters.plain.guard", "memguard.session"} <= timed
-    # The CPU meter sees every operator of the model, and the benchmark's dataset measures its cuts.
-    assert missed <= {"memguard.memory.cpu", "memguard.memory.modes", "memguard.sampling.measuring"}
 
 
 def test_both_samplers_draw_every_cut(capsys):

@@ -7,8 +7,8 @@ import torch
 
 from benchmarks import hostile
 from benchmarks.peers.hazards import PHASES, Neighbour
-from benchmarks.peers.store import Store
 from benchmarks.peers.table import tables
+from benchmarks.store import Store
 from memguard.units import GIB
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*use of fork")]

@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.isolation import Isolation
 from benchmarks.lengths import load_lengths
 from benchmarks.peers.__main__ import main
 from benchmarks.peers.cases import Corpus, Setting, corpus_of
 from benchmarks.peers.durations import tune_budget
-from benchmarks.peers.isolation import Isolation
 from benchmarks.peers.oomptimizer import BucketSizes, token_corners
 from benchmarks.peers.search import bisect, largest
-from benchmarks.peers.store import Store
 from benchmarks.peers.table import tables
 from benchmarks.peers.training import Step
+from benchmarks.store import Store
 from memguard.memory.cpu import CpuMeter
 
 pytestmark = [
@@ -175,7 +175,7 @@ def test_hostile_runs_of_another_kind_stay_out_of_the_table(tmp_path, other):
 
 def test_a_worker_ends_when_its_parent_is_killed(tmp_path):
     code = (
-        "import os, pathlib, signal, sys, time, torch; from benchmarks.peers.isolation import Isolation\n"
+        "import os, pathlib, signal, sys, time, torch; from benchmarks.isolation import Isolation\n"
         "def work(): os.kill(os.getppid(), signal.SIGKILL); time.sleep(100)\n"
         "Isolation(torch.device('cpu'), pathlib.Path(sys.argv[1])).run(work)"
     )

@@ -50,7 +50,6 @@ def test_grows_without_a_ceiling_and_reads_only_its_own_run(run, tmp_path):
     assert (grown["max_duration"], grown["steps"], grown["ooms"]) == (None, 40, 0)
     assert grown["settled"]["budget_use"] > 0.85
     assert 0 < grown["first_step_near_budget"] < 25
-    assert max(grown["longest_pauses_ms"].values()) > 0
 
 
 def test_the_teardown_after_the_last_step_is_no_part_of_the_speed(run, tmp_path):

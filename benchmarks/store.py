@@ -2,32 +2,12 @@
 
 import hashlib
 import json
-import platform
-import zlib
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import lhotse
-import pytorch_lightning as pl
-import torch
-
 import memguard
-from benchmarks.peers.cases import Setting, corpus_of
 
 Row = dict[str, Any]
-
-
-def conditions_of(setting: Setting, gpu: str) -> Row:
-    """All that a peer's tuning depends on."""
-    versions = {package.__name__: str(package.__version__) for package in (torch, pl, lhotse)}
-    return {
-        **asdict(setting),
-        "lengths": Path(setting.lengths).name,
-        "lengths_checksum": zlib.crc32(corpus_of(setting).lengths.tobytes()),
-        "gpu": gpu,
-        "versions": {"python": platform.python_version(), **versions},
-    }
 
 
 def source_checksum() -> str:
@@ -54,3 +34,8 @@ class Store:
     def add(self, name: str, row: Row) -> None:
         with (self._folder / f"{name}.jsonl").open("a") as file:
             file.write(json.dumps(row, separators=(",", ":")) + "\n")
+
+    def report(self, name: str, row: Row, *unprinted: str) -> None:
+        """Add the row, and print it but for its bulky keys."""
+        self.add(name, row)
+        print(json.dumps({key: value for key, value in row.items() if key not in unprinted}), flush=True)
