@@ -97,7 +97,7 @@ def test_each_secret_has_one_home(pattern, homes):
         ("from memguard import MemoryBatchSampler, MemoryBucketingSampler", {"memguard.stage", "memguard.diagnostics"}),
         (
             "from memguard import Guard, load_dump, MemoryBatchSampler; "
-            "import memguard.tools.replay.run, memguard.adapters.lightning.replay",
+            "import memguard.tools.replay, memguard.adapters.lightning_replay",
             {"lhotse", *FRAMEWORKS},
         ),
     ],

@@ -7,8 +7,8 @@ import torch
 from typer.testing import CliRunner
 
 from memguard.cli.main import app
-from memguard.demo import runs, story
-from memguard.demo.loss import transducer_loss
+from memguard.demo import story
+from memguard.demo.model import transducer_loss
 
 
 def by_every_alignment(logits, tokens):
@@ -39,17 +39,17 @@ def test_the_loss_and_its_gradient_sum_over_all_alignments():
 @pytest.fixture
 def demo(tmp_path, monkeypatch):
     monkeypatch.setattr(story, "_CUTS", 120)
-    monkeypatch.setattr(runs, "EPOCHS", 2)
+    monkeypatch.setattr(story, "_EPOCHS", 2)
     return lambda: CliRunner().invoke(app, ["demo", "--out", str(tmp_path / "a folder")])
 
 
 def test_tells_its_story_in_the_folder_of_a_demo_that_failed_as_a_cut_went_untrained(demo, tmp_path, monkeypatch):
-    class Forgetful(runs.Tally):
+    class Forgetful(story.Tally):
         def on_train_end(self, trainer, pl_module):
             self.batches[-1].pop()
 
     with monkeypatch.context() as patch:
-        patch.setattr(runs, "Tally", Forgetful)
+        patch.setattr(story, "Tally", Forgetful)
         failed = demo()
     assert failed.exit_code == 1
     assert "did not end with the weights of a run with room or train every cut once an epoch" in failed.stderr
@@ -67,8 +67,8 @@ def test_tells_its_story_in_the_folder_of_a_demo_that_failed_as_a_cut_went_untra
 
 
 def test_fails_when_nothing_runs_out_of_memory(demo, monkeypatch):
-    measure = runs.measure_limit
-    monkeypatch.setattr(runs, "measure_limit", lambda *args: 4 * measure(*args))
+    measure = story._measure_limit
+    monkeypatch.setattr(story, "_measure_limit", lambda *args: 4 * measure(*args))
     result = demo()
     assert result.exit_code == 1
     assert "the unguarded run did not run out of memory" in result.stderr

@@ -44,7 +44,7 @@ def test_the_wheel_has_every_file_of_the_package(wheel):
     with zipfile.ZipFile(wheel) as archive:
         shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert shipped == {path.relative_to(ROOT / "src").as_posix() for path in files}
-    assert {"memguard/py.typed", "memguard/tools/report/page.html", "memguard/tools/report/page.css"} <= shipped
+    assert {"memguard/py.typed", "memguard/tools/page.html", "memguard/tools/page.css"} <= shipped
 
 
 def test_from_the_wheel_help_loads_nothing_slow_and_the_demo_runs_and_is_reported(wheel, tmp_path):

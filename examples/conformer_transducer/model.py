@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import glu, pad, silu
 
-from memguard.demo.loss import BLANK, transducer_loss
+from memguard.demo.model import BLANK, transducer_loss
 
 try:
     from torchaudio.functional import rnnt_loss

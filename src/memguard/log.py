@@ -27,6 +27,11 @@ def plain(text: object, style: str = "") -> Text:
     return Text(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text)), style=style)
 
 
+def clipped(text: object, most_characters: int) -> str:
+    """``plain``, cut short. Laying text out takes far longer than reading it, and a file may hold any amount."""
+    return plain(str(text)[:most_characters]).plain + ("..." if len(str(text)) > most_characters else "")
+
+
 def say(headline: str, *details: str, level: int = logging.WARNING) -> None:
     """Log a notice: what happened, then an indented line for each detail."""
     lines = [_PREFIX + plain(headline).plain, *(plain(f"  {detail}").plain for detail in details if detail)]

@@ -7,7 +7,7 @@ import torch
 
 from memguard import Example, MemGuard, load_dump
 from memguard.cli.output import BAD_INPUT, NOTHING_FOUND, OK
-from memguard.tools.replay.subsets import SubsetSearch
+from memguard.tools.replay import SubsetSearch
 from tests.cli.evidence import CULPRIT, Named, dump_outlier, run, run_json
 from tests.deep import Deep
 from tests.loops.parts import Net, crowded, guarded, summed

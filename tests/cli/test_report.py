@@ -9,7 +9,7 @@ import pytest
 from memguard import MemGuard, MemoryBatchSampler
 from memguard.cli.output import BAD_INPUT, OK
 from memguard.formats.runlog import is_logged
-from memguard.tools.report.charts import envelope, spread
+from memguard.tools.charts import envelope, spread
 from memguard.units import MIB
 from tests.cli.evidence import CULPRIT, Named, dump_outlier, imported_by, run, run_json
 from tests.deep import Deep, train

@@ -9,7 +9,7 @@ from lhotse import CutSet, Fbank, FbankConfig, NumpyFilesWriter, Recording, Reco
 
 from examples.conformer_transducer import model, train
 from memguard import load_dump
-from memguard.demo.loss import transducer_loss
+from memguard.demo.model import transducer_loss
 from tests.toy import dumps, events
 
 pytestmark = pytest.mark.slow

@@ -1,1 +1,1 @@
-"""The ``memguard`` command, one module a subcommand."""
+"""The ``memguard`` command: its arguments, and what it prints."""

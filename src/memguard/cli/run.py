@@ -1,41 +1,31 @@
-"""``memguard run``."""
+"""``memguard run``: from its words to a guarded process."""
 
 import os
 import shutil
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+from memguard.cli.output import fail
 
-from memguard.cli.output import BAD_INPUT, complain, one_line_errors
-
-#: Everything after the script is the script's, and the guard's options are those of ``Options``.
-SETTINGS = {"ignore_unknown_options": True, "allow_interspersed_args": False}
-_USAGE = "[--OPTION VALUE]... (SCRIPT | -m MODULE | COMMAND) [ARGS]..."
+USAGE = "[--OPTION VALUE]... (SCRIPT | -m MODULE | COMMAND) [ARGS]..."
 
 
-def run(words: Annotated[list[str] | None, typer.Argument(metavar=_USAGE, show_default=False)] = None) -> None:
-    """Run a training script under the guard, with no edit.
-
-    The options are the guard's, as in --memory-limit 24GiB and --dump-dir exp/memguard.
-    A COMMAND is a launcher, such as torchrun, or a shell script.
-    """
+def start_guarded(words: list[str]) -> None:
+    """The script takes this process's place, so its signals and its exit code are its own."""
     from memguard.adapters.protection.options import anchored, environment_for
 
     try:
-        options, rest = _split(words or [])
+        options, rest = _split(words)
         # A function among the options is looked for where the script would find it.
         sys.path.insert(0, os.path.dirname(rest[0]) if rest else "")
         options, command = anchored(options), _command(rest)
     except ValueError as error:
-        complain(error)
-        raise typer.Exit(BAD_INPUT) from None
+        fail(error)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and a shell script would inherit that.
         signal.signal(number, signal.SIG_DFL)
-    with one_line_errors():  # The script takes this process's place, so its signals and its exit code are its own.
-        os.execve(command[0], command, {**os.environ, **environment_for(options, has_script=False)})
+    os.execve(command[0], command, {**os.environ, **environment_for(options, has_script=False)})
 
 
 def _split(words: list[str]) -> tuple[dict[str, Any], list[str]]:
@@ -66,7 +56,7 @@ def _split(words: list[str]) -> tuple[dict[str, Any], list[str]]:
 
 def _command(words: list[str]) -> list[str]:
     if not words or words == ["-m"]:
-        raise ValueError(f"there is nothing to run. Write: memguard run {_USAGE}")
+        raise ValueError(f"there is nothing to run. Write: memguard run {USAGE}")
     path = Path(words[0])
     program = shutil.which(path.absolute() if path.is_file() else words[0])
     if program is None and path.suffix == ".sh" and path.is_file():

@@ -1,1 +1,0 @@
-"""Running a dumped batch through a model again."""

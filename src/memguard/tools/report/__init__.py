@@ -1,1 +1,0 @@
-"""What people read: notices, tables and the HTML report."""
