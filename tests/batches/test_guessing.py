@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import default_collate
@@ -190,6 +191,12 @@ def test_numbers_about_the_whole_batch_are_recomputed():
         return {"x": x, "x_lens": x_lens, "y": y, "y_lens": y_lens, "scale": torch.ones(1, 4), **counts}
 
     assert_takes(collate, utterances([(20, 7), (9, 4), (12, 2)]), [1, 2])
+
+
+@pytest.mark.parametrize("convert", [np.int32, np.array, torch.tensor])
+def test_a_recomputed_number_keeps_its_form(convert):
+    microbatches = split_batch({"x": noise(4, 9), "batch_size": convert(4)}, 2)
+    assert_same([microbatch["batch_size"] for microbatch in microbatches], [convert(2), convert(2)])
 
 
 def test_microbatches_of_a_tensor_that_requires_grad_are_leaves_that_do_too():

@@ -41,12 +41,18 @@ def test_a_users_layout_cannot_keep_padding():
 
 
 def test_a_registered_layout_comes_before_the_built_in_ones():
+    assert signature_of(torch.zeros(2, 3)) == Signature(2, 3)  # It is remembered from here on.
+
     @register_layout
     class Tensors(Words):
         def matches(self, batch):
             return isinstance(batch, torch.Tensor)
 
-    assert isinstance(registry.layout_of(torch.zeros(2, 3)), Tensors)
+        def examples(self, batch):
+            return [Example(99)]
+
+    assert signature_of(torch.zeros(2, 3)) == Signature(1, 99)
+    assert registry.examples_of(torch.zeros(2, 3)) == [Example(99)]
 
 
 @pytest.mark.parametrize("layout", [dict, len, None])

@@ -13,8 +13,8 @@ import transformers
 from lhotse.testing.dummies import dummy_cut
 
 import memguard
-from memguard.batches import registry, structure
-from memguard.batches.registry import layout_of, signature_of
+from memguard.batches import registry
+from memguard.batches.registry import reader_of, signature_of
 from memguard.batches.tensors import map_tensors, tensors_in
 from memguard.errors import UnknownLayoutError
 from tests.batches import lookalikes
@@ -75,35 +75,52 @@ def with_k2_inputs(items, rows=3):
     return {"inputs": torch.ones(rows, 9, 80), "supervisions": {**positions, "text": ["a b"] * rows}, **items}
 
 
-def reading(batch):
-    layout = layout_of(batch)
+def reading(batch, measure=signature_of):
     try:
-        signature = layout.signature(batch)
+        signature = measure(batch)
     except UnknownLayoutError as error:
-        return layout, str(error)
-    return layout, signature, signature.unit, signature.terms
+        return str(error)
+    return signature, signature.unit, signature.terms
 
 
 def reading_anew(batch):
-    with pytest.MonkeyPatch.context() as patch:
-        for module in (registry, structure):
-            patch.setattr(module, "structure_of", lambda batch: None)
-        return reading(batch)
+    return reading(batch, lambda batch: reader_of(batch).signature())
+
+
+def is_remembered(batch):
+    found = registry._structure_of(batch)
+    return found is not None and found[0] in registry._remembered
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_any_batch_reads_as_it_does_with_nothing_remembered(seed):
     rng, counts = random.Random(seed), Counter()
-    for _ in range(150):
+    for _ in range(100):
         make = draw_batch(rng)
-        for _ in range(6):
+        for _ in range(20):
             batch = make(rng, rng.choice([1, 2, 3, 3, 8]))
+            counts[is_remembered(batch)] += 1
             assert reading(batch) == reading_anew(batch)
-            counts[structure.remembered_signature(batch) is not None] += 1
             in_order = []
             map_tensors(batch, in_order.append)
             assert list(map(id, tensors_in(batch))) == list(map(id, in_order))
     assert min(counts[True], counts[False]) > 200
+
+
+@pytest.mark.parametrize("names", [("a", "b", "c"), ("features", "feature_lens", "labels"), ("audio", "ids", "mask")])
+@pytest.mark.parametrize("ndim", [2, 3])
+def test_sizes_around_every_threshold_read_as_they_do_with_nothing_remembered(names, ndim):
+    rng, hits = random.Random(0), 0
+    for _ in range(1500):
+        rows, (*shape, width) = rng.choice([1, 2, 3, 1000]), rng.choices([1, 7, 8, 9, 79, 80, 999, 1000, 1001], k=ndim)
+        lengths = torch.tensor(rng.choice([*shape, width, 5])).expand(rows)
+        lengths = lengths.tolist() if rng.random() < 0.5 else lengths
+        # A tensor on a device keeps its padding from being read, which would take long at these sizes.
+        tensors = torch.empty(rows, *shape, device="meta"), lengths, torch.tensor(2).expand(rows, width)
+        batch = dict(zip(names, tensors, strict=True))
+        hits += is_remembered(batch)
+        assert reading(batch) == reading_anew(batch)
+    assert hits > 200
 
 
 @pytest.mark.parametrize("collate", EVERY)
@@ -122,9 +139,9 @@ def test_the_same_keys_are_flattened_in_one_row_and_padded_in_two():
 
 
 def test_ever_new_keys_do_not_pile_up():
-    for step in range(2 * structure.MOST_STRUCTURES):
+    for step in range(2 * registry._MOST_STRUCTURES):
         assert signature_of({f"utt{step}": torch.ones(2, 5)}).frames == 5
-    assert max(len(structure._places), len(registry._by_structure)) <= structure.MOST_STRUCTURES
+    assert 0 < len(registry._remembered) <= registry._MOST_STRUCTURES
 
 
 def k2_batch(examples, **extra):
@@ -146,24 +163,28 @@ USUAL = [named, alternating, k2_batch, k2_with_tokens, encoding, lookalikes.nemo
 
 
 @pytest.mark.parametrize("collate", USUAL)
-def test_a_usual_batch_takes_few_calls_at_any_size(collate):
-    def measure(batch):
-        return layout_of(batch).signature(batch), tensors_in(batch)
+def test_a_usual_batch_takes_a_few_calls_in_two_files(collate, monkeypatch):
+    def files_called(batch):
+        files = []
+        sys.setprofile(lambda frame, event, _: files.append(frame.f_code.co_filename) if event == "call" else None)
+        try:
+            signature_of(batch)
+        finally:
+            sys.setprofile(None)
+        return [Path(file).name for file in files if Path(file).is_relative_to(Path(memguard.__file__).parent)]
 
-    measure(collate(utterances(SIZES[:2])))
-    batch, files = collate(utterances(SIZES)), []
-    sys.setprofile(lambda frame, event, _: files.append(frame.f_code.co_filename) if event == "call" else None)
-    try:
-        measure(batch)
-    finally:
-        sys.setprofile(None)
-    assert len(files) <= 45
-    ours = {file for file in files if Path(file).is_relative_to(Path(memguard.__file__).parent)}
-    assert 0 < len(ours) <= (6 if collate is k2_with_tokens else 5)
+    monkeypatch.setattr(registry, "_remembered", {})
+    rng, usual = random.Random(0), 0
+    for _ in range(50):
+        sizes = [(rng.randint(100, 1600), rng.randint(5, 120)) for _ in range(rng.randint(2, 9))]
+        files = files_called(collate(utterances(sizes, feature_size=80)))
+        usual += len(files) <= 4 and set(files) == {"registry.py", "signature.py"}
+    assert usual >= 42
 
 
 @pytest.mark.parametrize("collate", USUAL)
 def test_no_value_is_read_from_a_device(collate):
     """A tensor on the meta device raises where one on a GPU would wait."""
     batch = collate(utterances(SIZES))
-    assert signature_of(batch) == signature_of(map_tensors(batch, lambda tensor: tensor.to("meta")))
+    moved = map_tensors(batch, lambda tensor: tensor.to("meta"))
+    assert signature_of(batch) == signature_of(moved) == reader_of(moved).signature()

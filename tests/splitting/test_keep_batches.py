@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from memguard import Example, Layout, MemGuardError, register_layout, signature_of, split_batch, whole_batch
 from memguard.batches import registry
+from memguard.batches.padded import PaddedReader
 from memguard.memory.bounds import IndexLimit
 from tests.deep import EXACT_LOSSES, INEXACT_LOSSES, Network
 from tests.splitting.parts import KEEP, SIZE, SPLIT, HearsPadding, batches, said, same_updates, small, train
@@ -147,7 +148,6 @@ def test_a_split_fn_that_loses_examples_is_refused(tmp_path):
 
 @pytest.mark.parametrize(("make", "splits"), [(small, 2), (HearsPadding, 0)])
 def test_a_registered_layout_always_trims(tmp_path, monkeypatch, make, splits):
-    padded = registry.layout_of(batches()[0])
 
     class Own(Layout):
         def matches(self, batch):
@@ -157,7 +157,7 @@ def test_a_registered_layout_always_trims(tmp_path, monkeypatch, make, splits):
             return list(map(Example, batch["feature_lens"].tolist(), batch["token_lens"].tolist()))
 
         def take(self, batch, rows):
-            return padded.take(batch, rows)
+            return PaddedReader(batch).take(rows)
 
     monkeypatch.setattr(registry, "_layouts", list(registry._layouts))
     register_layout(Own)

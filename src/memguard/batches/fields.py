@@ -1,7 +1,11 @@
-"""A batch as a flat list of fields, and the number of rows that they share. Nothing here reads a tensor's values."""
+"""A batch as a flat list of fields, and what their names and sizes say of their roles.
+
+Nothing here reads a tensor on a device. The registry remembers signatures by how sizes compare with each other and
+with the constants below, so a new rule that looks at sizes has to be entered there too.
+"""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -13,10 +17,17 @@ from torch.nn.utils.rnn import PackedSequence
 
 from memguard.batches.layout import unknown_layout
 from memguard.batches.ragged import BOOKKEEPING_PREFIX, Listed, Packed, PaddedData, Ragged, is_cut_set
-from memguard.batches.tensors import Kind, children, copy_batch, holds_only_leaves, kind, rebuild, tensors_in
+from memguard.batches.tensors import Kind, children, copy_batch, kind, kind_of, rebuild, tensors_in
 
 #: The keys, indices and attribute names that lead from a batch to one of its fields.
 Path = tuple[Any, ...]
+
+IGNORED_LABEL = -100
+# A row of floats at least this long is taken for a waveform, and a shorter one for a vector of features.
+SHORTEST_WAVEFORM = 1000
+MOST_CHANNELS = 8
+USUAL_FEATURE_SIZES = frozenset({1, 13, 23, 39, 40, 64, 80, 83, 128, 160, 161, 201, 256, 257, 512, 513, 768, 1024})
+_MAX_DEPTH = 16
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 _SYNONYMS = {"length": "len", "feature": "feat", "padding": "pad", "padded": "pad", "attn": "attention", "n": "num"}
@@ -84,41 +95,25 @@ def format_path(path: Path) -> str:
     return "batch" + "".join(f"[{key!r}]" for key in path)
 
 
-IGNORED_LABEL = -100
-# A row of floats at least this long is taken for a waveform, and a shorter one for a vector of features.
-_SHORTEST_WAVEFORM = 1000
-_MOST_CHANNELS = 8
-USUAL_FEATURE_SIZES = frozenset({1, 13, 23, 39, 40, 64, 80, 83, 128, 160, 161, 201, 256, 257, 512, 513, 768, 1024})
-
-
 class Field:
     """A tensor or array of one or more axes, or a ragged field. ``data`` is ``value`` in the form that is measured."""
-
-    __slots__ = ("data", "is_integer", "name", "path", "shape", "value")
 
     def __init__(self, path: Path, value: Any, data: Any) -> None:
         self.path, self.value, self.data = path, value, data
         self.name = name_of(path)
         self.shape: tuple[int, ...] = data.shape
-        dtype = data.dtype
-        self.is_integer = not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
-
-    @property
-    def is_ragged(self) -> bool:
-        return not isinstance(self.data, Tensor)
-
-    @property
-    def is_companion(self) -> bool:
-        return self.name.is_companion or self.data.dtype is torch.bool
+        self.is_ragged = isinstance(data, Ragged)
+        self.is_integer = not (data.dtype.is_floating_point or data.dtype.is_complex or data.dtype is torch.bool)
+        self.is_companion = self.name.is_companion or data.dtype is torch.bool
 
 
 def main_input(sequences: list[Field]) -> Field:
     """Audio comes before text, an input before a target, and a mixture before its sources. Then, the first."""
-    if len(sequences) == 1:
-        return sequences[0]
 
     def rank(field: Field) -> tuple[bool, ...]:
-        return _is_audio(field), "mixture" in field.name.words, field.name.is_input, not field.name.is_target
+        looks_like_audio = field.name.is_input or len(field.shape) > 2 or max(field.shape) >= SHORTEST_WAVEFORM
+        is_audio = looks_like_audio and not (field.is_integer or field.name.is_target)
+        return is_audio, "mixture" in field.name.words, field.name.is_input, not field.name.is_target
 
     return max(sequences, key=rank)
 
@@ -130,55 +125,22 @@ def unit_of(field: Field) -> str:
     if field.name.words & {"feat", "fbank", "mel"} and len(shape) > 2:
         return "frames"
     if len(shape) > 2:
-        has_channels = min(shape[1:]) <= _MOST_CHANNELS
-        return "samples" if has_channels and max(shape) >= _SHORTEST_WAVEFORM else "frames"
-    return "samples" if field.name.is_audio or max(shape) >= _SHORTEST_WAVEFORM else "frames"
+        has_channels = min(shape[1:]) <= MOST_CHANNELS
+        return "samples" if has_channels and max(shape) >= SHORTEST_WAVEFORM else "frames"
+    return "samples" if field.name.is_audio or max(shape) >= SHORTEST_WAVEFORM else "frames"
 
 
 def likely_time_axis(field: Field, axes: Sequence[int]) -> int:
     """The one of ``axes`` that is time, going by sizes alone: the first, unless it looks like features or channels."""
     longest = max(axes, key=field.shape.__getitem__)
     first, most = field.shape[axes[0]], field.shape[longest]
-    leads = first in USUAL_FEATURE_SIZES or (first <= _MOST_CHANNELS and most >= _SHORTEST_WAVEFORM)
+    leads = first in USUAL_FEATURE_SIZES or (first <= MOST_CHANNELS and most >= SHORTEST_WAVEFORM)
     return longest if leads and most not in USUAL_FEATURE_SIZES else axes[0]
 
 
-def time_axis(field: Field, masks: Iterable[Tensor], vectors: Iterable[Tensor]) -> int | None:
-    """For a tensor of three or more axes with its rows first, or None where only its padding can tell.
-
-    Lengths on the host cost nothing to read. Those on a device are left alone, since reading them would wait for it.
-    """
-    longest = {mask.shape[1] for mask in masks} | {max(vector.tolist()) for vector in vectors if vector.is_cpu}
-    axes = range(1, len(field.shape))
-    likely, tight = likely_time_axis(field, axes), [axis for axis in axes if field.shape[axis] in longest]
-    if not tight or tight == [likely]:
-        return likely
-    # A length that equals a usual number of features may be a coincidence.
-    return tight[0] if len(tight) == 1 and field.shape[tight[0]] not in USUAL_FEATURE_SIZES else None
-
-
-def is_whisper_input(field: Field) -> bool:
-    """Whisper refuses any input that is not 30 seconds long."""
-    return field.shape[1:] in ((80, 3000), (128, 3000))
-
-
-def is_causal(inputs: Field, labels: Field) -> bool:
-    """Whether ``labels`` repeat ``inputs``, as they do for a language model that shifts them itself."""
-    if inputs.is_ragged or labels.is_ragged or inputs.shape != labels.shape or inputs.path[-1:] != ("input_ids",):
-        return False
-    return bool(((labels.data == inputs.data.to(labels.data.device)) | (labels.data == IGNORED_LABEL)).all())
-
-
-def _is_audio(field: Field) -> bool:
-    if field.is_integer or field.name.is_target:
-        return False
-    return field.name.is_input or len(field.shape) > 2 or max(field.shape) >= _SHORTEST_WAVEFORM
-
-
-_MAX_DEPTH = 16
-
-
 class Fields:
+    """The tensors, lists and numbers of a batch, and its number of rows, unless a layout gives that as ``size``."""
+
     def __init__(self, batch: Any, size: int | None = None) -> None:
         self.batch = batch
         self.arrays: list[Field] = []
@@ -187,6 +149,7 @@ class Fields:
         self.numbers: dict[Path, Any] = {}
         #: Why the batch can be measured but not split.
         self.ambiguities: list[str] = []
+        #: These wait for the number of rows, which tells whether they have rows.
         self._undecided: list[tuple[Path, Any]] = []
         self._objects: list[tuple[Path, Any]] = []
         self._add((), batch)
@@ -199,9 +162,6 @@ class Fields:
             else:
                 self._classify_object(*self._objects.pop(0))
 
-    def names(self) -> list[Name]:
-        return [*(field.name for field in self.arrays), *map(name_of, self.lists)]
-
     def replace(self, values: Mapping[Path, Any]) -> Any:
         """A copy of the batch with ``values`` at their paths."""
         parents = {path[:depth] for path in values for depth in range(len(path))}
@@ -209,21 +169,27 @@ class Fields:
 
     def _add(self, path: Path, node: Any) -> None:
         node_kind = kind(node)
-        if node_kind is Kind.TENSOR:
-            self._add_tensor(path, node, node)
-        elif isinstance(node, Ragged):  # A layout has said where its rows lie.
-            self._add_ragged(path, node, node)
-        elif node_kind is Kind.LEAF:
-            self._add_leaf(path, node)
-        elif node_kind is Kind.NAMEDTUPLE and isinstance(node, PackedSequence):
-            self._add_ragged(path, node, Packed(node))
+        if isinstance(node, Ragged):  # A layout has said where its rows lie.
+            self.arrays.append(Field(path, node, node))
+        elif isinstance(node, PackedSequence):
+            self.arrays.append(Field(path, node, Packed(node)))
         elif node_kind is Kind.NAMEDTUPLE and PaddedData.accepts(node):
-            self._add_ragged(path, node, PaddedData(node))
+            self.arrays.append(Field(path, node, PaddedData(node)))
+        elif isinstance(node, int | np.integer) or (isinstance(node, Tensor | np.ndarray) and not node.ndim):
+            self.numbers[path] = node
+        elif node_kind is Kind.TENSOR:
+            self._check_dense(path, node)
+            self.arrays.append(Field(path, node, node))
+        elif isinstance(node, np.ndarray) and node.dtype.kind in "biufc" and node.dtype.char not in "gG":
+            tensor = torch.from_numpy(np.require(node, node.dtype.newbyteorder("="), ["C", "W"]))
+            self.arrays.append(Field(path, node, tensor))
+        elif isinstance(node, np.ndarray) or is_cut_set(node):
+            self._undecided.append((path, node))
         elif node_kind is Kind.SEQUENCE and path and _is_uniform(node):
             if not str(path[-1]).startswith(BOOKKEEPING_PREFIX):
                 self._check_dense(path, *tensors_in(node))
                 self._undecided.append((path, node))
-        elif node_kind is Kind.OBJECT and path and not tensors_in(node):
+        elif node_kind is Kind.LEAF or (node_kind is Kind.OBJECT and path and not tensors_in(node)):
             self._objects.append((path, node))
         else:
             self._open(path, node)
@@ -238,26 +204,6 @@ class Fields:
         if any(tensor.is_nested or tensor.layout is not torch.strided for tensor in tensors):
             raise unknown_layout(self.batch, f"{format_path(path)} is a nested or sparse tensor")
 
-    def _add_tensor(self, path: Path, value: Any, tensor: Tensor) -> None:
-        self._check_dense(path, tensor)
-        if tensor.ndim:
-            self.arrays.append(Field(path, value, tensor))
-        else:
-            self.numbers[path] = value
-
-    def _add_ragged(self, path: Path, value: Any, ragged: Ragged) -> None:
-        self.arrays.append(Field(path, value, ragged))
-
-    def _add_leaf(self, path: Path, leaf: Any) -> None:
-        if isinstance(leaf, int | np.integer):
-            self.numbers[path] = leaf
-        elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc" and leaf.dtype.char not in "gG":
-            self._add_tensor(path, leaf, torch.from_numpy(np.require(leaf, leaf.dtype.newbyteorder("="), ["C", "W"])))
-        elif (isinstance(leaf, np.ndarray) and leaf.ndim) or is_cut_set(leaf):
-            self._undecided.append((path, leaf))
-        elif leaf is not None and not isinstance(leaf, str | bytes | float):
-            self._objects.append((path, leaf))
-
     def _classify_lists_without_tensors(self) -> None:
         """With no tensor outside lists, tensors that agree on their first axis are fields and others are rows."""
         pending, self._undecided = self._undecided, []
@@ -266,20 +212,20 @@ class Fields:
             if len(sizes) == 1 and not any(len(other) == len(items) for _, other in pending if other is not items):
                 self._open(path, items)
             elif Listed.accepts(items):
-                self._add_ragged(path, items, Listed(items))
+                self.arrays.append(Field(path, items, Listed(items)))
             else:
                 self._undecided.append((path, items))
 
     def _classify_list(self, path: Path, items: Any) -> None:
         if len(items) != self.size:
-            if kind(items) is Kind.SEQUENCE and not holds_only_leaves(items):
+            if kind(items) is Kind.SEQUENCE and not _holds_only_leaves(items):
                 self._open(path, items)
         elif self.size > 1 and all(_has_rows(item, self.size) for item in items):
             self.ambiguities.append(f"the items of {format_path(path)} could be its rows, or each hold all rows")
         elif (name_of(path).is_length or not name_of(path).words) and all(map(_is_count, items)):
-            self._add_tensor(path, items, torch.tensor(items))
+            self.arrays.append(Field(path, items, torch.tensor(items)))
         elif Listed.accepts(items):
-            self._add_ragged(path, items, Listed(items))
+            self.arrays.append(Field(path, items, Listed(items)))
         else:
             self.lists[path] = items
 
@@ -287,7 +233,7 @@ class Fields:
         """An object without tensors, such as a config, is shared by all rows unless it seems to have rows itself."""
         if any(isinstance(value, list | tuple) and len(value) == self.size for _, value in children(node)):
             self._open(path, node)
-        elif self.size > 1 and not isinstance(node, Mapping) and _length(node) == self.size:
+        elif self.size > 1 and not isinstance(node, Mapping | str | bytes) and _length(node) == self.size:
             self.ambiguities.append(
                 f"{format_path(path)} is a {type(node).__name__}, which memguard cannot take rows from"
             )
@@ -335,9 +281,13 @@ def _length(value: Any) -> int | None:
         return None
 
 
+def _holds_only_leaves(items: Any) -> bool:
+    return all(kind_of(cls) is Kind.LEAF for cls in set(map(type, items)))
+
+
 def _is_uniform(items: Any) -> bool:
     """Whether the items are alike enough to be the rows of one field."""
-    if not items or holds_only_leaves(items):
+    if not items or _holds_only_leaves(items):
         return bool(items)
     forms = {(item.dtype, item.ndim) if isinstance(item, Tensor) else type(item) for item in items if item is not None}
     return len(forms) == 1

@@ -1,8 +1,8 @@
-"""What memguard has to know about one way of laying out a batch."""
+"""What memguard has to know about one way of laying out a batch: a ``Layout`` of the user's, or one of our readers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from memguard.batches.signature import Example, Signature
 from memguard.batches.tensors import outline
@@ -29,30 +29,45 @@ class Layout(ABC):
         return Signature.holding(self.examples(batch))
 
 
-class Reader(Protocol):
-    """One batch, whose layout is worked out once for all the micro-batches that are taken from it."""
+class Reader(ABC):
+    """One batch, whose layout is worked out once for all the micro-batches that are taken from it.
 
-    @property
-    def can_keep_padding(self) -> bool:
-        """Whether ``take`` accepts ``trims=False``. A user's ``Layout`` always trims."""
+    Its methods are those of a ``Layout``, and raise ``UnknownLayoutError`` where there is no telling.
+    """
 
-    def examples(self) -> list[Example]: ...
-
-    def take(self, rows: Sequence[int], *, trims_start: bool = True, trims: bool = True) -> Any:
-        """Without ``trims_start``, padding on the left stays on. Without ``trims``, all the batch's padding does."""
-
-
-class ReadingLayout(Layout):
-    """A layout that has to read a batch's values, which takes time and waits for the GPU."""
+    #: Whether ``take`` accepts ``trims=False``, and then leaves all of the batch's padding on.
+    can_keep_padding = True
+    #: Whether the signature that it gave follows from what the registry remembers a batch by.
+    is_measured_by_sizes = False
 
     @abstractmethod
-    def reader(self, batch: Any) -> Reader: ...
+    def examples(self) -> list[Example]: ...
 
-    def examples(self, batch: Any) -> list[Example]:
-        return self.reader(batch).examples()
+    @abstractmethod
+    def take(self, rows: Sequence[int], *, trims: bool = True) -> Any: ...
 
-    def take(self, batch: Any, rows: Sequence[int]) -> Any:
-        return self.reader(batch).take(rows)
+    def signature(self) -> Signature:
+        return Signature.holding(self.examples())
+
+
+class UsersReader(Reader):
+    """A batch of a registered ``Layout``."""
+
+    can_keep_padding = False
+
+    def __init__(self, layout: Layout, batch: Any) -> None:
+        self._layout, self._batch = layout, batch
+
+    def signature(self) -> Signature:
+        return self._layout.signature(self._batch)
+
+    def examples(self) -> list[Example]:
+        return self._layout.examples(self._batch)
+
+    def take(self, rows: Sequence[int], *, trims: bool = True) -> Any:
+        if not trims:
+            raise ValueError(f"{type(self._layout).__name__}.take trims its rows, and cannot keep the batch's padding.")
+        return self._layout.take(self._batch, list(rows))  # A tensor would take a tuple for one index an axis.
 
 
 def unknown_layout(batch: Any, reason: str) -> UnknownLayoutError:

@@ -1,5 +1,6 @@
 """Any nesting of padded tensors, length vectors, masks and per-row lists: NeMo's, SpeechBrain's and most batches."""
 
+from collections import UserDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -10,43 +11,52 @@ from torch import Tensor
 
 from memguard.batches.fields import (
     IGNORED_LABEL,
+    USUAL_FEATURE_SIZES,
     Field,
     Fields,
     Path,
     format_path,
-    is_causal,
     likely_time_axis,
     main_input,
     name_of,
-    time_axis,
     unit_of,
 )
-from memguard.batches.layout import unknown_layout
-from memguard.batches.lengths import Axes, LengthHint, Span, bounds_of, find_axes, is_mask, length_hints_in
-from memguard.batches.ragged import BATCH_SIZE_ATTRIBUTE, Flat, is_cut_set, take_items, take_rows
+from memguard.batches.layout import Reader, unknown_layout
+from memguard.batches.padding import (
+    Axes,
+    LengthHint,
+    Span,
+    bounds_of,
+    find_axes,
+    find_spans,
+    is_causal,
+    is_mask,
+    length_hints_in,
+)
+from memguard.batches.ragged import BATCH_SIZE_ATTRIBUTE, Flat, is_cut_set, number_like, take_items, take_rows
 from memguard.batches.signature import Example, Signature
-from memguard.batches.spans import find_spans
 from memguard.errors import UnknownLayoutError
 
 _BATCH_SIZE_NAMES = ({"batch", "size"}, {"bsz"}, {"num", "sentence"}, {"num", "example"}, {"num", "utterance"})
 
 
-class PaddedReader:
-    """One batch. A layout that knows more passes the number of rows, or the ``known`` spans of some tensors.
+class PaddedReader(Reader):
+    """A batch whose layout has to be guessed, or the part of another layout's batch that has one number of rows.
 
-    With ``has_input=False`` the batch holds only what goes with an input that is kept elsewhere.
+    That layout passes the number, and the ``known`` spans of some tensors. With ``has_input=False`` the part holds
+    only what goes with an input that is kept elsewhere.
     """
 
-    can_keep_padding = True
+    is_measured_by_sizes = True
 
     def __init__(
         self, batch: Any, *, size: int | None = None, known: Mapping[Path, Span] | None = None, has_input: bool = True
     ) -> None:
         self._fields = fields = Fields(batch, size)
-        self._known = known or {}
+        self._known = known
         self.size = fields.size
-        #: The fields with a length. One is the input, and the others of integers are targets.
-        self.sequences = sequences = [
+        # The fields with a length. One is the input, and the others of integers are targets.
+        sequences = [
             field
             for field in fields.arrays
             if (len(field.shape) > 1 or field.shape[0] != self.size)
@@ -54,9 +64,6 @@ class PaddedReader:
         ]
         self._input = main_input(sequences) if sequences and has_input else None
         self._targets = [field for field in sequences if field.is_integer and field is not self._input]
-        self.masks = [field for field in fields.arrays if len(field.shape) == 2 and field.is_companion]
-        #: The fields that may hold lengths.
-        self.vectors = [f for f in fields.arrays if f.shape == (self.size,) and f.is_integer and not f.name.is_class]
 
     def signature(self) -> Signature:
         self._check_rows()
@@ -67,7 +74,7 @@ class PaddedReader:
     def padded_tokens(self) -> int:
         if self._targets:
             return max(map(self._width, self._targets))
-        return max(map(max, self.texts.values()), default=0)
+        return max(map(max, self._texts.values()), default=0)
 
     def examples(self) -> list[Example]:
         return [Example(*row) for row in zip(self._frames(), self.tokens(), self.ids(), strict=True)]
@@ -79,7 +86,9 @@ class PaddedReader:
                 return field.data.flatten(1).count_nonzero(dim=1).tolist()  # type: ignore[no-any-return]
         targets = [field for field in self._targets if field.is_ragged or len(field.shape) == 1 or not is_mask(field)]
         if not targets:
-            return self._characters()
+            # The characters of the translation, where there is one beside the transcript.
+            path = max(self._texts, key=lambda path: name_of(path).is_target, default=None)
+            return [0] * self.size if path is None else self._texts[path]
         target = max(targets, key=lambda field: (field.name.is_target, self._width(field), not field.name.is_input))
         if len(target.shape) != 2 or target not in self._axes.batch_axis:
             return self._lengths(target)
@@ -108,9 +117,11 @@ class PaddedReader:
                 return [str(item) for item in field.data.tolist()]
         return [None] * self.size
 
-    def take(self, rows: Sequence[int], *, trims_start: bool = True, trims: bool = True) -> Any:
-        rows = list(rows)
-        axes, values = self._axes, self._recount(rows, trims_start, trims)
+    def take(self, rows: Sequence[int], *, trims: bool = True) -> Any:
+        rows, axes, values = list(rows), self._axes, {}
+        for path, number in self._fields.numbers.items():
+            if path and (count := self._recounted(path, number, rows, trims)) is not None:
+                values[path] = number_like(number, count)
         for path, items in self._fields.lists.items():
             values[path] = take_items(items, rows)
         for field in self._fields.arrays:
@@ -118,20 +129,23 @@ class PaddedReader:
                 values[field.path] = field.data.take(rows, trims=trims)
             elif isinstance(field.value, list | tuple):
                 values[field.path] = take_items(field.value, rows)
-            elif field in axes.flat or field in axes.batch_axis:
-                if field in axes.flat:
-                    microbatch = Flat(field.data, 0, self._lengths(field)).take(rows)
-                else:
-                    tensor = self._trimmed(field, rows, trims_start) if trims else field.data
-                    microbatch = take_rows(tensor, rows, axes.batch_axis[field])
-                is_array = isinstance(field.value, np.ndarray)
-                values[field.path] = (
-                    microbatch.numpy().astype(field.value.dtype, copy=False) if is_array else microbatch
-                )
-        return self._fields.replace(values)
+            elif field in axes.flat:
+                values[field.path] = _like(field.value, Flat(field.data, 0, self._lengths(field)).take(rows))
+            elif field in axes.batch_axis:
+                tensor = field.data
+                for axis, span in self._spans.get(field, {}).items() if trims else ():
+                    tensor = tensor.narrow(axis, *span.kept(rows))
+                values[field.path] = _like(field.value, take_rows(tensor, rows, axes.batch_axis[field]))
+        batch, microbatch = self._fields.batch, self._fields.replace(values)
+        if isinstance(batch, UserDict):  # A BatchEncoding keeps an Encoding for each row beside its items.
+            for name, items in vars(batch).items():
+                if isinstance(items, list) and len(items) == self.size:
+                    vars(microbatch)[name] = take_items(items, rows)
+        return microbatch
 
     @cached_property
     def _hints(self) -> list[LengthHint]:
+        self.is_measured_by_sizes = False  # All that follows from the hints follows from values.
         return [hint for field in self._fields.arrays for hint in length_hints_in(field, self.size)]
 
     @cached_property
@@ -142,7 +156,7 @@ class PaddedReader:
 
     @cached_property
     def _spans(self) -> dict[Field, dict[int, Span]]:
-        return find_spans(self._fields, self._axes, self._hints, self._known)
+        return find_spans(self._fields, self._axes, self._hints, self._known or _fairseq_spans(self._fields.batch))
 
     def _check_rows(self) -> None:
         """A lone tensor with another number of rows may be a table that all share. Data with rows of its own is not."""
@@ -170,32 +184,43 @@ class PaddedReader:
         return shape[0] if hint is None else int(hint.lengths.max())
 
     def _time_axis(self, field: Field) -> int:
-        if axis := time_axis(field, [mask.data for mask in self.masks], [vector.data for vector in self.vectors]):
-            return axis
+        """For a tensor of three or more axes with its rows first.
+
+        Lengths on the host cost nothing to read. Those on a device are left alone, since that would wait for it.
+        """
+        longest = set()
+        for other in self._fields.arrays:
+            if len(other.shape) == 2 and other.is_companion:
+                longest.add(other.shape[1])
+            elif other.shape == (self.size,) and other.is_integer and not other.name.is_class and other.data.is_cpu:
+                longest.add(max(other.data.tolist()))
+        axes = range(1, len(field.shape))
+        likely, tight = likely_time_axis(field, axes), [axis for axis in axes if field.shape[axis] in longest]
+        if not tight or tight == [likely]:
+            return likely
+        # A length that equals a usual number of features may be a coincidence. Then only the padding can tell.
+        if len(tight) == 1 and field.shape[tight[0]] not in USUAL_FEATURE_SIZES:
+            return tight[0]
+        self.is_measured_by_sizes = False
         with suppress(UnknownLayoutError):
             if field.data.is_cpu and field in self._spans:
                 return next(iter(self._spans[field]))
-        return likely_time_axis(field, range(1, len(field.shape)))
+        return likely
 
     def _frames(self) -> list[int]:
         return [1] * self.size if self._input is None else self._lengths(self._input)
 
     def _lengths(self, field: Field) -> list[int]:
         if field.is_ragged:
-            return field.data.lengths()  # type: ignore[no-any-return]
+            return field.data.lengths  # type: ignore[no-any-return]
         if field in self._axes.flat:
             return self._axes.flat[field].lengths.tolist()  # type: ignore[no-any-return]
         if field in self._spans:
             return next(iter(self._spans[field].values())).lengths.tolist()  # type: ignore[no-any-return]
         return [self._width(field)] * self.size
 
-    def _characters(self) -> list[int]:
-        """Of the translation, where there is one beside the transcript."""
-        path = max(self.texts, key=lambda path: name_of(path).is_target, default=None)
-        return [0] * self.size if path is None else self.texts[path]
-
     @cached_property
-    def texts(self) -> dict[Path, list[int]]:
+    def _texts(self) -> dict[Path, list[int]]:
         """The characters in each row of each field of text. A row may have a text for each speaker."""
         texts = {}
         for path, items in self._fields.lists.items():
@@ -205,21 +230,8 @@ class PaddedReader:
                     texts[path] = [sum(map(len, filter(None, row))) for row in rows]
         return texts
 
-    def _trimmed(self, field: Field, rows: list[int], trims_start: bool) -> Tensor:
-        tensor: Tensor = field.data
-        for axis, span in self._spans.get(field, {}).items():
-            tensor = tensor.narrow(axis, *span.kept(rows, trims_start))
-        return tensor
-
-    def _recount(self, rows: list[int], trims_start: bool, trims: bool) -> dict[Path, Any]:
-        """The numbers that describe the whole batch, for a micro-batch of it."""
-        values = {}
-        for path, number in self._fields.numbers.items():
-            if path and (count := self._recounted(path, number, rows, trims_start, trims)) is not None:
-                values[path] = number.new_tensor(count) if isinstance(number, Tensor) else type(number)(count)
-        return values
-
-    def _recounted(self, path: Path, number: Any, rows: list[int], trims_start: bool, trims: bool) -> int | None:
+    def _recounted(self, path: Path, number: Any, rows: list[int], trims: bool) -> int | None:
+        """A micro-batch's own value of a number that describes the whole batch. None for any other number."""
         words = name_of(path[-1:]).words
         if path[-1] == BATCH_SIZE_ATTRIBUTE or words in _BATCH_SIZE_NAMES:
             return len(rows) if number == self.size else None
@@ -233,7 +245,7 @@ class PaddedReader:
         if is_total:
             raise unknown_layout(self._fields.batch, f"{format_path(path)} is not the sum of any lengths in it")
         sizes = {
-            span.kept(rows, trims_start)[1]
+            span.kept(rows)[1]
             for field, spans in self._spans.items()
             for axis, span in spans.items()
             if field.shape[axis] == number
@@ -253,3 +265,27 @@ def _count_unpadded(labels: Tensor) -> list[int]:
         if not real.all() and (bounds_of(real)[1] == real.sum(axis=1)).all():
             return real.sum(axis=1).tolist()  # type: ignore[no-any-return]
     return [labels.shape[1]] * len(labels)
+
+
+def _fairseq_spans(batch: Any) -> dict[Path, Span]:
+    """fairseq's targets come without lengths. The id that pads them is the one that leaves ``ntokens`` others."""
+    if not isinstance(batch, Mapping) or not isinstance(inputs := batch.get("net_input"), Mapping):
+        return {}
+    target = batch.get("target")
+    if not isinstance(target, Tensor) or target.ndim != 2 or target.is_floating_point() or not target.numel():
+        return {}
+    paths: list[Path] = [("target",)]
+    if getattr(inputs.get("prev_output_tokens"), "shape", None) == target.shape:
+        paths.append(("net_input", "prev_output_tokens"))
+    ids = target.cpu().numpy()
+    for pad in [None, *sorted({*ids[:, 0], *ids[:, -1]})]:
+        real = ids != pad
+        starts, ends = bounds_of(real)
+        if real.sum() == (ends - starts).sum() == int(batch.get("ntokens", -1)):
+            return dict.fromkeys(paths, Span(1, starts, ends, ends - starts))
+    return {}
+
+
+def _like(value: Any, tensor: Tensor) -> Any:
+    """A field that came as a numpy array goes on as one."""
+    return tensor.numpy().astype(value.dtype, copy=False) if isinstance(value, np.ndarray) else tensor

@@ -1,24 +1,42 @@
-"""Finding a batch's layout, and the functions that work on a batch of any known one."""
+"""Finding a batch's reader, and the functions that work on a batch of any known layout.
 
-from collections.abc import Callable, Hashable, Sequence
+The signature is wanted on every step, so a reader is asked only about a batch of a new structure. That is all of it
+but its values and exact sizes: containers, keys, dtypes, numbers of axes, and how its sizes compare. These rules hold:
+
+1. A batch has a structure only if each of its tensors and lists has one entry for each row.
+2. A reader that ``is_measured_by_sizes`` chooses its frames and tokens among those sizes, by the structure alone.
+   What is remembered is the ranks of the two that it chose, so the result is the reader's, whatever came before.
+3. No value is read from a device, which would wait for it.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
 
-from memguard.batches.combined import CombinedLayout
-from memguard.batches.conversations import ConversationLayout
-from memguard.batches.fairseq import FairseqLayout
-from memguard.batches.huggingface import EncodingLayout, FlattenedLayout
-from memguard.batches.k2 import K2Layout
-from memguard.batches.layout import Layout, Reader, ReadingLayout
-from memguard.batches.packed import PackedLayout
+from memguard.batches.fields import MOST_CHANNELS, SHORTEST_WAVEFORM, USUAL_FEATURE_SIZES
+from memguard.batches.grouped import CombinedReader, ConversationReader, K2Reader
+from memguard.batches.layout import Layout, Reader, UsersReader
+from memguard.batches.packed import FlattenedReader, PackedReader
+from memguard.batches.padded import PaddedReader
 from memguard.batches.signature import Example, Signature
-from memguard.batches.structure import MOST_STRUCTURES, PaddedLayout, structure_of
+from memguard.batches.tensors import Kind, kind_of, once_a_class, opener_of
 from memguard.errors import MemGuardError, UnknownLayoutError
 
 _L = TypeVar("_L", bound=Layout | type[Layout])
+
+_MOST_NODES, _MOST_STRUCTURES = 128, 1024
+#: The numbers that readers compare sizes with, or give in place of one.
+_THRESHOLDS = (0, 1, MOST_CHANNELS, SHORTEST_WAVEFORM)
+
+#: The user's, the latest first.
+_layouts: list[Layout] = []
+#: For each structure: the ranks of its frames and tokens among its sizes, and its unit.
+_remembered: dict[Hashable, tuple[int, int, str]] = {}
 
 
 def register_layout(layout: _L) -> _L:
@@ -30,56 +48,105 @@ def register_layout(layout: _L) -> _L:
     return layout
 
 
-def layout_of(batch: Any, *, is_combined: bool = False) -> Layout:
-    """The first layout that matches. The last one matches any batch, and raises later if it cannot read it.
+def reader_of(batch: Any, *, is_combined: bool = False) -> Reader:
+    """For taking many micro-batches from ``batch``, which must not be edited meanwhile.
 
     ``is_combined`` is for a loop that knows that each item of ``batch`` comes from a loader of its own.
     """
     for layout in _layouts:
         if layout.matches(batch):
-            return layout
-    structure = structure_of(batch)
-    built_in = _by_structure.get(structure.key) if structure else None
-    if built_in is None:
-        built_in = next(layout for layout in _BUILT_IN if layout.matches(batch))
-        if structure and not FlattenedLayout.may_match(batch):
-            if len(_by_structure) >= MOST_STRUCTURES:
-                _by_structure.clear()
-            _by_structure[structure.key] = built_in
-    return _COMBINED if is_combined and built_in is _BUILT_IN[-1] else built_in
-
-
-def reader_of(batch: Any, *, is_combined: bool = False) -> Reader:
-    """For taking many micro-batches from ``batch``, which must not be edited meanwhile."""
-    layout = layout_of(batch, is_combined=is_combined)
-    return layout.reader(batch) if isinstance(layout, ReadingLayout) else _LayoutReader(layout, batch)
-
-
-@dataclass(frozen=True)
-class _LayoutReader:
-    """The reader for a layout that has none of its own."""
-
-    layout: Layout
-    batch: Any
-    can_keep_padding = False
-
-    def examples(self) -> list[Example]:
-        return self.layout.examples(self.batch)
-
-    def take(self, rows: Sequence[int], *, trims_start: bool = True, trims: bool = True) -> Any:
-        if not trims:
-            raise ValueError(f"{type(self.layout).__name__}.take trims its rows, and cannot keep the batch's padding.")
-        return self.layout.take(self.batch, list(rows))  # A tensor would take a tuple for one index an axis.
+            return UsersReader(layout, batch)
+    for reader in (K2Reader, ConversationReader, FlattenedReader, PackedReader):
+        if isinstance(batch, Mapping) and reader.matches(batch):
+            return reader(batch)
+    if is_combined or CombinedReader.matches(batch):
+        return CombinedReader(batch, signature_of, reader_of)
+    return PaddedReader(batch)
 
 
 def signature_of(batch: Any) -> Signature:
     """The padded sizes of ``batch``."""
-    return layout_of(batch).signature(batch)
+    for layout in _layouts:
+        if layout.matches(batch):
+            return layout.signature(batch)
+    if (found := _structure_of(batch)) is None:
+        return reader_of(batch).signature()
+    structure, rows, sizes = found
+    if (remembered := _remembered.get(structure)) is not None:
+        frames, tokens, unit = remembered
+        return Signature(rows, sizes[frames], sizes[tokens], unit=unit)
+    signature = (reader := reader_of(batch)).signature()
+    if reader.is_measured_by_sizes:
+        if len(_remembered) >= _MOST_STRUCTURES:  # A batch's keys may be new at every step.
+            _remembered.clear()
+        _remembered[structure] = sizes.index(signature.frames), sizes.index(signature.tokens), signature.unit
+    return signature
+
+
+def _structure_of(batch: Any) -> tuple[Hashable, int, list[int]] | None:
+    """With it come the number of rows, and the other sizes in rising order."""
+    key: list[Any] = []
+    nodes, rows, sizes = [batch], set[int](), [*_THRESHOLDS]
+    # Where a tensor has three or more axes, time is told by the usual numbers of features and by the host's lengths.
+    rival_sizes: list[int] = []
+    vectors: list[tuple[int, Any]] = []
+    for node in nodes:
+        cls = type(node)
+        node_kind, is_root = _walked_kind(cls), not key
+        if node_kind is Kind.TENSOR and node.layout is torch.strided and not node.is_nested:
+            shape, dtype = tuple(node.shape), node.dtype
+            key.append((dtype, len(shape)))
+            rows.update(shape[:1])
+            sizes += shape[1:]
+            if len(shape) > 2:
+                rival_sizes += shape[1:]
+            elif len(shape) == 1 and node.is_cpu and not (dtype.is_floating_point or dtype.is_complex):
+                vectors.append((len(key), node))
+        elif node_kind is Kind.SEQUENCE and not is_root:
+            classes = frozenset(map(type, node))
+            if set(map(_walked_kind, classes)) != {Kind.LEAF}:
+                return None  # Its sizes decide whether its items are rows or fields.
+            key.append((cls, classes))
+            rows.add(len(node))
+            if str in classes and classes <= {str, type(None)}:
+                sizes.append(max(map(len, filter(None, node)), default=0))
+            elif classes == {int} and min(node) >= 0:
+                vectors.append((len(key), np.array(node)))
+        elif node_kind in (Kind.SEQUENCE, Kind.NAMEDTUPLE):
+            key.append((cls, len(node)))
+            nodes += node
+        elif node_kind in (Kind.MAPPING, Kind.OBJECT):
+            contents = opener_of(cls)(node)
+            key.append((cls, tuple(contents)))
+            nodes += contents.values()
+        elif node_kind is Kind.LEAF:
+            key.append(cls)
+        else:
+            return None
+        if len(nodes) > _MOST_NODES:
+            return None
+    if len(rows) != 1 or not (size := rows.pop()):
+        return None
+    rising = sorted(set(sizes))
+    key += size == 1, size >= SHORTEST_WAVEFORM, *map(rising.index, sizes)
+    key += map(USUAL_FEATURE_SIZES.__contains__, rival_sizes)
+    for place, vector in vectors if rival_sizes else ():
+        if (longest := max(vector.tolist())) in rival_sizes:
+            key.append((place, rising.index(longest)))
+    return tuple(key), size, rising
+
+
+@once_a_class
+def _walked_kind(cls: type) -> Kind | None:
+    """None for the classes whose contents a reader looks at, but ``_structure_of`` does not."""
+    is_closed_mapping = issubclass(cls, Mapping) and kind_of(cls) is not Kind.MAPPING
+    is_odd = cls is not str and issubclass(cls, str | np.ndarray | PackedSequence)
+    return None if is_closed_mapping or is_odd else kind_of(cls)
 
 
 def examples_of(batch: Any) -> list[Example]:
     """The rows of ``batch`` without their padding. Unlike ``signature_of``, it reads values, on any device."""
-    return layout_of(batch).examples(batch)
+    return reader_of(batch).examples()
 
 
 def take(batch: Any, rows: Sequence[int]) -> Any:
@@ -108,27 +175,12 @@ def split_batch(batch: Any, pieces: int) -> list[Any]:
     return [reader.take(sorted(group.tolist())) for group in reversed(np.array_split(shortest_first, count))]
 
 
-_WHOLE_BATCHES = [K2Layout(), ConversationLayout()]
-_COMBINED = CombinedLayout(signature_of, reader_of, lambda _: True)
-
-#: The user's, the latest first.
-_layouts: list[Layout] = []
-_by_structure: dict[Hashable, Layout] = {}
-#: Whether one of these matches follows from a batch's structure, except for ``FlattenedLayout``.
-_BUILT_IN: list[Layout] = [
-    *_WHOLE_BATCHES,
-    FlattenedLayout(),
-    PackedLayout(),
-    EncodingLayout(),
-    FairseqLayout(),
-    CombinedLayout(signature_of, reader_of, lambda part: any(layout.matches(part) for layout in _WHOLE_BATCHES)),
-    PaddedLayout(),
-]
-
-
 @dataclass(frozen=True)
 class Measurer:
-    """Its methods raise ``UnknownLayoutError`` if there is no telling."""
+    """Measures a run's batches: by the user's ``signature_fn`` and ``split_fn`` if there are any, or by their layout.
+
+    Its methods raise ``UnknownLayoutError`` if there is no telling.
+    """
 
     signature_fn: Callable[[Any], Signature] | None = None
     split_fn: Callable[[Any, int], Sequence[Any]] | None = None
@@ -139,7 +191,7 @@ class Measurer:
 
     def signature(self, batch: Any) -> Signature:
         if self.signature_fn is None:
-            return layout_of(batch, is_combined=self.is_combined(batch)).signature(batch)
+            return self.reader(batch).signature() if self.is_combined(batch) else signature_of(batch)
         signature = self.signature_fn(batch)
         if not isinstance(signature, Signature):
             raise TypeError(f"signature_fn returned a {type(signature).__name__}. It must return a memguard.Signature.")

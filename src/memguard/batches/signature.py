@@ -1,4 +1,7 @@
-"""The sizes that decide how much memory a batch needs."""
+"""The sizes that decide how much memory a batch needs, and the terms in which that memory is linear.
+
+It imports neither torch nor SciPy, so that reading a run's files does not.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -33,14 +36,6 @@ class Extent(NamedTuple):
     packs_tokens: bool = False
     #: Which of several combined batches it lies in.
     source: Hashable = None
-
-
-def terms_of(extents: Iterable[Extent]) -> tuple[float, ...]:
-    """The counterparts of ``batch_terms``, which they equal for padded rows of one input each."""
-    by_source = defaultdict(list)
-    for extent in extents:
-        by_source[extent.source].append(extent)
-    return tuple(map(sum, zip(*map(_terms, by_source.values()), strict=True)))
 
 
 def _terms(rows: list[Extent]) -> tuple[float, ...]:
@@ -121,7 +116,11 @@ class Signature:
         return padded.with_extents(x for e in examples for x in e.extents) if examples[0].extents else padded
 
     def with_extents(self, extents: Iterable[Extent]) -> "Signature":
-        return self.with_terms(terms_of(extents))
+        """With the terms of these rows, which equal ``batch_terms`` for padded rows of one input each."""
+        by_source = defaultdict(list)
+        for extent in extents:
+            by_source[extent.source].append(extent)
+        return self.with_terms([sum(column) for column in zip(*map(_terms, by_source.values()), strict=True)])
 
     def with_terms(self, terms: Sequence[float]) -> "Signature":
         return replace(self, row_terms=tuple(term / self.batch_size for term in terms))

@@ -1,26 +1,32 @@
-"""Finding, replacing and copying the tensors of a batch of any layout, known or not."""
+"""Opening, copying and describing a batch of any layout, known or not: its containers and the tensors in them."""
 
 import copy
 from collections import UserDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import lru_cache
 from inspect import isfunction
 from itertools import islice
 from operator import attrgetter
 from types import MappingProxyType, MemberDescriptorType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+_T = TypeVar("_T")
+
 # Manifests, arrays and handles are values: what they hold is not the batch's to copy or split.
 _OPAQUE_PACKAGES = frozenset({"lhotse", "numpy", "torch", "tokenizers", "pathlib", "enum", "logging", "uuid"})
+# How much of a batch its outline shows.
+_MAX_DEPTH, _MAX_FIELDS, _MAX_POSITIONS = 6, 24, 8
 
 
-class Kind(Enum):
+class Kind(IntEnum):  # A plain Enum is hashed by a call in Python, and a set of these is made on every step.
+    """What a value is to a walk over a batch. An object is opened by its attributes, and a leaf not at all."""
+
     LEAF = auto()
     TENSOR = auto()
     MAPPING = auto()
@@ -29,7 +35,13 @@ class Kind(Enum):
     OBJECT = auto()
 
 
-def _classify(cls: type) -> Kind:
+def once_a_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
+    """``lru_cache``, typed so that it takes a class. A hit makes no call in Python."""
+    return lru_cache(maxsize=1024)(function)
+
+
+@once_a_class
+def kind_of(cls: type) -> Kind:
     if issubclass(cls, Tensor):
         return Kind.TENSOR
     if issubclass(cls, dict | UserDict | MappingProxyType):
@@ -47,40 +59,30 @@ def _classify(cls: type) -> Kind:
     return Kind.OBJECT if cls.__dictoffset__ or _slots(cls) else Kind.LEAF
 
 
-kind_of: Callable[[type], Kind] = lru_cache(maxsize=1024)(_classify)
-
-
 def kind(value: object) -> Kind:
     return kind_of(type(value))
 
 
 def children(node: Any) -> Iterable[tuple[Any, Any]]:
     """The keys, indices or attribute names of a container, each with its value."""
-    node_kind = kind(node)
-    if node_kind is Kind.MAPPING:
-        return (node.data if isinstance(node, UserDict) else node).items()
-    if node_kind is Kind.SEQUENCE:
-        return enumerate(node)
-    if node_kind is Kind.NAMEDTUPLE:
-        pairs = zip(node._fields, node, strict=True)
-        # torch keeps `batch_sizes` on the host whatever happens to the rest.
-        return [pair for pair in pairs if pair[0] != "batch_sizes"] if isinstance(node, PackedSequence) else pairs
-    return attributes(node).items() if node_kind is Kind.OBJECT else ()
+    return opener_of(type(node))(node).items()
 
 
-def _find_opener(cls: type) -> Callable[[Any], Any] | None:
-    if issubclass(cls, UserDict):
-        return attrgetter("data")
-    if issubclass(cls, PackedSequence):
-        return lambda node: [value for _, value in children(node)]
-    if kind_of(cls) is Kind.OBJECT:
-        return attributes if _slots(cls) else vars
-    return None
-
-
-#: For walks that run on every step: what gives the dict of a mapping's or an object's ``children``, or the values of
-#: any other's, mostly with no call in Python. It is None where a container is that itself.
-opener_of: Callable[[type], Callable[[Any], Any] | None] = lru_cache(maxsize=1024)(_find_opener)
+@once_a_class
+def opener_of(cls: type) -> Callable[[Any], dict[Any, Any]]:
+    """What gives ``children`` as a dict. For the usual mappings and objects, it makes no call in Python."""
+    match kind_of(cls):
+        case Kind.MAPPING:
+            return attrgetter("data") if issubclass(cls, UserDict) else dict
+        case Kind.OBJECT:
+            return attributes if _slots(cls) else vars
+        case Kind.SEQUENCE:
+            return lambda node: dict(enumerate(node))
+        case Kind.NAMEDTUPLE:
+            # torch keeps `batch_sizes` on the host whatever happens to the rest.
+            hidden = "batch_sizes" if issubclass(cls, PackedSequence) else None
+            return lambda node: {name: value for name, value in zip(node._fields, node, strict=True) if name != hidden}
+    return lambda _: {}
 
 
 def attributes(node: Any) -> dict[str, Any]:
@@ -103,8 +105,6 @@ def rebuild(node: Any, values: dict[Any, Any]) -> Any:
 
 
 def sequence_like(node: Any, items: Iterable[Any]) -> Any:
-    if type(node) is list:
-        return list(items)
     if isinstance(node, tuple):
         return tuple.__new__(type(node), items)
     copied = copy.copy(node)
@@ -144,12 +144,10 @@ def _rebuild_mapping(node: Any, values: dict[Any, Any]) -> Any:
     return copied
 
 
-def _find_slots(cls: type) -> tuple[str, ...]:
+@once_a_class
+def _slots(cls: type) -> tuple[str, ...]:
     declared = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
     return tuple(name for names in declared for name, slot in names.items() if isinstance(slot, MemberDescriptorType))
-
-
-_slots: Callable[[type], tuple[str, ...]] = lru_cache(maxsize=1024)(_find_slots)
 
 
 def tensors_in(batch: Any) -> list[Tensor]:
@@ -164,9 +162,10 @@ def tensors_in(batch: Any) -> list[Tensor]:
         seen.add(id(node))
         if node_kind is Kind.TENSOR:
             found.append(node)
-        elif node_kind is not Kind.SEQUENCE or not holds_only_leaves(node):
-            contents = opener(node) if (opener := opener_of(type(node))) else node
-            pending += [*(contents.values() if node_kind in (Kind.MAPPING, Kind.OBJECT) else contents)][::-1]
+        elif node_kind is not Kind.SEQUENCE:
+            pending += reversed(opener_of(type(node))(node).values())
+        elif set(map(kind_of, set(map(type, node)))) != {Kind.LEAF}:  # A long list of strings or cuts is passed over.
+            pending += reversed(node)
     return found
 
 
@@ -178,70 +177,45 @@ def shapes_of(tensors: list[Tensor]) -> list[tuple[int, ...]]:
     return [tuple(tensor.shape) for tensor in tensors if not tensor.is_nested]
 
 
-def map_tensors(batch: Any, fn: Callable[[Tensor], Any]) -> Any:
-    """``batch`` in new containers of the same classes, with ``fn(tensor)`` in place of each tensor.
+def map_tensors(batch: Any, fn: Callable[[Any], Any], *, also: type | tuple[()] = ()) -> Any:
+    """``batch`` in new containers of the same classes, with ``fn`` applied to its tensors and instances of ``also``.
 
     A tensor that the batch holds twice is mapped once, so that the two fields stay one tensor.
     """
-    return _map(batch, fn, {}, copies_arrays=False)
+    return _map(batch, fn, also, {})
+
+
+def _map(node: Any, fn: Callable[[Any], Any], also: type | tuple[()], done: dict[int, Any]) -> Any:
+    if id(node) not in done:
+        # A reference back to a container that is still being copied keeps pointing at the original.
+        done[id(node)], node_kind = node, kind(node)
+        if node_kind is Kind.TENSOR or isinstance(node, also):
+            done[id(node)] = fn(node)
+        elif node_kind is not Kind.LEAF and (node_kind is not Kind.OBJECT or tensors_in(node)):
+            done[id(node)] = rebuild(node, {key: _map(child, fn, also, done) for key, child in children(node)})
+    return done[id(node)]
 
 
 def copy_batch(batch: Any) -> Any:
     """A copy that a step may edit in place. What is neither tensor nor array, such as a string or a cut, is shared."""
-    return _map(batch, copy_tensor, {}, copies_arrays=True)
+    return map_tensors(batch, _copy, also=np.ndarray)
 
 
-def copy_tensor(tensor: Tensor) -> Tensor:
+def _copy(value: Any) -> Any:
     """An expanded tensor, or any other whose elements share memory, stays as small as it is."""
-    source = tensor.detach() if tensor.requires_grad else tensor
-    may_overlap = source.layout is torch.strided and not source.is_nested and not source.is_contiguous()
-    if may_overlap and (span := _span(source)) < source.numel():
-        twin = source.as_strided((span,), (1,)).clone().as_strided(source.shape, source.stride()).detach()
-    else:
-        twin = source.clone()
-    return twin.requires_grad_() if tensor.requires_grad else twin
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    source = value.detach()
+    if source.layout is torch.strided and not source.is_nested:
+        span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(source.shape, source.stride(), strict=True))
+        if span < source.numel():
+            twin = source.as_strided((span,), (1,)).clone().as_strided(source.shape, source.stride())
+            return twin.detach().requires_grad_(value.requires_grad)
+    return source.clone().requires_grad_(value.requires_grad)
 
 
-def holds_only_leaves(items: Any) -> bool:
-    """A shortcut for long lists of strings, numbers or cuts, which looks at each class once."""
-    kinds = list(map(kind_of, set(map(type, items))))
-    return kinds.count(Kind.LEAF) == len(kinds)
-
-
-def _span(tensor: Tensor) -> int:
-    """How many places of its storage lie between its first element and its last."""
-    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-
-
-def _map(node: Any, fn: Callable[[Tensor], Any], done: dict[int, Any], *, copies_arrays: bool) -> Any:
-    node_kind = kind(node)
-    if node_kind is Kind.LEAF:
-        return node.copy() if copies_arrays and isinstance(node, np.ndarray) else node
-    if id(node) not in done:
-        # A reference back to a container that is still being copied keeps pointing at the original.
-        done[id(node)] = node
-        if node_kind is Kind.TENSOR:
-            done[id(node)] = fn(node)
-        elif node_kind is Kind.SEQUENCE and holds_only_leaves(node) and np.ndarray not in map(type, node):
-            done[id(node)] = sequence_like(node, node)
-        elif node_kind is not Kind.OBJECT or tensors_in(node):
-            done[id(node)] = rebuild(
-                node, {key: _map(child, fn, done, copies_arrays=copies_arrays) for key, child in children(node)}
-            )
-    return done[id(node)]
-
-
-_MAX_DEPTH = 6
-_MAX_FIELDS = 24
-_MAX_POSITIONS = 8
-
-
-def outline(batch: Any) -> str:
-    """Classes, keys, dtypes and shapes, such as ``{inputs: float32[4, 300, 80], text: list[4 x str]}``."""
-    return _outline(batch, _MAX_DEPTH)
-
-
-def _outline(node: Any, depth: int) -> str:
+def outline(node: Any, depth: int = _MAX_DEPTH) -> str:
+    """Its structure without its contents, such as ``{inputs: float32[4, 300, 80], text: list[4 x str]}``."""
     name, node_kind = type(node).__name__, kind(node)
     if isinstance(node, Tensor) and node.is_nested:
         return f"nested {str(node.dtype).removeprefix('torch.')}[{node.size(0)}, ...]"
@@ -252,12 +226,12 @@ def _outline(node: Any, depth: int) -> str:
     if node_kind is Kind.LEAF or depth == 0:
         return "None" if node is None else name
     if node_kind is Kind.SEQUENCE:
-        items = [_outline(item, depth - 1) for item in islice(node, _MAX_POSITIONS)]
+        items = [outline(item, depth - 1) for item in islice(node, _MAX_POSITIONS)]
         if len(node) > _MAX_POSITIONS or (len(node) > 1 and len(set(items)) == 1):
             return f"{name}[{len(node)} x {items[0]}{'' if len(set(items)) == 1 else ', ...'}]"
         return f"{name}[{', '.join(items)}]"
     pairs = list(children(node))
-    fields = [f"{_key(key)}: {_outline(value, depth - 1)}" for key, value in pairs[:_MAX_FIELDS]]
+    fields = [f"{_key(key)}: {outline(value, depth - 1)}" for key, value in pairs[:_MAX_FIELDS]]
     if len(pairs) > _MAX_FIELDS:
         fields.append(f"and {len(pairs) - _MAX_FIELDS} more")
     return f"{'' if type(node) is dict else name}{{{', '.join(fields)}}}"

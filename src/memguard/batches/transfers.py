@@ -1,7 +1,6 @@
 """Reading a batch's lengths from the host's copy of it, since reading them on the device would wait for the device."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from memguard.batches.layout import Reader
-from memguard.batches.registry import reader_of
 from memguard.batches.signature import Example
 from memguard.batches.tensors import map_tensors, tensors_in
 
@@ -28,7 +26,7 @@ class Transfers(TorchFunctionMode):
             self._copies[id(result)] = result, source, (result._version, source._version)
         return result
 
-    def reader(self, batch: Any, read: Callable[[Any], Reader] = reader_of) -> Reader:
+    def reader(self, batch: Any, read: Callable[[Any], Reader]) -> Reader:
         """It reads the host's tensors if all of the batch's are unedited copies of them."""
         pairs = [self._copies.get(id(tensor)) for tensor in tensors_in(batch)]
         known = [pair for pair in pairs if pair and (pair[0]._version, pair[1]._version) == pair[2]]
@@ -57,23 +55,20 @@ class _GatherOnDevice(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-@dataclass(frozen=True)
-class _HostReader:
-    on_host: Reader
-    gather: _GatherOnDevice
-    device: torch.device
+class _HostReader(Reader):
+    """Reads the host's copy of a batch, and gives micro-batches on the device."""
 
-    @property
-    def can_keep_padding(self) -> bool:
-        return self.on_host.can_keep_padding
+    def __init__(self, on_host: Reader, gather: _GatherOnDevice, device: torch.device) -> None:
+        self._on_host, self._gather, self._device = on_host, gather, device
+        self.can_keep_padding = on_host.can_keep_padding
 
     def examples(self) -> list[Example]:
-        return self.on_host.examples()
+        return self._on_host.examples()
 
-    def take(self, rows: Sequence[int], *, trims_start: bool = True, trims: bool = True) -> Any:
-        with self.gather:
-            batch = self.on_host.take(rows, trims_start=trims_start, trims=trims)
-        return map_tensors(batch, lambda tensor: tensor.to(self.device, non_blocking=True))
+    def take(self, rows: Sequence[int], *, trims: bool = True) -> Any:
+        with self._gather:
+            batch = self._on_host.take(rows, trims=trims)
+        return map_tensors(batch, lambda tensor: tensor.to(self._device, non_blocking=True))
 
 
 def _is_copy(result: Tensor, source: Tensor) -> bool:
