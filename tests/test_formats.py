@@ -5,6 +5,7 @@ import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +13,22 @@ import torch
 
 from memguard import Example, MemGuard, MemoryBucketingSampler, Signature, load_dump
 from memguard.cli.output import BAD_INPUT
+from memguard.diagnostics.ledger import Ledger, Recorder
+from memguard.diagnostics.notices import Notices
 from memguard.errors import FileFormatError
 from memguard.formats.dump import MAX_DEPTH, dump_document
 from memguard.formats.files import atomic_write
-from memguard.formats.runlog import RunLog, Stats, StepRecord, read_events
+from memguard.formats.runlog import (
+    EndEvent,
+    NoticeEvent,
+    OomEvent,
+    PlanEvent,
+    RunLog,
+    SamplerEvent,
+    SkipEvent,
+    StepRecord,
+    read_events,
+)
 from memguard.memory.meter import Footprint
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import COST_SCALE, Ceiling, Plan
@@ -62,17 +75,22 @@ def test_lengths_with_a_fraction_are_read_and_huge_numbers_are_not():
             read_record(Example, {"frames": frames})
 
 
-def test_a_step_is_logged_in_a_few_calls(tmp_path):
-    log, shape, calls = started(tmp_path), Signature(8, 90, 9), []
-    record = StepRecord(0, 0, shape, np.int64(10), 500, 20, 600, 480, 0, 0, 1000, 850, shape=shape)
-    log._flushed_at = float("inf")
+def test_a_usual_step_only_joins_a_queue(tmp_path):
+    notices, shape, calls = Notices(tmp_path, 0, 1), Signature(8, 90, 9), []
+    notices.log = started(tmp_path)
+    loop, stopwatch = SimpleNamespace(step=99, log_metrics=len), SimpleNamespace(seconds=lambda: 0.1)
+    recorder = Recorder(loop, Ledger(), notices, lambda: 10, None)
+    fields = shape, np.int64(10), 500, 20, 600, 480, 0, 0, 1000, 850
+    *earlier, usual, late = records = [StepRecord(n, n, *fields, time=2.1 * (n == 7)) for n in range(8)]
+    for record in earlier:
+        recorder.add(record, stopwatch, is_resizing=False)
     sys.setprofile(lambda frame, event, _: calls.append(event))
-    log.step(record, seconds=0.1, is_new_shape=False)
+    recorder.add(usual, stopwatch, is_resizing=False)
     sys.setprofile(None)
-    finish(log, 1)
-    (step,) = (event for event in read_events(log.path) if event["event"] == "step")
-    assert stored(record).items() <= step.items()
-    assert calls.count("call") <= 5
+    assert calls.count("call") <= 6
+    recorder.add(late, stopwatch, is_resizing=False)
+    steps = [event for event in read_events(notices.log.path) if event["event"] == "step"]
+    assert all(stored(record).items() <= step.items() for record, step in zip(records, steps, strict=True))
 
 
 def test_records_are_stored_as_built_in_types():
@@ -117,9 +135,9 @@ def started(folder, size=8, rank=0, world_size=1, device="CPU"):
     log = RunLog(folder, rank, pytest.fail)
     facts = {"stage": "fit", "capacity_bytes": 1000, "memory_fraction": 0.85, "versions": {}}
     log.start(rank=rank, world_size=world_size, device=device, **facts)
-    log.sampler("MemoryBucketingSampler", Buckets.estimate([(40, 4), (90, 9)], 2, [50], 100), plan_of(1))
-    log.footprint(Footprint(1, 1, 2))
-    log.plan(plan_of(size), count=0, step=0, reason="growing", before=(1, 1), after=(size, size))
+    buckets = Buckets.estimate([(40, 4), (90, 9)], 2, [50], 100)
+    log.write(SamplerEvent("MemoryBucketingSampler", buckets, plan_of(1).to_dict()), Footprint(1, 1, 2))
+    log.write(PlanEvent(0, "growing", (1, 1), (size, size), plan_of(size).to_dict()))
     return log
 
 
@@ -127,19 +145,19 @@ def train(log, *steps):
     for step in steps:
         shape = Signature(8, 90, 9)
         record = StepRecord(step, step, shape, 10, 500, 20, 600, 480, 0, 0, 1000, 850, bucket=1, shape=shape)
-        log.step(record, seconds=0.1, is_new_shape=False)
-    log.notice("progress", "Flushes the steps.", step=steps[-1])
+        log.write(replace(record, seconds=0.1, is_new_shape=False))
 
 
 def finish(log, steps):
-    log.end(Stats(steps=steps), failed=False, pace=[])
+    log.write(EndEvent(steps=steps))
 
 
 def test_each_event_has_its_released_keys(tmp_path):
     log, dump = started(tmp_path), load_dump(RELEASE / "oom-outlier.pt")
     train(log, 0)
-    log.oom(dump.incident, dump.diagnosis, count=0, bucket=1, outcome="Skipped it.", dump=dump.path)
-    log.skip(dump.incident.examples, step=0, stage="train", how="failed alone")
+    sizes, outcome = (dump.signature, dump.incident.memory.needed_bytes), "Skipped it."
+    log.write(OomEvent(0, 0, "train", "forward", *sizes, outcome=outcome, **vars(dump.diagnosis)))
+    log.write(SkipEvent(0, "train", "failed alone", dump.incident.examples), NoticeEvent(0, "leak", "A leak."))
     finish(log, 1)
     logs = log.path, RELEASE / log.path.name
     now, released = (key_paths([{event["event"]: event} for event in read_events(path)]) for path in logs)

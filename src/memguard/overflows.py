@@ -2,20 +2,20 @@
 
 import time
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from memguard.diagnostics.ledger import Ledger, Recorder
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind, is_oom
-from memguard.diagnostics.reporter import BatchFacts, Failure, OOMReporter, examine, overflow
+from memguard.diagnostics.reporter import BatchFacts, Failure, OOMReporter, examine
 from memguard.errors import MemGuardError
-from memguard.formats.incident import Diagnosis
+from memguard.formats.incident import Diagnosis, ErrorRecord, MemoryState
 from memguard.memory.meter import Reading
 from memguard.options import Options
 from memguard.ranks import exchange_stop, forget_stop
 from memguard.rescue.rescuer import Rescuer
 from memguard.stage import Stage, Step
-from memguard.units import counted, format_bytes
+from memguard.units import counted, format_bytes, format_compared
 
 _BATCH_PHASES = ("forward", "backward", "transfer")
 _HABIT_STEPS = 100  # What overflows again within so many steps, and not for a batch's sake, is no news.
@@ -31,7 +31,10 @@ _FATAL_OUTCOMES = {
 
 
 class Overflows:
-    """A step gets at most one dump and one notice, however many of its phases pass the GPU's capacity."""
+    """Finds out that something did not fit, counts it, and has it reported with what became of it.
+
+    A step gets at most one dump and one notice, however many of its phases pass the GPU's capacity.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,6 @@ class Overflows:
         self._recorder, self._ledger, self._notices = recorder, ledger, notices
         #: For each phase that is no batch's own, the count of batches when it last overflowed.
         self._overflowed_at: dict[str, int] = {}
-        self._recounted: Step | None = None
         if notices.world_size > 1:
             forget_stop(notices.rank)
 
@@ -55,8 +57,6 @@ class Overflows:
         tracker, stats = step.stage.tracker, self._ledger.stats
         if not step.has_used_host and (tracker.spilled_bytes or self._rescuer.reserve.was_used()):
             step.has_used_host, stats.offloads = True, stats.offloads + 1
-        if step.recomputed_blocks and self._recounted is not step:
-            self._recounted, stats.recomputes = step, stats.recomputes + 1
         if tracker.ooms > tracker.known_ooms:
             self._warn_of_caught_error(step)
         usable_bytes = tracker.budget.gpu.usable_bytes
@@ -73,15 +73,15 @@ class Overflows:
         step.is_oom = not (step.forecast.is_too_large and phase in _BATCH_PHASES)
         stats.ooms += step.is_oom
         need_bytes = tracker.batch_need_bytes if phase in _BATCH_PHASES else tracker.needs[phase]
-        failure = overflow(tracker, phase, need_bytes, step.forecast.predicted_bytes, *self._where)
+        failure = self._averted(step.stage, phase, need_bytes, step.forecast.predicted_bytes, is_oom=step.is_oom)
         step.diagnosis = self._report(failure, step.stage, step.facts, self._cost_of(step))
 
     def foresee(self, step: Step, outcome: str, left_out: tuple[int, ...] = ()) -> None:
         """For a batch that would not have fitted, and so is split or runs without the rows ``left_out``."""
         tracker, predicted_bytes = step.stage.tracker, step.forecast.predicted_bytes
         if step.diagnosis is None and (need_bytes := predicted_bytes or tracker.predict(step.facts.signature)):
-            failure = overflow(tracker, "forward", need_bytes, predicted_bytes)
-            step.diagnosis = self._report(failure, step.stage, step.facts, outcome, left_out=left_out)
+            failure = self._averted(step.stage, "forward", need_bytes, predicted_bytes, is_oom=False, has_run=False)
+            step.diagnosis = self._report(replace(failure, left_out=left_out), step.stage, step.facts, outcome)
 
     def check_outside(self, stage: Stage, reading: Reading, facts: BatchFacts, phase: str) -> None:
         """For the stretch since the last step. Memory that is still held is the coming step's to account for."""
@@ -93,7 +93,7 @@ class Overflows:
         stage.forecaster.beware()
         if not self._is_habit(phase):
             self._ledger.stats.ooms += 1
-            failure = overflow(tracker, phase, need_bytes, None, *self._where)
+            failure = self._averted(stage, phase, need_bytes, None, is_oom=True)
             self._report(failure, stage, facts, f"It went on, with {format_bytes(spilled_bytes)} on the host.")
         self._reporter.name_place(self._rescuer.frames, phase)
         self._rescuer.keeper.clear_spill()
@@ -134,7 +134,7 @@ class Overflows:
     def _stop(self, failure: Failure, stage: Stage, facts: BatchFacts, *more: str) -> None:
         self._ledger.stats.ooms += failure.kind not in (ErrorKind.DEVICE_FAULT, ErrorKind.PERHAPS_OOM)
         outcome = _FATAL_OUTCOMES.get(failure.kind) or self._why_not_rescued()
-        self._report(failure, stage, facts, outcome, *more, is_stop=True)
+        self._report(failure, stage, facts, outcome, *more)
 
     def _why_not_rescued(self) -> str:
         options, rescuer = self._options, self._rescuer
@@ -151,24 +151,38 @@ class Overflows:
             return 'Stopped: nothing foretold it, and it outgrew the standing reserve. offload="always" would help.'
         return "Stopped: the allocation that failed cannot be tried again. Smaller batches would help."
 
-    def _report(
+    def _averted(
         self,
-        failure: Failure,
         stage: Stage,
-        facts: BatchFacts,
-        *outcome: str,
-        is_stop: bool = False,
-        left_out: tuple[int, ...] = (),
-    ) -> Diagnosis:
-        reporter, diagnosis = self._reporter, Diagnosis("unknown", "", "")
-        facts = replace(facts, batch=facts.as_given or facts.batch)
-        with self._notices.best_effort("diagnosing"):
-            incident = reporter.incident(failure, facts, stage.history[facts.loss], stage.tracker.model)
-            incident = replace(incident, failed_alone=left_out)
-            diagnosis = reporter.diagnose(incident, is_stopping=is_stop)
-            saved = reporter.save(incident, diagnosis, facts.batch)
-            reporter.tell(incident, diagnosis, facts.info, saved, *outcome, is_rescue=not (is_stop or left_out))
-        return diagnosis
+        phase: str,
+        need_bytes: int,
+        predicted_bytes: int | None,
+        *,
+        is_oom: bool,
+        has_run: bool = True,
+    ) -> Failure:
+        """A watched step shows where it first ran out, and the largest request that was refused."""
+        frames, refused_bytes = (self._rescuer.frames, self._rescuer.refused_bytes) if has_run else ("", 0)
+        reading = stage.tracker.meter.read()
+        gpu = stage.tracker.meter.gpu(reading.reserved_bytes)
+        held_bytes = min(max(need_bytes - refused_bytes, 0), gpu.usable_bytes)
+        memory = MemoryState(
+            **asdict(gpu),
+            allocated_bytes=held_bytes,
+            reserved_bytes=held_bytes,
+            requested_bytes=refused_bytes,
+            peak_allocated_bytes=need_bytes,
+            resting_bytes=stage.tracker.resting_bytes,
+            predicted_bytes=predicted_bytes,
+            allocator_retries=reading.retries,
+        )
+        needed, usable = format_compared(need_bytes, gpu.usable_bytes)
+        message = f"Averted. The step needed {needed}, and the device had {usable} for it."
+        error = ErrorRecord("OutOfMemoryError", ErrorKind.OOM.value, message, frames)
+        return Failure(ErrorKind.OOM, phase, error, memory, "rescued" if is_oom else "foreseen")
+
+    def _report(self, failure: Failure, stage: Stage, facts: BatchFacts, *outcome: str) -> Diagnosis:
+        return self._reporter.report(failure, facts, stage.history[facts.loss], stage.tracker.model, *outcome)
 
     def _cost_of(self, step: Step) -> str:
         tracker = step.stage.tracker
@@ -177,16 +191,13 @@ class Overflows:
         helps += [f"{format_bytes(tracker.spilled_bytes)} on the host"] * (tracker.spilled_bytes > 0)
         is_training = step.stage.name == "train"
         how = f"in {counted(step.microbatches, 'micro-batch', 'micro-batches')}" if step.microbatches else "whole"
-        usual_seconds = self._recorder.usual_seconds if is_training else None
+        self._recorder.flush()
+        usual_seconds = self._recorder.usual_seconds() if is_training else None
         usual = f"; a step that fits takes {usual_seconds:.2g} s" if usual_seconds else ""
         return (
             f"{'Trained' if is_training else 'Ran'} it {how}, with {' and '.join(helps) or 'the cache emptied'}. "
             f"That took {time.perf_counter() - step.started_at:.2g} s{usual}."
         )
-
-    @property
-    def _where(self) -> tuple[str, int]:
-        return self._rescuer.frames, self._rescuer.refused_bytes
 
     def _is_habit(self, phase: str) -> bool:
         count, last = self._ledger.stats.steps, self._overflowed_at.get(phase)

@@ -20,9 +20,9 @@ import torch
 from memguard.batches.registry import Measurer
 from memguard.batches.signature import Signature
 from memguard.batches.tensors import shapes_in, shapes_of, tensors_in
-from memguard.diagnostics.attention import AttentionTuner
 from memguard.diagnostics.ledger import Ledger, Recorder, SkipCounter
 from memguard.diagnostics.notices import Notices
+from memguard.diagnostics.pace import AttentionTuner
 from memguard.diagnostics.reporter import BatchFacts, OOMReporter, versions
 from memguard.errors import UnknownLayoutError
 from memguard.loop import Loop
@@ -78,7 +78,7 @@ class Session:
         is_cuda = self._device_type == "cuda"
         attention = AttentionTuner(notices, self.patches, is_on=options.tune_attention) if is_cuda else None
         self._recorder = Recorder(loop, ledger, notices, lambda: size_of(self._static_tensors()), attention)
-        self._reporter = OOMReporter(loop, options, meter, self._measurer, ledger, notices, self._recorder.trends)
+        self._reporter = OOMReporter(loop, options, meter, self._measurer, ledger, notices, self._recorder)
         self._overflows = Overflows(options, self._rescuer, self._reporter, self._recorder, ledger, notices)
         self.splitter = Splitter(loop, options, self._measurer, self._overflows, self._skips, notices, self.patches)
         #: Called before the place in the data is saved, for a loop whose progress is found out by looking.
@@ -100,7 +100,7 @@ class Session:
         #: By stage: the most elements that a fetched batch has had, and the count of all steps at its latest.
         self._most_elements: dict[str, int] = {}
         self._latest_steps: dict[Stage, int] = {}
-        self._steps, self._accumulation, self._first_step = 0, 1, ledger.stats.steps
+        self._steps, self._accumulation = 0, 1
         if options.dump_snapshot:
             meter.record_history()
         self._rescuer.watch()  # A checkpoint that is loaded now may hold more state than fits.
@@ -169,7 +169,7 @@ class Session:
 
         A training step ``is_continued`` for each further forward and backward on its batch.
         """
-        stage, self.is_in_step = step.stage, True
+        stage, self.is_in_step, had_recomputed = step.stage, True, step.recomputed_blocks > 0
         if is_continued:
             self._rescuer.tracker = stage.tracker
             stage.tracker.switch("forward")
@@ -183,6 +183,7 @@ class Session:
             self.is_in_step = False
         self._stop_clock(step)
         stage.tracker.switch(OUTSIDE)
+        self._ledger.stats.recomputes += step.recomputed_blocks > 0 and not had_recomputed
         self._overflows.check_step(step)
         if is_continued:
             return
@@ -232,7 +233,7 @@ class Session:
             if not step.has_used_host and self._training.tracker.phase == OUTSIDE:
                 self._check_outside(self._training)  # The loop may have done more since the update.
             self._learn(step)
-            self.data.learn(step, self._recorder.trends.leak_rate, self._rescuer.largest_elements)
+            self.data.learn(step, self._recorder.leak_rate, self._rescuer.largest_elements)
         with self.notices.best_effort("logging"):
             assert step.stopwatch is not None
             is_resizing = controller is not None and controller.is_moving
@@ -260,6 +261,7 @@ class Session:
 
     def epoch_ended(self) -> None:
         self.data.end_pass()
+        self._recorder.flush()
         self._training.forecaster.beware(1)
         self._rescuer.watch()
 
@@ -272,15 +274,10 @@ class Session:
 
     def close(self, error: BaseException | None = None) -> None:
         """Undo all that was set up, and finish the log. ``error`` is what ended the run, if anything did."""
-        stats = self._ledger.stats
         with ExitStack() as last, self.patches, self._update_scope, self.notices.best_effort("logging"):
             last.callback(self.updates.close)
             self._rescuer.keeper.state.close()
-            self._recorder.flush(is_last=True)
-            pace = self._recorder.pace.summary()
-            self.notices.log.end(stats, failed=error is not None, pace=pace)
-            if self.notices.rank == 0 and stats.steps > self._first_step:
-                self._recorder.print_summary(pace)
+            self._recorder.close(has_failed=error is not None)
 
     def finish(self, error: BaseException | None = None) -> None:
         """Before ``close``, while the state can still be saved: account for whatever is left."""
@@ -352,7 +349,7 @@ class Session:
     def _enter(self, stage: Stage) -> None:
         self._stage, self._rescuer.tracker = stage, stage.tracker
         if stage is not self._training:
-            self._recorder.trends.note_validation()
+            self._recorder.note_validation()
         if self._steps - self._latest_steps.get(stage, -_IDLE_STEPS) >= _IDLE_STEPS:
             stage.forecaster.beware(1)
             self._rescuer.watch()
@@ -366,7 +363,7 @@ class Session:
         self.notices.step, self.has_updated = loop.step, False
         if (accumulation := loop.accumulation) != self._accumulation:
             self._accumulation = accumulation
-            self._recorder.trends.restart(accumulation)
+            self._recorder.restart(accumulation)
             self._training.tracker.budget.set_accumulation(accumulation)
         if (controller := self.data.controller) is not None:
             self._reporter.has_sampler = self._rescuer.keeper.state.has_sampler = controller.channel.feed.is_resized

@@ -6,9 +6,8 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from memguard.diagnostics.attention import AttentionTuner
 from memguard.diagnostics.notices import Notices
-from memguard.diagnostics.pace import Pace
+from memguard.diagnostics.pace import AttentionTuner, Pace
 
 
 def simulate(folder, *, is_on, planning, saving=0.0):
@@ -22,7 +21,8 @@ def simulate(folder, *, is_on, planning, saving=0.0):
             steps.append((seconds + planning * (has_kernel and work not in seen), work, work not in seen))
             seen.add(work)
             kernels.append(has_kernel)
-            tuner.end_step(count)
+            if tuner.is_tuning:
+                tuner.end_step(count)
             if count >= 2:
                 seconds, work, is_new = steps[count - 2]
                 pace.add(seconds, work, is_new_shape=is_new, retried=False)

@@ -1,12 +1,14 @@
+import io
+
 import pytest
 
-from memguard.diagnostics.diagnosis import diagnose_message
-from memguard.diagnostics.oom import classify, parse_figures
+from memguard.diagnostics.explain import explain_log
 from tests.diagnostics.messages import FRAGMENTED, HOST, NCCL, TORCHAUDIO, oom, process, this_process
 
 
 def diagnose(text):
-    return diagnose_message(classify(text), text, parse_figures(text))
+    (error,) = explain_log(io.BytesIO(f"RuntimeError: {text}".encode()), "train.log", pytest.fail)
+    return error.diagnosis
 
 
 @pytest.mark.parametrize(

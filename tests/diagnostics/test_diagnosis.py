@@ -4,9 +4,8 @@ from typing import get_args
 import pytest
 
 from memguard import Example, Signature
-from memguard.diagnostics.diagnosis import diagnose
+from memguard.diagnostics.diagnosis import Setup, diagnose
 from memguard.diagnostics.oom import classify
-from memguard.diagnostics.setup import Setup
 from memguard.formats.incident import Cause, ErrorRecord, Incident, MemoryState, PastStep
 from memguard.memory.meter import Footprint
 from memguard.units import GIB

@@ -11,7 +11,7 @@ import pytest
 from rich.console import Console
 from rich.traceback import Traceback
 
-from memguard.diagnostics import log_lines as decoding
+from memguard.diagnostics import log_lines
 from memguard.diagnostics.explain import explain_log
 from memguard.diagnostics.oom import classify, parse_figures
 from memguard.errors import FileFormatError
@@ -53,10 +53,12 @@ def test_a_hole_at_the_start_is_not_utf16():
     assert summary(bytes(5000) + LOG.encode()) == summary(LOG)
 
 
-def test_a_large_hole_is_not_searched():
+def test_a_large_hole_is_not_searched(monkeypatch):
+    searched, search = [], log_lines._near_needles
+    monkeypatch.setattr(log_lines, "_near_needles", lambda blocks: search(searched.append(len(b)) or b for b in blocks))
     log = LOG.encode() + bytes(20 * MIB) + LOG.encode()
     assert [finding.line_number for finding in read(log)] == [7, 14]
-    assert sum(map(len, decoding.read_chunks(io.BytesIO(log), "train.log", pytest.fail))) < MIB
+    assert 0 < sum(searched) < MIB
 
 
 def test_gzip_members_follow_each_other():
@@ -221,10 +223,10 @@ def test_a_cut_off_message_takes_no_figures_from_the_next():
     assert [finding.figures for finding in read(f"{cut}\n{oom()}\n")] == [parse_figures(cut), parse_figures(oom())]
 
 
-@pytest.mark.parametrize("chunk_bytes", [7, 1000, 256 * KIB])
+@pytest.mark.parametrize("block_bytes", [700, 1000, log_lines.BLOCK_BYTES])
 @pytest.mark.parametrize(("gap", "count"), [(0, 300), (170, 12)])
-def test_nothing_is_lost_or_repeated_at_a_boundary(monkeypatch, chunk_bytes, gap, count):
-    monkeypatch.setattr(decoding, "CHUNK_BYTES", chunk_bytes)
+def test_nothing_is_lost_or_repeated_at_a_boundary(monkeypatch, block_bytes, gap, count):
+    monkeypatch.setattr(log_lines, "BLOCK_BYTES", block_bytes)
     messages = [oom(requested=2 + n / 100) for n in range(count)]
     log = "".join(STEP * gap + traceback(hard_wrap(message, 40)) for message in messages)
     numbers = [number for number, line in enumerate(log.split("\n"), 1) if line.startswith("torch.")]

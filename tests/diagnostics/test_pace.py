@@ -43,7 +43,7 @@ def test_a_step_is_compared_with_a_usual_one_of_its_size(size):
 def test_a_new_shape_counts_as_one_even_with_a_retry():
     pace = Pace()
     pace.add(1.0, 100, is_new_shape=True, retried=True)
-    assert pace.new_shapes.count == 1
+    assert pace.new_shapes == 1
 
 
 @pytest.mark.parametrize(

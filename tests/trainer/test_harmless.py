@@ -32,11 +32,12 @@ from memguard import (
     MemoryBucketingSampler,
     Signature,
     load_dump,
+    records,
     register_layout,
     split_batch,
 )
 from memguard.batches import registry
-from memguard.formats.runlog import RunLog
+from memguard.formats import runlog
 from memguard.memory.bounds import IndexLimit
 from tests.ranks import ddp, run_ranks
 from tests.sampling.data import FromCuts, make_cuts
@@ -499,10 +500,10 @@ def test_a_strategys_step_that_is_called_with_keywords(tmp_path):
 @pytest.mark.parametrize("event", ["start", "footprint", "sampler", "plan", "notice", "oom", "step", "end"])
 @pytest.mark.usefixtures("forgiving")
 def test_an_event_that_cannot_be_logged(tmp_path, capsys, monkeypatch, event):
-    write = RunLog.write
-    monkeypatch.setattr(RunLog, "write", lambda log, kind, /, **f: (broken if kind == event else write)(log, kind, **f))
-    if event == "step":
-        monkeypatch.setattr("memguard.formats.runlog.to_json", broken)
+    def stored(record):
+        return (broken if runlog._KINDS[type(record)] == event else records.stored)(record)
+
+    monkeypatch.setattr(runlog, "stored", stored)
     model = Toy(spike=lambda batch: ("middle", 2**23) if "9" in batch["ids"] else None)
     fit(tmp_path, model, steered(), "8MiB", {"memory_fraction": 0.001 if event == "notice" else 0.85})
     assert times_trained(model) == {1}

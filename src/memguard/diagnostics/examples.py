@@ -6,13 +6,12 @@ from statistics import median_low, quantiles
 from typing import Any
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from memguard.batches.signature import Example, Signature
 from memguard.formats.incident import Incident
-from memguard.memory.model import Floats
 
-_MOST_MATCHED, _MOST_NAMED = 4096, 8
+_MOST_MATCHED, _MOST_NAMED, _LONGEST_ID = 4096, 8, 300
+_ENOUGH_HISTORY, _RATE_FACTOR = 8, 4
 # In the logarithm of a length: how far speed perturbation moves frames, and a tokenizer tokens.
 _LOOSE_SLACK = np.array([0.25, 0.5])
 
@@ -24,6 +23,8 @@ def with_ids(rows: Sequence[Example], drawn: Sequence[Example]) -> tuple[Example
     """
     if len(rows) != len(drawn) or len(rows) > _MOST_MATCHED or all(row.id is not None for row in rows):
         return tuple(rows)
+    from scipy.optimize import linear_sum_assignment  # The commands do without it.
+
     ours, theirs = _lengths(rows), _lengths(drawn)
     gaps = np.abs(_relative(ours)[:, None] - _relative(theirs)[None]) * (ours.any(axis=0) & theirs.any(axis=0))
     places = np.arange(len(rows))
@@ -41,17 +42,17 @@ def with_ids(rows: Sequence[Example], drawn: Sequence[Example]) -> tuple[Example
     return tuple(replace(row, id=_either(drawn, marks)) for row, marks in zip(rows, could_be, strict=True))
 
 
-def _lengths(examples: Sequence[Example]) -> Floats:
+def _lengths(examples: Sequence[Example]) -> np.ndarray:
     return np.array([(example.frames, example.tokens) for example in examples], dtype=np.float64)
 
 
-def _relative(lengths: Floats) -> Floats:
+def _relative(lengths: np.ndarray) -> np.ndarray:
     logarithms = np.log(np.maximum(lengths, 1))
-    relative: Floats = logarithms - np.median(logarithms, axis=0)
+    relative: np.ndarray = logarithms - np.median(logarithms, axis=0)
     return relative
 
 
-def _sortedness(lengths: Floats) -> np.ndarray:
+def _sortedness(lengths: np.ndarray) -> np.ndarray:
     """For frames and tokens, whether they ascend, and whether they descend. Equal lengths do neither."""
     steps = np.diff(lengths, axis=0)
     sortedness: np.ndarray = np.array([(steps >= 0).all(axis=0), (steps <= 0).all(axis=0)]) & steps.any(axis=0)
@@ -61,11 +62,6 @@ def _sortedness(lengths: Floats) -> np.ndarray:
 def _either(drawn: Sequence[Example], marks: np.ndarray) -> str:
     ids = [str(drawn[place].id) for place in np.flatnonzero(marks).tolist()]
     return " or ".join(ids[:_MOST_NAMED] + ["..."] * (len(ids) > _MOST_NAMED))
-
-
-_ENOUGH_HISTORY = 8
-_RATE_FACTOR = 4
-_LONGEST_ID = 300
 
 
 def name_of(row: int, example: Example) -> str:
@@ -89,6 +85,8 @@ def costliest_first(examples: Sequence[Example], slopes: Sequence[float]) -> lis
 
 @dataclass(frozen=True)
 class Outlier:
+    """An example that is to blame."""
+
     row: int
     #: Its transcript is far too long for its audio. Otherwise the example is only long.
     is_dense: bool

@@ -1,4 +1,7 @@
-"""The lines of a log."""
+"""The lines of a log that may hold an error, as a program wrote them, however the log was saved and decorated.
+
+A log may have many GiB, so it is streamed in blocks. Only those near a *needle* are decoded and split into lines.
+"""
 
 import bz2
 import codecs
@@ -12,12 +15,14 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 
+import filetype  # type: ignore[import-untyped]
+
 from memguard.errors import FileFormatError
 from memguard.units import KIB, parse_number
 
-# Small enough to stay in the processor's cache while it is searched several times.
-CHUNK_BYTES = 256 * KIB
-_HEAD_BYTES = 16 * KIB
+#: A block on either side of a needle holds its traceback and its message, also if they are wrapped and interleaved.
+BLOCK_BYTES = 16 * KIB
+_LONGEST_LINE = 1000
 
 # Faster readers, such as xopen's, drop the last text before a cut, which is where a killed job's error is.
 _DECOMPRESSORS: dict[str, Callable[[Any], io.BufferedIOBase]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
@@ -25,47 +30,6 @@ _UNREADABLE = {
     "zip": "is a zip archive or a torch file, not a log. For a dump, use `memguard inspect`",
     "zst": "is compressed with zstd. Pipe it in: `zstdcat LOG | memguard explain -`",
 }
-
-
-def read_chunks(stream: BinaryIO, name: str, warn: Callable[[str], None]) -> Iterator[bytes]:
-    """The text in ``stream``, which may be a pipe. Invalid bytes stay, to be replaced if they are ever decoded."""
-    chunks, head = _decompress(stream, name, warn), b""
-    while len(head) < _HEAD_BYTES and (chunk := next(chunks, b"")):
-        head += chunk
-    _format_of(head, name)
-    # Windows marks its UTF-16. A log that was rotated while it was open starts with a hole, which is no such mark.
-    encoding = json.detect_encoding(head) if any(head[:4]) else "utf-8"
-    hole = bytes(CHUNK_BYTES)
-    chunks = chain([head], (chunk for chunk in chunks if chunk != hole))
-    return chunks if encoding.startswith("utf-8") else map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
-
-
-def _decompress(stream: Any, name: str, warn: Callable[[str], None]) -> Iterator[bytes]:
-    buffered = io.BufferedReader(stream, _HEAD_BYTES)
-    try:
-        decompressor = _DECOMPRESSORS.get(_format_of(buffered.peek(), name))
-        reader = decompressor(buffered) if decompressor else buffered
-        yield from iter(lambda: reader.read1(CHUNK_BYTES), b"")
-    except EOFError:
-        warn(f"{name} is cut off. It was read as far as it goes.")
-    except (OSError, zlib.error, lzma.LZMAError) as error:
-        if getattr(error, "errno", None):  # The disk failed, not the format.
-            raise
-        warn(f"{name} is damaged. Only a part of it was read.")
-    finally:
-        if not buffered.closed:
-            buffered.detach()  # The stream is the caller's to close.
-
-
-def _format_of(head: bytes, name: str) -> str:
-    import filetype  # type: ignore[import-untyped]  # Only `memguard explain` needs it.
-
-    found = filetype.archive_match(head[:_HEAD_BYTES])
-    if found and found.extension in _UNREADABLE:
-        raise FileFormatError(f"{name} {_UNREADABLE[found.extension]}.")
-    return str(found.extension) if found else ""
-
-
 # Each costs a pass over the whole log, so they are few. Most errors hold several, and a wrap breaks only one.
 # None is a word that logs print at every step, as "memory" is.
 _NEEDLES = (
@@ -93,76 +57,6 @@ _NEEDLES = (
     b"32-bit",
     b"expandable_seg",
 )
-# Of a traceback that may begin further back. Rich pads its box to the terminal's width, so no path need be near.
-_TRACEBACK_SIGNS = b".py", "│".encode()
-_BEFORE_BYTES, _TRACEBACK_BYTES = 1 * KIB, 16 * KIB
-# Room for a message that is wrapped, coloured and interleaved with those of other ranks.
-_AFTER_BYTES = 4 * KIB
-_LONGEST_LINE_BYTES = 32 * KIB
-
-
-def find_passages(chunks: Iterable[bytes]) -> Iterator[tuple[int, str]]:
-    """The text around each needle, with the number of its first line. Passages never overlap."""
-    line_number, held, owed_bytes = 1, b"", 0
-    for block in _whole_lines(chunks):
-        data, position = held + block, 0
-        spans = sorted(_spans(data))
-        if owed_bytes > 0:
-            spans.insert(0, (0, owed_bytes))
-        for start, end in spans:
-            if min(end, len(data)) > position:
-                start, end = _line_start(data, start, position), _line_end(data, end)
-                line_number += data.count(b"\n", position, start)
-                yield line_number, data[start:end].decode(errors="replace")
-                line_number += data.count(b"\n", start, end)
-                position = end
-        owed_bytes = max((end for _, end in spans), default=0) - len(data)
-        kept = _line_start(data, len(data) - _TRACEBACK_BYTES, position)
-        line_number += data.count(b"\n", position, kept)
-        held = data[kept:]
-
-
-def _spans(data: bytes) -> Iterator[tuple[int, int]]:
-    for needle in _NEEDLES:
-        found = data.find(needle)
-        while found >= 0:
-            start = found - _BEFORE_BYTES
-            if any(data.find(sign, max(start, 0), found) >= 0 for sign in _TRACEBACK_SIGNS):
-                start = found - _TRACEBACK_BYTES
-                start = min(max(start, data.rfind(b"Traceback", max(start, 0), found)), found - _BEFORE_BYTES)
-            # The span also covers any further hits in the stretch that the search jumps over.
-            yield start, found + _BEFORE_BYTES + _AFTER_BYTES
-            found = data.find(needle, found + _BEFORE_BYTES)
-
-
-def _whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    rest = b""
-    for chunk in chunks:
-        data = rest + chunk
-        cut = _line_start(data, len(data), 0)
-        yield data[:cut]
-        rest = data[cut:]
-    yield rest
-
-
-def _line_start(data: bytes, position: int, floor: int) -> int:
-    """Where the line at ``position`` starts, but not before ``floor``. An endless line is cut between words."""
-    position = max(position, floor)
-    reach = max(floor, position - _LONGEST_LINE_BYTES)
-    if (found := data.rfind(b"\n", reach, position)) >= 0:
-        return found + 1
-    return floor if reach == floor else data.rfind(b" ", reach, position) + 1 or position
-
-
-def _line_end(data: bytes, position: int) -> int:
-    reach = position + _LONGEST_LINE_BYTES
-    if (found := data.find(b"\n", position, reach)) >= 0:
-        return found + 1
-    return len(data) if reach >= len(data) else data.find(b" ", position, reach) + 1 or position
-
-
-_LONGEST_LINE = 1000
-
 # Colours and hyperlinks, also as JSON and repr() spell them, then byte-order marks and the NULs of a file's holes.
 _DECORATION = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\\(?:u001b|x1b)\[[0-9;]*m|\ufeff|\x00\x00*"
@@ -185,7 +79,7 @@ _RICH_LOG_ORIGIN = re.compile(r" \w+\.py:\d+ *$")
 
 
 class Line(NamedTuple):
-    """A named tuple, since a log may have millions."""
+    """A line of a log. It is a named tuple, since there may be millions."""
 
     #: As ``grep -n`` counts. A progress bar's redraws and the lines of a JSON record share one.
     number: int
@@ -195,16 +89,77 @@ class Line(NamedTuple):
     writer: int | str | None
 
 
-def split_lines(passages: Iterable[tuple[int, str]]) -> Iterator[Line]:
+def read_lines(stream: BinaryIO, name: str, warn: Callable[[str], None]) -> Iterator[Line]:
     """A line without a prefix goes to the last writer: a terminal that wraps a line does not repeat its prefix."""
     writer: int | str | None = None
-    for first_number, passage in passages:
-        for number, raw in enumerate(passage.split("\n"), first_number):
+    for first_number, block in _near_needles(_blocks(_as_utf8(_decompress(stream, name, warn), name))):
+        for number, raw in enumerate(block.decode(errors="replace").split("\n"), first_number):
             for text, rank, label in _unwrap(raw):
-                if label is not None:
-                    writer = label
+                writer = writer if label is None else label
                 for start in range(0, len(text), _LONGEST_LINE):
                     yield Line(number, text[start : start + _LONGEST_LINE], rank, writer)
+
+
+def _decompress(stream: Any, name: str, warn: Callable[[str], None]) -> Iterator[bytes]:
+    buffered = io.BufferedReader(stream, BLOCK_BYTES)
+    try:
+        decompressor = _DECOMPRESSORS.get(_format_of(buffered.peek(), name))
+        reader = decompressor(buffered) if decompressor else buffered
+        yield from iter(lambda: reader.read1(BLOCK_BYTES), b"")
+    except EOFError:
+        warn(f"{name} is cut off. It was read as far as it goes.")
+    except (OSError, zlib.error, lzma.LZMAError) as error:
+        if getattr(error, "errno", None):  # The disk failed, not the format.
+            raise
+        warn(f"{name} is damaged. Only a part of it was read.")
+    finally:
+        if not buffered.closed:
+            buffered.detach()  # The stream is the caller's to close.
+
+
+def _format_of(head: bytes, name: str) -> str:
+    found = filetype.archive_match(head)
+    if found and found.extension in _UNREADABLE:
+        raise FileFormatError(f"{name} {_UNREADABLE[found.extension]}.")
+    return str(found.extension) if found else ""
+
+
+def _as_utf8(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    """Invalid bytes stay, to be replaced if they are ever decoded."""
+    head = b""
+    while len(head) < BLOCK_BYTES and (chunk := next(chunks, b"")):
+        head += chunk
+    _format_of(head, name)
+    # Windows marks its UTF-16. A log that was rotated while it was open starts with a hole, which is no such mark.
+    encoding = json.detect_encoding(head) if any(head[:4]) else "utf-8"
+    hole = bytes(BLOCK_BYTES)
+    chunks = chain([head], (chunk for chunk in chunks if chunk != hole))
+    return chunks if encoding.startswith("utf-8") else map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
+
+
+def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Whole lines, a little over ``BLOCK_BYTES`` of them at a time. An endless line is cut between words."""
+    rest = b""
+    for chunk in chunks:
+        rest += chunk
+        while len(rest) > 3 * BLOCK_BYTES:
+            cut = rest.find(b"\n", BLOCK_BYTES) + 1 or rest.find(b" ", BLOCK_BYTES) + 1 or BLOCK_BYTES
+            yield rest[:cut]
+            rest = rest[cut:]
+    yield rest
+
+
+def _near_needles(blocks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Each block with a needle and its two neighbours, with the number of its first line."""
+    number, follows_needle, passed_over = 1, False, (1, b"")
+    for block in blocks:
+        has_needle = any(map(block.__contains__, _NEEDLES))
+        if has_needle:
+            yield passed_over
+        if has_needle or follows_needle:
+            yield number, block
+        passed_over = number, b"" if has_needle or follows_needle else block
+        number, follows_needle = number + block.count(b"\n"), has_needle
 
 
 def _unwrap(raw: str) -> Iterator[tuple[str, int | None, int | str | None]]:

@@ -4,30 +4,27 @@ import logging
 import os
 import traceback
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from memguard.errors import MemGuardError
-from memguard.formats.runlog import RunLog
+from memguard.formats.runlog import NoticeEvent, RunLog
 from memguard.log import say
 
 _ALWAYS_SHOWN = 16
 
 
 class Notices:
+    """One rank's console and run log, in one run."""
+
     def __init__(self, folder: Path, rank: int, world_size: int) -> None:
         self.rank, self.world_size = rank, world_size
+        #: The start of a sentence about this rank.
+        self.who = f"rank {rank} " if world_size > 1 else ""
         self.step = 0
-        self.log = RunLog(folder, rank, self._on_log_error, partial(self.best_effort, "logging"))
+        self.log = RunLog(folder, rank, self._on_log_error)
         self._counts = Counter[str]()
         self._told: set[tuple[str, object]] = set()
-
-    @property
-    def who(self) -> str:
-        """The start of a sentence about this rank."""
-        return f"rank {self.rank} " if self.world_size > 1 else ""
 
     def notice(
         self,
@@ -43,7 +40,7 @@ class Notices:
             return
         if once or once_for is not None:
             self._told.add((kind, once_for))
-        self.log.notice(kind, " ".join(filter(None, (headline, *details))), step=self.step)
+        self.log.write(NoticeEvent(self.step, kind, " ".join(filter(None, (headline, *details)))))
         if not by_all_ranks or self.rank == 0:
             self.show(kind, headline, *details)
 
@@ -61,40 +58,47 @@ class Notices:
     def best_effort(self, activity: str) -> "_Boundary":
         """The one boundary around measuring, logging, printing and planning: a failure is told once, and passed over.
 
-        Nothing inside may send a collective or change the training. A ``MemGuardError`` is a decision to stop.
-        With ``MEMGUARD_STRICT=1``, which the tests set, nothing is passed over.
+        Nothing inside may send a collective or change the training.
         """
-        return _Boundary(activity, self._on_failure)
+        return _Boundary(self, activity)
 
-    def _on_failure(self, activity: str, error: Exception) -> None:
-        kind = f"failed_{activity.replace(' ', '_')}"
-        if not self._counts[kind]:
-            self._counts[kind] = 1  # First, since the notice may fail in the same way.
-            headline = f"warning: {self.who and f'on {self.who.strip()}, '}{activity} failed, and training goes on."
-            with suppress(Exception):
-                self.notice(kind, headline, _describe(error), "Later failures of this kind are not reported.")
+    def pass_over(self, activity: str, error: Exception) -> None:
+        """What ``best_effort`` does with an error. A usual step calls it from an ``except``, which costs nothing.
 
-    def _on_log_error(self, error: OSError) -> None:
-        if not self._counts["log_error"]:
+        A ``MemGuardError`` is a decision to stop, and is raised. With ``MEMGUARD_STRICT=1``, as in the tests, all are.
+        """
+        if isinstance(error, MemGuardError) or is_from_signal_handler(error) or os.getenv("MEMGUARD_STRICT") == "1":
+            raise error
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        with suppress(Exception):  # The notice may fail in the same way.
+            self.notice(
+                f"failed_{activity.replace(' ', '_')}",
+                f"warning: {self.who and f'on {self.who.strip()}, '}{activity} failed, and training goes on.",
+                f"{type(error).__name__}: {str(error)[:300]} ({Path(place.filename).name}, line {place.lineno})",
+                "Later failures of this kind are not reported.",
+                once=True,
+            )
+
+    def _on_log_error(self, error: Exception) -> None:
+        if not isinstance(error, OSError):
+            self.pass_over("logging", error)
+        elif not self._counts["log_error"]:
             self.show("log_error", f"warning: could not write the run log ({error}). Training goes on.")
 
 
 class _Boundary:
-    """A step passes some twenty of these, and one made by ``contextmanager`` costs four times as much."""
+    """The context of ``best_effort``. One made by ``contextmanager`` costs a step four times as much."""
 
-    def __init__(self, activity: str, on_failure: Callable[[str, Exception], None]) -> None:
-        self._activity, self._on_failure = activity, on_failure
+    def __init__(self, notices: Notices, activity: str) -> None:
+        self._notices, self._activity = notices, activity
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
-        if not isinstance(error, Exception) or isinstance(error, MemGuardError) or is_from_signal_handler(error):
-            return False
-        if os.environ.get("MEMGUARD_STRICT") == "1":
-            return False
-        self._on_failure(self._activity, error)
-        return True
+        if isinstance(error, Exception):
+            self._notices.pass_over(self._activity, error)
+        return isinstance(error, Exception)
 
 
 def is_from_signal_handler(error: BaseException) -> bool:
@@ -105,8 +109,3 @@ def is_from_signal_handler(error: BaseException) -> bool:
         if frame.f_back is not None and any(value is frame.f_back for value in values):
             return True
     return False
-
-
-def _describe(error: Exception) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {str(error)[:300]} ({Path(place.filename).name}, line {place.lineno})"

@@ -112,6 +112,8 @@ HOOK = Place(
     "what it collects on the CPU.",
     "Have that code keep less, or give the job more RAM.",
 )
+#: Where tensors pile up from batch to batch.
+GATHERING = METRIC, JOINING
 #: Where several match, as when a callback saves a checkpoint, the first tells most.
 _PLACES = PINNING, LOADER, LOADING, SAVING, METRIC, JOINING, OPTIMIZER, MODEL, TRANSFER, HOOK
 

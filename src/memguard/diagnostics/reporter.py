@@ -1,4 +1,7 @@
-"""Writing up a failure: its incident, its dump, its line in the run log and its notice."""
+"""Writing up what did not fit: its incident, its diagnosis, its dump, its event in the run log and its notice.
+
+The GPU waits while a rescued step is written up, so what takes long is remembered or left to those that are dumped.
+"""
 
 import os
 import platform
@@ -11,24 +14,22 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from memguard._version import __version__
 from memguard.batches.registry import Measurer
 from memguard.batches.signature import Example, Signature
 from memguard.batches.tensors import tensors_in
-from memguard.diagnostics.case import OUTSIDE_PHASES
-from memguard.diagnostics.diagnosis import diagnose, static_diagnosis
+from memguard.diagnostics.diagnosis import OUTSIDE_PHASES, Setup, diagnose, static_diagnosis
 from memguard.diagnostics.examples import with_ids
-from memguard.diagnostics.ledger import Ledger
+from memguard.diagnostics.ledger import Ledger, Recorder
 from memguard.diagnostics.notices import Notices
 from memguard.diagnostics.oom import ErrorKind, classify, error_text, parse_figures, without_quotes
 from memguard.diagnostics.places import OPTIMIZER, caller_in, format_frames, place_in
-from memguard.diagnostics.setup import Setup
-from memguard.diagnostics.trends import Trends
 from memguard.formats.dump import dump_document
 from memguard.formats.files import DumpFolder, NoRoomError
 from memguard.formats.incident import Diagnosis, ErrorRecord, Incident, MemoryState, PastStep
+from memguard.formats.runlog import OomEvent
 from memguard.loop import Loop
 from memguard.memory.budget import Budget
 from memguard.memory.footprint import footprint_of, is_sharded, size_of, state_tensors, without_gradient
@@ -37,7 +38,29 @@ from memguard.memory.model import MemoryModel
 from memguard.memory.peaks import OUTSIDE, PeakTracker
 from memguard.options import Options
 from memguard.planning.cursor import BatchInfo
-from memguard.units import KIB, format_bytes, format_compared
+from memguard.units import KIB, format_bytes
+
+_METADATA_BYTES = 32 * KIB
+_STAGES = {"train": "", "validate": "validation ", "test": "test ", "predict": "prediction "}
+
+
+@dataclass
+class BatchFacts:
+    """A batch, and where in the run it came."""
+
+    stage: str
+    batch: Any = None
+    signature: Signature | None = None
+    #: From a memguard sampler.
+    info: BatchInfo | None = None
+    batch_idx: int = 0
+    dataloader_idx: int | None = None
+    #: Tells apart the losses of a loop that has several, such as a GAN's.
+    loss: Hashable = None
+    #: The loop's count of optimizer steps when its step began. A rescued step is reported after its update.
+    step: int | None = None
+    #: A shallow copy of a dict batch. The step may pop its labels, and the dump is written afterwards.
+    as_given: dict[Any, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +71,10 @@ class Failure:
     phase: str
     error: ErrorRecord
     memory: MemoryState
+    #: An error ends the run, or the step was rescued, or that was predicted and so is no OOM.
+    how: Literal["raised", "rescued", "foreseen"] = "raised"
+    #: The rows that the batch runs without.
+    left_out: tuple[int, ...] = ()
 
 
 def examine(exception: Exception, tracker: PeakTracker, predicted_bytes: int | None = None) -> Failure | None:
@@ -92,64 +119,6 @@ def examine(exception: Exception, tracker: PeakTracker, predicted_bytes: int | N
     return Failure(kind, tracker.phase, ErrorRecord(type(exception).__name__, kind.value, message, frames), memory)
 
 
-def overflow(
-    tracker: PeakTracker,
-    phase: str,
-    needed_bytes: int,
-    predicted_bytes: int | None,
-    frames: str = "",
-    refused_bytes: int = 0,
-) -> Failure:
-    """For a step that was rescued. A watched one shows where it first ran out, and the largest request that failed."""
-    reading = tracker.meter.read()
-    gpu = tracker.meter.gpu(reading.reserved_bytes)
-    needed, usable = format_compared(needed_bytes, gpu.usable_bytes)
-    held_bytes = min(max(needed_bytes - refused_bytes, 0), gpu.usable_bytes)
-    memory = MemoryState(
-        **asdict(gpu),
-        allocated_bytes=held_bytes,
-        reserved_bytes=held_bytes,
-        requested_bytes=refused_bytes,
-        peak_allocated_bytes=needed_bytes,
-        resting_bytes=tracker.resting_bytes,
-        predicted_bytes=predicted_bytes,
-        allocator_retries=reading.retries,
-    )
-    message = f"Averted. The step needed {needed}, and the device had {usable} for it."
-    return Failure(ErrorKind.OOM, phase, ErrorRecord("OutOfMemoryError", ErrorKind.OOM.value, message, frames), memory)
-
-
-_METADATA_BYTES = 32 * KIB
-
-
-@dataclass
-class BatchFacts:
-    """A batch, and where in the run it came."""
-
-    stage: str
-    batch: Any = None
-    signature: Signature | None = None
-    #: From a memguard sampler.
-    info: BatchInfo | None = None
-    batch_idx: int = 0
-    dataloader_idx: int | None = None
-    #: Tells apart the losses of a loop that has several, such as a GAN's.
-    loss: Hashable = None
-    #: The loop's count of optimizer steps when its step began. A rescued step is reported after its update.
-    step: int | None = None
-    #: A shallow copy of a dict batch. The step may pop its labels, and the dump is written afterwards.
-    as_given: dict[Any, Any] | None = None
-
-
-@dataclass(frozen=True)
-class SavedDump:
-    path: Path | None
-    #: For the notice.
-    text: str
-    #: Why it is missing or has no batch, which is told once even where the rescue is not.
-    lack: str = ""
-
-
 def versions() -> dict[str, str]:
     names = ("torch", "pytorch_lightning", "lightning", "lhotse")
     found = {name: str(getattr(sys.modules[name], "__version__", "")) for name in names if name in sys.modules}
@@ -157,6 +126,8 @@ def versions() -> dict[str, str]:
 
 
 class OOMReporter:
+    """Writes up the failures of one run on one rank, and warns of those that can be seen before it starts."""
+
     def __init__(
         self,
         loop: Loop,
@@ -165,51 +136,44 @@ class OOMReporter:
         measurer: Measurer,
         ledger: Ledger,
         notices: Notices,
-        trends: Trends,
+        recorder: Recorder,
     ) -> None:
         #: How many of the sampler's frames make a second, once a sampler is steered and knows.
         self.frames_per_second: int | None = None
         self.has_sampler = False
-        self._has_batch = True
         self._loop, self._options, self._meter, self._measurer = loop, options, meter, measurer
-        self._ledger, self._notices, self._trends = ledger, notices, trends
+        self._ledger, self._notices, self._recorder = ledger, notices, recorder
         self._folder = DumpFolder(notices.log.path.parent, options.max_dumps, options.max_dump_bytes)
         self._folder.sweep()
         #: The ids of the parameters that the first backward left without a gradient.
         self._unused: set[int] | None = None
         #: The count of batches, and the optimizers' state, when training began.
         self._first_count, self._first_state_bytes = ledger.stats.steps, 0
-        #: The rescues so far, by stage and remedy.
-        self._rescues = Counter[tuple[str, str]]()
+        #: By stage: the resting memory when the tensors were last listed, their footprint, and their part in it.
+        self._listed: dict[str, tuple[int, Footprint, int]] = {}
+        #: The rescues so far by stage and remedy, and the reasons for a missing dump that have been told.
+        self._rescues, self._told_lacks = Counter[tuple[str, str]](), {""}
         #: The remedy that was given for an overflow outside a step, until its place has been seen.
         self._guessed_remedy = ""
-        self._told_lacks = {""}
-        #: The footprint and the optimizers' state as they were last listed, and the resting memory then.
-        self._listed, self._listed_at_bytes = (Footprint(), 0), -1
 
     def note_gradients(self) -> None:
         """Call after a backward."""
         if self._unused is None:
             self._unused = without_gradient(self._loop.module)
 
-    def footprint(self) -> Footprint:
-        with self._notices.best_effort("measuring"):
-            return footprint_of(self._loop.module, self._loop.optimizers, self._unused or ())
-        return Footprint()
-
     def warn_at_start(self, budget: Budget) -> None:
         """Of what can be seen to be wrong before the first step."""
-        loop, notices, gpu, footprint = self._loop, self._notices, budget.gpu, self.footprint()
-        notices.log.footprint(footprint)
+        loop, notices, gpu, footprint = self._loop, self._notices, budget.gpu, self._footprint()
+        notices.log.write(footprint)
         self._first_state_bytes = size_of(state_tensors(loop.optimizers))
-        if loop.world_size > 1 and is_sharded(loop.model):
+        if loop.world_size > 1 and self._is_sharded:
             return  # A sharding strategy holds a part of this, and knows better which.
         may_use_host = self._options.offload != "never" and self._options.on_oom != "raise"
         may_use_host &= self._meter.reserve.obstacle is None
         if may_use_host and 0 < footprint.total_bytes - gpu.usable_bytes < footprint.optimizer_bytes:
             return  # Some of the optimizer's state will stay on the host, which has a notice of its own.
         if footprint.total_bytes > gpu.capacity_bytes - gpu.outside_bytes:
-            diagnosis = static_diagnosis(footprint, gpu.capacity_bytes, gpu.outside_bytes, setup=self._setup("train"))
+            diagnosis = static_diagnosis(footprint, gpu, is_sharded=self._is_sharded)
             headline = f"warning: the model cannot fit (static): {diagnosis.evidence}"
             doubt = "That counts all the optimizer's parameters. Give those that run under no_grad requires_grad=False."
             if may_use_host:
@@ -224,99 +188,32 @@ class OOMReporter:
                 "A memguard sampler will make batches of one. Raise memory_fraction.",
             )
 
-    def incident(
-        self, failure: Failure, facts: BatchFacts, history: Sequence[PastStep], model: MemoryModel
-    ) -> Incident:
-        loop, info, signature = self._loop, facts.info, facts.signature
-        examples: tuple[Example, ...] = ()
-        self._has_batch = loop.calls_step or facts.batch is not None
-        # A dead device or an odd batch must not cost the dump.
-        with suppress(Exception), self._meter.unwatched():
-            signature = signature or self._measurer.signature(facts.batch)
-            examples = with_ids(self._measurer.examples(facts.batch), info.examples if info else ())
-        frames_per_second = None
-        if info and examples and self.frames_per_second:
-            frames_per_second = self.frames_per_second * max(e.frames for e in examples) / info.shape.frames
-        footprint, trained = self._footprint_at(failure), self._ledger.table() if facts.stage != "train" else []
-        kept_bytes = self._kept_bytes(failure, facts.stage, footprint)
-        return Incident(
-            stage=facts.stage,
-            phase=failure.phase,
-            step=loop.step if facts.step is None else facts.step,
-            error=failure.error,
-            memory=replace(failure.memory, leaked_bytes=self._trends.leaked_bytes, kept_bytes=kept_bytes),
-            epoch=loop.epoch,
-            batch_idx=facts.batch_idx,
-            dataloader_idx=facts.dataloader_idx,
-            rank=self._notices.rank,
-            world_size=self._notices.world_size,
-            device=self._meter.name,
-            precision=loop.precision,
-            accumulate_grad_batches=loop.accumulation,
-            time=time.time(),
-            signature=signature,
-            examples=examples or (info.examples if info else ()),
-            footprint=footprint,
-            history=tuple(history),
-            trained_frames=max((row.signature.frames for row in trained), default=None),
-            slopes=model.fit.slopes if model.has_measurements else (0.0,) * 6,
-            frames_per_second=frames_per_second,
-            versions=versions(),
-        )
-
-    def diagnose(self, incident: Incident, *, is_stopping: bool = False) -> Diagnosis:
-        with self._notices.best_effort("diagnosing"):
-            setup = replace(self._setup(incident.stage), is_stopping=is_stopping)
-            return diagnose(incident, setup=setup)
-        return Diagnosis("unknown", "memguard could not diagnose it.", "The dump has the figures.")
-
-    def save(self, incident: Incident, diagnosis: Diagnosis, batch: Any) -> SavedDump:
-        try:
-            with self._meter.unwatched():
-                return self._save(incident, diagnosis, batch)
-        except NoRoomError as error:
-            text, lack = f"No dump: {error}.", "no room"
-        except Exception as error:  # A full disk is a RuntimeError in torch.save.
-            text, lack = f"Warning: could not write the dump to {self._folder.path} ({error}).", "not written"
-        return SavedDump(None, text, lack)
-
-    def tell(
-        self,
-        incident: Incident,
-        diagnosis: Diagnosis,
-        info: BatchInfo | None,
-        saved: SavedDump,
-        *outcome: str,
-        is_rescue: bool = False,
-    ) -> None:
-        """The run log gets every one. Of rescues that are alike, the console gets the first, and then each culprit."""
-        notices = self._notices
-        with notices.best_effort("logging"):
-            count, bucket = self._ledger.stats.steps, info.bucket if info else None
-            notices.log.oom(incident, diagnosis, count=count, bucket=bucket, outcome=" ".join(outcome), dump=saved.path)
-        what = "met an error that is no memory problem" if diagnosis.cause == "not_oom" else "ran out of memory"
-        what = "passed a kernel's size limit" if incident.error.kind == ErrorKind.INDEX_LIMIT.value else what
-        stage = {"validate": "validation", "predict": "prediction"}.get(incident.stage, incident.stage)
-        where = incident.phase if incident.phase == OUTSIDE else f"in {incident.phase}"
-        where = where if incident.stage == "train" or incident.phase == OUTSIDE else f"in a {stage} batch"
-        shape = f" ({incident.signature})" if incident.signature else ""
-        candidates = f" It may be: {', '.join(diagnosis.candidates)}." if diagnosis.candidates else ""
-        headline = f"{notices.who}{what} {where} at step {incident.step}{shape}."
-        cause = f"Cause ({diagnosis.cause}): {diagnosis.evidence}{candidates}"
-        self._rescues[key := (incident.stage, diagnosis.remedy)] += is_rescue
-        count = self._rescues[key]
-        if not is_rescue or count == 1:
-            is_outside = diagnosis.cause == "outside_step" or diagnosis.remedy == OPTIMIZER.remedy
-            self._guessed_remedy = diagnosis.remedy if is_outside and not incident.error.traceback else ""
-            ending = f"{outcome[-1]} {saved.text}"
-            notices.show(f"oom_{diagnosis.cause}_{is_rescue}", headline, cause, *outcome[:-1], ending, diagnosis.remedy)
-        elif saved.lack not in self._told_lacks:
-            notices.show("dump", f"{headline} {cause}", saved.text)
-        elif diagnosis.culprits:
-            notices.show("culprit", f"{headline} {cause}")
-        elif str(count).rstrip("0") == "1":
-            notices.show("rescues", f"{headline} That makes {count:,} such rescues; {notices.log.path} has each.")
-        self._told_lacks.add(saved.lack)
+    def report(
+        self, failure: Failure, facts: BatchFacts, history: Sequence[PastStep], model: MemoryModel, *outcome: str
+    ) -> Diagnosis:
+        """``outcome`` says what became of the batch, in whole sentences."""
+        batch, notices = facts.as_given or facts.batch, self._notices
+        diagnosis = Diagnosis("unknown", "memguard could not diagnose it.", "The dump has the figures.")
+        with notices.best_effort("diagnosing"):
+            incident = self._incident(failure, facts, batch, history, model)
+            with notices.best_effort("diagnosing"):
+                diagnosis = diagnose(incident, setup=self._setup(failure, facts.stage, batch))
+            path, saved, lack = self._dump(incident, diagnosis, batch)
+            event = OomEvent(
+                count=self._ledger.stats.steps,
+                step=incident.step,
+                stage=incident.stage,
+                phase=incident.phase,
+                signature=incident.signature,
+                needed_bytes=incident.memory.needed_bytes,
+                outcome=" ".join(outcome),
+                dump=path.name if path else None,
+                bucket=facts.info.bucket if facts.info else None,
+                **vars(diagnosis),
+            )
+            notices.log.write(event)
+            self._tell(failure, incident, diagnosis, (*outcome[:-1], f"{outcome[-1]} {saved}"), lack)
+        return diagnosis
 
     def name_place(self, frames: str, phase: str) -> None:
         """The standing reserve shows no place. The steps after it are watched, and do."""
@@ -328,55 +225,138 @@ class OOMReporter:
                 self._notices.notice("place", headline, place.remedy)
             self._guessed_remedy = ""
 
+    def _incident(
+        self, failure: Failure, facts: BatchFacts, batch: Any, history: Sequence[PastStep], model: MemoryModel
+    ) -> Incident:
+        loop, info, signature = self._loop, facts.info, facts.signature
+        examples: tuple[Example, ...] = ()
+        with suppress(Exception), self._meter.unwatched():  # A dead device or an odd batch must not cost the dump.
+            signature = signature or self._measurer.signature(batch)
+            examples = with_ids(self._measurer.examples(batch), info.examples if info else ())
+        frames_per_second = None
+        if info and examples and self.frames_per_second:
+            frames_per_second = self.frames_per_second * max(e.frames for e in examples) / info.shape.frames
+        footprint, kept_bytes = self._held(failure, facts.stage)
+        return Incident(
+            stage=facts.stage,
+            phase=failure.phase,
+            step=loop.step if facts.step is None else facts.step,
+            error=failure.error,
+            memory=replace(failure.memory, leaked_bytes=self._recorder.leaked_bytes(), kept_bytes=kept_bytes),
+            epoch=loop.epoch,
+            batch_idx=facts.batch_idx,
+            dataloader_idx=facts.dataloader_idx,
+            rank=self._notices.rank,
+            world_size=self._notices.world_size,
+            device=self._meter.name,
+            precision=loop.precision,
+            accumulate_grad_batches=loop.accumulation,
+            time=time.time(),
+            signature=signature,
+            examples=examples or (info.examples if info else ()),
+            failed_alone=failure.left_out,
+            footprint=footprint,
+            history=tuple(history),
+            trained_frames=None if facts.stage == "train" else self._ledger.most_frames or None,
+            slopes=model.fit.slopes if model.has_measurements else Incident.slopes,
+            frames_per_second=frames_per_second,
+            versions=versions(),
+        )
+
+    def _held(self, failure: Failure, stage: str) -> tuple[Footprint, int]:
+        """The footprint, and what the step found held beside the weights and the optimizers' state of that time.
+
+        Listing the model's tensors takes a tenth of a step, so it is done again only if resting memory has moved.
+        """
+        loop, resting_bytes, is_update = self._loop, failure.memory.resting_bytes, failure.phase == "optimizer"
+        listed = self._listed.get(stage)
+        if not listed or is_update or abs(resting_bytes - listed[0]) > failure.memory.capacity_bytes // 100:
+            footprint = self._footprint()
+            is_first_update = is_update and self._ledger.stats.steps - self._first_count <= loop.accumulation
+            state_bytes = self._first_state_bytes if is_first_update else size_of(state_tensors(loop.optimizers))
+            # Only training's resting memory leaves the gradients out.
+            gradient_bytes = 0 if stage == "train" else size_of(each.grad for each in loop.module.parameters())
+            listed = self._listed[stage] = (
+                resting_bytes,
+                footprint,
+                footprint.weight_bytes + state_bytes + gradient_bytes,
+            )
+        # A sharding strategy keeps buffers and copies of the weights that nothing lists.
+        return listed[1], 0 if self._is_sharded else max(resting_bytes - listed[2], 0)
+
+    def _footprint(self) -> Footprint:
+        with self._notices.best_effort("measuring"):
+            return footprint_of(self._loop.module, self._loop.optimizers, self._unused or ())
+        return Footprint()
+
     @cached_property
     def _is_sharded(self) -> bool:
         return is_sharded(self._loop.model)
 
-    def _footprint_at(self, failure: Failure) -> Footprint:
-        """Listing the model's tensors takes a tenth of a step, so it is done again only if resting memory has moved."""
-        resting_bytes = failure.memory.resting_bytes
-        if abs(resting_bytes - self._listed_at_bytes) > resting_bytes // 100 or failure.phase == "optimizer":
-            self._listed_at_bytes = resting_bytes
-            self._listed = self.footprint(), size_of(state_tensors(self._loop.optimizers))
-        return self._listed[0]
-
-    def _kept_bytes(self, failure: Failure, stage: str, footprint: Footprint) -> int:
-        """What the step found held, less the weights and the optimizers' state that there was then."""
-        loop = self._loop
-        if self._is_sharded:  # Its strategy keeps buffers and copies of the weights that nothing lists.
-            return 0
-        is_first_update = (
-            failure.phase == "optimizer" and self._ledger.stats.steps - self._first_count <= loop.accumulation
-        )
-        state_bytes = self._first_state_bytes if is_first_update else self._listed[1]
-        # Only training's resting memory leaves the gradients out.
-        gradient_bytes = 0 if stage == "train" else size_of(parameter.grad for parameter in loop.module.parameters())
-        return max(failure.memory.resting_bytes - footprint.weight_bytes - state_bytes - gradient_bytes, 0)
-
-    def _setup(self, stage: str) -> Setup:
+    def _setup(self, failure: Failure, stage: str, batch: Any) -> Setup:
         return Setup(
             has_expandable_segments=self._meter.has_expandable_segments,
             has_auto_allocator=self._options.allocator == "auto",
-            has_signature_fn=self._options.signature_fn is not None,
-            has_batch=self._has_batch,
-            is_sharded=self._is_sharded,
-            has_blocking_launches=os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
-            host_reserve_bytes=self._meter.reserve.size_bytes,
             has_sampler=self.has_sampler and stage == "train",
+            has_signature_fn=self._options.signature_fn is not None,
+            has_batch=self._loop.calls_step or batch is not None,
+            is_stopping=failure.how == "raised",
+            is_sharded=self._is_sharded,
+            host_reserve_bytes=self._meter.reserve.size_bytes,
+            has_blocking_launches=os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
         )
 
-    def _save(self, incident: Incident, diagnosis: Diagnosis, batch: Any) -> SavedDump:
-        if self._options.dump_contents == "metadata":
+    def _dump(self, incident: Incident, diagnosis: Diagnosis, batch: Any) -> tuple[Path | None, str, str]:
+        """The file, a sentence about it, and what it lacks, if anything."""
+        options, meter = self._options, self._meter
+        if options.dump_contents == "metadata":
             incident = replace(incident, error=replace(incident.error, message=without_quotes(incident.error.message)))
-        free_bytes = self._folder.free_bytes()
-        wants_batch = self._options.dump_contents == "batch" and batch is not None
-        is_readable = self._meter.is_alive() or all(tensor.device.type == "cpu" for tensor in tensors_in(batch))
-        with_batch = wants_batch and is_readable and size_of(tensors_in(batch)) + _METADATA_BYTES <= free_bytes
-        snapshot = self._meter.snapshot() if self._options.dump_snapshot else None
-        document = dump_document(incident, diagnosis, batch, with_batch=with_batch, snapshot=snapshot)
-        path = self._folder.new_path(incident.step, incident.rank)
-        self._folder.write(document, path)
-        reason = "would pass max_dump_bytes" if is_readable else "can no longer be read from the device"
-        shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-        without = f" without the batch, which {reason}" if wants_batch and not with_batch else ""
-        return SavedDump(path, f"Saved {shown}{without}.", without)
+        try:
+            with meter.unwatched():
+                free_bytes, tensors, lack = self._folder.free_bytes(), tensors_in(batch), ""
+                wants_batch = options.dump_contents == "batch" and batch is not None
+                if wants_batch and not meter.is_alive() and any(tensor.device.type != "cpu" for tensor in tensors):
+                    lack = " without the batch, which can no longer be read from the device"
+                elif wants_batch and size_of(tensors) + _METADATA_BYTES > free_bytes:
+                    lack = " without the batch, which would pass max_dump_bytes"
+                snapshot = meter.snapshot() if options.dump_snapshot else None
+                with_batch = wants_batch and not lack
+                document = dump_document(incident, diagnosis, batch, with_batch=with_batch, snapshot=snapshot)
+                self._folder.write(document, path := self._folder.new_path(incident.step, incident.rank))
+                shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        except NoRoomError as error:
+            return None, f"No dump: {error}.", "no room"
+        except Exception as error:  # A full disk is a RuntimeError in torch.save.
+            return None, f"Warning: could not write the dump to {self._folder.path} ({error}).", "not written"
+        return path, f"Saved {shown}{lack}.", lack
+
+    def _tell(self, failure: Failure, incident: Incident, found: Diagnosis, outcome: Sequence[str], lack: str) -> None:
+        """Of rescues that are alike, the console gets the first, each culprit, and each reason for a missing dump."""
+        notices, shape = self._notices, f" ({incident.signature})" if incident.signature else ""
+        headline = f"{notices.who}{_what_happened(failure, incident.stage, found)} at step {incident.step}{shape}."
+        candidates = f" It may be: {', '.join(found.candidates)}." if found.candidates else ""
+        cause = f"Cause ({found.cause}): {found.evidence}{candidates}"
+        is_rescue = failure.how != "raised" and not failure.left_out
+        self._rescues[key := (incident.stage, found.remedy)] += is_rescue
+        if not is_rescue or self._rescues[key] == 1:
+            is_outside = found.cause == "outside_step" or found.remedy == OPTIMIZER.remedy
+            self._guessed_remedy = found.remedy if is_outside and not incident.error.traceback else ""
+            notices.show(f"oom_{found.cause}_{is_rescue}", headline, cause, *outcome, found.remedy)
+        elif lack not in self._told_lacks:
+            notices.show("dump", f"{headline} {cause}", outcome[-1])
+        elif found.culprits:
+            notices.show("culprit", f"{headline} {cause}")
+        elif str(count := self._rescues[key]).rstrip("0") == "1":
+            notices.show("rescues", f"{headline} That makes {count:,} such rescues; {notices.log.path} has each.")
+        self._told_lacks.add(lack)
+
+
+def _what_happened(failure: Failure, stage: str, diagnosis: Diagnosis) -> str:
+    batch = f"a {_STAGES[stage]}batch"
+    if failure.how == "foreseen":
+        return f"foresaw that {batch} would not fit"
+    what = "met an error that is no memory problem" if diagnosis.cause == "not_oom" else "ran out of memory"
+    what = "passed a kernel's size limit" if failure.kind is ErrorKind.INDEX_LIMIT else what
+    return (
+        f"{what} {OUTSIDE}" if failure.phase == OUTSIDE else f"{what} in {failure.phase if stage == 'train' else batch}"
+    )

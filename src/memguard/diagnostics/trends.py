@@ -3,43 +3,153 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from operator import attrgetter, truediv
+from itertools import groupby
+from operator import attrgetter, itemgetter, truediv
 
 from memguard.batches.signature import Signature
-from memguard.diagnostics.leaks import FIND_THE_LEAK, JUMP_SHARE, RECENT_STEPS, LeakDetector, Rise
+from memguard.formats.incident import Incident
 from memguard.formats.runlog import StepRecord
 from memguard.units import format_bytes
 
+FIND_THE_LEAK = (
+    "Look for tensors kept from step to step, such as a list of losses or outputs, or a metric that is never reset. "
+    "Detach them, and move them to the CPU."
+)
 _SETTLE_STEPS = 3  # A level is the least over this many steps, or over a round of accumulation, so blips do not count.
-_WARM_UP_STEPS, _REMEMBERED_SHAPES = 20, 100
-_LARGE_SHARE, _LEAK_SHARE = 0.05, 0.01  # Of the GPU.
+_WARM_UP_STEPS, _RECENT_STEPS, _REMEMBERED_SHAPES = 20, 50, 100
+# Shares of the GPU: the least rise that counts, a leak that is told, a rise that is told by itself, and a large one.
+_RISE_SHARE, _LEAK_SHARE, _JUMP_SHARE, _LARGE_SHARE = 0.002, 0.01, 0.02, 0.05
+_UNEVEN = 4  # Three rises are a leak, unless their gaps or their sizes differ by more than this factor.
 _FAR_LONGER = 1.5
-_outside_bytes, _other_process_bytes = attrgetter("outside_bytes"), attrgetter("other_process_bytes")
+_FOREIGN_HOLDERS = (
+    ("outside_allocator", "memory outside the allocator", attrgetter("outside_bytes")),
+    ("other_process", "other processes' memory", attrgetter("other_process_bytes")),
+)
 
 
 @dataclass(frozen=True)
 class Finding:
-    #: leak, validation, parameters, held, outside_allocator, other_process, new_shape, same_shape or cache.
+    """What a notice says. docs/troubleshooting.md lists the kinds."""
+
     kind: str
     text: str
     remedy: str = ""
+
+
+@dataclass(frozen=True)
+class Rise:
+    """A lasting rise of the memory that is held between steps."""
+
+    #: The number of batches before it.
+    count: int
+    size_bytes: int
+    after_validation: bool = False
+
+
+class LeakDetector:
+    """Follows the memory held between steps, and knows a leak by three rises that are alike.
+
+    ``follow`` finds each lasting rise. The caller passes those that it cannot explain to ``add_rise``.
+    """
+
+    def __init__(self, settle_steps: int = 1) -> None:
+        self.leaked_bytes = 0
+        self.follows_batches = False
+        self.rises: deque[Rise] = deque(maxlen=32)
+        self.level_bytes = 0
+        self._settling: deque[int] = deque(maxlen=settle_steps)
+        #: The most that was held, the most that a step added, by how much the latest step passed that, and the part of
+        #: the rises to come that such records explain.
+        self._most_resting_bytes = self._most_step_bytes = self._grown_bytes = self._explained_bytes = 0
+        self._recent: deque[int] = deque(maxlen=_RECENT_STEPS)
+
+    def follow(self, resting_bytes: int, step_bytes: int, capacity_bytes: int) -> int:
+        """Take what a step found held and what it added. Return the rise that has now lasted ``settle_steps``, or 0.
+
+        A loop keeps a step's outputs until the next, so what is held rises as the batches get longer. Such a rise comes
+        straight after a step that needed as much more than any before, and sets ``follows_batches``.
+        """
+        if not self._recent:
+            self.level_bytes = self._most_resting_bytes = resting_bytes
+            self._most_step_bytes = step_bytes
+        self._explained_bytes += max(min(resting_bytes - self._most_resting_bytes, self._grown_bytes), 0)
+        self._grown_bytes = step_bytes - self._most_step_bytes
+        self._most_resting_bytes = max(self._most_resting_bytes, resting_bytes)
+        self._most_step_bytes = max(self._most_step_bytes, step_bytes)
+        self._settling.append(resting_bytes)
+        self._recent.append(resting_bytes)
+        rise_bytes = min(self._settling) - self.level_bytes
+        if rise_bytes >= _RISE_SHARE * capacity_bytes:
+            self.level_bytes += rise_bytes
+            self.follows_batches = self._explained_bytes >= 0.75 * rise_bytes
+            self._explained_bytes = max(self._explained_bytes - rise_bytes, 0)
+            return rise_bytes
+        # A fall has to last longer: what is kept for one step comes and goes with the size of the batch.
+        if -rise_bytes >= _RISE_SHARE * capacity_bytes and (fall_bytes := self.level_bytes - max(self._recent)) > 0:
+            self.level_bytes -= fall_bytes
+            self._most_resting_bytes, self._most_step_bytes, self._explained_bytes = resting_bytes, step_bytes, 0
+            self.leaked_bytes = max(self.leaked_bytes - fall_bytes, 0)
+            if not self.leaked_bytes:
+                self.rises.clear()
+        return 0
+
+    def add_rise(self, rise: Rise, capacity_bytes: int) -> bool:
+        """Return whether it is a jump with a cause of its own, and not one more step of a leak."""
+        rises, is_jump = self.rises, rise.size_bytes >= _JUMP_SHARE * capacity_bytes
+        stands_out = is_jump and bool(rises) and rise.size_bytes > _UNEVEN * rises[-1].size_bytes
+        if stands_out:  # It would distort the rate of the small rises before it.
+            rises.clear()
+        rises.append(rise)
+        if self.leaked_bytes:
+            self.leaked_bytes += rise.size_bytes
+        elif len(rises) == 3:
+            first, second, third = rises
+            short, long = sorted((second.count - first.count, third.count - second.count))
+            if long <= _UNEVEN * short and first.size_bytes <= _UNEVEN * max(second.size_bytes, third.size_bytes):
+                self.leaked_bytes = sum(rise.size_bytes for rise in rises)
+            else:
+                rises.popleft()
+        return stands_out or (is_jump and not self.leaked_bytes)
+
+    def bytes_per_batch(self, count: int) -> float:
+        """The leak's rate after ``count`` batches. 0 if there is none, or it has stopped."""
+        if not self.leaked_bytes or len(self.rises) < 3:
+            return 0.0
+        first, *later = self.rises
+        if count - later[-1].count >= _RECENT_STEPS + _UNEVEN * (later[-1].count - later[-2].count):
+            return 0.0
+        return sum(rise.size_bytes for rise in later) / (later[-1].count - first.count)
+
+
+def leaked_in_history(incident: Incident) -> int:
+    """Run the detector over the failed stage's last steps. The run's own sees only training, and lags a few steps."""
+    memory = incident.memory
+    held = [(step.step, step.resting_bytes, step.peak_allocated_bytes) for step in incident.history]
+    held.append((incident.step, memory.resting_bytes, memory.resting_bytes))
+    if incident.stage == "train":
+        # The first step has no optimizer state yet, and an accumulation may keep its batches.
+        held = [min(group) for step, group in groupby(held, key=itemgetter(0)) if step] or [(0, 0, 0)]
+    detector, levels = LeakDetector(), [level_bytes for _, level_bytes, _ in held]
+    for count, (_, level_bytes, peak_bytes) in enumerate(held):
+        rise_bytes = detector.follow(level_bytes, peak_bytes - level_bytes, memory.capacity_bytes)
+        if rise_bytes and not detector.follows_batches:
+            detector.add_rise(Rise(count, rise_bytes), memory.capacity_bytes)
+    # Memory that goes up and down with the batches may set three records too.
+    if min(levels[len(levels) // 2 :]) <= levels[0]:
+        return 0
+    return min(detector.leaked_bytes, levels[-1] - levels[0], memory.resting_bytes - incident.footprint.total_bytes)
 
 
 class Trends:
     """Watches a run's steps. ``static_bytes`` tells what the weights and the optimizer's state hold now."""
 
     def __init__(self, static_bytes: Callable[[], int], accumulation: int = 1) -> None:
-        self._static_bytes = static_bytes
-        self.restart(accumulation)
-
-    def restart(self, accumulation: int) -> None:
-        """Forget the steps so far. With another accumulation, other amounts are held between steps."""
-        self._accumulation = accumulation
+        self._static_bytes, self._accumulation = static_bytes, accumulation
         self._count = 0
         self._window: deque[StepRecord] = deque(maxlen=_SETTLE_STEPS + accumulation - 1)
         self._validations: deque[int] = deque(maxlen=_SETTLE_STEPS + accumulation)
         self._foreign_levels: dict[str, int] = {}
-        self._needs: deque[int] = deque(maxlen=RECENT_STEPS)
+        self._needs: deque[int] = deque(maxlen=_RECENT_STEPS)
         self._known_static_bytes = self._warned_bytes = 0
         self._leaks, self._peaks = LeakDetector(_SETTLE_STEPS + accumulation - 1), _Peaks()
 
@@ -52,6 +162,11 @@ class Trends:
     def leak_rate(self) -> float:
         """The bytes that a leak adds with each batch, and 0 once it has stopped."""
         return self._leaks.bytes_per_batch(self._window[-1].count) if self._window else 0.0
+
+    @property
+    def telling_bytes(self) -> float:
+        """A step that finds this much held should be added at once, while ``static_bytes`` still tells of it."""
+        return self._leaks.level_bytes + _RISE_SHARE * self._window[-1].capacity_bytes if self._window else 0.0
 
     def note_validation(self) -> None:
         self._validations.append(self._count)
@@ -75,12 +190,10 @@ class Trends:
 
     def _foreign_findings(self, record: StepRecord) -> Iterator[Finding]:
         levels = self._foreign_levels
-        for kind, holder, now in (
-            ("outside_allocator", "memory outside the allocator", min(map(_outside_bytes, self._window))),
-            ("other_process", "other processes' memory", min(map(_other_process_bytes, self._window))),
-        ):
+        for kind, holder, held_by in _FOREIGN_HOLDERS:
+            now = min(map(held_by, self._window))
             before = levels[kind] = min(levels.get(kind, now), now)
-            if now - before >= JUMP_SHARE * record.capacity_bytes:
+            if now - before >= _JUMP_SHARE * record.capacity_bytes:
                 levels[kind] = now
                 yield Finding(kind, f"{holder} rose by {format_bytes(now - before)} at step {self._window[0].step}.")
 
@@ -93,7 +206,7 @@ class Trends:
 
         rose = f"the memory held between steps rose by {format_bytes(rise_bytes)} at step {first.step}"
         # Mixed precision may skip the first updates, and the optimizer's state then comes late.
-        if static_bytes >= JUMP_SHARE * capacity_bytes and not is_young:
+        if static_bytes >= _JUMP_SHARE * capacity_bytes and not is_young:
             yield Finding("parameters", f"{rose}: more weights are trained, and their optimizer state is new.")
         if kept_bytes < rise_bytes / 2 or self._leaks.follows_batches:
             return
@@ -176,7 +289,7 @@ class _Peaks:
             self._peak_terms = terms if rise_bytes > 0 else peak_terms
         # Shuffled batches break the record by a little now and then.
         if rise_bytes < min(
-            max(before_bytes / 10, JUMP_SHARE * record.capacity_bytes), _LARGE_SHARE * record.capacity_bytes
+            max(before_bytes / 10, _JUMP_SHARE * record.capacity_bytes), _LARGE_SHARE * record.capacity_bytes
         ):
             return None
         rose = f"a step's need rose by {format_bytes(rise_bytes)} at step {record.step}"

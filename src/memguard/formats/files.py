@@ -11,7 +11,9 @@ from typing import Any
 
 from memguard.units import format_bytes
 
+DUMP_PATTERN = "oom-*.pt"
 DRAFT_PREFIX = ".draft-"
+_ORPHAN_SECONDS = 3600  # A newer temporary file may be another process's, still being written.
 
 
 @contextmanager
@@ -40,16 +42,12 @@ def atomic_write(path: Path, *, private: bool = False, sync: bool = True) -> Ite
         draft.unlink(missing_ok=True)
 
 
-DUMP_PATTERN = "oom-*.pt"
-_ORPHAN_SECONDS = 3600  # A newer temporary file may be another process's, still being written.
-
-
 class NoRoomError(Exception):
     """The dump would pass one of the folder's caps."""
 
 
 class DumpFolder:
-    """When a cap is reached, new dumps are left out. The first failures of a run explain it best."""
+    """The dumps of all ranks and runs. At a cap, new ones are left out: the first failures explain a run best."""
 
     def __init__(self, path: Path, max_dumps: int, max_bytes: int) -> None:
         self.path = path
@@ -57,14 +55,13 @@ class DumpFolder:
 
     def free_bytes(self, path: Path | None = None) -> int:
         """The room for one more dump, or for the one at ``path``."""
-        sizes = []
-        for dump in self.path.glob(DUMP_PATTERN):
-            with suppress(OSError):
-                if dump != path:
-                    sizes.append(dump.stat().st_size)
-        if len(sizes) >= self._max_dumps:
+        others, free_bytes = [dump for dump in self.path.glob(DUMP_PATTERN) if dump != path], self._max_bytes
+        if len(others) >= self._max_dumps:
             raise NoRoomError(f"{self.path} has reached max_dumps={self._max_dumps}")
-        return self._max_bytes - sum(sizes)
+        for dump in others:
+            with suppress(OSError):
+                free_bytes -= dump.stat().st_size
+        return free_bytes
 
     def new_path(self, step: int, rank: int) -> Path:
         """An unused name, which is reserved against other jobs until ``write`` is done with it."""

@@ -1,6 +1,7 @@
 """The run log: one JSON object a line, one file a rank, appended to by every run that uses the folder.
 
-Each event names its run in ``run_id``, so jobs may share a file. Release 0.1 wrote none: there an event belongs to
+Each kind of event is one record, which the guard writes and the commands read. docs/report.md describes the fields.
+An event names its run in ``run_id``, so jobs may share a file. Release 0.1 wrote none: there an event belongs to
 the ``start`` before it.
 """
 
@@ -10,27 +11,31 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial, wraps
+from functools import partial
 from pathlib import Path
-from typing import IO, Any, Concatenate, ParamSpec
-
-from pydantic_core import to_json
+from typing import IO, Any
 
 from memguard.batches.signature import Example, Signature
 from memguard.errors import FileFormatError
-from memguard.formats.incident import Diagnosis, Incident
 from memguard.memory.meter import Footprint
 from memguard.planning.buckets import Buckets
-from memguard.planning.plan import Plan
-from memguard.records import RUN_LOG_VERSION, as_builtin, check_version, stored
+from memguard.records import RUN_LOG_VERSION, check_version, stored
 from memguard.units import MIB, counted
+
+FORMAT = "memguard-run"
+PATTERN = "run-rank*.jsonl"
+DAMAGED = "damaged"
+_LONGEST_LINE = 16 * MIB
+
+Event = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class StartEvent:
+    """A run begins on one rank."""
+
     time: float
     stage: str
     rank: int
@@ -39,7 +44,7 @@ class StartEvent:
     capacity_bytes: int
     memory_fraction: float
     versions: dict[str, str] = field(default_factory=dict)
-    #: Of this rank's run, of all ranks' launch, and of this rank's process. Release 0.1 wrote none.
+    #: Of this rank's run, of all ranks' launch, and of this rank's process. ``RunLog.start`` fills them in.
     run_id: str | None = None
     job_id: str | None = None
     process_id: str | None = None
@@ -47,6 +52,8 @@ class StartEvent:
 
 @dataclass(frozen=True)
 class SamplerEvent:
+    """The guard starts to steer a sampler."""
+
     name: str
     buckets: Buckets
     #: As ``Plan.to_dict`` gave it, like that of a ``PlanEvent``.
@@ -56,8 +63,63 @@ class SamplerEvent:
     samplers: int = 1
 
 
+@dataclass
+class StepRecord:
+    """One training batch, as it went. Each step makes one, and a frozen record takes five times as long to make."""
+
+    #: The guard's own count of batches, from 0, and the loop's count of optimizer steps.
+    count: int
+    step: int
+    signature: Signature | None
+    resting_bytes: int
+    #: The peak of forward and backward, of the optimizer's step, and of the allocator's holdings in either.
+    batch_peak_bytes: int
+    optimizer_peak_bytes: int
+    peak_reserved_bytes: int
+    #: What was expected of forward and backward before the step ran.
+    predicted_bytes: int | None
+    outside_bytes: int
+    other_process_bytes: int
+    capacity_bytes: int
+    target_bytes: int
+    retries: int = 0
+    ooms: int = 0
+    #: 0 for a batch that ran whole.
+    pieces: int = 0
+    #: From the sampler: its bucket, the padded shape in its units, and the frames and tokens without padding.
+    bucket: int | None = None
+    shape: Signature | None = None
+    real_frames: int = 0
+    real_tokens: int = 0
+    #: The most that it kept on the host at once.
+    offloaded_bytes: int = 0
+    #: How many calls of blocks it recomputed.
+    recomputed_blocks: int = 0
+    #: What it would have peaked at on an endless GPU. The peaks above are what was on this one. 0 in older logs.
+    needed_bytes: int = 0
+    time: float = field(default_factory=time.time)
+    #: The device tells a step's time a little later, and these are filled in then.
+    seconds: float | None = None
+    is_new_shape: bool | None = None
+
+    @property
+    def was_rescued(self) -> bool:
+        return bool(self.offloaded_bytes or self.recomputed_blocks)
+
+    @property
+    def peak_allocated_bytes(self) -> int:
+        return max(self.batch_peak_bytes, self.optimizer_peak_bytes)
+
+    @property
+    def share(self) -> float:
+        """How full the GPU was at the peak, counting all that was on it but the allocator's idle cache."""
+        return (self.peak_allocated_bytes + self.outside_bytes + self.other_process_bytes) / self.capacity_bytes
+
+
 @dataclass(frozen=True)
 class OomEvent:
+    """A batch did not fit, whether that was predicted or not."""
+
     count: int
     step: int
     stage: str
@@ -71,16 +133,20 @@ class OomEvent:
     dump: str | None = None
     bucket: int | None = None
     candidates: tuple[str, ...] = ()
+    culprits: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class PlanEvent:
+    """The plan changes."""
+
     step: int
     reason: str
     #: Each bucket's typical batch size.
     before: tuple[int, ...]
     after: tuple[int, ...]
     plan: Any
+    count: int = 0
 
     @property
     def moved(self) -> list[tuple[int, int, int]]:
@@ -90,6 +156,8 @@ class PlanEvent:
 
 @dataclass(frozen=True)
 class SkipEvent:
+    """Examples are left out."""
+
     step: int
     stage: str
     how: str
@@ -98,6 +166,8 @@ class SkipEvent:
 
 @dataclass(frozen=True)
 class NoticeEvent:
+    """The guard warns or informs."""
+
     step: int
     kind: str
     text: str
@@ -141,63 +211,15 @@ class Stats(Totals):
     plan_changes: int = 0
 
 
-@dataclass(frozen=True)
-class StepRecord:
-    """One training batch, as it went."""
-
-    #: The guard's own count of batches, from 0, and the loop's count of optimizer steps.
-    count: int
-    step: int
-    signature: Signature | None
-    resting_bytes: int
-    #: The peak of forward and backward, of the optimizer's step, and of the allocator's holdings in either.
-    batch_peak_bytes: int
-    optimizer_peak_bytes: int
-    peak_reserved_bytes: int
-    #: What was expected of forward and backward before the step ran.
-    predicted_bytes: int | None
-    outside_bytes: int
-    other_process_bytes: int
-    capacity_bytes: int
-    target_bytes: int
-    retries: int = 0
-    ooms: int = 0
-    #: 0 for a batch that ran whole.
-    pieces: int = 0
-    #: From the sampler: its bucket, the padded shape in its units, and the frames and tokens without padding.
-    bucket: int | None = None
-    shape: Signature | None = None
-    real_frames: int = 0
-    real_tokens: int = 0
-    #: The most that it kept on the host at once.
-    offloaded_bytes: int = 0
-    #: How many calls of blocks it recomputed.
-    recomputed_blocks: int = 0
-    #: What it would have peaked at on an endless GPU. The peaks above are what was on this one. 0 in older logs.
-    needed_bytes: int = 0
-
-    @property
-    def was_rescued(self) -> bool:
-        return bool(self.offloaded_bytes or self.recomputed_blocks)
-
-    @cached_property
-    def peak_allocated_bytes(self) -> int:
-        return max(self.batch_peak_bytes, self.optimizer_peak_bytes)
-
-    @cached_property
-    def share(self) -> float:
-        """How full the GPU was at the peak, counting all that was on it but the allocator's idle cache."""
-        return (self.peak_allocated_bytes + self.outside_bytes + self.other_process_bytes) / self.capacity_bytes
-
-
 @dataclass
-class EndEvent(Totals):
-    """The guard's counts, over all the runs that it has guarded."""
+class EndEvent(Stats):
+    """A run ends. The counts are over all the runs of its guard."""
 
     failed: bool = False
     pace: tuple[str, ...] = ()
 
 
+#: By the word in ``event``. A reader treats starts and steps apart.
 EVENTS: dict[str, type] = {
     "end": EndEvent,
     "footprint": Footprint,
@@ -207,19 +229,9 @@ EVENTS: dict[str, type] = {
     "sampler": SamplerEvent,
     "skip": SkipEvent,
 }
-
-
-FORMAT = "memguard-run"
-PATTERN = "run-rank*.jsonl"
-DAMAGED = "damaged"
-
-Event = dict[str, Any]
-P = ParamSpec("P")
-
-_FLUSH_SECONDS = 2.0
-_LONGEST_LINE = 16 * MIB
+_KINDS = {record: kind for kind, record in EVENTS.items()} | {StartEvent: "start", StepRecord: "step"}
 #: The latest of each is written again if the file loses them, because readers need them to interpret later events.
-_HEADER_EVENTS = ("start", "footprint", "sampler", "plan")
+_HEADER = "start", "footprint", "sampler", "plan"
 
 
 def is_logged(count: int) -> bool:
@@ -227,148 +239,41 @@ def is_logged(count: int) -> bool:
     return count % int(10 ** max(len(str(count // 2)) - 3, 0)) == 0
 
 
-def _within_boundary(method: Callable[Concatenate["RunLog", P], None]) -> Callable[Concatenate["RunLog", P], None]:
-    @wraps(method)
-    def call(log: "RunLog", /, *args: P.args, **kwargs: P.kwargs) -> None:
-        try:
-            method(log, *args, **kwargs)
-        except Exception:
-            with log._boundary():
-                raise
-
-    return call
-
-
 class RunLog:
-    """Writes one rank's events. Steps are buffered for two seconds.
+    """Writes the events of one run on one rank. It raises nothing: whatever goes wrong is given to ``on_error``."""
 
-    A failed write goes to ``on_error``. Any other error is raised inside ``boundary()``, which may pass over it.
-    """
-
-    def __init__(
-        self,
-        folder: Path,
-        rank: int,
-        on_error: Callable[[OSError], None],
-        boundary: Callable[[], AbstractContextManager[object]] = nullcontext,
-    ) -> None:
+    def __init__(self, folder: Path, rank: int, on_error: Callable[[Exception], None]) -> None:
         self.path = folder / f"run-rank{rank}.jsonl"
-        self._on_error, self._boundary = on_error, boundary
-        self._run_id: str | None = None
+        self._on_error, self._run_id = on_error, secrets.token_hex(6)
         self._header: dict[str, bytes] = {}
         self._start_offset = 0
-        self._pending: list[bytes] = []
-        self._flushed_at = 0.0
 
-    @_within_boundary
-    def start(
-        self,
-        *,
-        stage: str,
-        rank: int,
-        world_size: int,
-        device: str,
-        capacity_bytes: int,
-        memory_fraction: float,
-        versions: dict[str, str],
-    ) -> None:
-        self._run_id, self._header = secrets.token_hex(6), {}
-        self.write(
-            "start",
-            format=FORMAT,
-            version=RUN_LOG_VERSION,
-            stage=stage,
-            rank=rank,
-            world_size=world_size,
-            device=device,
-            capacity_bytes=capacity_bytes,
-            memory_fraction=memory_fraction,
-            versions=versions,
-            job_id=_job_id(),
-            process_id=_digest(socket.gethostname(), os.getpid()),
-        )
+    def start(self, **fields: Any) -> None:
+        """Takes the fields of a ``StartEvent`` other than its time and its ids."""
+        process_id = _digest(socket.gethostname(), os.getpid())
+        self.write(StartEvent(time.time(), **fields, run_id=self._run_id, job_id=_job_id(), process_id=process_id))
 
-    @_within_boundary
-    def sampler(self, /, name: str, buckets: Buckets, plan: Plan, **details: Any) -> None:
-        self.write("sampler", name=name, buckets=stored(buckets), plan=plan.to_dict(), **details)
-
-    @_within_boundary
-    def footprint(self, footprint: Footprint) -> None:
-        self.write("footprint", **stored(footprint))
-
-    @_within_boundary
-    def step(self, record: object, *, seconds: float | None, is_new_shape: bool | None) -> None:
-        """``record`` is a ``StepRecord``. This runs at every step, so it is encoded in one call."""
-        now = time.time()
-        event = {"event": "step", "time": round(now, 3), "run_id": self._run_id, **vars(record)}
-        event["seconds"], event["is_new_shape"] = seconds, is_new_shape
-        self._pending.append(to_json(event, fallback=as_builtin) + b"\n")
-        if now - self._flushed_at > _FLUSH_SECONDS:
-            self._flush()
-
-    @_within_boundary
-    def oom(
-        self,
-        incident: Incident,
-        diagnosis: Diagnosis,
-        *,
-        count: int,
-        bucket: int | None,
-        outcome: str,
-        dump: Path | None,
-    ) -> None:
-        self.write(
-            "oom",
-            count=count,
-            step=incident.step,
-            stage=incident.stage,
-            phase=incident.phase,
-            signature=incident.signature and stored(incident.signature),
-            bucket=bucket,
-            needed_bytes=incident.memory.needed_bytes,
-            **stored(diagnosis),
-            outcome=outcome,
-            dump=dump and dump.name,
-        )
-
-    @_within_boundary
-    def plan(
-        self, plan: Plan, *, count: int, step: int, reason: str, before: Sequence[int], after: Sequence[int]
-    ) -> None:
-        self.write("plan", count=count, step=step, reason=reason, before=before, after=after, plan=plan.to_dict())
-
-    @_within_boundary
-    def skip(self, examples: Iterable[Example], *, step: int, stage: str, how: str) -> None:
-        rows = [{"id": example.id, "frames": example.frames, "tokens": example.tokens} for example in examples]
-        self.write("skip", step=step, stage=stage, how=how, examples=rows)
-
-    @_within_boundary
-    def notice(self, kind: str, text: str, *, step: int) -> None:
-        self.write("notice", step=step, kind=kind, text=text)
-
-    @_within_boundary
-    def end(self, stats: object, *, failed: bool, pace: Sequence[str]) -> None:
-        self.write("end", **stored(stats), failed=failed, pace=pace)
-
-    def write(self, event: str, **fields: Any) -> None:
-        fields = {"event": event, "time": round(time.time(), 3), "run_id": self._run_id, **fields}
-        # Unlike pydantic, json can write the surrogates that an id from an undecodable file name holds.
-        line = json.dumps(fields, separators=(",", ":"), default=as_builtin).encode() + b"\n"
-        self._pending.append(line)
-        if event == "sampler":
-            self._header.pop("plan", None)
-        if event in _HEADER_EVENTS:
-            self._header[event] = line
-        self._flush()
-
-    def _flush(self) -> None:
-        self._flushed_at, lines, self._pending = time.time(), self._pending, []
+    def write(self, *records: object) -> None:
         try:
+            lines = list(map(self._line, records))
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("a+b") as file:
                 self._append(file, lines)
-        except OSError as error:
+        except Exception as error:
             self._on_error(error)
+
+    def _line(self, record: object) -> bytes:
+        kind = _KINDS[type(record)]
+        event = {"event": kind, "time": round(time.time(), 3), "run_id": self._run_id, **stored(record)}
+        if kind == "start":
+            event |= {"format": FORMAT, "version": RUN_LOG_VERSION}
+        # Unlike pydantic, json can write the surrogates that an id from an undecodable file name holds.
+        line = json.dumps(event, separators=(",", ":")).encode() + b"\n"
+        if kind == "sampler":
+            self._header.pop("plan", None)
+        if kind in _HEADER:
+            self._header[kind] = line
+        return line
 
     def _append(self, file: IO[bytes], lines: list[bytes]) -> None:
         start = self._header.get("start", b"")

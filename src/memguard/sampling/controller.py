@@ -11,6 +11,7 @@ from memguard.batches.signature import Signature
 from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
 from memguard.errors import MemGuardError
+from memguard.formats.runlog import PlanEvent, SamplerEvent
 from memguard.memory.model import Floats
 from memguard.planning.cursor import BatchInfo, Cursor
 from memguard.planning.plan import UNLIMITED
@@ -54,8 +55,8 @@ class BatchSizeController:
             _agreed_minimum(self._group, np.zeros(0), checksum, feed.config.name)
         for index, each in enumerate(feeds):
             channel.send(index, each.plan)
-        details = {"constraint": feed.config.constraint_fields, "samplers": len(feeds)}
-        notices.log.sampler(feed.config.name, feed.buckets, feed.plan, **details)
+        constraint, plan = feed.config.constraint_fields, feed.plan.to_dict()
+        notices.log.write(SamplerEvent(feed.config.name, feed.buckets, plan, constraint, len(feeds)))
 
     @property
     def is_moving(self) -> bool:
@@ -166,14 +167,8 @@ class BatchSizeController:
         notices, buckets = self._notices, self.planners[index].buckets
         moved = [bucket for bucket in range(len(buckets)) if update.before[bucket] != update.after[bucket]]
         if index == 0:
-            notices.log.plan(
-                update.plan,
-                count=self._ledger.stats.steps,
-                step=notices.step,
-                reason=update.reason.text,
-                before=update.before,
-                after=update.after,
-            )
+            plan, count = update.plan.to_dict(), self._ledger.stats.steps
+            notices.log.write(PlanEvent(notices.step, update.reason.text, update.before, update.after, plan, count))
         self._ledger.stats.plan_changes += bool(moved)
         if not moved or update.reason >= Reason.GROWING or not self._leads:
             return
