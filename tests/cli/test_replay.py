@@ -1,3 +1,4 @@
+import random
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -290,3 +291,21 @@ def test_search_does_not_run_once_for_each_row_of_a_large_batch():
     smallest, largest, runs = search([Example(10, 1)] * 256, lambda rows: len(rows) > 150)
     assert (len(smallest), len(largest)) == (151, 150)
     assert runs < 32
+
+
+@pytest.mark.parametrize("size", [2, 3, 9, 40])
+def test_no_row_can_be_left_out_of_the_failing_subset_of_a_padded_batch(size):
+    def cost(rows):
+        return len(rows) * max(examples[row].frames for row in rows) * max(examples[row].tokens for row in rows)
+
+    def fails(rows):
+        return bool(rows) and cost(rows) > limit
+
+    rng = random.Random(size)
+    for _ in range(50):
+        examples = [Example(rng.randint(10, 100), rng.randint(1, 30)) for _ in range(size)]
+        examples.sort(key=lambda example: -example.frames * example.tokens)
+        limit = cost(range(size)) * rng.random()
+        smallest, largest, _ = search(examples, fails)
+        assert fails(smallest)
+        assert not any(map(fails, [largest, *(set(smallest) - {row} for row in smallest)]))

@@ -154,7 +154,7 @@ def _memory(axes: Axes, training: Training, scale: int) -> Axes:
 def _axes(x_label: str, y_label: str, size: tuple[float, float]) -> Axes:
     axes = Figure(figsize=size, layout="constrained").add_subplot(xlabel=x_label, ylabel=y_label)
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set(major_locator=MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]), major_formatter="{x:,.10g}")
+        axis.set(major_locator=MaxNLocator(6, integer=True, min_n_ticks=3), major_formatter="{x:,.10g}")
     return axes
 
 

@@ -22,8 +22,8 @@ from memguard.formats.runlog import DAMAGED, EVENTS, EndEvent, Event, StartEvent
 from memguard.records import LARGEST, read_record, stored
 from memguard.units import counted
 
-#: A row for each logged step, with the columns below and those of ``RankLog.steps``. What a step lacks is NaN.
-Steps: TypeAlias = "np.recarray[Any, Any]"
+#: A record array of logged steps, with the columns below and those of ``RankLog.steps``. What a step lacks is NaN.
+Steps: TypeAlias = Any
 
 COUNTS = tuple(stored(Totals()))
 _ALWAYS = (
@@ -66,9 +66,9 @@ class RankLog:
             self._values.extend([*values, len(samplers) - 1])
             self.unit = str(signature.get("unit", self.unit))
         elif kind in EVENTS:
-            self.events[kind].append(record := read_record(EVENTS[kind], event))
+            self.events[kind].append(read_record(EVENTS[kind], event))
             if kind == "plan" and samplers:
-                samplers[-1] = replace(samplers[-1], plan=record.plan)
+                samplers[-1] = replace(samplers[-1], plan=event["plan"])
 
     @cached_property
     def steps(self) -> Steps:
@@ -87,7 +87,7 @@ class RankLog:
         s.is_rescued = s.is_helped | (s.ooms > 0)  # Also one that was skipped, or that release 0.1 ran again.
         s.is_usual = ~s.is_split & ~s.is_rescued  # Only such a step's peak is what its batch needs.
         s.is_timed = (s.seconds > 0) & (s.count > 0)  # The first also loads kernels.
-        return np.rec.fromarrays(list(vars(s).values()), names=list(vars(s)))
+        return np.rec.fromarrays(list(vars(s).values()), [(name, column.dtype) for name, column in vars(s).items()])
 
     @property
     def end(self) -> EndEvent | None:

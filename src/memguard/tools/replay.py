@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from memguard.adapters.plain.loop import PlainLoop
 from memguard.adapters.plain.steps import LossStep
 from memguard.batches.registry import examples_of, take
-from memguard.batches.signature import Example, Signature
+from memguard.batches.signature import Example
 from memguard.batches.tensors import copy_batch, map_tensors, tensors_in
 from memguard.diagnostics.examples import costliest_first
 from memguard.diagnostics.oom import ErrorKind
@@ -37,7 +37,8 @@ from memguard.units import format_bytes
 Rows = tuple[int, ...]
 
 _AUTOCASTS = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
-_SINGLES, _CHECKED_ROW_BY_ROW = 3, 8
+#: How many rows are tried alone, and how many may be singled out as needed for a failure.
+_SINGLES, _MOST_NEEDED = 3, 8
 
 
 def to_default_device(batch: Any) -> Any:
@@ -86,9 +87,9 @@ def plain_loop(parts: tuple[Any, ...], dump: Dump, precision: str, work: Callabl
             f"--precision {precision} is not accepted for (model, compute_loss). Give 32-true, 16-mixed or "
             "bf16-mixed, or cast the model in the factory."
         )
-    model, function, optimizer = (*parts, None)[:3]
+    model, function, *given = parts
     try:
-        optimizers = PlainLoop(model, optimizer).optimizers
+        optimizers = PlainLoop(model, given[0] if given else None).optimizers
     except TypeError as error:
         raise MemGuardError(f"the factory's {error}") from None
     trains = dump.incident.stage == "train"
@@ -270,47 +271,35 @@ class SubsetSearch:
         self._failed = [frozenset(order)]
 
     def smallest_failing(self) -> Rows:
-        """No example can be left out of it."""
+        """The row that tips a subset over is needed, and those after it are not. The rest are searched again."""
         # Every example is padded to the longest audio and the longest text, so those two make a subset fail soonest.
         longest = max(self._order, key=lambda row: self._examples[row].frames)
         wordiest = max(self._order, key=lambda row: self._examples[row].tokens)
-        order = list(dict.fromkeys([self._order[0], longest, wordiest, *self._order]))
-        rows = next(([row] for row in order[:_SINGLES] if self._fails([row])), None)
-        rows = rows or order[: self._fitting_count(order) + 1]
-        while smaller := next(filter(self._fails, self._reductions(rows)), None):
-            rows = smaller
-        return tuple(sorted(rows))
+        rest = list(dict.fromkeys([self._order[0], longest, wordiest, *self._order]))
+        if single := next(((row,) for row in rest[:_SINGLES] if self._fails([row])), None):
+            return single
+        needed: list[int] = []
+        while rest and len(needed) < _MOST_NEEDED:  # Past that, no few rows are to blame: the subset's shape is.
+            if needed and not self._fails(needed + rest[:-1]):
+                needed.append(rest.pop())
+            elif self._fails(needed):
+                rest = []
+            else:
+                count = self._fitting_count(needed, rest)
+                needed, rest = [*needed, rest[count]], rest[:count]
+        return tuple(sorted(needed + rest))
 
     def largest_fitting(self) -> Rows:
         """As many of the cheapest examples as fit. It is always a subset that was run."""
         order = [row for row in reversed(self._order) if frozenset([row]) not in self._failed]
         if self._fails(order):
-            self._fitting_count(order)
+            self._fitting_count([], order)
         largest = max(self._fitted, key=len)
         return tuple(sorted(largest))
 
-    def _fitting_count(self, order: list[int]) -> int:
-        """How many of the first rows fit, given that all do not."""
-        return bisect_left(range(1, len(order)), True, key=lambda count: self._fails(order[:count]))
-
-    def _reductions(self, rows: list[int]) -> Iterator[list[int]]:
-        """The last row is what tipped the others over, so it stays."""
-        *others, last = rows
-        is_small = len(rows) <= _CHECKED_ROW_BY_ROW
-        if others:
-            yield [last]
-        for chunks in (2,) if is_small else (2, 4):
-            size = max(-(-len(others) // chunks), 1)
-            for start in range(0, len(others), size):
-                yield [*others[:start], *others[start + size :], last]
-        for row in others:
-            rest = [kept for kept in rows if kept != row]
-            # By now no few rows are to blame, and the shape decides: a run for each row would only repeat it.
-            if is_small or not any(self._shape(fit).covers(self._shape(rest)) for fit in self._fitted if fit):
-                yield rest
-
-    def _shape(self, rows: Sequence[int] | frozenset[int]) -> Signature:
-        return Signature.holding([self._examples[row] for row in rows])
+    def _fitting_count(self, base: list[int], rows: list[int]) -> int:
+        """How many of the first ``rows`` fit beside ``base``, given that all do not."""
+        return bisect_left(range(1, len(rows)), True, key=lambda count: self._fails(base + rows[:count]))
 
     def _fails(self, rows: Sequence[int]) -> bool:
         subset = frozenset(rows)
