@@ -111,7 +111,7 @@ def test_any_batch_reads_as_it_does_with_nothing_remembered(seed):
 @pytest.mark.parametrize("ndim", [2, 3])
 def test_sizes_around_every_threshold_read_as_they_do_with_nothing_remembered(names, ndim):
     rng, hits = random.Random(0), 0
-    for _ in range(1500):
+    for _ in range(4000):
         rows, (*shape, width) = rng.choice([1, 2, 3, 1000]), rng.choices([1, 7, 8, 9, 79, 80, 999, 1000, 1001], k=ndim)
         lengths = torch.tensor(rng.choice([*shape, width, 5])).expand(rows)
         lengths = lengths.tolist() if rng.random() < 0.5 else lengths
