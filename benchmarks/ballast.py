@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from memguard.memory.driver import Driver
+from memguard.memory.nvidia import Driver
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from benchmarks.peers.sharded import RANKS, become_rank, free_port
 from benchmarks.peers.training import Step, speed, train
 from benchmarks.peers.tuning import Tuner
 from benchmarks.store import Row, Store, source_checksum
-from memguard.memory.limits import parse_limit
+from memguard.units import parse_limit
 
 _ARMS = (MEMGUARD, FSDP2, *TUNED_PEERS, HALVING)
 _NEIGHBOUR_GRACE_SECONDS = 120

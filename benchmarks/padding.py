@@ -14,10 +14,9 @@ from unittest import mock
 
 from benchmarks.lengths import Lengths, load_lengths, make_cuts
 from memguard import MemoryBucketingSampler, MemoryModel, Signature
-from memguard.memory.limits import GPUS
 from memguard.planning.plan import COST_SCALE, Plan
 from memguard.sampling import stream
-from memguard.units import GIB
+from memguard.units import GIB, GPUS
 
 STEPS = Path(__file__).parents[1] / "tests/data/h100-steps.csv"
 _TARGET_BYTES = int(0.85 * GPUS["v100-32gb"] - 1.2 * GIB)  # The CUDA context takes the rest.

@@ -24,7 +24,7 @@ from benchmarks.lengths import BUILT_IN, Lengths, NoiseDataset, load_lengths, ma
 from benchmarks.workloads import MODELS, SIZES, build, precision_on
 from memguard import MemGuard, MemoryBucketingSampler
 from memguard.memory.choose import default_device, open_meter
-from memguard.memory.limits import parse_limit
+from memguard.units import parse_limit
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -29,7 +29,7 @@ LAYERS = [
     {"memory"},
     {"batches"},
     {"log", "loop", "patches", "ranks"},
-    {"errors", "records", "units", "_version"},
+    {"errors", "private", "records", "units", "_version"},
 ]
 
 

@@ -17,8 +17,9 @@ import torch
 from memguard import MemGuard, MemoryBatchSampler, load_dump
 from memguard.batches.registry import reader_of, take
 from memguard.batches.tensors import map_tensors
-from memguard.memory.allocator import _configure, expandable_segments, page_mib_for, user_settings
+from memguard.memory.allocator import expandable_segments, page_mib_for, user_settings
 from memguard.memory.cuda import CudaMeter
+from memguard.private.torch import configure_allocator
 from tests.batches.helpers import assert_same, utterances
 from tests.batches.lookalikes import PaddedBatch
 from tests.batches.test_microbatches import alternating, named
@@ -133,12 +134,12 @@ def test_segments_grow_by_pages_that_suit_the_gpu_and_then_by_torchs_own():
 
 
 def test_an_allocator_that_the_user_configured_is_left_alone():
-    _configure("garbage_collection_threshold:0.99")
+    configure_allocator("garbage_collection_threshold:0.99")
     try:
         CudaMeter(DEVICE)
         assert not is_expandable()
     finally:
-        _configure("")
+        configure_allocator("")
 
 
 @pytest.mark.parametrize(("allocator", "is_mended"), [("auto", True), ("keep", False)])

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from memguard import MemGuard, MemoryBatchSampler, load_dump
-from memguard.ranks import RankGroup, collective_count
+from memguard.private.torch import collective_count
+from memguard.ranks import RankGroup
 from tests.ranks import ddp_across_hosts, run_ranks
 from tests.sampling.data import was_rescued
 from tests.toy import Toy, dumps, events, lengths, loader, trainer

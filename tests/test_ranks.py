@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from memguard import ranks
 from memguard.errors import MemGuardError
-from memguard.ranks import RankGroup, collective_count
+from memguard.private.torch import collective_count
+from memguard.ranks import RankGroup
 from tests.ranks import run_ranks
 
 CPU = torch.device("cpu")

@@ -18,7 +18,7 @@ from benchmarks.peers.table import epoch_speeds, tables
 from benchmarks.peers.training import train
 from benchmarks.peers.tuning import Tuner
 from benchmarks.store import Row, Store, source_checksum
-from memguard.memory.limits import parse_limit
+from memguard.units import parse_limit
 
 _ARMS = (MEMGUARD, *PEERS, CUDNN, TUNED)
 

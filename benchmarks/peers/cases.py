@@ -20,9 +20,9 @@ from benchmarks.store import Row
 from benchmarks.trial import loss_of
 from benchmarks.workloads import Workload, build
 from memguard.memory.choose import open_meter
-from memguard.memory.limits import parse_limit
 from memguard.memory.meter import Meter
 from memguard.sampling.cuts import FRAMES_PER_SECOND
+from memguard.units import parse_limit
 
 #: The default ones. A case is named model-corpus, and may end in -compiled.
 CASES = ("wav2vec2-librispeech", "rnnt-librispeech-compiled", "speechlm-librispeech")

@@ -8,8 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError, ValidationInfo
 
-from memguard.memory.limits import parse_limit
-from memguard.units import GIB, parse_bytes, parse_share, whole_number
+from memguard.units import GIB, parse_bytes, parse_limit, parse_share, whole_number
 
 Function = Callable[..., Any]
 

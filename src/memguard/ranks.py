@@ -1,4 +1,4 @@
-"""The guard's messages to other ranks, and the count of everyone's collectives."""
+"""The guard's messages to other ranks."""
 
 import itertools
 from contextlib import suppress
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from memguard.errors import MemGuardError
+from memguard.private.torch import default_store, default_timeout
 
 _CPU = torch.device("cpu")
 _CONNECT_TIMEOUT = timedelta(seconds=20)
@@ -28,7 +29,7 @@ class RankGroup:
         self._side_group: dist.ProcessGroup | None = None
         self._device = _CPU if _has_cpu_backend() else device
         if not _has_cpu_backend():
-            timeout = _default_group_timeout(device)
+            timeout = default_timeout(device)
             if self._can_connect_gloo(timeout):
                 self._side_group, self._device = dist.new_group(backend="gloo", timeout=timeout), _CPU
 
@@ -84,7 +85,7 @@ def exchange_stop(rank: int, world_size: int, reason: str | None) -> str | None:
     """
     stamp = f"{next(_failed_runs)} "
     with suppress(RuntimeError, ValueError):  # There is no process group, or its store has gone.
-        store = dist.distributed_c10d._get_default_store()
+        store = default_store()
         for key in (f"{_STOP_KEY}/{other}" for other in range(world_size)):
             if store.check([key]) and (word := str(store.get(key).decode())).startswith(stamp):
                 return word.removeprefix(stamp)
@@ -96,38 +97,12 @@ def exchange_stop(rank: int, world_size: int, reason: str | None) -> str | None:
 def forget_stop(rank: int) -> None:
     """The store outlives a run, and with it the reason for which this rank alone stopped an earlier one."""
     with suppress(RuntimeError, ValueError):
-        dist.distributed_c10d._get_default_store().set(f"{_STOP_KEY}/{rank}", "")
-
-
-def collective_count() -> list[int]:
-    """A counter for each backend of each group that has other ranks. The list changes when a collective is launched.
-
-    Backends that keep no count, such as MPI, are left out.
-    """
-    if not dist.is_available():
-        return []
-    counts = []
-    # The only other way to see collectives is to intercept every operator. No public name lists the groups either.
-    for group in dist.distributed_c10d._world.pg_map:
-        if group.size() > 1:
-            # The group's own counter is that of only one of its backends.
-            for backend in dict.fromkeys(map(group._get_backend, group._device_types)):
-                with suppress(RuntimeError):
-                    counts.append(backend._get_sequence_number_for_group())  # type: ignore[attr-defined]
-    return counts
+        default_store().set(f"{_STOP_KEY}/{rank}", "")
 
 
 def _has_cpu_backend() -> bool:
     # Unlike get_backend(), this is always of the form "cpu:gloo,cuda:nccl", however the user spelled it.
     return any(pair.startswith("cpu:") for pair in dist.get_backend_config().split(","))
-
-
-def _default_group_timeout(device: torch.device) -> timedelta:
-    # torch has no public getter. Under TORCH_DISTRIBUTED_DEBUG=DETAIL the backend is wrapped.
-    backend = dist.distributed_c10d._get_default_group()._get_backend(device)
-    options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)
-    timeout: timedelta = dist.default_pg_timeout if options is None else options._timeout
-    return timeout
 
 
 def _can_start_gloo() -> bool:

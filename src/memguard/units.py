@@ -9,6 +9,12 @@ KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 # "GB" counts in powers of two, as it does on a graphics card's label.
 _UNITS = {"": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}
 _SIZE = re.compile(r"(?P<number>[\d.]+(?:e[+-]?\d+)?)\s*(?:(?P<unit>[kmgt])i?)?(?:b|bytes)?")
+#: What CUDA reports for each GPU, which is a little under the figure in its name.
+GPUS = {
+    "v100-16gb": int(15.77 * GIB),
+    "v100-32gb": int(31.75 * GIB),
+    "h100-80gb": int(79.1 * GIB),
+}
 
 
 def parse_bytes(value: object) -> int | None:
@@ -18,6 +24,22 @@ def parse_bytes(value: object) -> int | None:
     else:
         number, unit = parse_number(value), 1
     return None if number is None or number < 0 else int(number * unit)
+
+
+def parse_limit(value: object) -> int:
+    """Read ``memory_limit``: a size, or the name of a GPU."""
+    if isinstance(value, str):
+        name = re.sub(r"[\s_-]+", "", value.lower()).replace("gib", "gb")
+        for gpu, size_bytes in GPUS.items():
+            if gpu.replace("-", "") == name:
+                return size_bytes
+    size = parse_bytes(value)
+    if size is not None and size >= 4 * KIB:
+        return size
+    guess = f' That is {size} bytes: did you mean "{size}GiB"?' if size else ""
+    raise ValueError(
+        f'memory_limit={value!r} is not accepted.{guess} Give a size such as "24GiB", or one of: {", ".join(GPUS)}.'
+    )
 
 
 def parse_share(value: object) -> float | None:

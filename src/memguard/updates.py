@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from memguard.private.torch import takes_step_hooks
+
 # Those with which schedulers, launchers and users ask a job to save or stop.
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGURG", "SIGCONT")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
@@ -35,7 +37,7 @@ class UpdateWatcher:
     def watch(self, optimizers: Sequence[Any]) -> None:
         """Call before each step, since a loop may replace its optimizers."""
         self.is_updating, self._depth = False, 0
-        watched = [optimizer for optimizer in map(innermost, optimizers) if has_hooks(optimizer)]
+        watched = [optimizer for optimizer in map(innermost, optimizers) if takes_step_hooks(optimizer)]
         if list(map(id, watched)) == list(map(id, self._watched)):
             return
         self._hooks.close()
@@ -115,8 +117,3 @@ def innermost(optimizer: Any) -> Any:
     while (inner := getattr(optimizer, "optimizer", optimizer)) is not optimizer and hasattr(inner, "param_groups"):
         optimizer = inner
     return optimizer
-
-
-def has_hooks(optimizer: Any) -> bool:
-    """False for a class that only looks like torch's, or never called its ``__init__``."""
-    return "_optimizer_step_pre_hooks" in getattr(optimizer, "__dict__", ())

@@ -4,7 +4,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from memguard import is_oom
 from memguard.memory.cpu import CpuMeter
-from memguard.memory.nvml import own_share
+from memguard.memory.nvidia import own_share
 
 KIB = 1024
 

@@ -78,7 +78,7 @@ def gpu(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(torch, "cuda", fake)
     monkeypatch.setattr(torch, "empty", fake.empty)
-    monkeypatch.setattr(allocator, "_configure", fake.configure)
+    monkeypatch.setattr(allocator, "configure_allocator", fake.configure)
     monkeypatch.setattr(allocator, "_works_on", {})
     return fake
 

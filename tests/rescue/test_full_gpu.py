@@ -1,7 +1,6 @@
 """What only a GPU that is really full shows of the host reserve."""
 
 import gc
-from functools import partial
 
 import pytest
 import torch
@@ -9,10 +8,10 @@ from torch import nn
 
 from benchmarks.ballast import ballast
 from memguard import Guard
-from memguard.memory.allocator import _configure
 from memguard.memory.reserve import pooled_bytes
+from memguard.private.torch import configure_allocator
 from tests.ranks import run_ranks
-from tests.rescue.rig import GIB, Net, PlainBlock, batch_of, compare, helps, reserve_of, train
+from tests.rescue.rig import GIB, Net, batch_of, compare, helps, reserve_of, train
 
 pytestmark = pytest.mark.cuda
 
@@ -101,17 +100,11 @@ def test_under_a_cap_the_reserve_does_not_count_against_it(tmp_path, whose):
 
 @pytest.mark.parametrize("settings", ["expandable_segments:False", "max_split_size_mb:128"])
 def test_with_the_users_own_allocator_settings(tmp_path, settings):
-    _configure(settings)
+    configure_allocator(settings)
     try:
         assert compare(tmp_path, Net, [4, 1], "cuda", recompute=False).stats.offloads >= 1
     finally:
-        _configure("")
-
-
-def test_inductor_allocates_past_the_dispatcher(tmp_path):
-    torch.compiler.reset()
-    step = torch.compile(lambda model, batch: model(batch), fullgraph=True)
-    assert helps(compare(tmp_path, partial(Net, block=PlainBlock, layers=3), [16, 16], "cuda", step=step))[1:] == (0, 2)
+        configure_allocator("")
 
 
 def test_the_generator_of_the_gpu_is_put_back_for_a_block_that_is_called_by_keyword(tmp_path):

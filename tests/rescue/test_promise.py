@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from memguard import load_dump
-from memguard.memory.modes import MODES_SUIT_COMPILED
+from memguard.private.torch import MODES_SUIT_COMPILED
+from memguard.rescue.keeper import ReserveKeeper
 from tests.rescue.rig import DEVICES, ROOM, Block, Net, PlainBlock, compare, helps, train
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
@@ -181,6 +182,18 @@ def test_a_compiled_model_is_compiled_no_more_often_for_the_guard(tmp_path, devi
     trained = compare(tmp_path, partial(Net, block=PlainBlock, layers=5), [12, 1, 1, 1, 1, 1, 12], device, step=step)
     assert helps(trained)[1:] == (0, 2)
     assert len(graphs) == 1
+
+
+@pytest.mark.slow
+def test_the_reserve_grows_as_inductors_code_asks_for_memory(tmp_path, device, monkeypatch):
+    """That code allocates past the dispatcher, and nothing is pinned ahead for it."""
+    asked, grow = [], ReserveKeeper.grow
+    monkeypatch.setattr(ReserveKeeper, "grow", lambda *args: asked.append(args[2]) or grow(*args))
+    torch.compiler.reset()
+    step = torch.compile(lambda model, batch: model(batch), fullgraph=True)
+    trained = compare(tmp_path, partial(Net, block=PlainBlock, layers=3), [20, 20], device, step=step)
+    assert helps(trained)[1:] == (0, 2)
+    assert asked or not MODES_SUIT_COMPILED
 
 
 def test_a_block_with_checkpointing_of_its_own(tmp_path, device):

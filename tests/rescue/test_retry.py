@@ -147,9 +147,9 @@ def test_a_watched_step_that_fits_and_spills_near_the_top_gives_the_reserve_up(t
 
 def test_no_step_is_watched_where_that_would_compile_it_again(tmp_path, monkeypatch):
     monkeypatch.setattr("memguard.rescue.rescuer.MODES_SUIT_COMPILED", False)
-    monkeypatch.setattr("memguard.rescue.rescuer.is_compiling_in_use", lambda: False)
+    monkeypatch.setattr("memguard.rescue.rescuer.is_inductor_loaded", lambda: False)
     assert watched_steps(tmp_path / "eager", [0.3] * 4) == [0, 1, 2]
-    monkeypatch.setattr("memguard.rescue.rescuer.is_compiling_in_use", lambda: True)
+    monkeypatch.setattr("memguard.rescue.rescuer.is_inductor_loaded", lambda: True)
     assert watched_steps(tmp_path / "compiled", [0.3] * 4) == []
 
 

@@ -18,9 +18,8 @@ from memguard.cli.output import fail, show_facts
 from memguard.errors import FileFormatError, MemGuardError
 from memguard.formats.dump import open_dump
 from memguard.log import plain
-from memguard.memory.limits import parse_limit
 from memguard.tools.replay import Outcome, Replay, Rows, plain_loop
-from memguard.units import counted, format_bytes
+from memguard.units import counted, format_bytes, parse_limit
 
 _MOST_NAMED = 12
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from memguard.private.torch import allocator_snapshot, configure_allocator
 from memguard.units import MIB
 
 _VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
@@ -39,14 +40,14 @@ def expandable_segments(page_mib: int = _USUAL_PAGE_MIB, index: int | None = Non
     ):
         yield False
         return
-    _configure(_settings(expandable=True, page_mib=page_mib))
+    configure_allocator(_settings(expandable=True, page_mib=page_mib))
     try:
         if _segments_can_grow(torch.cuda.current_device() if index is None else index):
             yield True
             return
     finally:
-        _configure(_settings(expandable=False, page_mib=_USUAL_PAGE_MIB))
-        _configure("")  # Or a later run would take the line above for the user's.
+        configure_allocator(_settings(expandable=False, page_mib=_USUAL_PAGE_MIB))
+        configure_allocator("")  # Or a later run would take the line above for the user's.
     yield False
 
 
@@ -56,12 +57,12 @@ def fixed_segments() -> Iterator[None]:
     settings = user_settings()
     is_needed = torch.__version__ < "2.10" and are_segments_expandable()
     if is_needed:
-        _configure(f"{settings},expandable_segments:False".lstrip(","))
+        configure_allocator(f"{settings},expandable_segments:False".lstrip(","))
     try:
         yield
     finally:
         if is_needed:
-            _configure(settings)
+            configure_allocator(settings)
 
 
 def largest_split_bytes() -> int:
@@ -99,7 +100,7 @@ def user_settings() -> str:
 
 def _current_settings() -> dict[str, Any]:
     # Only the snapshot reports settings that were made by a call.
-    return dict(torch.cuda.memory._snapshot().get("allocator_settings", {})) if is_native() else {}
+    return dict(allocator_snapshot().get("allocator_settings", {})) if is_native() else {}
 
 
 def _segments_can_grow(index: int) -> bool:
@@ -147,9 +148,3 @@ def _children_can_open_segments() -> bool:
 def _settings(*, expandable: bool, page_mib: int) -> str:
     pages = f",large_segment_size_mb:{page_mib}" if torch.__version__ >= "2.11" else ""
     return f"expandable_segments:{expandable}{pages}"
-
-
-def _configure(settings: str) -> None:
-    # The environment is read once, when CUDA starts, and torch has no public setter.
-    setter = getattr(torch._C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings
-    setter(settings)

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from memguard.memory.footprint import storages_of
-from memguard.memory.meter import GpuMemory, Reading
-from memguard.memory.modes import LastingMode, as_called, is_collective
+from memguard.memory.meter import GpuMemory, Meter, Reading
+from memguard.memory.modes import LastingMode, as_called
+from memguard.private.torch import is_collective, schema_of
 from memguard.units import format_bytes
 
 _BLOCK_BYTES = 512  # The CUDA allocator's granularity.
 
 
-class CpuMeter:
+class CpuMeter(Meter):
     """Counts the bytes of live tensors, and raises ``torch.OutOfMemoryError`` past its capacity and its reserve.
 
     It sees what operators return, and storages that are resized. Scratch space inside an operator is not counted, nor
@@ -26,11 +27,10 @@ class CpuMeter:
     """
 
     name = "CPU meter"
-    has_expandable_segments = False
 
     def __init__(self, capacity_bytes: int) -> None:
-        self.reserve, self.headroom = _Reserve(self), _NoHeadroom()
-        self.capacity_bytes = self.most_standing_bytes = capacity_bytes
+        self.reserve: _Reserve = _Reserve(self)
+        self.capacity_bytes = capacity_bytes
         self.live_bytes = self._peak_bytes = self._ooms = 0
         #: Above 0 while the host's own work runs.
         self.pauses = 0
@@ -92,21 +92,6 @@ class CpuMeter:
 
     def stopwatch(self) -> "_Stopwatch":
         return _Stopwatch()
-
-    def is_alive(self) -> bool:
-        return True
-
-    def release_cache(self) -> None:
-        pass
-
-    def mend_cache(self) -> None:
-        pass
-
-    def record_history(self) -> None:
-        pass
-
-    def snapshot(self) -> None:
-        return None
 
     def close(self) -> None:
         self._refuses_between_steps = None
@@ -205,19 +190,6 @@ class _Reserve:
         self.size_bytes, self.is_used = self.resident_bytes + max(self.standing_bytes, spilled_bytes), False
 
 
-class _NoHeadroom:
-    """Nothing allocates past the CPU meter."""
-
-    def keep(self, size_bytes: int) -> None:
-        pass
-
-    def check(self) -> bool:
-        return False
-
-    def lend(self) -> bool:
-        return False
-
-
 class _Stopwatch:
     def __init__(self) -> None:
         self._started = time.perf_counter()
@@ -266,10 +238,9 @@ def _traits(operator: Any) -> tuple[bool, bool, bool]:
     """Whether its results are only views, whether they are new memory, and whether it may fail for want of that."""
     if operator is torch.ops.aten.lift_fresh.default:  # torch.tensor(...) shows up only as this.
         return False, True, True
-    if not hasattr(operator, "_schema"):  # It runs a function, as flex_attention does, and cannot be tried again.
+    if (schema := schema_of(operator)) is None:  # It runs a function, and cannot be tried again.
         return False, True, False
-    # An operator's schema is the only record of what its results alias. One that writes in place may resize.
-    aliases = [result.alias_info for result in operator._schema.returns]
+    aliases = [result.alias_info for result in schema.returns]  # One that writes in place may resize.
     is_view = all(alias is not None and not alias.is_write for alias in aliases)
     # On a GPU a collective fails before it has sent anything, and this one is already sent.
     return is_view, all(alias is None for alias in aliases), not is_collective(operator)

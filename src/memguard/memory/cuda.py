@@ -1,20 +1,19 @@
 """The meter for a CUDA device."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from memguard.memory.allocator import are_segments_expandable, expandable_segments, is_native, page_mib_for
 from memguard.memory.headroom import GpuHeadroom
 from memguard.memory.host import available_host_bytes
-from memguard.memory.limits import GPUS
-from memguard.memory.meter import GpuMemory, Reading
-from memguard.memory.nvml import Processes
+from memguard.memory.meter import GpuMemory, Meter, Reading
+from memguard.memory.nvidia import Processes
 from memguard.memory.reserve import HostReserve, pooled_bytes
-from memguard.units import GIB, MIB, format_compared
+from memguard.private.torch import allocator_snapshot, record_allocations
+from memguard.units import GIB, GPUS, MIB, format_compared
 
 # Without NVML, memory outside the allocator counts as this process's own against a limit only up to this.
 _USUAL_CONTEXT_BYTES = int(1.5 * GIB)
@@ -28,7 +27,7 @@ _FROZEN_FRACTION = 1e-6
 _left_fractions: dict[int, tuple[float, float]] = {}
 
 
-class CudaMeter:
+class CudaMeter(Meter):
     """Reads the caching allocator's counters, and asks the driver and NVML about the rest of the GPU."""
 
     def __init__(self, device: torch.device, limit_bytes: int | None = None, *, tune_allocator: bool = True) -> None:
@@ -47,8 +46,8 @@ class CudaMeter:
         self._pooled_bytes = pooled_bytes(self._index)
         #: The peaks from before the reserve last changed, which had to reset the allocator's.
         self._earlier_peaks = (0, 0)
-        self.reserve = HostReserve(self._index, self._resizing)
-        self.headroom = GpuHeadroom(self._index, self.reserve.driver, self._freeze)
+        self.reserve: HostReserve = HostReserve(self._index, self._resizing)
+        self.headroom: GpuHeadroom = GpuHeadroom(self._index, self.reserve.driver, self._freeze)
         self._is_frozen = False
         self._is_capped = self._limit_bytes is not None or self._user_fraction < 1
         self._processes = Processes(str(properties.uuid))
@@ -157,18 +156,6 @@ class CudaMeter:
         other_bytes = max(foreign_bytes - outside_bytes - (self._total_bytes - capacity_bytes), 0)
         return GpuMemory(capacity_bytes, outside_bytes, other_bytes, attributed)
 
-    def adopt(self, tensors: Iterable[Tensor]) -> None:
-        pass
-
-    def watching(self, batch: Iterable[Tensor]) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def watch_between_steps(self, *, refuses: bool) -> None:
-        pass
-
-    def unwatched(self) -> AbstractContextManager[object]:
-        return nullcontext()
-
     def stopwatch(self) -> "_Stopwatch":
         return _Stopwatch(torch.cuda.current_stream(self._index))
 
@@ -200,15 +187,12 @@ class CudaMeter:
             torch.empty(max(size_bytes, 0), dtype=torch.uint8, device=torch.device("cuda", self._index))
 
     def record_history(self) -> None:
-        if not is_native():
-            return
-        # torch documents these two under their private names.
-        torch.cuda.memory._record_memory_history(max_entries=20_000, stacks="python")
-        self._undo.callback(torch.cuda.memory._record_memory_history, enabled=None)
+        if is_native():
+            record_allocations(max_entries=20_000, stacks="python")
+            self._undo.callback(record_allocations, enabled=None)
 
     def snapshot(self) -> dict[str, Any] | None:
-        snapshot: dict[str, Any] | None = torch.cuda.memory._snapshot(self._index) if is_native() else None
-        return snapshot
+        return allocator_snapshot(self._index) if is_native() else None
 
     def close(self) -> None:
         with suppress(RuntimeError):  # If the CUDA context is broken, the error that broke it is the one to show.

@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
 from memguard.memory.meter import Footprint
+from memguard.private.torch import children_of, own_parameters
 
 # How many tensors the size of the parameter each optimizer keeps. Others are counted only once their state exists.
 _MOMENTS = {"Adam": 2, "AdamW": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelta": 2, "RMSprop": 1, "Adagrad": 1}
@@ -32,11 +33,11 @@ def parameters_of(module: nn.Module, optimizers: Sequence[Optimizer] = ()) -> li
     """Each once. It is for use in every step: ``module.parameters()`` builds names, and takes five times as long."""
     modules, seen = [module], {None, module}
     for parent in modules:
-        for child in parent._modules.values():
+        for child in children_of(parent).values():
             if child not in seen:
                 seen.add(child)
-                modules.append(child)  # type: ignore[arg-type]
-    found = [p for owner in modules for p in owner._parameters.values() if p is not None]
+                modules.append(child)
+    found = [p for owner in modules for p in own_parameters(owner).values() if p is not None]
     found += [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
     return list(dict(zip(map(id, found), found, strict=True)).values())
 

@@ -12,7 +12,8 @@ from collections.abc import Callable
 
 import torch
 
-from memguard.memory.driver import Driver
+from memguard.memory.meter import Headroom
+from memguard.memory.nvidia import Driver
 from memguard.units import MIB
 
 _PART_BYTES = 128 * MIB
@@ -20,8 +21,8 @@ _PART_BYTES = 128 * MIB
 _CAN_FREEZE = torch.__version__ >= "2.10"
 
 
-class GpuHeadroom:
-    """``Headroom`` describes the methods. ``freeze(is_frozen)`` sets or lifts the cap."""
+class GpuHeadroom(Headroom):
+    """The spare of a CUDA device. ``freeze(is_frozen)`` sets or lifts the cap."""
 
     def __init__(self, index: int, driver: Driver | None, freeze: Callable[[bool], None]) -> None:
         self._index, self._driver, self._freeze = index, driver, freeze

@@ -1,8 +1,11 @@
 """What the guard asks of a device, and the records in which it answers."""
 
+# ruff: noqa: B027
+
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
@@ -12,8 +15,10 @@ from memguard.units import format_bytes
 if TYPE_CHECKING:
     from torch import Tensor
 
+_NOTHING = nullcontext()
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class Reading:
     """The allocator's counters. Peaks run from the last reset, counts from the start of the process.
 
@@ -75,6 +80,8 @@ class Footprint:
 
 
 class Stopwatch(Protocol):
+    """Times the device's work from when it was made."""
+
     def stop(self) -> None: ...
 
     def seconds(self) -> float | None:
@@ -86,21 +93,12 @@ class Reserve(Protocol):
 
     #: Why there can be none, if there cannot.
     obstacle: str | None
-
-    @property
-    def size_bytes(self) -> int: ...
-
-    @property
-    def resident_bytes(self) -> int:
-        """What ``move_out`` has put there for good. Readings leave it out."""
-
-    @property
-    def standing_bytes(self) -> int:
-        """The part that stays between steps."""
-
-    @property
-    def is_pinning(self) -> bool:
-        """Whether some of the standing part is still to be taken up."""
+    size_bytes: int
+    #: What ``move_out`` has put there for good. Readings leave it out.
+    resident_bytes: int
+    #: The part that stays between steps, and whether some of it is still to be taken up.
+    standing_bytes: int
+    is_pinning: bool
 
     def stand(self, size_bytes: int) -> None:
         """Begin to bring the standing part up to this size, without waiting for it."""
@@ -128,73 +126,86 @@ class Reserve(Protocol):
         """Give back what holds no tensor. It waits for the device."""
 
 
-class Headroom(Protocol):
-    """Memory of the device that is kept from torch's allocator, for libraries and for loading kernels."""
+class Headroom:
+    """Memory of the device that is kept from torch's allocator, for libraries and for loading kernels. Here, none."""
 
     def keep(self, size_bytes: int) -> None:
         """From now on, and about this much. It has to be followed by calls of ``check``."""
 
     def check(self) -> bool:
         """Call before each operator. Returns whether the allocator has just been given more of the device."""
+        return False
 
     def lend(self) -> bool:
         """Free a part of what is still held. Returns whether there was any."""
+        return False
 
 
-class Meter(Protocol):
+class Meter(ABC):
     """Reads one device's memory. Only ``is_alive``, ``snapshot`` and what changes the cache may wait for it."""
 
     name: str
+    reserve: Reserve
+    headroom = Headroom()
 
-    @property
-    def reserve(self) -> Reserve: ...
-
-    @property
-    def headroom(self) -> Headroom: ...
-
-    @property
-    def most_standing_bytes(self) -> int:
-        """The largest reserve under which the meter can keep up its cap."""
-
-    @property
-    def has_expandable_segments(self) -> bool:
-        """Whether the allocator's segments can grow, whoever turned that on. It may take a snapshot to find out."""
-
+    @abstractmethod
     def read(self) -> Reading: ...
 
+    @abstractmethod
     def reset_peak(self) -> None: ...
 
+    @abstractmethod
     def gpu(self, reserved_bytes: int) -> GpuMemory:
         """Who holds the device's memory, given that the allocator holds ``reserved_bytes``."""
+
+    @abstractmethod
+    def stopwatch(self) -> Stopwatch:
+        """Start timing the device's work."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Undo whatever the meter set up."""
+
+    # For a meter that does its own counting.
 
     def adopt(self, tensors: Iterable["Tensor"]) -> None:
         """Count long-lived tensors that were made before the meter started."""
 
     def watching(self, batch: Iterable["Tensor"]) -> AbstractContextManager[None]:
         """The context in which ``batch`` is on the device and the model runs."""
+        return _NOTHING
 
     def watch_between_steps(self, *, refuses: bool) -> None:
         """Go on counting outside ``watching``. It ``refuses`` no tensor there unless all of them are the device's."""
 
     def unwatched(self) -> AbstractContextManager[object]:
         """A context for work on the host, such as writing a dump."""
+        return _NOTHING
 
-    def stopwatch(self) -> Stopwatch:
-        """Start timing the device's work."""
+    # For a device with a caching allocator.
+
+    @property
+    def most_standing_bytes(self) -> float:
+        """The largest reserve under which the meter can keep up its cap."""
+        return math.inf
+
+    @property
+    def has_expandable_segments(self) -> bool:
+        """Whether the allocator's segments can grow, whoever turned that on. It may take a snapshot to find out."""
+        return False
 
     def is_alive(self) -> bool:
         """Whether the device still runs work after an error."""
+        return True
 
     def release_cache(self) -> None: ...
 
     def mend_cache(self) -> None:
-        """Call between steps, after the allocator has retried. It may take as long as a step, and raises the peaks."""
+        """Call between steps, after the allocator has struggled. It may take a step's time, and raises the peaks."""
 
     def record_history(self) -> None:
         """Start keeping what ``snapshot`` needs to say where each block was allocated."""
 
     def snapshot(self) -> dict[str, Any] | None:
         """The allocator's record of every block, if it keeps one."""
-
-    def close(self) -> None:
-        """Undo whatever the meter set up."""
+        return None

@@ -1,25 +1,122 @@
-"""The host reserve of a CUDA device: the pools of pinned memory that its allocator falls back to."""
+"""The host reserve of a CUDA device: pools of pinned memory that torch's allocator falls back to.
 
+The allocator asks a pool that is marked ``use_on_oom`` for a block when the GPU has none, with these rules:
+
+1. It takes only from segments that the pool already has, so the pool is filled ahead.
+2. A segment serves one stream, and either requests of up to 1 MiB or larger ones. A request must fit one segment.
+3. No counter tells that the pool was used. A request is served from the start of a free block, so a mark is put there.
+"""
+
+import ctypes
+import mmap
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from memguard.memory.allocator import is_native, largest_split_bytes
-from memguard.memory.driver import Driver
+from memguard.memory.allocator import fixed_segments, is_native, largest_split_bytes
 from memguard.memory.footprint import storages_of
-from memguard.memory.pool import LEAST_LARGE_BYTES, SEGMENT_BYTES, HostPool
+from memguard.memory.nvidia import Driver
+from memguard.private.torch import custom_allocator, free_cublas_workspaces
 from memguard.units import MIB
 
+_SEGMENT_BYTES, _LEAST_LARGE_BYTES = 2 * MIB, 20 * MIB
+_MARK = 0x6D656D6775617264
 _SMALL_SEGMENTS = 32  # For each stream of a pool.
-_LEAST_SHARE_BYTES = _SMALL_SEGMENTS * SEGMENT_BYTES + LEAST_LARGE_BYTES
+_LEAST_SHARE_BYTES = _SMALL_SEGMENTS * _SEGMENT_BYTES + _LEAST_LARGE_BYTES
 _ROUNDING_BYTES = 8 * MIB  # An error gives the size of a request to a hundredth of a GiB.
 # Before 2.10 the allocator goes on asking a pool that has been deleted.
 _CAN_DELETE_POOLS = torch.__version__ >= "2.10"
+
+
+class _Segments:
+    """The allocator behind every pool. It hands out the stretch that is being filled, and frees nothing."""
+
+    def __init__(self) -> None:
+        self.free = range(0)
+        self._allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)(self._take)
+        # Any C function will do for freeing. One in Python would wait for the GIL under the allocator's lock.
+        self._functions = self._allocate, ctypes.CDLL(None).getpid
+        addresses = (ctypes.cast(function, ctypes.c_void_p).value for function in self._functions)
+        self.allocator = custom_allocator(*addresses)
+
+    def _take(self, size_bytes: int, device: int, stream: int) -> int | None:
+        if size_bytes > len(self.free):
+            return None
+        address, self.free = self.free.start, self.free[size_bytes:]
+        return address
+
+
+#: Made on first use and never freed, since the allocator keeps the addresses of its functions.
+_segments: list[_Segments] = []
+
+
+class HostPool:
+    """One stretch of pinned memory. Any thread may make one. Raises ``OSError`` if the host or the driver refuses."""
+
+    def __init__(self, driver: Driver, index: int, size_bytes: int) -> None:
+        self.size_bytes, self._driver, self._index = size_bytes, driver, index
+        memory = mmap.mmap(-1, size_bytes + _SEGMENT_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory.madvise(mmap.MADV_DONTFORK)  # Or each new DataLoader worker would copy it.
+        with suppress(OSError):  # The kernel has no huge pages, which pin twice as fast.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        words = np.frombuffer(memory, np.int64)
+        self._words = words[-words.ctypes.data % _SEGMENT_BYTES // 8 :][: size_bytes // 8]
+        self.addresses = range(self._words.ctypes.data, self._words.ctypes.data + size_bytes)
+        torch.from_numpy(self._words[:: mmap.PAGESIZE // 8]).zero_()  # All cores touch pages faster than the driver.
+        if not driver.pin(self.addresses.start, size_bytes):
+            raise OSError("the CUDA driver refused to pin it")
+        self.pool: Any = None
+        self._marks, self._unused = np.zeros(0, np.intp), b""
+
+    def fill(self, segments: Sequence[tuple[int, int]]) -> None:
+        """Give the allocator these segments, each a stream and a size. It raises the allocator's peaks."""
+        _segments[:] = _segments or [_Segments()]
+        _segments[0].free = self.addresses
+        self.pool, blocks = torch.cuda.MemPool(_segments[0].allocator, use_on_oom=True), []
+        try:
+            with fixed_segments(), torch.cuda.use_mem_pool(self.pool, self._index):
+                for stream, size_bytes in segments:
+                    requests = [MIB, MIB] if size_bytes == _SEGMENT_BYTES else [size_bytes]
+                    blocks += [torch.cuda.caching_allocator_alloc(each, self._index, stream) for each in requests]
+        finally:
+            _segments[0].free = range(0)
+            for block in blocks:
+                torch.cuda.caching_allocator_delete(block)
+        self.mark()
+
+    @property
+    def was_used(self) -> bool:
+        """Since ``mark``. It shows only once the device has written there."""
+        return self._words[self._marks].tobytes() != self._unused
+
+    def mark(self) -> bool:
+        """Call while the device has no work in this pool. Returns whether the pool holds no tensor."""
+        free, is_empty = [], True
+        for segment in self.pool.snapshot():
+            address = segment["address"]
+            for block in segment["blocks"]:
+                if block["state"] == "inactive":
+                    free.append((address - self.addresses.start) // 8)
+                else:
+                    is_empty = False
+                address += block["size"]
+        self._marks = np.array(free, np.intp)
+        self._words[self._marks] = _MARK
+        self._unused = self._words[self._marks].tobytes()
+        return is_empty
+
+    def close(self) -> None:
+        """Call only if it holds no tensor. The memory goes with the last reference to this object."""
+        self.pool = None
+        self._driver.unpin(self.addresses.start)
+
 
 #: By GPU. Like the allocator they belong to the process: a pool that still holds a tensor outlives its guard.
 _pools: dict[int, list[HostPool]] = defaultdict(list)
@@ -44,34 +141,20 @@ class HostReserve:
         self._pinning: list[Future[HostPool]] = []
         #: The pools of the tensors that were moved to the host for good, each with the size of those tensors.
         self._homes: dict[HostPool, int] = {}
-
-    @property
-    def size_bytes(self) -> int:
-        return pooled_bytes(self._index)
-
-    @property
-    def standing_bytes(self) -> int:
-        return sum([pool.size_bytes for pool in self._standing])
-
-    @property
-    def resident_bytes(self) -> int:
-        return sum(self._homes.values())
-
-    @property
-    def is_pinning(self) -> bool:
-        return bool(self._pinning)
+        self._count()
 
     def stand(self, size_bytes: int) -> None:
         if self.driver is None:
             return
         if not _CAN_DELETE_POOLS:  # An earlier guard's.
             self._standing = list(self._pools)
-        size_bytes -= self.standing_bytes
+        size_bytes -= sum(pool.size_bytes for pool in self._standing)
         # One live tensor holds a whole pool, so there are two. A request must fit one, so the first is large.
         sizes = [_rounded(share * size_bytes // 4) for share in (3, 1) if share * size_bytes >= 4 * _LEAST_SHARE_BYTES]
         executor = ThreadPoolExecutor(1, "memguard-pin")
         self._pinning = [executor.submit(HostPool, self.driver, self._index, size) for size in sizes]
         executor.shutdown(wait=False)
+        self._count()
 
     def take_up_standing(self) -> None:
         while self._pinning and self._pinning[0].done():
@@ -81,11 +164,12 @@ class HostReserve:
                 others = self._streams() - {current} if self._standing else set()
                 self._fill(pool, sorted(others)[: pool.size_bytes // _LEAST_SHARE_BYTES] or [current])
                 self._standing.append(pool)
+            self._count()
 
     def grow(self, size_bytes: int, request_bytes: int = 0) -> bool:
         request_bytes = _rounded(request_bytes + _ROUNDING_BYTES) * (request_bytes > largest_split_bytes())
-        size_bytes = max(_rounded(size_bytes + _ROUNDING_BYTES) - request_bytes, LEAST_LARGE_BYTES)
-        size_bytes += request_bytes + _SMALL_SEGMENTS * SEGMENT_BYTES
+        size_bytes = max(_rounded(size_bytes + _ROUNDING_BYTES) - request_bytes, _LEAST_LARGE_BYTES)
+        size_bytes += request_bytes + _SMALL_SEGMENTS * _SEGMENT_BYTES
         with suppress(OSError, torch.OutOfMemoryError):
             if self.driver is not None:
                 self._fill(HostPool(self.driver, self._index, size_bytes), [self._stream], request_bytes)
@@ -123,6 +207,7 @@ class HostReserve:
             for storage in moved:
                 _allocate_anew(storage)
         self._homes[home] = sum(each.nbytes() for each in moved if each.data_ptr() in home.addresses)
+        self._count()
         return True
 
     def shrink(self, *, keeps_standing: bool = True) -> None:
@@ -131,6 +216,7 @@ class HostReserve:
                 pinning.cancel()
                 pinning.add_done_callback(_discard)
             self._standing, self._pinning = [], []
+            self._count()
         if not self._pools:
             return
         torch.cuda.synchronize(self._index)
@@ -141,6 +227,12 @@ class HostReserve:
                     self._pools.remove(pool)
                     pool.close()
         self._homes = {pool: size_bytes for pool, size_bytes in self._homes.items() if pool not in empty}
+        self._count()
+
+    def _count(self) -> None:
+        """Call after each change. Every step reads these figures."""
+        self.size_bytes, self.resident_bytes = pooled_bytes(self._index), sum(self._homes.values())
+        self.standing_bytes, self.is_pinning = sum(pool.size_bytes for pool in self._standing), bool(self._pinning)
 
     @property
     def _stream(self) -> int:
@@ -158,10 +250,10 @@ class HostReserve:
     def _fill(self, pool: HostPool, streams: list[int], request_bytes: int = 0) -> None:
         """Under ``max_split_size_mb`` a larger segment serves only a request of its own size."""
         segments = [(streams[0], request_bytes)] * bool(request_bytes)
-        share_bytes = (pool.size_bytes - request_bytes) // len(streams) // SEGMENT_BYTES * SEGMENT_BYTES
-        large_bytes, most_bytes = share_bytes - _SMALL_SEGMENTS * SEGMENT_BYTES, largest_split_bytes()
+        share_bytes = (pool.size_bytes - request_bytes) // len(streams) // _SEGMENT_BYTES * _SEGMENT_BYTES
+        large_bytes, most_bytes = share_bytes - _SMALL_SEGMENTS * _SEGMENT_BYTES, largest_split_bytes()
         sizes = [min(most_bytes, large_bytes - start) for start in range(0, large_bytes, most_bytes)]
-        sizes = [size for size in sizes if size >= LEAST_LARGE_BYTES] + [SEGMENT_BYTES] * _SMALL_SEGMENTS
+        sizes = [size for size in sizes if size >= _LEAST_LARGE_BYTES] + [_SEGMENT_BYTES] * _SMALL_SEGMENTS
         segments += [(stream, size) for stream in streams for size in sizes]
         with self._resizing(pool.size_bytes), torch.cuda.device(self._index):
             self._pools.append(pool)
@@ -169,6 +261,7 @@ class HostReserve:
                 pool.fill(segments)
             finally:  # What the allocator has taken, which is less after a refusal.
                 pool.size_bytes = sum(each["total_size"] for each in pool.pool.snapshot()) if pool.pool else 0
+                self._count()
 
     @contextmanager
     def _noting_refusal(self) -> Iterator[None]:
@@ -182,7 +275,7 @@ class HostReserve:
         known = {(0, 0), *(tuple(pool.pool.id) for pool in self._pools)}
         if any(tuple(segment["segment_pool_id"]) not in known for segment in torch.cuda.memory_snapshot()):
             return False
-        torch._C._cuda_clearCublasWorkspaces()
+        free_cublas_workspaces()
         return True
 
 
@@ -211,4 +304,4 @@ def _allocate_anew(storage: UntypedStorage) -> None:
 
 
 def _rounded(size_bytes: int) -> int:
-    return -(-size_bytes // SEGMENT_BYTES) * SEGMENT_BYTES
+    return -(-size_bytes // _SEGMENT_BYTES) * _SEGMENT_BYTES

@@ -1,17 +1,27 @@
-"""Finding a model's repeated blocks, and what keeps one from being run a second time."""
+"""Finding a model's repeated blocks, telling whether one can be run twice, and stepping into a module's calls."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch._dynamo.eval_frame import skip_code
 from torch.jit import ScriptModule
 from torch.nn.utils import parametrize
+
+from memguard.private.torch import (
+    CALL_OVERRIDE,
+    FSDP_CHILD,
+    are_parametrizations_cached,
+    children_of,
+    has_global_module_hooks,
+    has_module_hooks,
+    is_compiled,
+    is_compiler_active,
+    never_compile,
+    own_parameters,
+    plain_call,
+)
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _MOST_STAGES = 4  # So few like modules, each with more blocks inside, are a network's stages or whole networks.
@@ -23,13 +33,45 @@ class _Interception(partial[Any]):
         return type(None), ()
 
 
+class Tripwires:
+    """Notices, as it happens, that a step calls layers which the steps before it did not.
+
+    A discriminator that starts late has such layers, as has a second decoder that only some batches use. Each wire
+    calls ``on_trip`` once and is gone. Until then its layer is not called, so that it costs nothing.
+    """
+
+    def __init__(self, on_trip: Callable[[], None]) -> None:
+        self._on_trip = on_trip
+        self._wired: set[nn.Module] = set()
+
+    def set(self, module: nn.Module) -> None:
+        """Call after a backward. Layers without a gradient are wired, and one that is only frozen trips at once."""
+        for layer in module.modules():
+            parameters = [each for each in own_parameters(layer).values() if each is not None]
+            is_idle = parameters and all(each.grad is None for each in parameters)
+            if is_idle and _is_torchs_layer(layer) and getattr(layer, CALL_OVERRIDE) is None:  # So it is no block.
+                self._wired.add(layer)
+                vars(layer)[CALL_OVERRIDE] = intercept(layer, partial(self._trip, layer))
+
+    def clear(self) -> None:
+        while self._wired:
+            vars(self._wired.pop()).pop(CALL_OVERRIDE, None)
+
+    def _trip(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if layer in self._wired:
+            self._wired.remove(layer)
+            del vars(layer)[CALL_OVERRIDE]
+            self._on_trip()
+        return plain_call(layer)(*args, **kwargs)
+
+
 def blocks_of(module: nn.Module) -> list[list[nn.Module]]:
     """The outermost groups of like modules, outside compiled regions and DataParallel, which calls their replicas."""
     if _is_compiled(module) or isinstance(module, nn.DataParallel | ScriptModule):
         return []
     like = defaultdict(list)
     # Not by iterating: a list with LayerDrop draws random numbers for that, and leaves layers out.
-    for child in dict.fromkeys(child for child in module._modules.values() if child is not None):
+    for child in dict.fromkeys(child for child in children_of(module).values() if child is not None):
         like[_kind_of(_unwrapped(child))].append(_unwrapped(child))
     groups = []
     for members in like.values():
@@ -45,62 +87,60 @@ def blocks_of(module: nn.Module) -> list[list[nn.Module]]:
 
 def can_be_called_again(block: nn.Module) -> bool:
     """As far as its parts show. The block's own hooks are no obstacle, since only its ``forward`` is run again."""
-    hooks: Any = nn.modules.module
-    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks or hooks._global_backward_hooks:
+    if has_global_module_hooks():
         return False
     for part in block.modules():
-        if parametrize._cache_enabled and parametrize.is_parametrized(part):  # The next call would not compute it.
+        if are_parametrizations_cached() and parametrize.is_parametrized(part):  # The next call would not compute it.
             return False
         if isinstance(part, ScriptModule):  # It optimizes itself after its first calls, and then saves other tensors.
             return False
         # cuDNN keeps the state of an RNN's dropout outside the generator.
         if isinstance(part, nn.SyncBatchNorm) or (isinstance(part, nn.RNNBase) and part.dropout and part.training):
             return False
-        if part is not block and (part._forward_hooks or part._forward_pre_hooks or part._backward_hooks):
+        if part is not block and has_module_hooks(part):
             return False
     return True
 
 
 def intercept(module: nn.Module, call: Callable[..., Any]) -> Callable[..., Any]:
-    """What to set as the module's ``_compiled_call_impl``, so that its calls go to ``call`` unless they are compiled.
+    """What to set as the module's ``CALL_OVERRIDE``, so that its calls go to ``call`` unless they are compiled.
 
-    A module sends its calls there if that is set. Unlike a hook or a new ``forward``, it is hidden from
-    ``torch.compile``, which would compile again, and from copies of the module.
+    Unlike a hook or a new ``forward``, it is hidden from ``torch.compile``, which would compile again, and from copies
+    of the module.
     """
     return _Interception(_unless_compiled, module, call)
 
 
-def is_compiling_in_use() -> bool:
-    """Whether anything in the process has asked for Inductor, whose kernels allocate past the dispatcher."""
-    return "torch._inductor.compile_fx" in sys.modules
-
-
 def _unwrapped(module: Any) -> nn.Module:
     """FSDP1 gathers its parameters in a wrapper's ``forward``, which must run once."""
-    inner: nn.Module = dict(module._modules.items()).get("_fsdp_wrapped_module", module)  # TorchScript's is no dict.
+    inner: nn.Module = dict(children_of(module).items()).get(FSDP_CHILD, module)  # TorchScript's is no dict.
     return inner
 
 
 def _kind_of(module: nn.Module) -> tuple[str, ...]:
-    parts = module._modules.values() if isinstance(module, _CONTAINERS) else ()
+    parts = children_of(module).values() if isinstance(module, _CONTAINERS) else ()
     return tuple(type(each).__name__ for each in (module, *parts))
 
 
 def _can_be_block(module: nn.Module) -> bool:
     """One of torch's own layers keeps little but its input, which recomputing keeps too."""
-    is_layer = not module._modules and type(module).__module__.startswith("torch.")
-    return not (is_layer or isinstance(module, ScriptModule)) and type(module).forward is not nn.Module.forward
+    return (
+        not (_is_torchs_layer(module) or isinstance(module, ScriptModule))
+        and type(module).forward is not nn.Module.forward
+    )
+
+
+def _is_torchs_layer(module: nn.Module) -> bool:
+    return not children_of(module) and type(module).__module__.startswith("torch.")
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    calls = module._compiled_call_impl, vars(module).get("forward")
-    return any(hasattr(each, "_torchdynamo_orig_callable") for c in calls for each in (c, getattr(c, "__wrapped__", 0)))
+    calls = getattr(module, CALL_OVERRIDE), vars(module).get("forward")
+    return any(is_compiled(call) or is_compiled(getattr(call, "__wrapped__", None)) for call in calls)
 
 
 def _unless_compiled(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    is_compiled = torch.compiler.is_compiling() or torch._C._is_tracing() or get_eval_frame_callback() is not None
-    chosen: Callable[..., Any] = module._call_impl if is_compiled else call
-    return chosen(*args, **kwargs)
+    return (plain_call(module) if is_compiler_active() else call)(*args, **kwargs)
 
 
-skip_code(_unless_compiled.__code__)  # After a graph break it would be compiled by itself.
+never_compile(_unless_compiled)  # After a graph break it would be compiled by itself.

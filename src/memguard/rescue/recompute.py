@@ -13,8 +13,15 @@ from memguard.batches.tensors import tensors_in
 from memguard.memory.footprint import size_of
 from memguard.memory.peaks import PeakTracker
 from memguard.patches import Patches
+from memguard.private.torch import (
+    CALL_OVERRIDE,
+    are_saved_tensor_hooks_allowed,
+    is_in_backward,
+    plain_call,
+    saved_tensor_hooks,
+)
 from memguard.rescue.blocks import blocks_of, can_be_called_again, intercept
-from memguard.rescue.replay import BlockCall, Copies, active_hooks, is_in_backward
+from memguard.rescue.replay import BlockCall, Copies
 
 
 class Recomputer:
@@ -53,7 +60,7 @@ class Recomputer:
             for group, blocks in enumerate(blocks_of(module)):
                 for block in blocks:
                     call = partial(_call_block, block, partial(self._run, group))
-                    patches.set(block, "_compiled_call_impl", intercept(block, call))
+                    patches.set(block, CALL_OVERRIDE, intercept(block, call))
             patches.set(self, "_is_recording", True)
             patches.callback(self._keep_the_rest)
             yield
@@ -67,9 +74,8 @@ class Recomputer:
 
     def _run(self, group: int, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Hooks that are set already are the user's own checkpointing or offloading.
-        is_differentiated = torch.is_grad_enabled() and not is_in_backward() and active_hooks() is None
-        are_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
-        is_allowed = are_hooks_allowed and type(block) not in self._editing
+        is_differentiated = torch.is_grad_enabled() and not is_in_backward() and saved_tensor_hooks() is None
+        is_allowed = are_saved_tensor_hooks_allowed() and type(block) not in self._editing
         # A step that is not watched has been measured, so the plan is all that it needs.
         is_wanted = self._is_watched or self._tracker.dropped_bytes < self._planned_bytes
         if not (is_differentiated and is_allowed and is_wanted and can_be_called_again(block)):
@@ -132,4 +138,4 @@ def _call_block(block: nn.Module, run: Callable[..., Any], /, *args: Any, **kwar
 
     with Patches() as patches:
         patches.wrap(block, "forward", forward)
-        return block._call_impl(*args, **kwargs)
+        return plain_call(block)(*args, **kwargs)

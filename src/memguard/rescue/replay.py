@@ -26,7 +26,18 @@ from memguard.errors import MemGuardError
 from memguard.memory.footprint import size_of
 from memguard.memory.meter import Meter
 from memguard.patches import Patches
-from memguard.ranks import collective_count
+from memguard.private.torch import (
+    CUDNN_SWITCH,
+    after_backward,
+    backward_keeps_graph,
+    collective_count,
+    hook_count,
+    is_in_backward,
+    norms_of,
+    saved_tensor_hooks,
+    version_of,
+    without_saved_tensor_hooks,
+)
 from memguard.rescue.state import State
 
 _SAMPLED_ELEMENTS = 2039  # A prime, so that the sample does not follow the rows of a tensor.
@@ -38,7 +49,7 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (_backends.mem_efficient_sdp_enabled, _backends.enable_mem_efficient_sdp),
     (_backends.math_sdp_enabled, _backends.enable_math_sdp),
     (_backends.cudnn_sdp_enabled, _backends.enable_cudnn_sdp),
-    (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
+    CUDNN_SWITCH,
     (torch.get_default_dtype, torch.set_default_dtype),
 ]
 
@@ -52,7 +63,7 @@ class _Saved:
     __slots__ = ("__weakref__", "call", "tensor", "version")
 
     def __init__(self, call: "BlockCall", tensor: Tensor) -> None:
-        self.call, self.version = call, tensor._version
+        self.call, self.version = call, version_of(tensor)
         self.tensor: Tensor | None = _without_graph(tensor)
 
     @property
@@ -152,7 +163,7 @@ class BlockCall:
         if not could or self.has_edited_values or self._has_edited_inputs():
             return False
         living = self._living().values()
-        if any(saved.tensor is None or saved.tensor._version != saved.version for saved in living):
+        if any(saved.tensor is None or version_of(saved.tensor) != saved.version for saved in living):
             return False  # Autograd has an error to raise.
         # The first of the inputs is the block's own. The others, such as an encoder's output, are there anyway.
         before_bytes = self._meter.read().allocated_bytes - size_of(self._unsaved_inputs()[:1])
@@ -175,10 +186,10 @@ class BlockCall:
         assert tensor is not None
         if self._is_dropped and self._arguments is not None:
             saved.tensor = None  # Or a graph that is retained would keep it.
-        elif not self._is_dropped and tensor._version != saved.version:  # Under hooks, autograd does not check.
+        elif not self._is_dropped and version_of(tensor) != saved.version:  # Under hooks, autograd does not check.
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"{list(tensor.shape)}, saved in {type(self.block).__name__}, is at version {tensor._version}; "
+                f"{list(tensor.shape)}, saved in {type(self.block).__name__}, is at version {version_of(tensor)}; "
                 f"expected version {saved.version} instead."
             )
         return tensor
@@ -187,11 +198,11 @@ class BlockCall:
         detached = _detached(tensor)
         self.can_drop &= not vars(tensor)  # A copy would lack the attributes that the step has given it.
         if not tensor.is_inference():
-            self._inputs.append((detached, detached._version))
+            self._inputs.append((detached, version_of(detached)))
         return detached
 
     def _has_edited_inputs(self) -> bool:
-        is_edited = any(tensor._version != version for tensor, version in self._inputs)
+        is_edited = any(version_of(tensor) != version for tensor, version in self._inputs)
         return is_edited or any(self._given.edited_parameters())
 
     def _unsaved_inputs(self) -> list[Tensor]:
@@ -212,7 +223,7 @@ class BlockCall:
 
     def _counts(self) -> list[int]:
         tensors = self._own.uncopied_tensors + self._given.uncopied_tensors
-        return collective_count() + [len(each._backward_hooks or ()) for each in tensors]
+        return collective_count() + list(map(hook_count, tensors))
 
     def _norms(self) -> Tensor:
         with self._meter.unwatched():
@@ -244,7 +255,7 @@ class BlockCall:
         is_rounded = any(is_on for _, _, is_on, _ in self._autocasts) or any(t.element_size() == 2 for t in tensors)
         tensors.clear()
         is_off = _is_off(sample, self._sample, self._residual, _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE)
-        if is_in_backward() and not torch._C._autograd._get_current_graph_task_keep_graph():
+        if is_in_backward() and not backward_keeps_graph():
             self.keep()  # A part of the graph that no loss uses would hold it, and through it the step before.
 
         def check() -> None:
@@ -254,7 +265,7 @@ class BlockCall:
                 raise self._differs("it gave another output the second time")
 
         if is_in_backward():  # Reading the answer now would wait for the device once for each block.
-            torch.autograd.Variable._execution_engine.queue_callback(check)
+            after_backward(check)
         else:
             check()
 
@@ -280,10 +291,9 @@ class BlockCall:
         @contextmanager
         def without_hooks(disable: Callable[[str], Any], message: str) -> Iterator[None]:
             with ExitStack() as stack:
-                if (hooks := active_hooks()) is not None and hooks[0] == self._pack:
+                if (hooks := saved_tensor_hooks()) is not None and hooks[0] == self._pack:
                     self.can_drop = False
-                    torch._C._autograd._pop_saved_tensors_default_hooks()
-                    stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+                    stack.enter_context(without_saved_tensor_hooks())
                 yield stack.enter_context(disable(message))
 
         with Patches() as patches:
@@ -295,16 +305,6 @@ class BlockCall:
             f"A {type(self.block).__name__} was computed again to save memory, and {how}, so its gradient would be "
             "wrong. The run stops before the update. Pass recompute=False, which uses the host's memory instead."
         )
-
-
-def active_hooks() -> tuple[Any, Any] | None:
-    """The saved-tensor hooks that are set in this thread, which have no public reader."""
-    hooks: tuple[Any, Any] | None = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks
-
-
-def is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def _unpack(saved: _Saved) -> Tensor:
@@ -348,7 +348,7 @@ def _kept(tensor: Tensor, device: torch.device, copies: Copies, *, is_parked: bo
     if not _can_copy(tensor):
         return tensor
     place = weakref.ref(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride()
-    key = *place, 0 if tensor.is_inference() else tensor._version, tensor.dtype, tensor.requires_grad, is_parked
+    key = *place, 0 if tensor.is_inference() else version_of(tensor), tensor.dtype, tensor.requires_grad, is_parked
     if (copy := copies.get(key)) is None:
         copy = copies[key] = _copy(tensor, device)
     return copy
@@ -386,5 +386,4 @@ def _norms(tensors: list[Tensor]) -> Tensor:
     plain = [each for each in tensors if type(each) in (Tensor, nn.Parameter) and each.layout is torch.strided]
     if not (floats := [each for each in plain if each.is_floating_point() and each.untyped_storage().nbytes()]):
         return torch.zeros(0)
-    norms = torch._foreach_norm(floats, dtype=torch.float64)
-    return torch.stack([norm.to(floats[0].device) for norm in norms]).nan_to_num()
+    return torch.stack([norm.to(floats[0].device) for norm in norms_of(floats)]).nan_to_num()

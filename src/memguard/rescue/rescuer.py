@@ -6,7 +6,7 @@
   reserve has grown. That costs time on the host, so other steps go without.
 """
 
-import sys
+import inspect
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,18 +22,17 @@ from memguard.diagnostics.places import format_frames
 from memguard.loop import Loop
 from memguard.memory.footprint import static_tensors
 from memguard.memory.meter import Meter
-from memguard.memory.modes import MODES_SUIT_COMPILED
 from memguard.memory.peaks import PeakTracker
 from memguard.options import Options
-from memguard.rescue.blocks import is_compiling_in_use
+from memguard.private.torch import MODES_SUIT_COMPILED, is_inductor_loaded
+from memguard.rescue.blocks import Tripwires
 from memguard.rescue.forecast import Forecast
 from memguard.rescue.keeper import ReserveKeeper
 from memguard.rescue.recompute import Recomputer
 from memguard.rescue.retry import RetryOperators
-from memguard.rescue.tripwires import Tripwires
 from memguard.units import GIB
 
-_COMPILED_EXCESS = 4  # Times the GPU: what a compiled step of unknown need is given ahead.
+_BLIND_EXCESS = 4  # Times the GPU: what a step of unknown need is given ahead if it cannot be watched.
 _SPARE_SHARE, _MOST_SPARE_BYTES = 1 / 16, GIB
 _FULL = 0.9  # Of the GPU.
 _MOST_TRIES = 32
@@ -75,7 +74,7 @@ class Rescuer:
         ``spare_share`` of the GPU is kept for libraries meanwhile.
         """
         is_on = self._is_on and (is_on or self._options.offload == "always")
-        is_on = is_on and (MODES_SUIT_COMPILED or not is_compiling_in_use())
+        is_on = is_on and (MODES_SUIT_COMPILED or not is_inductor_loaded())
         if is_on or self._mode.is_on:
             spare_bytes = min(int(spare_share * self.tracker.budget.gpu.usable_bytes), _MOST_SPARE_BYTES)
             self._headroom.keep(spare_bytes * (is_on and self.keeper.can_use_host))
@@ -202,7 +201,7 @@ class Rescuer:
 
     def _note_frames(self) -> None:
         if not self.frames:
-            stack = reversed(list(traceback.walk_stack(sys._getframe())))
+            stack = reversed(list(traceback.walk_stack(inspect.currentframe())))
             self.frames = format_frames(pair for pair in stack if "memguard/rescue/" not in pair[0].f_code.co_filename)
 
     def _drop_blocks(self) -> bool:
@@ -211,12 +210,12 @@ class Rescuer:
         return has_dropped
 
     def _make_room_ahead(self, forecast: Forecast) -> None:
-        """For what cannot be retried: compiled kernels, and libraries on a GPU that the allocator has filled."""
+        """For what cannot be retried: libraries on a full GPU, and on torch 2.8 any step of a process that compiles."""
         if not self.keeper.can_use_host or not forecast.most_excess_bytes:
             return
         excess_bytes: float = 1.25 * forecast.spill_bytes
-        if is_compiling_in_use() and self._loop.device.type == "cuda" and not forecast.spill_bytes:
-            excess_bytes = min(forecast.most_excess_bytes, _COMPILED_EXCESS * self.tracker.budget.gpu.usable_bytes)
+        if not self._mode.is_on and self._loop.device.type == "cuda" and not forecast.spill_bytes:
+            excess_bytes = min(forecast.most_excess_bytes, _BLIND_EXCESS * self.tracker.budget.gpu.usable_bytes)
         self.keeper.top_up(self.tracker, int(excess_bytes))
 
     def _make_room_for(self, request_bytes: int | None, tries: int) -> bool:

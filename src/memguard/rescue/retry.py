@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
-from memguard.memory.modes import LastingMode, as_called, is_collective
+from memguard.memory.modes import LastingMode, as_called
+from memguard.private.torch import is_collective, schema_of
 
 #: In-place operators that leave the same result however often they run.
 _OVERWRITING = {"copy_", "resize_", "resize_as_", "bernoulli_", "normal_", "uniform_", "_foreach_copy_"}
@@ -62,9 +63,9 @@ _FAILED = object()
 
 @cache
 def _effects_of(operator: Any) -> _Effects:
-    if not hasattr(operator, "_schema") or is_collective(operator):  # The first runs a function, as torch.cond does.
+    if (schema := schema_of(operator)) is None or is_collective(operator):
         return _UNREPEATABLE
-    arguments, name = operator._schema.arguments, operator._schema.name.partition("::")[2]
+    arguments, name = schema.arguments, schema.name.partition("::")[2]
     is_builtin = operator.namespace == "aten"
     updates_statistics = "batch_norm" in name and "backward" not in name
     statistics = tuple(i for i, each in enumerate(arguments) if updates_statistics and each.name.startswith("running_"))
@@ -144,8 +145,8 @@ def _writes_an_input(outputs: tuple[str, ...], args: Any, kwargs: dict[str, Any]
     return not _storages([kwargs[name] for name in outputs]).isdisjoint(_storages(inputs))
 
 
-def _storages(values: list[Any]) -> set[int | None]:
+def _storages(values: list[Any]) -> set[UntypedStorage | None]:
     """None stands for all that have no single storage."""
     flat = (each for value in values for each in (value if isinstance(value, list | tuple) else (value,)))
     tensors = (each for each in flat if isinstance(each, Tensor))
-    return {tensor.untyped_storage()._cdata if tensor.layout == torch.strided else None for tensor in tensors}
+    return {tensor.untyped_storage() if tensor.layout == torch.strided else None for tensor in tensors}

@@ -27,6 +27,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from memguard.private.torch import CALL_OVERRIDE, MODULE_TABLES, version_of
 from memguard.rescue.generators import RandomSource, as_source, random_sources
 from memguard.rescue.variables import Variable, slots_of, variables_of
 from memguard.units import MIB
@@ -34,8 +35,7 @@ from memguard.units import MIB
 _MOST_COPIED_BYTES = 4 * MIB
 _DEEPEST = 3
 _MOST_OPENED = 1000  # A container with more items holds data, such as a vocabulary, and not further state.
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_MODULE_MACHINERY = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+_MODULE_MACHINERY = frozenset(vars(nn.Module())) | {CALL_OVERRIDE}
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 #: They have state that cannot be put back, or that the thread of a backward would not find.
 _CLOSED: tuple[type, ...] = (Iterator, threading.local, *weakref.ProxyTypes)
@@ -138,7 +138,7 @@ class State:
 
     def edited_parameters(self) -> Iterator[Edit]:
         for tensor, version, owner, name in self._versions:
-            if tensor._version != version:
+            if version_of(tensor) != version:
                 yield Edit("parameter", owner, name)
 
     def edits(self) -> Iterator[Edit]:
@@ -215,7 +215,7 @@ class State:
         attributes = vars(module)
         self._tables.append((attributes, {}, module))
         items = [item for item in attributes.items() if item[0] not in _MODULE_MACHINERY]
-        for table in (attributes[name] for name in _MODULE_TABLES):
+        for table in (attributes[name] for name in MODULE_TABLES):
             items += table.items()
             if isinstance(table, dict):  # TorchScript's are views of its own module.
                 self._tables.append((table, {}, module))
@@ -231,7 +231,7 @@ class State:
         if is_plain and tensor.is_contiguous() and tensor.nbytes <= _MOST_COPIED_BYTES and isinstance(owner, nn.Module):
             self._copied.append((tensor, (tensor, tensor), owner, name))
         else:
-            self._versions.append((tensor, tensor._version, owner, name))
+            self._versions.append((tensor, version_of(tensor), owner, name))
 
 
 def _contents(value: Any) -> Any:

@@ -25,8 +25,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memguard.patches import Patches
+from memguard.private.torch import is_in_backward
 from memguard.rescue.generators import RandomSource, random_sources
-from memguard.rescue.replay import is_in_backward
 from memguard.splitting.step import CannotSplitError
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")

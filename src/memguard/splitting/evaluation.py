@@ -11,7 +11,7 @@ from memguard.batches.signature import Signature
 from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.notices import Notices
 from memguard.options import Options
-from memguard.ranks import collective_count
+from memguard.private.torch import collective_count
 from memguard.splitting.microbatches import Rows
 from memguard.splitting.outputs import is_constant, is_scalar, leaves, name_of
 from memguard.splitting.runner import Runner, Schedule

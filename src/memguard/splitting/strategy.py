@@ -19,8 +19,8 @@ from torch import Tensor, nn
 
 from memguard.loop import Loop
 from memguard.patches import Patches
+from memguard.private.torch import is_in_backward
 from memguard.ranks import RankGroup
-from memguard.rescue.replay import is_in_backward
 from memguard.splitting.step import RowsError
 
 HOLDS_COLLECTIVE = "the step holds a collective, which the other ranks would not repeat for each micro-batch"

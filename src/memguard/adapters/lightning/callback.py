@@ -15,7 +15,8 @@ from memguard.adapters.lightning.loop_patches import LoopPatches, close_on_teard
 from memguard.adapters.lightning.saves import Saves
 from memguard.errors import MemGuardError
 from memguard.options import checked_options
-from memguard.updates import has_hooks, innermost
+from memguard.private.torch import takes_step_hooks
+from memguard.updates import innermost
 
 
 class MemGuard(BaseGuard, Callback):
@@ -117,7 +118,7 @@ class MemGuard(BaseGuard, Callback):
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if (session := self._session) and session.step:
             session.update_started(innermost(optimizer))
-            if not has_hooks(innermost(optimizer)):
+            if not takes_step_hooks(innermost(optimizer)):
                 session.updates.begin(optimizer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:

@@ -19,11 +19,12 @@ from memguard.adapters.plain.fetched import FetchedBatches
 from memguard.errors import MemGuardError
 from memguard.loop import Loop
 from memguard.memory.footprint import parameters_of
+from memguard.private.torch import takes_step_hooks
 from memguard.sampling.channel import Arrival
 from memguard.sampling.loaders import has_sampler
 from memguard.sampling.passes import RepeatCheck
 from memguard.session import Session
-from memguard.updates import has_hooks, innermost
+from memguard.updates import innermost
 
 
 class PlainLoop(Loop):
@@ -269,7 +270,7 @@ class PlainLoop(Loop):
         self._is_watching = True
         vars(self).pop("ddp", None)  # The model may have been wrapped since an evaluation looked.
         for optimizer in self.optimizers:
-            if not has_hooks(optimizer):
+            if not takes_step_hooks(optimizer):
                 session.patches.wrap(optimizer, "step", partial(_step_without_hooks, session, optimizer))
 
 

@@ -30,7 +30,7 @@ from memguard.adapters.protection.steps import ScriptLoop, Steps
 from memguard.batches.tensors import tensors_in
 from memguard.log import say
 from memguard.patches import Patches
-from memguard.rescue.replay import is_in_backward
+from memguard.private.torch import is_in_backward
 from memguard.sampling.channel import Arrival
 from memguard.sampling.loaders import has_sampler
 

@@ -11,7 +11,7 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._dynamo.eval_frame import skip_code
 from torch.optim import Optimizer
 
-from memguard.updates import has_hooks
+from memguard.private.torch import takes_step_hooks
 
 
 class Models(nn.Module):
@@ -42,7 +42,7 @@ class Models(nn.Module):
 
     def add_optimizer(self, optimizer: Optimizer) -> bool:
         """Returns whether it is new. One without hooks only wraps another."""
-        if is_new := has_hooks(optimizer) and optimizer not in self._optimizers:
+        if is_new := takes_step_hooks(optimizer) and optimizer not in self._optimizers:
             self._optimizers[optimizer] = None
         return is_new
 

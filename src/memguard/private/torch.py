@@ -1,0 +1,225 @@
+"""What memguard needs of torch that has no public name."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from importlib import import_module
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._C._dynamo import guards
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.nn.utils import parametrize
+
+# The one way to see every operator, backward included. It is documented, but has no public home.
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _pop_mode, _push_mode
+
+# Tensors and autograd.
+
+#: The count of a tensor's edits in place. One through ``.data`` does not move it.
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+
+
+def hook_count(tensor: Tensor) -> int:
+    return len(tensor._backward_hooks or ())
+
+
+def norms_of(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """In double precision, by one kernel."""
+    return torch._foreach_norm(list(tensors), dtype=torch.float64)
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def backward_keeps_graph() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call inside a backward. An error in ``callback`` is that backward's."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """Those that are set in this thread."""
+    hooks: tuple[Any, Any] | None = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks
+
+
+def are_saved_tensor_hooks_allowed() -> bool:
+    return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())  # type: ignore[attr-defined]
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Lifts the innermost pair."""
+    with ExitStack() as stack:
+        if (hooks := saved_tensor_hooks()) is not None:
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+#: A getter and a setter. The public flag cannot be set once ``torch.backends.disable_global_flags`` was called.
+CUDNN_SWITCH = torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled
+
+# Modules.
+
+#: The attributes that hold a module's parameters, buffers and children.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+#: A module sends its calls to this attribute if it is set. Unlike a hook, it is hidden from ``torch.compile``.
+CALL_OVERRIDE = "_compiled_call_impl"
+#: Where ``torch.compile`` and FSDP1 keep the module that they wrap.
+COMPILED_CHILD, FSDP_CHILD = "_orig_mod", "_fsdp_wrapped_module"
+#: By name, with None for those that are unset. Unlike the public iterators they run none of a subclass's code.
+children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+#: A module's call with its hooks, past any ``CALL_OVERRIDE``.
+plain_call: Callable[[nn.Module], Callable[..., Any]] = attrgetter("_call_impl")
+
+
+def has_module_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def has_global_module_hooks() -> bool:
+    hooks: Any = nn.modules.module
+    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks or hooks._global_backward_hooks)
+
+
+def are_parametrizations_cached() -> bool:
+    return bool(parametrize._cache_enabled)
+
+
+def takes_step_hooks(optimizer: Any) -> bool:
+    """False for a class that only looks like torch's, or never called its ``__init__``."""
+    return "_optimizer_step_pre_hooks" in getattr(optimizer, "__dict__", ())
+
+
+# Operators and dispatch modes.
+
+
+def schema_of(operator: Any) -> Any:
+    """The only record of what it writes and aliases. None for one that runs a function, as ``torch.cond`` does."""
+    return operator._schema if isinstance(operator, torch._ops.OpOverload) else None
+
+
+def is_collective(operator: Any) -> bool:
+    return bool(operator.namespace.startswith(("c10d", "_c10d", "_dtensor", "symm_mem")))
+
+
+def takes_numbers_for_tensors(operator: Any) -> bool:
+    return bool(torch._C._should_allow_numbers_as_tensors(operator._opname))
+
+
+def reorder_modes(reorder: Callable[[list[Any]], Sequence[Any]]) -> None:
+    """Replace this thread's dispatch modes by what ``reorder`` makes of them. The innermost is last."""
+    for mode in reorder([_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())][::-1]):
+        _push_mode(mode)
+
+
+# The compiler.
+
+#: In torch 2.8 no guard of a compiled function holds under a mode, so each call there would compile it again.
+MODES_SUIT_COMPILED = torch.__version__ >= "2.11" or hasattr(guards, "set_is_in_mode_without_ignore_compile_internals")
+
+
+def is_compiler_active() -> bool:
+    """Whether this code is being traced, or was called from a compiled region after a graph break."""
+    return torch.compiler.is_compiling() or torch._C._is_tracing() or get_eval_frame_callback() is not None
+
+
+def is_compiled(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Dynamo still follows it into a graph, and compiles what it calls, but no longer compiles it by itself."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+
+
+def is_inductor_loaded() -> bool:
+    """Whether anything in the process has asked for it."""
+    return "torch._inductor.compile_fx" in sys.modules
+
+
+def set_inductor_allocator(allocate: Callable[..., Tensor] | None) -> None:
+    """Have the code that Inductor writes call ``allocate(device_type, size, stride, dtype)``, or with None its own
+    shortcut past the dispatcher. Each generated module looks that up once, when it is loaded."""
+    loaded = import_module("torch._inductor.codecache").PyCodeCache.modules if is_inductor_loaded() else ()
+    for kind, shortcut in _INDUCTOR_ALLOCATORS.items():
+        chosen = shortcut if allocate is None else partial(allocate, kind)
+        setattr(guards, f"_empty_strided_{kind}", chosen)
+        for module in loaded:
+            if f"empty_strided_{kind}" in vars(module):
+                setattr(module, f"empty_strided_{kind}", chosen)
+
+
+_INDUCTOR_ALLOCATORS = {kind: getattr(guards, f"_empty_strided_{kind}") for kind in ("cpu", "cuda")}
+
+# The CUDA allocator. torch documents the first two under their private names.
+
+
+def allocator_snapshot(index: int | None = None) -> dict[str, Any]:
+    return dict(torch.cuda.memory._snapshot(index))
+
+
+def record_allocations(**options: Any) -> None:
+    torch.cuda.memory._record_memory_history(**options)
+
+
+def configure_allocator(settings: str) -> None:
+    """The environment is read once, when CUDA starts."""
+    if hasattr(torch._C, "_accelerator_setAllocatorSettings"):
+        torch._C._accelerator_setAllocatorSettings(settings)
+    else:
+        torch.cuda.memory._set_allocator_settings(settings)
+
+
+def custom_allocator(allocate_address: Any, free_address: Any) -> Any:
+    """For a ``MemPool``, from two C functions. The public class wants them in a library on disk."""
+    return torch._C._cuda_customAllocator(allocate_address, free_address)
+
+
+def free_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+# Process groups.
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def default_timeout(device: torch.device) -> timedelta:
+    backend = dist.distributed_c10d._get_default_group()._get_backend(device)
+    # Under TORCH_DISTRIBUTED_DEBUG=DETAIL the backend is wrapped. MPI's has no options.
+    options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)
+    timeout: timedelta = dist.default_pg_timeout if options is None else options._timeout
+    return timeout
+
+
+def collective_count() -> list[int]:
+    """A counter for each backend of each group that has other ranks. The list changes when a collective is launched.
+
+    Backends that keep no count, such as MPI, are left out.
+    """
+    counts = []
+    for group in dist.distributed_c10d._world.pg_map if dist.is_available() else ():
+        if group.size() > 1:
+            # The group's own counter is that of only one of its backends.
+            for backend in dict.fromkeys(map(group._get_backend, group._device_types)):
+                with suppress(RuntimeError):
+                    counts.append(backend._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    return counts
