@@ -82,4 +82,4 @@ def test_it_recovers_and_settles(tmp_path, machine):
     shares = [(step["batch_peak_bytes"] + step["outside_bytes"]) / step["target_bytes"] for step in steps]
     print(f"{len(shares)} steps, as shares of the budget:", *(f"{share:.2f}" for share in shares))
     assert statistics.median(shares[len(shares) // 2 :]) > 0.75
-    assert max(shares[5:]) < 1.05  # While they grow, batches need only fit the GPU.
+    assert max(shares) < 1.05

@@ -11,13 +11,13 @@ from memguard import MemoryBatchSampler, Signature
 from memguard.memory.budget import Budget
 from memguard.memory.meter import GpuMemory
 from memguard.planning.plan import Plan
-from memguard.planning.planner import Planner
-from memguard.planning.proposal import Proposal, Reason
+from memguard.planning.planner import Measurement, Planner, Proposal, Reason
 from tests.planning.test_model import GIB, measured_steps, model_of
 
 V100 = GpuMemory(int(31.75 * GIB), int(1.2 * GIB))
 H100 = GpuMemory(79 * GIB, int(1.2 * GIB))
 LAG = 17  # Eight workers, two batches each, and Lightning's one.
+HELD, HELD_IN_WORKERS = 2, 9  # While prefetching is held.
 
 
 @dataclass
@@ -43,6 +43,7 @@ def simulate(
     forward=None,
     fixed_bytes=0,
     host_bytes=64 * GIB,
+    held=HELD,
 ):
     """``needs`` and ``forward`` give a shape's peaks. By default, forward's is four fifths of the step's."""
     real, rng, gpu = model_of(measured_steps(workload)), np.random.default_rng(0), card_at(0)
@@ -53,11 +54,10 @@ def simulate(
     feed.steer()
     planner = Planner(feed.buckets, feed.plan, budget, most_bytes=lambda room_bytes: room_bytes + host_bytes)
     batches = iter(sampler)
-    planner.model.fixed_bytes = fixed_bytes or gradient_bytes
     budget.set_accumulation(accumulation)
-    history, changes = [], []
+    history, changes, is_held = [], [], True
     for step in range(steps):
-        while len(feed.draws) <= LAG:
+        while len(feed.draws) <= (held if is_held else LAG):
             if next(batches, None) is None:
                 waiting, batches = list(feed.draws), iter(sampler)
                 feed.draws.extend(waiting)
@@ -70,11 +70,12 @@ def simulate(
         budget.note_step(retried=retries is not None and retries(step, history[-1].budget_use))
         held_bytes = gradient_bytes * (not is_opening)
         forward_bytes = forward(draw.shape) if forward else 0.8 * (step_bytes - held_bytes)
-        planner.observe_forward(draw.shape, int(forward_bytes) + held_bytes, held_bytes)
-        planner.observe(draw.shape, step_bytes, rough=is_opening, is_opening=is_opening)
-        if (step % 2 == 0 or planner.is_urgent) and (change := planner.adopt(planner.propose())):
+        sizes = step_bytes, int(forward_bytes) + held_bytes, held_bytes, fixed_bytes or gradient_bytes
+        planner.observe(draw.shape, Measurement(*sizes, is_opening=is_opening))
+        if (is_held or step % 2 == 0 or planner.is_urgent) and (change := planner.adopt(planner.propose())):
             feed.schedule(change.plan)
             changes.append((step, change))
+        is_held = is_held and planner.has_jumped(held + 3)
     return history, changes
 
 
@@ -205,19 +206,19 @@ def test_it_makes_way_for_another_process_and_moves_back():
     assert [change.reason for step, change in changes if step >= 110] == [Reason.OTHER_PROCESS] * 2
 
 
-def test_when_steps_come_to_need_far_less_it_grows_by_stages_again():
+def test_when_steps_come_to_need_far_less_it_grows_again():
     feed = MemoryBatchSampler([1000] * 500, [60] * 500).feed
     feed.steer()
     budget, example_bytes = Budget(0.85, V100), GIB // 2
     planner = Planner(feed.buckets, feed.plan, budget)
     for size in [*range(30, 50), 400]:  # The last ran as micro-batches, so its bytes are an estimate.
-        planner.observe(Signature(size, 1000, 60), size * example_bytes, rough=size == 400)
+        planner.observe(Signature(size, 1000, 60), Measurement(size * example_bytes, is_estimate=size == 400))
         planner.adopt(planner.propose())
     for _ in range(3):
-        planner.observe(Signature(50, 1000, 60), 50 * example_bytes // 8)
+        planner.observe(Signature(50, 1000, 60), Measurement(50 * example_bytes // 8))
     planner.adopt(planner.propose())
-    assert planner.model.falls == 1
-    assert 0.35 < planner.plan.batch_size(1000, 60) * example_bytes / 8 / budget.room_bytes <= 0.5
+    assert planner.model.shifts == 1
+    assert 0.8 < planner.plan.batch_size(1000, 60) * example_bytes / 8 / budget.room_bytes <= 1
 
 
 @pytest.mark.slow
@@ -239,7 +240,7 @@ def test_many_ranks_reach_one_plan_that_the_smallest_can_hold(ranks):
         budget = Budget(0.85, GpuMemory(V100.capacity_bytes, V100.outside_bytes, 8 * GIB * (rank == 37) + rank * 2**20))
         planners.append(planner := Planner(feed.buckets, feed.plan, budget))
         for signature, peak_bytes, start_bytes, _ in steps[1 + rank % 50 :][:14]:
-            planner.observe(signature, peak_bytes - start_bytes)
+            planner.observe(signature, Measurement(peak_bytes - start_bytes))
         wishes.append(planner.propose(leads=rank == 0).to_array())
     assert {len(wish) for wish in wishes} == {Proposal.length(len(feed.buckets))}
     agreed = Proposal.from_array(np.min(wishes, axis=0), len(feed.buckets))

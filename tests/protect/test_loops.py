@@ -483,7 +483,7 @@ def test_a_memguard_sampler_is_steered_and_one_for_validation_is_not(tmp_path):
                 assert len(batch["ids"]) <= 2
     assert sorted(int(index) for ids in trained for index in ids) == sorted(2 * list(range(400)))
     assert guard.stats.plan_changes > 0
-    assert 0.6 < guard.stats.peak_allocated_bytes / (3 * 2**20) < 1
+    assert 0.6 < guard.stats.peak_allocated_bytes / (3 * 2**20) < 0.85
     assert guard.stats.ooms == 0
 
 

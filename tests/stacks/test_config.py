@@ -148,5 +148,5 @@ def test_a_new_fraction_on_resume_takes_effect_at_once(tmp_path, fit):
     steps = events(tmp_path, "step")
     shares = [step["batch_peak_bytes"] / step["capacity_bytes"] for step in steps]
     assert steps[14]["predicted_bytes"] == pytest.approx(steps[14]["batch_peak_bytes"], rel=0.15)
-    assert shares[0] < 0.3 < 0.7 < max(shares[:14]) <= 0.91
+    assert shares[0] < 0.3 < 0.7 < max(shares[:14]) <= 0.9
     assert 0.35 < max(shares[14:]) <= 0.5

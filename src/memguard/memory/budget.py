@@ -38,12 +38,17 @@ class Budget:
     @property
     def room_bytes(self) -> int:
         """What a step should stay under, above its resting memory."""
-        return self.target_bytes - sum(self.taken_bytes)
+        return self.target_bytes - self.most_foreign_bytes - self.most_resting_bytes
 
     @property
-    def taken_bytes(self) -> tuple[int, int]:
-        """The most that was lately held outside the allocator, and the most that the model will soon hold at rest."""
-        return max(self._foreign), max(self._resting) + int(self.leak_rate * _LEAD_STEPS)
+    def most_foreign_bytes(self) -> int:
+        """The most that was lately held outside the allocator."""
+        return max(self._foreign)
+
+    @property
+    def most_resting_bytes(self) -> int:
+        """The most that the model will soon hold at rest."""
+        return max(self._resting) + int(self.leak_rate * _LEAD_STEPS)
 
     @property
     def hard_room_bytes(self) -> int:
@@ -69,13 +74,9 @@ class Budget:
         self._retried.append(retried)
         self._calm_steps = 0 if retried else self._calm_steps + 1
         if retried and sum(self._retried) >= _TOO_MANY_RETRIES and len(self._retried) == _RETRY_WINDOW:
-            self._back_off(_RETRY_BACKOFF, _MOST_RETRY_BACKOFF)
+            self.backoff = min(self.backoff + _RETRY_BACKOFF, _MOST_RETRY_BACKOFF)
+            self._retried.clear()
         elif self.backoff and self._calm_steps >= self._calm_needed:
             self.backoff = max(round(self.backoff - _RETRY_BACKOFF, 4), 0.0)
             self._calm_steps = 0
             self._calm_needed *= 2  # If the trouble comes back, each try is rarer than the last.
-
-    def _back_off(self, share: float, most: float) -> None:
-        self.backoff = max(min(self.backoff + share, most), self.backoff)
-        self._retried.clear()
-        self._calm_steps = 0

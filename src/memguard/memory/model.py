@@ -1,8 +1,9 @@
 """Predicting a step's peak memory from its signature."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from statistics import median
 from typing import Any
@@ -18,6 +19,8 @@ Floats = NDArray[np.float64]
 _KEPT_PER_SIZE = 128  # Observations are kept by order of magnitude, so that a long run remembers its small batches.
 _ROUGH_WEIGHT = 0.02
 _LEVEL = 1.01  # Peaks within this factor are alike.
+_NOISE = 0.04  # A step may miss its prediction by this share, and twice the margin, without being a surprise.
+_LONGEST_FIT_STEPS = 1024
 _STEPS_FOR_A_SHIFT = 3
 _USUAL_SPREAD = 2  # Up to this many times the median of a term, for each byte measured, a step is like any other.
 _ODD_TOKENS = 3  # Times the median for its frames.
@@ -29,8 +32,10 @@ def terms(batch_size: Any, frames: Any, tokens: Any) -> Floats:
     return np.stack(batch_terms(b, t, u), axis=-1)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Observation:
+    """One measured step."""
+
     signature: Signature
     #: The peak, less the memory that the step started with.
     step_bytes: int
@@ -53,6 +58,8 @@ class Observation:
 
 @dataclass(frozen=True)
 class Fit:
+    """The memory model's coefficients, from which a prediction is plain arithmetic."""
+
     constant_bytes: float = 0.0
     #: Bytes for each of :func:`terms`.
     slopes: tuple[float, ...] = (0.0,) * 6
@@ -66,7 +73,7 @@ class Fit:
         return signature.cost(self.slopes)
 
     def step_bytes(self, signature: Signature) -> float:
-        return max(self.constant_bytes + self.batch_bytes(signature), self.floor_bytes)
+        return max(self.constant_bytes + signature.cost(self.slopes), self.floor_bytes)
 
 
 class MemoryModel:
@@ -84,15 +91,15 @@ class MemoryModel:
         self.fixed_bytes = 0
         #: How often the measurements moved for good, as they do when layers are unfrozen.
         self.shifts = 0
-        #: How many of those moves were down, as when layers are frozen.
-        self.falls = 0
-        self._by_size: dict[int, deque[Observation]] = {}
+        self._by_size: dict[int, deque[Observation]] = defaultdict(partial(deque, maxlen=_KEPT_PER_SIZE))
         self._rough: deque[Observation] = deque(maxlen=32)
         self._bounds: deque[Observation] = deque(maxlen=8)
         #: The latest steps that contradict the past, and by what factor.
         self._changes: list[tuple[Observation, float]] = []
         self._fit = Fit()
-        self._fitted = self._unfitted = 0
+        #: How many observations the fit is from.
+        self._fitted = 0
+        self._steps, self._surprised_at, self._fit_due_at = 0, 0, 1
         self._has_seen_several = False
 
     def observe(
@@ -123,34 +130,33 @@ class MemoryModel:
             self.start_bytes = int(start_bytes)
         if optimizer_peak_bytes is not None:
             self.optimizer_bytes = int(optimizer_peak_bytes) - self.start_bytes
-        observation = Observation(signature, max(int(peak_bytes) - self.start_bytes, 1), rough or oom, is_opening)
-        if signature.batch_size > 1 and not self._has_seen_several:
+        step_bytes, fit = max(int(peak_bytes) - self.start_bytes, 1), self._fit
+        observation = Observation(signature, step_bytes, rough or oom, is_opening)
+        if not self._has_seen_several and signature.batch_size > 1 and not is_opening:
             # What a larger batch would have needed may be estimated from singles. A pair has been tried.
-            is_tried = bool(self._comparable([observation])) if is_opening else oom or signature.batch_size == 2
-            self._has_seen_several = not rough or (self.has_usual_steps and is_tried)
-        predicted_bytes = self._fit.step_bytes(signature)
-        is_surprise = abs(observation.step_bytes - predicted_bytes) > (0.04 + 2 * self._fit.margin) * predicted_bytes
-        if oom:
-            if not self.has_held(signature):  # Else its shape is not why it failed.
-                self._bounds.append(observation)
-        else:
+            self._has_seen_several = not rough or (self.has_usual_steps and (oom or signature.batch_size == 2))
+        predicted_bytes = fit.step_bytes(signature)
+        miss_bytes, noise_bytes = step_bytes - predicted_bytes, (_NOISE + 2 * fit.margin) * predicted_bytes
+        if is_opening and self._by_size and -self.fixed_bytes - noise_bytes <= miss_bytes <= noise_bytes:
+            return  # It lacks only its gradients, which is no news.
+        is_surprise = abs(miss_bytes) > noise_bytes
+        if not oom:
             if is_surprise:
                 self._follow_shift(observation)
-            elif not rough:
+            elif self._changes and not rough:
                 self._changes = []
             self._keep(observation)
-        # A step that the fit explains waits for company, which keeps refits off the usual step.
-        self._unfitted += self._fitted + 1 if is_surprise else 1
+        elif not any(seen.signature.covers(signature) for seen in self._usual()):  # Else its shape is not why.
+            self._bounds.append(observation)
+        self._steps += 1
+        if is_surprise:
+            self._surprised_at = self._fit_due_at = self._steps
 
     def predict(self, signature: Signature) -> int:
         """The best estimate of the step's peak in bytes, with no margin."""
         if not (self.has_measurements or self._bounds):
             raise ValueError("The memory model has seen no step yet. Call observe() before predict().")
         return self.start_bytes + round(max(self.fit.step_bytes(signature), self.optimizer_bytes))
-
-    def has_held(self, signature: Signature, within_bytes: float = float("inf")) -> bool:
-        """Whether a usual step has fitted with a batch at least as large."""
-        return any(seen.step_bytes <= within_bytes and seen.signature.covers(signature) for seen in self._usual())
 
     @property
     def has_usual_steps(self) -> bool:
@@ -177,16 +183,23 @@ class MemoryModel:
 
     @property
     def fit(self) -> Fit:
-        if self._unfitted > self._fitted // 8:
+        """It is made anew after a surprise, and otherwise ever more rarely, which keeps that off the usual step."""
+        if self._steps >= self._fit_due_at:
             observations = self.observations
-            self._fit = _fit(observations, list(self._bounds), self.fixed_bytes)
-            self._fitted, self._unfitted = len(observations), 0
+            self._fit, self._fitted = _fit(observations, list(self._bounds), self.fixed_bytes), len(observations)
+            wait = max(self._fitted // 8, (self._steps - self._surprised_at - _KEPT_PER_SIZE) // 2)
+            self._fit_due_at = self._steps + 1 + min(wait, _LONGEST_FIT_STEPS)
         return self._fit
 
     @property
     def observations(self) -> list[Observation]:
         """The steps that fitted, as far as they are remembered."""
-        return [*self._comparable(self._rough), *self._usual()]
+        # An opening step that needed less than any usual one would hide what every step needs.
+        least_bytes = self.least_bytes / _LEVEL
+        return [
+            *(seen for seen in self._rough if not seen.is_opening or seen.step_bytes >= least_bytes),
+            *self._usual(),
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -200,31 +213,18 @@ class MemoryModel:
         self._rough.clear()
         for row in state["observations"]:
             self._keep(Observation.from_row(row))
-        self._has_seen_several = self.has_held(Signature(2, 0, 0))
-        self._unfitted = self._fitted + 1
+        self._has_seen_several = any(seen.signature.batch_size > 1 for seen in self._usual())
+        self._fit_due_at = self._steps
 
     def _usual(self) -> Iterator[Observation]:
         return chain.from_iterable(self._by_size.values())
-
-    def _comparable(self, rough: Iterable[Observation]) -> list[Observation]:
-        """An opening step that needed less than any usual one would hide what every step needs.
-
-        On top of gradients it would have needed at most those more. It counts as that, or if that is more, not at all.
-        """
-        least_bytes, kept = self.least_bytes, []
-        for seen in rough:
-            if not seen.is_opening or _LEVEL * seen.step_bytes >= least_bytes:
-                kept.append(seen)
-            elif (most_bytes := seen.step_bytes + self.fixed_bytes) <= _LEVEL * least_bytes:
-                kept.append(Observation(seen.signature, most_bytes, rough=True))
-        return kept
 
     def _keep(self, observation: Observation) -> None:
         if observation.rough:
             self._rough.append(observation)
             return
         size = (observation.signature.batch_size * observation.signature.frames).bit_length()
-        self._by_size.setdefault(size, deque(maxlen=_KEPT_PER_SIZE)).append(observation)
+        self._by_size[size].append(observation)
         if self._bounds:
             standing = [bound for bound in self._bounds if not observation.signature.covers(bound.signature)]
             self._bounds = deque(standing, maxlen=self._bounds.maxlen)
@@ -251,7 +251,7 @@ class MemoryModel:
         change = miss / median(old.step_bytes / max(self._fit.step_bytes(old.signature), 1) for old in near)
         if new.rough and change < 1.25:
             return
-        if abs(change - 1) < 0.04:
+        if abs(change - 1) < _NOISE:
             self._changes = []
             return
         self._changes = [*(item for item in self._changes if (item[1] > 1) == (change > 1)), (new, change)]
@@ -268,7 +268,6 @@ class MemoryModel:
         for observation in run[1 - _STEPS_FOR_A_SHIFT :]:
             self._keep(observation)
         self.shifts += 1
-        self.falls += scale < 1
 
 
 def _fit(observations: list[Observation], bounds: list[Observation], fixed_bytes: int) -> Fit:

@@ -1,9 +1,17 @@
-"""From measurements, in the sampler's units, to a plan."""
+"""From measurements, in the sampler's units, to a plan.
+
+1. The memory model sets each bucket's batch size, and the bucket's own measurements overrule it.
+2. A batch that is at most k times a measured one in every term needs at most k times its memory. A sampler without a
+   ceiling grows by no more than keeps that within what can be rescued, whatever the model says.
+3. A few steps cannot tell the model's terms apart. Until there are more, that bound must be within the budget itself.
+4. Sizes stay where they are within a band that is as wide as the model is unsure, so that they do not oscillate.
+"""
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,30 +21,115 @@ from memguard.memory.budget import Budget
 from memguard.memory.model import Fit, Floats, MemoryModel, Observation, terms
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import COST_SCALE, UNLIMITED, Plan
-from memguard.planning.proposal import Proposal, Reason
 
 _YOUNG_STEPS = 6
+_RESTING_STEPS = 64  # A plan that has stood for so long is worked out again only if what it rests on has changed.
 _FAILURE_STEPS = 2000  # How long a bucket remembers a batch that did not fit.
 _UNFIT_FACTOR = 1.3
 _MOST_GROWTH = 32  # Times a measured batch. A term in the square of the batch size would not show in a far smaller one.
+_JUMP = 1.08  # Sizes that grow by more, in the mean, may not be the last.
 _ALIKE = 1.05  # Up to this many times the smallest peak, a step may show only what every step needs.
 _BACKWARD_FACTOR = 1.5  # What an example is taken to need against its forward, until a step's peak shows it.
-_LONG_JUMP = 3
 _TIGHTER = 0.95  # An index cap that falls to less moves the plan, even if no usual batch reaches it.
 _PAIR = 2.1  # Two examples, and enough to leave the band within which sizes stay.
 
 
+class Measurement(NamedTuple):
+    """What a drawn batch needed above resting memory."""
+
+    step_bytes: int
+    #: Of forward alone, and the gradients that were there before it.
+    forward_bytes: int = 0
+    held_gradient_bytes: int = 0
+    #: The size of all gradients.
+    gradient_bytes: int = 0
+    #: Of the step's largest tensor. Only a watched step counts them.
+    elements: int = 0
+    #: It ran as micro-batches, so ``step_bytes`` is the model's estimate, and no other figure is its own.
+    is_estimate: bool = False
+    #: It began without the gradients that a usual step begins with.
+    is_opening: bool = False
+    is_oom: bool = False
+
+    def times(self, scale: float) -> "Measurement":
+        """For a sampler that has only a share of the batch."""
+        names = "step_bytes", "forward_bytes", "held_gradient_bytes", "elements"
+        return self._replace(**{name: round(getattr(self, name) * scale) for name in names})
+
+
+class Reason(IntEnum):
+    """Why a plan moves. Where ranks differ, the first listed is given."""
+
+    OTHER_PROCESS = 0
+    RESTING_MEMORY = 1
+    SHIFT = 2
+    ALLOCATOR = 3
+    RESUMED = 4
+    OOM = 5
+    OVER_BUDGET = 6
+    GROWING = 7
+    REFINED = 8
+
+    @property
+    def text(self) -> str:
+        return (
+            "memory outside this process's allocator changed",
+            "the memory held between steps changed",
+            "steps now need a different amount of memory",
+            "the allocator's retries or fragmentation changed",
+            "the run resumed",
+            "a batch did not fit",
+            "a batch peaked over the budget",
+            "growing towards the budget",
+            "the memory model improved",
+        )[self]
+
+
+class Proposal(NamedTuple):
+    """What one rank can hold. The least of each field over all ranks is safe, so one all-reduce merges them."""
+
+    #: For each bucket: the batch size at its usual shape, not rounded.
+    sizes: Floats
+    #: For each bucket: 0 where a batch was measured over the budget, so that any shrinking is due, else 1.
+    slack: Floats
+    reach_frames: Floats
+    reach_tokens: Floats
+    #: The fit's slopes from the first rank, and infinity from the others.
+    slopes: Floats
+    index_caps: Floats
+    reach_size: float
+    #: Negated, as are the next three, since the largest is the safe one.
+    unfit_bytes: float
+    margin: float
+    measured_frames: float
+    measured_tokens: float
+    reason: float
+
+    @staticmethod
+    def length(buckets: int) -> int:
+        return 4 * buckets + 18
+
+    def to_array(self) -> Floats:
+        return np.concatenate([*self[:6], self[6:]])
+
+    @classmethod
+    def from_array(cls, array: Floats, buckets: int) -> "Proposal":
+        sizes, slack, frames, tokens, slopes, caps, rest = np.split(array, np.cumsum([*[buckets] * 4, 6, 6]))
+        return cls(sizes, slack, frames, tokens, slopes, caps, *rest.tolist())
+
+
 @dataclass(frozen=True)
 class PlanUpdate:
+    """A new plan, with each bucket's batch size at its usual shape before and after."""
+
     plan: Plan
     reason: Reason
-    #: Each bucket's batch size at its usual shape.
     before: tuple[int, ...]
     after: tuple[int, ...]
 
 
 class Planner:
-    """Sizes each bucket to the budget. The model sets the sizes, and a bucket's own measurements overrule it.
+    """Sizes the buckets of one sampler to the budget.
 
     ``most_bytes`` tells the largest need that can be met, by recomputing and the host, with so much room on the GPU.
     """
@@ -51,93 +144,172 @@ class Planner:
         has_peers: bool = False,
         most_bytes: Callable[[float], float] = float,
     ) -> None:
-        self.buckets = buckets
-        self.plan = plan
+        self.buckets, self.plan, self.budget = buckets, plan, budget
         #: Of the step's peak, and of forward's less the gradients that it began with, which are given beside it.
-        self.model, self._forward, self._gradient_bytes = MemoryModel(), MemoryModel(), 0
+        self.model, self._forward, self._held_gradient_bytes = MemoryModel(), MemoryModel(), 0
+        self.index_limit = IndexLimit()
         #: Something happened that the plan should answer at once.
         self.is_urgent = False
-        self.budget, self._finds_unfit, self._most_bytes = budget, sets_aside or has_peers, most_bytes
-        self._pairs_unfit = has_peers and not sets_aside
+        self._finds_unfit, self._pairs_unfit = sets_aside or has_peers, has_peers and not sets_aside
+        self._most_bytes = most_bytes
         self._is_growing = not plan.ceiling.sets_batches
-        self._steps = 0
-        self.index_limit = IndexLimit()
+        self._steps = self._moved_at = self._jumped_at = 0
+        #: Steps that the models have not been taught yet, and whether each was over the budget.
+        self._unlearned: list[tuple[Signature, Measurement, bool]] = []
         self._recent = [deque[Observation](maxlen=12) for _ in range(len(buckets))]
         self._failures: dict[int, tuple[int, Observation]] = {}
         self._over: set[int] = set()
         self._event = Reason.GROWING
         self._conditions = self._read_conditions()
         self._usual_terms = terms(1, *np.array(buckets.usual).T)
+        #: The latest proposal with what it rests on, and the latest that changed nothing.
+        self._proposed: tuple[object, Proposal | None] = None, None
+        self._declined = b""
 
     @property
     def is_young(self) -> bool:
         """Too little is measured to resize any bucket but those that were."""
         return self._steps < _YOUNG_STEPS
 
-    def observe(
-        self, shape: Signature, step_bytes: int, *, rough: bool = False, oom: bool = False, is_opening: bool = False
-    ) -> None:
-        """Learn what a drawn batch needed above resting memory. For one that was split, that is an estimate."""
-        self._steps += 1
-        if rough and not is_opening:  # An estimate under every measurement would pass for what every step needs.
-            step_bytes = max(step_bytes, self.model.least_bytes)
-        shifts = self.model.shifts
-        self.model.observe(shape, step_bytes, 0, rough=rough, is_opening=is_opening)
-        if self.model.shifts > shifts:
-            self._forget_buckets()
-            self.is_urgent = True
+    def has_jumped(self, within_steps: int) -> bool:
+        """Whether batches have lately grown by much, or are yet to. They may again, once those are measured."""
+        return self._is_growing and self._steps < max(self._jumped_at, _YOUNG_STEPS // 2) + within_steps
 
-        bucket = self.buckets.index(shape.frames)
-        observation = Observation(shape, step_bytes, rough)
-        is_over = step_bytes > self.budget.room_bytes and shape.batch_size > 1
-        if oom:
-            self._failures[bucket] = (self._steps, observation)
-        elif is_over or not rough:
-            self._recent[bucket].append(observation)
+    def observe(self, shape: Signature, measured: Measurement) -> None:
+        """Note a step. The models learn of it at the next proposal, which keeps that work off the usual step."""
+        is_over = measured.step_bytes > self.budget.room_bytes and shape.batch_size > 1
+        self._steps += 1
+        self._unlearned.append((shape, measured, is_over))
         # A batch drawn under an earlier plan says nothing against this one.
         if is_over and shape.batch_size <= self.plan.batch_size(shape.frames, shape.tokens):
-            self._over.add(bucket)
-            self._event = min(self._event, Reason.OOM if oom else Reason.OVER_BUDGET)
+            self._over.add(self.buckets.index(shape.frames))
+            self._event = min(self._event, Reason.OOM if measured.is_oom else Reason.OVER_BUDGET)
             self.is_urgent = True
-
-    def observe_forward(self, shape: Signature, forward_bytes: int, gradient_bytes: int) -> None:
-        """Learn what forward needed above resting memory, of which ``gradient_bytes`` were there before it."""
-        if self._is_growing:
-            self._gradient_bytes = gradient_bytes or self._gradient_bytes
-            self._forward.observe(shape, max(forward_bytes - gradient_bytes, 0), 0)
-
-    def observe_elements(self, shape: Signature, elements: int) -> None:
-        """Learn of a step's largest tensor. Batches that the user sized are the user's to keep indexable."""
-        if self._is_growing and not self.plan.is_unfit(shape.frames, shape.tokens):  # Then the Dataset has cropped it.
-            self.index_limit.observe(shape, elements)
+        # Batches that the user sized are the user's to keep indexable, and an unfit example was cropped by the Dataset.
+        is_counted = measured.elements and not measured.is_estimate
+        if is_counted and self._is_growing and not self.plan.is_unfit(shape.frames, shape.tokens):
+            self.index_limit.observe(shape, measured.elements)
 
     def propose(self, *, leads: bool = True) -> Proposal | None:
         """The sizes that this rank can hold. None until something is measured."""
-        observations = self.model.observations
-        if not observations:
+        self._learn()
+        if not self.model.has_measurements:
             return None
-        fit = self._fit()
+        room = 256 * self.budget.room_bytes // self.budget.gpu.capacity_bytes  # Coarse, since it always drifts.
+        basis = self.model.fit, self.index_limit.caps, room, tuple(self._over)
+        if basis != self._proposed[0] or self._steps < self._moved_at + _RESTING_STEPS:
+            self._proposed = basis, self._propose(leads)
+        return self._proposed[1]
+
+    def adopt(self, proposal: Proposal) -> PlanUpdate | None:
+        """Move to the proposal that all ranks share, if it differs by more than noise."""
+        self.is_urgent = False
+        self._over.clear()
+        if (message := proposal.to_array().tobytes()) == self._declined:
+            return None
+        old = self.plan
+        new = replace(
+            old,
+            costs=tuple(round(slope * COST_SCALE) for slope in proposal.slopes),
+            reach_frames=tuple(map(_whole, proposal.reach_frames)),
+            reach_tokens=_caps(proposal.reach_tokens),
+            index_caps=_caps(proposal.index_caps) or old.index_caps,
+            reach_size=_whole(proposal.reach_size),
+            unfit_bytes=_whole(-proposal.unfit_bytes),
+            pairs_unfit=self._pairs_unfit,
+            measured=(int(-proposal.measured_frames), int(-proposal.measured_tokens)),
+        )
+        old_sizes = self._sizes(old)
+        ratio, band = self._sizes(self._with_sizes(new, proposal.sizes)) / old_sizes, -proposal.margin / 2
+        moves = (ratio < 1 - band * proposal.slack) | (ratio > 1.015 + band)
+        is_capped = max(old.reach_frames) == UNLIMITED > max(new.reach_frames)
+        is_capped |= bool((np.array(new.index_caps or np.inf) < _TIGHTER * np.array(old.index_caps or np.inf)).any())
+        is_same_kind = new.knows_unfit == old.knows_unfit and len(new.reach_tokens) == len(old.reach_tokens)
+        if not moves.any() and not is_capped and is_same_kind:
+            self._declined = message
+            return None
+        # A bucket that does not move keeps its size under the new costs, unless only a cap held it there.
+        held = self._sizes(replace(old, reach_frames=(UNLIMITED,) * len(moves), reach_size=UNLIMITED, index_caps=()))
+        self.plan = self._with_sizes(new, np.where(~moves & (held <= old_sizes), held, proposal.sizes))
+        self._event, self._moved_at, self._declined = Reason.GROWING, self._steps, b""
+        if proposal.reason <= Reason.RESUMED:  # Else a slow drift goes on adding up until it is named.
+            self._conditions = self._read_conditions()
+        before, after = self.batch_sizes(old), self.batch_sizes(self.plan)
+        if np.mean(np.divide(after, before)) > _JUMP:
+            self._jumped_at = self._steps
+        return PlanUpdate(self.plan, Reason(int(proposal.reason)), before, after)
+
+    def batch_sizes(self, plan: Plan) -> tuple[int, ...]:
+        return tuple(self.buckets.within_constraint(plan.batch_size(*shape), shape[0]) for shape in self.buckets.usual)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._learn()
+        return {
+            "steps": self._steps,
+            "model": self.model.state_dict(),
+            "forward": [self._forward.state_dict(), self._held_gradient_bytes],
+            "recent": [row.to_row() for rows in self._recent for row in rows],
+            "failures": [[step, *row.to_row()] for step, row in self._failures.values()],
+            "elements": self.index_limit.elements.to_rows(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Into a new planner. Release 0.1 stored nothing of forward."""
+        self._steps = self._moved_at = state["steps"]
+        self._event = Reason.RESUMED
+        self.model.load_state_dict(state["model"])
+        if "forward" in state:
+            forward, self._held_gradient_bytes = state["forward"]
+            self._forward.load_state_dict(forward)
+        self.index_limit = IndexLimit(state.get("elements", ()))
+        for observation in map(Observation.from_row, state["recent"]):
+            self._recent[self.buckets.index(observation.signature.frames)].append(observation)
+        for step, *row in state["failures"]:
+            observation = Observation.from_row(row)
+            self._failures[self.buckets.index(observation.signature.frames)] = (step, observation)
+
+    def _learn(self) -> None:
+        unlearned, self._unlearned, model = self._unlearned, [], self.model
+        for shape, measured, is_over in unlearned:
+            step_bytes, shifts, is_rough = (
+                measured.step_bytes,
+                model.shifts,
+                measured.is_estimate or measured.is_opening,
+            )
+            if measured.is_estimate:  # One under every measurement would pass for what every step needs.
+                step_bytes = max(step_bytes, model.least_bytes)
+            elif self._is_growing and measured.forward_bytes:
+                self._held_gradient_bytes = measured.held_gradient_bytes or self._held_gradient_bytes
+                self._forward.observe(shape, max(measured.forward_bytes - measured.held_gradient_bytes, 0))
+            model.fixed_bytes = measured.gradient_bytes
+            model.observe(shape, step_bytes, rough=is_rough, is_opening=measured.is_opening)
+            if model.shifts > shifts:
+                self._failures.clear()
+                for recent in self._recent:
+                    recent.clear()
+            bucket, observation = self.buckets.index(shape.frames), Observation(shape, step_bytes, is_rough)
+            if measured.is_oom:
+                self._failures[bucket] = (self._steps, observation)
+            elif is_over or not is_rough:
+                self._recent[bucket].append(observation)
+
+    def _propose(self, leads: bool) -> Proposal:
+        fit, observations, budget = self._fit(), self.model.observations, self.budget
+        measured = np.array([observation.to_row()[:5] for observation in observations], dtype=np.float64)
+        _, frames, tokens, step_bytes, is_rough = measured.T
+        buckets, room_bytes, base_bytes = range(len(self.buckets)), budget.room_bytes, _ALIKE * step_bytes.min()
         cost_bytes = np.maximum(self._usual_terms @ fit.slopes, 1 / COST_SCALE)
-        largest_bytes = max(observation.step_bytes for observation in observations)
-        room_bytes = self.budget.room_bytes
-        is_growing = self._is_growing
-        if is_growing and fit is self.model.fit:  # A long jump aims at half, so that the fit may be wrong by as much.
-            tried_bytes = max(fit.batch_bytes(observation.signature) for observation in observations)
-            aim_bytes = max((room_bytes - fit.constant_bytes) / 2, _LONG_JUMP * tried_bytes)
-            room_bytes = min(room_bytes, int(fit.constant_bytes + aim_bytes))
-        base_bytes = _ALIKE * min(observation.step_bytes for observation in observations)
-        buckets = range(len(self.buckets))
         limit_bytes = np.array([self._limit_bytes(bucket, fit, room_bytes, base_bytes) for bucket in buckets])
         if limit_bytes[0] < _PAIR * cost_bytes[0] and self._should_try_a_pair(fit, cost_bytes[0]):
             limit_bytes[0] = _PAIR * cost_bytes[0]
         unlimited = np.inf * cost_bytes, np.inf * cost_bytes, np.inf
-        reach_frames, reach_tokens, reach_size = self._reach(observations) if is_growing else unlimited
+        reach_frames, reach_tokens, reach_size = self._reach(observations, measured) if self._is_growing else unlimited
 
-        is_trusted = (
-            self._finds_unfit and sum(not observation.rough for observation in observations) >= 2 * _YOUNG_STEPS
-        )
         # Neighbours come and go, so an example is unfit only if it would be with the GPU to itself.
-        alone_bytes = self.budget.hard_room_bytes + self.budget.gpu.other_process_bytes - fit.constant_bytes
+        alone_bytes = budget.hard_room_bytes + budget.gpu.other_process_bytes - fit.constant_bytes
+        unfit_bytes = np.inf
+        if self._finds_unfit and (is_rough == 0).sum() >= 2 * _YOUNG_STEPS and alone_bytes > 0:
+            unfit_bytes = ((1 if self._pairs_unfit else _UNFIT_FACTOR) + fit.margin) * self._most_bytes(alone_bytes)
         return Proposal(
             sizes=limit_bytes / cost_bytes,
             slack=np.array([bucket not in self._over for bucket in buckets], dtype=np.float64),
@@ -146,81 +318,12 @@ class Planner:
             slopes=np.array(fit.slopes) if leads else np.full(6, np.inf),
             index_caps=np.array(self.index_limit.caps),
             reach_size=reach_size,
-            unfit_bytes=-((1 if self._pairs_unfit else _UNFIT_FACTOR) + fit.margin) * self._most_bytes(alone_bytes)
-            if is_trusted and alone_bytes > 0
-            else -np.inf,
+            unfit_bytes=-unfit_bytes,
             margin=-fit.margin,
-            measured_frames=-max(observation.signature.frames for observation in observations),
-            measured_tokens=-max(observation.signature.tokens for observation in observations),
-            reason=self._reason(is_growing and largest_bytes < 0.9 * self.budget.room_bytes),
+            measured_frames=-frames.max(),
+            measured_tokens=-tokens.max(),
+            reason=self._reason(self._is_growing and step_bytes.max() < 0.9 * room_bytes),
         )
-
-    def adopt(self, proposal: Proposal) -> PlanUpdate | None:
-        """Move to the proposal that all ranks share, if it differs by more than noise."""
-        self.is_urgent = False
-        self._over.clear()
-        old = self.plan
-        new = replace(
-            old,
-            costs=tuple(round(slope * COST_SCALE) for slope in proposal.slopes),
-            reach_frames=tuple(_whole(frames) for frames in proposal.reach_frames),
-            reach_tokens=tuple(map(_whole, proposal.reach_tokens)) if np.isfinite(proposal.reach_tokens).any() else (),
-            index_caps=tuple(map(_whole, proposal.index_caps))
-            if np.isfinite(proposal.index_caps).any()
-            else old.index_caps,
-            reach_size=_whole(proposal.reach_size),
-            unfit_bytes=_whole(-proposal.unfit_bytes),
-            pairs_unfit=self._pairs_unfit,
-            measured=(int(-proposal.measured_frames), int(-proposal.measured_tokens)),
-        )
-        wanted = replace(new, limit_bytes=self._limits(new, proposal.sizes))
-        ratio = self._sizes(wanted) / self._sizes(old)
-        # Sizes stay where they are within a band that is as wide as the model is unsure, so they do not oscillate.
-        band = -proposal.margin / 2
-        moves = (ratio < 1 - band * proposal.slack) | (ratio > 1.015 + band)
-        is_capped = max(old.reach_frames) == UNLIMITED > max(new.reach_frames)
-        is_capped |= bool((np.array(new.index_caps or np.inf) < _TIGHTER * np.array(old.index_caps or np.inf)).any())
-        is_same_kind = new.knows_unfit == old.knows_unfit and len(new.reach_tokens) == len(old.reach_tokens)
-        if not moves.any() and not is_capped and is_same_kind:
-            return None
-        held = self._sizes(
-            replace(old, reach_frames=(UNLIMITED,) * len(self.buckets), reach_size=UNLIMITED, index_caps=())
-        )
-        holds = ~moves & (held <= self._sizes(old))
-        self.plan = replace(new, limit_bytes=self._limits(new, np.where(holds, held, proposal.sizes)))
-        self._event = Reason.GROWING
-        if proposal.reason <= Reason.RESUMED:  # Else a slow drift goes on adding up until it is named.
-            self._conditions = self._read_conditions()
-        return PlanUpdate(self.plan, Reason(int(proposal.reason)), self.batch_sizes(old), self.batch_sizes(self.plan))
-
-    def batch_sizes(self, plan: Plan) -> tuple[int, ...]:
-        return tuple(self.buckets.within_constraint(plan.batch_size(*shape), shape[0]) for shape in self.buckets.usual)
-
-    def state_dict(self) -> dict[str, Any]:
-        recent = [row.to_row() for rows in self._recent for row in rows]
-        failures = [[step, *row.to_row()] for step, row in self._failures.values()]
-        return {
-            "steps": self._steps,
-            "model": self.model.state_dict(),
-            "forward": [self._forward.state_dict(), self._gradient_bytes],
-            "recent": recent,
-            "failures": failures,
-            "elements": self.index_limit.elements.to_rows(),
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._steps, self._event = state["steps"], Reason.RESUMED
-        self.model.load_state_dict(state["model"])
-        if "forward" in state:
-            forward, self._gradient_bytes = state["forward"]
-            self._forward.load_state_dict(forward)
-        self.index_limit = IndexLimit(state.get("elements", ()))
-        self._forget_buckets()
-        for observation in map(Observation.from_row, state["recent"]):
-            self._recent[self.buckets.index(observation.signature.frames)].append(observation)
-        for step, *row in state["failures"]:
-            observation = Observation.from_row(row)
-            self._failures[self.buckets.index(observation.signature.frames)] = (step, observation)
 
     def _fit(self) -> Fit:
         """That of the step's peak, unless forward alone says that its batches would not fit.
@@ -230,7 +333,7 @@ class Planner:
         peak = self.model.fit
         if not self._forward.has_usual_steps or not any((forward := self._forward.fit).slopes):
             return peak
-        constant_bytes = forward.constant_bytes + self._gradient_bytes
+        constant_bytes = forward.constant_bytes + self._held_gradient_bytes
         # No step's peak was less than its examples needed.
         shown = min(
             (seen.step_bytes - constant_bytes) / max(forward.batch_bytes(seen.signature), 1)
@@ -244,7 +347,7 @@ class Planner:
         return forward if is_hidden.any() else peak
 
     def _limit_bytes(self, bucket: int, fit: Fit, room_bytes: int, base_bytes: float) -> float:
-        """``base_bytes`` is about the least that any step has needed."""
+        """What a batch may cost by ``fit``. ``base_bytes`` is about the least that any step has needed."""
         own = list(self._recent[bucket])
         if bucket in self._failures and self._steps - self._failures[bucket][0] < _FAILURE_STEPS:
             own.append(self._failures[bucket][1])
@@ -267,9 +370,9 @@ class Planner:
         return max(limit_bytes, 1.0)
 
     @property
-    def _safe_bytes(self) -> float:
+    def _rescuable_bytes(self) -> float:
         """The most that a batch of an untried size may need at worst."""
-        return 0.95 * self.budget.hard_room_bytes
+        return self._most_bytes(0.95 * self.budget.hard_room_bytes)
 
     def _should_try_a_pair(self, fit: Fit, example_bytes: float) -> bool:
         """Whether to give the shortest bucket two examples against the fit, which only that can correct.
@@ -277,60 +380,42 @@ class Planner:
         Much of a step may be the same for any batch, such as autocast's copies of the weights.
         """
         has_room = fit.constant_bytes + example_bytes <= self.budget.room_bytes
-        is_safe = fit.constant_bytes + _PAIR * example_bytes <= self._most_bytes(self._safe_bytes)
+        is_safe = fit.constant_bytes + _PAIR * example_bytes <= self._rescuable_bytes
         return has_room and is_safe and self.model.knows_only_singles and not self.is_young
 
-    def _reach(self, observations: list[Observation]) -> tuple[Floats, Floats, float]:
-        """How large a batch can get without trusting the model: in frames and tokens for each bucket, and in examples.
-
-        A batch that is at most k times a measured one in every term needs at most k times its memory. So k is held to
-        what could be rescued.
-        """
-        measured = np.array([observation.to_row()[:4] for observation in observations], dtype=np.float64)
-        step_bytes, usual = measured[:, 3], self._usual_terms
+    def _reach(self, observations: list[Observation], measured: Floats) -> tuple[Floats, Floats, float]:
+        """The limits on growth, by rules 2 and 3: in frames and in tokens for each bucket, and in examples."""
+        # Later on sizes are rounded up, or a batch of one or two could never grow.
+        most_bytes, whole = (self.budget.room_bytes, np.floor) if self.is_young else (self._rescuable_bytes, np.ceil)
         # The same batch later in an accumulation has the gradients beside it.
         lacks = np.array([observation.is_opening and self.budget.accumulates for observation in observations])
-        most_bytes = self._most_bytes(self._safe_bytes) - lacks * self.model.fixed_bytes
-        vouched = terms(*measured[:, :3].T) * np.clip(most_bytes / step_bytes, 1.0, _MOST_GROWTH)[:, None]
+        factors = np.clip((most_bytes - lacks * self.model.fixed_bytes) / measured[:, 3], 1.0, _MOST_GROWTH)
+        vouched, usual = terms(*measured[:, :3].T) * factors[:, None], self._usual_terms
         ratios = np.where(usual[:, None] > 0, vouched / np.maximum(usual[:, None], 1), np.inf).min(axis=2)
-        sizes = np.ceil(ratios.max(axis=1))  # Rounded up, or a batch of one or two could never grow.
+        sizes = np.maximum(whole(ratios.max(axis=1)), 1)
         _, _, tokens, _, products, _ = vouched[ratios.argmax(axis=1)].T
         reach_tokens = np.maximum(np.minimum(tokens, products / usual[:, 1]), sizes * usual[:, 2])
-        return sizes * usual[:, 1], reach_tokens, float(np.ceil(vouched[:, 0].max()))
+        return sizes * usual[:, 1], reach_tokens, float(whole(vouched[:, 0].max()))
 
     def _sizes(self, plan: Plan) -> Floats:
         """Each bucket's batch size by memory alone, not rounded."""
+        limits = zip(self.buckets.usual, plan.limit_bytes, plan.reach_frames, strict=True)
         sizes = [
-            min(
-                limit_bytes * COST_SCALE / plan.cost(*shape),
-                reach_frames / shape[0],
-                plan.reach_size,
-                plan.indexable_size(*shape),
-            )
-            for shape, limit_bytes, reach_frames in zip(
-                self.buckets.usual, plan.limit_bytes, plan.reach_frames, strict=True
-            )
+            min(limit_bytes * COST_SCALE / plan.cost(*shape), reach_frames / shape[0], plan.indexable_size(*shape))
+            for shape, limit_bytes, reach_frames in limits
         ]
-        return np.maximum(sizes, 1e-3)
+        return np.maximum(np.minimum(sizes, plan.reach_size), 1e-3)
 
-    def _limits(self, plan: Plan, sizes: Floats) -> tuple[int, ...]:
-        shapes = self.buckets.usual
-        return tuple(
-            _whole(size * plan.cost(*shape) / COST_SCALE + 1) for size, shape in zip(sizes, shapes, strict=True)
-        )
-
-    def _forget_buckets(self) -> None:
-        self._failures.clear()
-        for recent in self._recent:
-            recent.clear()
+    def _with_sizes(self, plan: Plan, sizes: Floats) -> Plan:
+        cost_bytes = np.array([plan.cost(*shape) / COST_SCALE for shape in self.buckets.usual])
+        return replace(plan, limit_bytes=tuple(map(_whole, sizes * cost_bytes + 1)))
 
     def _read_conditions(self) -> dict[Reason, float]:
         """What the plan depends on besides the batches, as shares of the GPU."""
         budget = self.budget
-        capacity_bytes, (foreign_bytes, resting_bytes) = budget.gpu.capacity_bytes, budget.taken_bytes
         return {
-            Reason.OTHER_PROCESS: foreign_bytes / capacity_bytes,
-            Reason.RESTING_MEMORY: resting_bytes / capacity_bytes,
+            Reason.OTHER_PROCESS: budget.most_foreign_bytes / budget.gpu.capacity_bytes,
+            Reason.RESTING_MEMORY: budget.most_resting_bytes / budget.gpu.capacity_bytes,
             Reason.SHIFT: self.model.shifts,
             Reason.ALLOCATOR: budget.backoff,
         }
@@ -347,3 +432,7 @@ class Planner:
 
 def _whole(value: float) -> int:
     return int(min(value, UNLIMITED))
+
+
+def _caps(values: Floats) -> tuple[int, ...]:
+    return tuple(map(_whole, values)) if np.isfinite(values).any() else ()

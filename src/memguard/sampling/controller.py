@@ -2,35 +2,42 @@
 
 import logging
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from operator import attrgetter
 from statistics import mean
 
 import numpy as np
 
-from memguard.batches.signature import Signature
 from memguard.diagnostics.ledger import Ledger
 from memguard.diagnostics.notices import Notices
 from memguard.errors import MemGuardError
 from memguard.formats.runlog import PlanEvent, SamplerEvent
 from memguard.memory.model import Floats
+from memguard.patches import Patches
 from memguard.planning.cursor import BatchInfo, Cursor
 from memguard.planning.plan import UNLIMITED
-from memguard.planning.planner import Planner, PlanUpdate
-from memguard.planning.proposal import Proposal, Reason
+from memguard.planning.planner import Measurement, Planner, PlanUpdate, Proposal, Reason
 from memguard.ranks import RankGroup
 from memguard.sampling.channel import SamplerChannel
+from memguard.sampling.prefetch import PrefetchHold
 from memguard.units import format_bytes
 
-_BUSY_STEPS, _CALM_STEPS = 2, 16  # Between plans, while they move and once they have settled.
+_CALM_STEPS = 16  # Between plans, once they have settled.
+# Prefetching is held until the batches of the last jump have been measured, which takes so many steps after the queue.
+_MEASURING_STEPS, _MOST_HELD_STEPS = 4, 64
 _MOVING_STEPS = 36
 _TOLD_FACTOR = 1.2  # A smaller correction, after a batch that peaked over the budget, is only logged.
 _NOTED_SHARE = 0.97
 _SETTLED_STEPS, _WIDE_MARGIN = 150, 0.08
 _FAR_STEPS = 7
+_is_urgent = attrgetter("is_urgent")
 
 
 class BatchSizeController:
-    """Ranks that share a stream all-reduce their proposed batch sizes, and take the minimum."""
+    """Has the planners of a DataLoader's samplers plan when it is due, and sends the plans to the samplers.
+
+    Ranks that share a stream all-reduce their proposed batch sizes, and take the minimum.
+    """
 
     def __init__(
         self,
@@ -39,6 +46,7 @@ class BatchSizeController:
         group: RankGroup | None,
         ledger: Ledger,
         notices: Notices,
+        patches: Patches,
     ) -> None:
         #: One for each sampler. The run's log and tables follow the first.
         self.channel, self.planners, self.planner = channel, planners, planners[0]
@@ -53,6 +61,10 @@ class BatchSizeController:
             # First, since ranks with different buckets would send messages of different sizes.
             checksum = zlib.crc32(repr([(each.plan, each.config.settings) for each in feeds]).encode())
             _agreed_minimum(self._group, np.zeros(0), checksum, feed.config.name)
+        # Workers that each have a copy of the sampler all get a request, so that they fill their pools at once.
+        self._hold = PrefetchHold(max(channel.site.workers, 1), lambda: channel.is_fetching)
+        if feed.is_resized and not feed.config.ceiling.sets_batches:
+            self._hold.apply(channel.site.loader, patches)
         for index, each in enumerate(feeds):
             channel.send(index, each.plan)
         constraint, plan = feed.config.constraint_fields, feed.plan.to_dict()
@@ -68,56 +80,50 @@ class BatchSizeController:
         self._steps, self._cursor = self._steps + 1, info.cursor
         if self._end_check is not None:
             self._end_check.check(is_near_end=info.is_ending, is_at_end=is_last or self.channel.progress.is_at_end)
-        with self._notices.best_effort("planning"):
-            self._warn_of_wide_margin()
         # With peers, the step of each agreement was fixed at the last. Until then, batches are rescued as they come.
-        if self._steps >= self._next_at or (self._group is None and any(each.is_urgent for each in self.planners)):
+        if self._steps >= self._next_at or (self._group is None and any(map(_is_urgent, self.planners))):
             self.replan()
 
     def note_end_of_data(self) -> None:
         if self._end_check is not None:
             self._end_check.check_was_agreed()
 
-    def observe(self, info: BatchInfo, step_bytes: int, *, rough: bool, oom: bool, is_opening: bool) -> None:
-        for planner, shape, scale in self._parts(info):
-            planner.observe(shape, round(step_bytes * scale), rough=rough, oom=oom, is_opening=is_opening)
+    def observe(self, info: BatchInfo, measured: Measurement) -> None:
+        """Teach this rank's planners what a batch needed.
 
-    def observe_forward(self, info: BatchInfo, forward_bytes: int, gradient_bytes: int) -> None:
-        for planner, shape, scale in self._parts(info):
-            planner.observe_forward(shape, round(forward_bytes * scale), round(gradient_bytes * scale))
-
-    def observe_elements(self, info: BatchInfo, elements: int) -> None:
-        for planner, shape, scale in self._parts(info):
-            planner.observe_elements(shape, round(elements * scale))
+        Zipped samplers each learn of the whole batch if theirs are merged into it. Otherwise they share its memory as
+        their ceilings share its examples, or equally, and each learns what the step would have needed if all had gone
+        as far past their share as it did.
+        """
+        draws, feeds = info.draws, self.channel.feeds
+        if len(draws) == 1 or feeds[0].is_merged:
+            for draw in draws:
+                self.planners[draw.sampler].observe(info.shape, measured)
+            return
+        shares = np.array([feeds[draw.sampler].allowed_size(draw.shape.frames) for draw in draws], float)
+        shares = np.ones(len(draws)) if shares.max() >= UNLIMITED // max(info.frames) else shares
+        for draw, share in zip(draws, shares / shares.sum(), strict=True):
+            scale = draw.shape.batch_size / info.shape.batch_size / share
+            self.planners[draw.sampler].observe(draw.shape, measured.times(scale))
 
     def replan(self) -> None:
         for index, planner in enumerate(self.planners):
             self._replan(index, planner)
+        waiting_steps = self._hold.batches + _MEASURING_STEPS
+        if self._steps > _MOST_HELD_STEPS or not any(each.has_jumped(waiting_steps) for each in self.planners):
+            self._hold.release()
         with self._notices.best_effort("planning"):
             self._note_smaller_batches()
+            self._warn_of_wide_margin()
         # A new plan's batches come after all that were prefetched, however many, and need an answer soon.
-        self._next_at = self._steps + min(max((self._steps - self._moved_at) // 8, _BUSY_STEPS), _CALM_STEPS)
-
-    def _parts(self, info: BatchInfo) -> Iterator[tuple[Planner, Signature, float]]:
-        """Zipped samplers each learn of the whole batch if theirs are merged into it.
-
-        Otherwise they share its memory as their ceilings share its examples, or equally, and each learns what the step
-        would have needed if all had gone as far past their share as it did.
-        """
-        draws = info.draws
-        if all(self.channel.feeds[draw.sampler].is_merged for draw in draws):
-            yield from ((self.planners[draw.sampler], info.shape, 1.0) for draw in draws)
-            return
-        shares = np.array([self.channel.feeds[draw.sampler].allowed_size(draw.shape.frames) for draw in draws], float)
-        shares = np.ones(len(draws)) if shares.max() >= UNLIMITED // max(info.frames) else shares
-        for draw, share in zip(draws, shares / shares.sum(), strict=True):
-            yield self.planners[draw.sampler], draw.shape, draw.shape.batch_size / info.shape.batch_size / share
+        self._next_at = self._steps + min(max((self._steps - self._moved_at) // 4, 1), _CALM_STEPS)
 
     def _replan(self, index: int, planner: Planner) -> None:
         feed, buckets = self.channel.feeds[index], len(planner.buckets)
         proposal, step = None, feed.next_step
         with self._notices.best_effort("planning"):
-            proposal = planner.propose(leads=self._leads) if feed.is_resized else None
+            proposal = planner.propose(leads=self._leads)
+        proposal = proposal if feed.is_resized else None
         if self._group is not None:
             own = np.full(Proposal.length(buckets), np.inf) if proposal is None else proposal.to_array()
             checksum = self._cursor.fingerprint if self._cursor else 0
@@ -135,11 +141,13 @@ class BatchSizeController:
         return self._group is None or self._notices.rank == 0
 
     def _warn_of_wide_margin(self) -> None:
-        if self._steps == _SETTLED_STEPS and (margin := max(p.model.margin for p in self.planners)) > _WIDE_MARGIN:
+        is_due = 0 <= self._steps - _SETTLED_STEPS < _CALM_STEPS
+        if is_due and (margin := max(each.model.margin for each in self.planners)) > _WIDE_MARGIN:
             self._notices.notice(
                 "wide_margin",
                 f"the sampler's lengths predict memory loosely, so batches are packed {margin:.0%} under the budget.",
                 "If the model counts other tokens than the sampler does, give it tokens_fn or tokens.",
+                once=True,
                 by_all_ranks=True,
             )
 

@@ -16,7 +16,7 @@ from memguard.patches import Patches, Wrapped
 from memguard.planning.buckets import Buckets
 from memguard.planning.cursor import BatchInfo
 from memguard.planning.plan import UNLIMITED
-from memguard.planning.planner import Planner
+from memguard.planning.planner import Measurement, Planner
 from memguard.ranks import RankGroup
 from memguard.sampling.channel import Arrival, SamplerChannel
 from memguard.sampling.controller import BatchSizeController
@@ -144,22 +144,20 @@ class TrainingData:
         if self.controller is None or info is None or self._options.keep_batches:
             return
         tracker.budget.leak_rate = leak_rate
-        for planner in self.controller.planners:
-            planner.model.fixed_bytes = tracker.model.fixed_bytes
         if cause == "outlier" or step.is_skipped:
             return
-        if largest_elements and not step.microbatches:
-            self.controller.observe_elements(info, largest_elements)
-        if not step.microbatches:
-            forward_bytes = tracker.needs.get("forward", 0) - tracker.resting_bytes
-            self.controller.observe_forward(info, forward_bytes, tracker.opening_gradient_bytes)
         need_bytes = (step.microbatches and tracker.predict(step.facts.signature)) or tracker.batch_need_bytes
-        is_oom = cause not in _NOT_THE_BUCKET and need_bytes > tracker.budget.gpu.usable_bytes
-        is_opening = not tracker.is_usual and not step.microbatches
-        is_rough = is_opening or step.microbatches > 0
-        self.controller.observe(
-            info, need_bytes - tracker.resting_bytes, rough=is_rough, oom=is_oom, is_opening=is_opening
+        measured = Measurement(
+            step_bytes=need_bytes - tracker.resting_bytes,
+            forward_bytes=tracker.needs.get("forward", 0) - tracker.resting_bytes,
+            held_gradient_bytes=tracker.opening_gradient_bytes,
+            gradient_bytes=tracker.model.fixed_bytes,
+            elements=largest_elements,
+            is_estimate=step.microbatches > 0,
+            is_opening=not tracker.is_usual and not step.microbatches,
+            is_oom=cause not in _NOT_THE_BUCKET and need_bytes > tracker.budget.gpu.usable_bytes,
         )
+        self.controller.observe(info, measured)
 
     def replan(self, step: Step) -> None:
         """All ranks do this together."""
@@ -243,7 +241,7 @@ class TrainingData:
             if not self._group.is_on_host:
                 headline = "gloo could not connect the ranks, so they agree on batch sizes through the default group."
                 notices.notice("no_gloo", headline, "Each agreement then waits for the GPU.", by_all_ranks=True)
-        controller = BatchSizeController(channel, planners, self._group, self._ledger, notices)
+        controller = BatchSizeController(channel, planners, self._group, self._ledger, notices, patches)
         if state is not None and any(takes_plans):
             saved = [state["planner"], *state.get("other_planners", ())]
             for planner, own in compress(zip(planners, saved, strict=True), takes_plans):
