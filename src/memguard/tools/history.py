@@ -8,7 +8,7 @@
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from math import nan
 from pathlib import Path
@@ -18,7 +18,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from memguard.errors import FileFormatError
-from memguard.formats.runlog import DAMAGED, EVENTS, EndEvent, Event, StartEvent, Totals, log_paths, read_events
+from memguard.formats.runlog import (
+    DAMAGED,
+    EVENTS,
+    EndEvent,
+    Event,
+    StartEvent,
+    StepRecord,
+    Totals,
+    log_paths,
+    read_events,
+)
 from memguard.records import LARGEST, read_record, stored
 from memguard.units import counted
 
@@ -26,14 +36,9 @@ from memguard.units import counted
 Steps: TypeAlias = Any
 
 COUNTS = tuple(stored(Totals()))
-_ALWAYS = (
-    *("count", "step", "time", "resting_bytes", "batch_peak_bytes", "optimizer_peak_bytes", "peak_reserved_bytes"),
-    *("outside_bytes", "other_process_bytes", "capacity_bytes", "target_bytes", "retries", "ooms", "pieces"),
-)
-_SOMETIMES = (
-    *("predicted_bytes", "bucket", "real_frames", "real_tokens", "seconds", "is_new_shape"),
-    *("offloaded_bytes", "recomputed_blocks", "needed_bytes"),
-)
+#: A step's numbers, with the defaults for older logs, and those that may be null.
+_ALWAYS = {each.name: each.default for each in fields(StepRecord) if each.type in (int, float)}
+_SOMETIMES = ("predicted_bytes", "bucket", "seconds", "is_new_shape")
 _SIZES = dict.fromkeys(("batch_size", "frames", "tokens"))
 #: The sizes are the batch's, then the sampler's. ``sampler`` is the index of the latest ``sampler`` event.
 _COLUMNS = (*_ALWAYS, *_SOMETIMES, *_SIZES, *(f"drawn_{size}" for size in _SIZES), "sampler")
@@ -60,7 +65,7 @@ class RankLog:
         if kind == "step":  # Most of a log, so these go into columns without becoming records.
             signature, shape = event["signature"] or _SIZES, event["shape"] or _SIZES
             rest = [*map(event.get, _SOMETIMES), *[sizes[name] for sizes in (signature, shape) for name in _SIZES]]
-            values = array("d", [event[name] for name in _ALWAYS] + [nan if v is None else v for v in rest])
+            values = array("d", [*map(event.get, _ALWAYS, _ALWAYS.values()), *[nan if v is None else v for v in rest]])
             if not abs(sum(values[: len(_ALWAYS)])) < LARGEST or max(map(abs, values)) >= LARGEST:
                 raise ValueError("a step has a number that is out of range")
             self._values.extend([*values, len(samplers) - 1])
@@ -74,7 +79,6 @@ class RankLog:
     def steps(self) -> Steps:
         """Ask once the log has been read."""
         s = SimpleNamespace(**dict(zip(_COLUMNS, np.reshape(self._values, (-1, len(_COLUMNS))).T, strict=True)))
-        s.offloaded_bytes = np.nan_to_num(s.offloaded_bytes)
         s.peak_bytes = np.maximum(s.batch_peak_bytes, s.optimizer_peak_bytes)
         # The peak that an endless GPU would have had. Older logs tell only what was on the GPU and on the host.
         s.needed_bytes = np.where(s.needed_bytes > 0, s.needed_bytes, s.peak_bytes + s.offloaded_bytes)
