@@ -74,7 +74,7 @@ def test_only_the_adapters_import_a_framework():
 @pytest.mark.parametrize(
     ("pattern", "homes"),
     [
-        (r"(?<!call )torch\.cuda\.|pynvml", ("memory/", "demo/", "rescue/retry.py", "splitting/precision.py")),
+        (r"(?<!call )torch\.cuda\.|pynvml", ("memory/", "demo/", "rescue/retry.py", "splitting/trials.py")),
         (
             r"(?<!self\.)\b_(make_closure|data_source|results|logger_connector|current_fx_name|data_fetcher)\b",
             ("adapters/lightning/",),

@@ -112,12 +112,12 @@ class Stage:
             self._learn_need(signature, need_bytes, was_recomputed=self._rescuer.recomputer.dropped_calls > 0)
 
     @contextmanager
-    def trial(self) -> Iterator[None]:
-        """Around a trial run. It is watched, and is no part of the step's account."""
+    def trial(self, *, is_watched: bool) -> Iterator[None]:
+        """Around a trial run, which is no part of the step's account."""
         tracker = self.tracker
         tracker.fold()
         kept = dict(tracker.needs), tracker.peak_allocated_bytes
-        with self._apart(), self._rescuer.helping(Forecast(is_watched=True, most_excess_bytes=1)):
+        with self._apart(), self._rescuer.helping(Forecast(is_watched=is_watched, most_excess_bytes=is_watched)):
             yield
         tracker.fold()
         if self._rescuer.reserve.was_used():

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from memguard import Signature, UnknownLayoutError, signature_of, split_batch
 from memguard.batches.registry import examples_of, reader_of
-from memguard.splitting.cuts import Cutter
 from memguard.splitting.microbatches import Rows
+from memguard.splitting.planner import Cutter
 from tests.batches.helpers import assert_same, assert_takes, lengths, pad, padded, utterances
 
 PLACEHOLDER = 9999

@@ -8,8 +8,10 @@ import torch
 import torchmetrics
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from memguard import Guard, is_trial
+from memguard.rescue.retry import RetryOperators
 from tests.deep import Network
 from tests.splitting.parts import KEEP, LIMIT, SIZE, batches, said, same_updates, small, train
 from tests.toy import loader
@@ -57,7 +59,20 @@ def refuses_few_rows(losses, is_rare):
     return losses.mean()
 
 
+def always_computed(total):
+    """A term with no branch, whose divisor is 1 with one rare row as with none."""
+    return lambda losses, is_rare: losses.mean() + total(losses, is_rare) / is_rare.sum().clamp(min=1)
+
+
 RARITIES = {
+    "multiplied": always_computed(lambda losses, is_rare: (losses * is_rare).sum()),
+    "multiplied twice": always_computed(lambda losses, is_rare: (is_rare.float() * losses * 3).sum()),
+    "where": always_computed(lambda losses, is_rare: torch.where(is_rare, losses, 0).sum()),
+    "filled": always_computed(lambda losses, is_rare: losses.masked_fill(~is_rare, 0).sum()),
+    "indexed": always_computed(lambda losses, is_rare: losses[is_rare].sum()),
+    "labelled": always_computed(
+        lambda each, is_rare: cross_entropy(two_classes(each), -100 * ~is_rare, reduction="sum")
+    ),
     "term": lambda losses, is_rare: losses.mean() + losses[is_rare].mean() if is_rare.any() else losses.mean(),
     "weight": lambda losses, is_rare: (losses * (1 + 20 * is_rare)).sum() / (1 + 20 * is_rare).sum(),
     "class": lambda losses, is_rare: cross_entropy(two_classes(losses), is_rare.long(), torch.tensor([1.0, 20.0])),
@@ -148,6 +163,10 @@ def ramps_a_term_up(model, batch, index):
     return model.with_loss("ctc", batch) + model.with_loss("attention", batch) * max(index - 1, 0)
 
 
+def ramps_a_tensor_up(model, batch, index):
+    return model.with_loss("ctc", batch) + model.with_loss("attention", batch) * torch.tensor(float(index > 1))
+
+
 def alternates(model, batch, index):
     return model.with_loss("ctc_sum" if index % 2 else "attention", batch)
 
@@ -170,7 +189,13 @@ class Tasks(Network):
 
 @pytest.mark.parametrize(
     ("step", "splits", "checks"),
-    [(adds_a_term, 2, [0, 2]), (ramps_a_term_up, 2, [0, 2]), (alternates, 4, [0, 1]), (starts_at_zero, 1, [0, 1, 3])],
+    [
+        (adds_a_term, 2, [0, 2]),
+        (ramps_a_term_up, 2, [0, 2]),
+        (ramps_a_tensor_up, 2, [0, 2]),
+        (alternates, 4, [0, 1]),
+        (starts_at_zero, 1, [0, 1, 3]),
+    ],
 )
 def test_a_loss_that_changes_is_checked_before_it_trains(tmp_path, step, splits, checks):
     run = same_updates(tmp_path, Tasks, batches(4), step)
@@ -194,6 +219,38 @@ def test_a_function_that_changes_gradients_in_some_steps_is_checked_when_it_come
             return model(batch)
 
     assert same_updates(tmp_path, small, batches(4), step).stats.splits == 2
+
+
+MIXUPS = {
+    "numpy": ("features", lambda rows: rows + np.random.beta(2, 2) * rows.roll(1, 0)),
+    "torch": ("features", lambda rows: rows + rows[torch.randperm(len(rows))]),
+    "hidden": ("hidden", lambda rows: rows + rows.flip(0)),
+}
+
+
+@pytest.mark.parametrize("name", MIXUPS)
+def test_mixup_that_begins_later_is_found_before_it_trains(tmp_path, name):
+    place, mix = MIXUPS[name]
+
+    def step(model, batch, index):
+        if index > 1 and place == "features":
+            batch = {**batch, "features": mix(batch["features"])}
+        with model.front.register_forward_hook(lambda *args: mix(args[2]) if index > 1 and place == "hidden" else None):
+            return model(batch)
+
+    assert same_updates(tmp_path, small, batches(4), step).stats.splits == 2
+
+
+def test_only_trial_runs_of_a_new_size_are_watched(tmp_path):
+    modes = []
+
+    def step(model, batch, _):
+        if is_trial():
+            modes.append(any(isinstance(mode, RetryOperators) for mode in _get_current_dispatch_mode_stack()))
+        return model(batch)
+
+    train(tmp_path, small(), batches(1, size=96), step, "4MiB", **KEEP)
+    assert (modes[0], modes[3], any(modes[1::3] + modes[2::3])) == (True, True, False)  # Groups, and their halves.
 
 
 def test_a_lazy_layer_is_made_by_a_whole_batch(tmp_path):

@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from itertools import zip_longest
 from typing import Any
 
@@ -42,6 +42,10 @@ _USUAL: dict[str, Callable[[dict[str, Any]], Any]] = {
 }
 #: An operator, and the line of the model that called it.
 Site = tuple[Hashable, str, int]
+#: One batch's, by their site, place and shape.
+Choices = dict[Hashable, Tensor]
+#: Sees an operator and its arguments before it runs. It shares a mode with the draws, since each slows every operator.
+OperatorHook = Callable[[Any, Any, dict[str, Any]], None]
 
 
 @dataclass
@@ -66,6 +70,8 @@ class Chance:
         self._noisy_owners: set[int] = set()
         #: The modules that draw such noise, and whether they stop out of training mode.
         self._augmenting: dict[nn.Module, bool] = {}
+        #: Each generator, with its state before the first micro-batch of the batch in hand.
+        self._starts: list[tuple[RandomSource, bytes]] = []
 
     def learn(self, first: Drawn, second: Drawn) -> bool:
         """From trial runs of different sizes. Returns whether they have to be run again with what was learned."""
@@ -90,18 +96,19 @@ class Chance:
         return known != self._choices
 
     @contextmanager
-    def trial(self, choices: dict[Hashable, Tensor], drawn: Drawn) -> Iterator[TorchDispatchMode]:
+    def trial(self, choices: Choices, drawn: Drawn, hook: OperatorHook) -> Iterator[TorchDispatchMode]:
         """Around one trial run, which enters the mode. The batch's first fills ``choices``, and the others read it."""
         with Patches() as patches:
             self._turn_off_dropout(patches)
             self._follow_other_generators(patches, drawn)
-            yield _TorchDraws(self._choices, choices, drawn)
+            yield _TorchDraws(self._choices, choices, drawn, hook)
 
     def sharing(self) -> Callable[[], ExitStack]:
         """Call before a batch's first micro-batch. The function that it returns makes the context of each."""
-        choosing = set(self._choices.values())
-        states = [(source, source.get_state()) for source in self._sources() if self._is_rewound(source, choosing)]
-        choices: dict[Hashable, Tensor] = {}
+        choosing, sources = set(self._choices.values()), random_sources(self._module.modules(), self._device)
+        self._starts = [(source, _state_of(source)) for source in sources]
+        states = [(source, source.get_state()) for source in sources if self._is_rewound(source, choosing)]
+        choices: Choices = {}
 
         def microbatch() -> ExitStack:
             for source, state in states:
@@ -109,13 +116,14 @@ class Chance:
             stack = ExitStack()
             if choosing & self._noisy_devices:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-                stack.enter_context(_TorchDraws(self._choices, choices, None))
+                stack.enter_context(_TorchDraws(self._choices, choices))
             return stack
 
         return microbatch
 
-    def _sources(self) -> list[RandomSource]:
-        return random_sources(self._module.modules(), self._device)
+    def generators_used(self) -> tuple[bool, ...]:
+        """For each generator, whether the micro-batches have drawn on it since ``sharing``."""
+        return tuple(_state_of(source) != state for source, state in self._starts)
 
     def _is_rewound(self, source: RandomSource, choosing: set[str]) -> bool:
         if not source.is_noise and source.owner is not torch:
@@ -155,13 +163,14 @@ class Chance:
                 patches.set(child, "dropout", 0.0)
 
     def _follow_other_generators(self, patches: Patches, drawn: Drawn) -> None:
-        sources = [source for source in self._sources() if not source.is_noise and source.owner is not torch]
-        states, stack = [pickle.dumps(source.get_state()) for source in sources], [self._module]
+        sources = random_sources(self._module.modules(), self._device)
+        sources = [source for source in sources if not source.is_noise and source.owner is not torch]
+        states, stack = [*map(_state_of, sources)], [self._module]
         quiet = {module for module, stops in self._augmenting.items() if stops}
 
         def look() -> None:
             for index, source in enumerate(sources):
-                if (state := pickle.dumps(source.get_state())) != states[index]:
+                if (state := _state_of(source)) != states[index]:
                     states[index] = state
                     drawn.trail.append((stack[-1], id(source.owner), state))
 
@@ -189,15 +198,20 @@ class _TorchDraws(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, sites: dict[Site, str], choices: dict[Hashable, Tensor], drawn: Drawn | None) -> None:
+    def __init__(
+        self, sites: dict[Site, str], choices: Choices, drawn: Drawn | None = None, hook: OperatorHook | None = None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._sites, self._choices, self._drawn = sites, choices, drawn
+        self._sites, self._choices, self._drawn, self._hook = sites, choices, drawn, hook
         #: The place of each choice in this call, by its generator's state. A recomputed block comes back to a state.
         self._places: dict[bytes, int] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs := kwargs or {}))
-        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()) or not isinstance(result, Tensor):
+        kwargs = kwargs or {}
+        if self._hook is not None:
+            self._hook(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if not _is_random(func) or not isinstance(result, Tensor):
             return result
         site, device = (func, *_calling_line()), result.device
         if self._drawn is not None and not is_in_backward():
@@ -211,6 +225,16 @@ class _TorchDraws(TorchDispatchMode):
             given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False))
             result[...] = usual(given | kwargs)
         return result
+
+
+@cache
+def _is_random(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+
+
+def _state_of(source: RandomSource) -> bytes:
+    state = source.get_state()
+    return bytes(state.tolist()) if isinstance(state, Tensor) else pickle.dumps(state)
 
 
 def _calling_line() -> tuple[str, int]:

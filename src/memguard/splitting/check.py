@@ -14,19 +14,27 @@ must add up to the group's in every module.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 
 import numpy as np
 from torch import Tensor
 
 from memguard.batches.tensors import map_tensors
-from memguard.splitting.cuts import Estimate, Floats
-from memguard.splitting.microbatches import Microbatch, Rows, UsersRows
-from memguard.splitting.reduction import REDUCTIONS, Reduction, differ, nearest, weights_of
+from memguard.splitting.microbatches import (
+    REDUCTIONS,
+    Microbatch,
+    Reduction,
+    Rows,
+    UsersRows,
+    differ,
+    nearest,
+    weights_of,
+)
+from memguard.splitting.planner import Floats
 from memguard.splitting.runner import Runner
 from memguard.splitting.step import CannotSplitError, RowsError
-from memguard.splitting.trials import Trial, Trials
+from memguard.splitting.trials import Trial, TrialRunner
 
 
 @dataclass(frozen=True)
@@ -88,7 +96,7 @@ class _Comparison:
 class GradientCheck:
     """One check of one batch."""
 
-    def __init__(self, trials: Trials, rows: Rows, runner: Runner, *, accepts_errors: bool) -> None:
+    def __init__(self, trials: TrialRunner, rows: Rows, runner: Runner, *, accepts_errors: bool) -> None:
         self._trials, self._rows, self._runner, self._accepts_errors = trials, rows, runner, accepts_errors
         self._run = cache(trials.run)
         self._samples = [rows.sample(), rows.sample(is_smallest=True)]
@@ -110,18 +118,15 @@ class GradientCheck:
             if verdict.fault is None or self._trials.edit:
                 break
         if self._trials.edit:
-            return replace(
-                verdict,
-                fault=", and ".join(filter(None, (self._trials.edit, verdict.fault))),
-                is_deferred=False,
-                has_edit=True,
-            )
+            fault = ", and ".join(filter(None, (self._trials.edit, verdict.fault)))
+            return replace(verdict, fault=fault, is_deferred=False, has_edit=True)
         return verdict
 
     def _judge(self, reductions: Sequence[Reduction], *, trims: bool, covers: bool) -> Verdict:
         sample = self._compare_sample(reductions, trims=trims)
         has_others = len(sample.group.rows) < len(self._rows.rows)
-        groups = self._rows.cover(self._limit, trims=trims) if covers and has_others else ()
+        limit = partial(self._runner.planner.trial_share, self._rows.signature)
+        groups = self._rows.cover(limit, trims=trims) if covers and has_others else ()
         later = (self._compare(group, self._rows.halves(group, trims=trims), reductions) for group in groups)
         passing, made = list(reductions), []
         for comparison in chain([sample], later):
@@ -152,16 +157,12 @@ class GradientCheck:
         """The sum or the means, or none if doubling ``part`` does not tell."""
         if not self._accepts_errors or isinstance(self._rows, UsersRows):
             return []
+        doubled = self._rows.take(part.rows * 2, trims=True)
         try:
-            once, twice = (
-                np.linalg.norm(self._run(p).sketch) for p in (part, self._rows.take(part.rows * 2, trims=True))
-            )
+            once, twice = (np.linalg.norm(self._run(each).sketch) for each in (part, doubled))
         except RowsError:
             return []
         return [r for r in reductions if math.isclose(twice, once * (2 if r == "sum" else 1), rel_tol=0.1)]
-
-    def _limit(self) -> Estimate:
-        return self._runner.trial_reach.limits(self._rows.signature, self._runner.room_bytes(has_gradients=False)).share
 
     def _compare_sample(self, reductions: Sequence[Reduction], *, trims: bool) -> _Comparison:
         try:

@@ -1,4 +1,4 @@
-"""Taking micro-batches from a batch, by its layout or by the user's ``split_fn``."""
+"""Taking micro-batches from a batch, by its layout or by the user's ``split_fn``, and how much each then weighs."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -12,9 +12,26 @@ from memguard.batches.layout import Reader
 from memguard.batches.registry import Measurer
 from memguard.batches.signature import Example, Signature
 from memguard.batches.tensors import copy_batch
-from memguard.splitting.cuts import Cutter, Estimate
+from memguard.errors import MemGuardError
+from memguard.splitting.planner import Cutter, Estimate
 
 _SAMPLE_ROWS = 5
+
+#: One of ``REDUCTIONS``, or the user's function, which gives a micro-batch's weight.
+Reduction = str | Callable[[Any], float]
+
+#: What an example weighs in each kind of mean, and its name in a notice.
+_MEANS: dict[str, tuple[Callable[[Example], float], str]] = {
+    "mean": (lambda example: 1, "a mean over examples"),
+    "token_mean": (lambda example: example.tokens, "a mean over tokens"),
+    "frame_mean": (lambda example: example.frames, "a mean over the input's length"),
+    "segment_mean": (lambda example: example.segments, "a mean over supervisions"),
+    "token_mean-1": (lambda example: max(example.tokens - 1, 0), "a mean over all tokens but the first"),
+    "token_mean+1": (lambda example: example.tokens + 1, "a mean over tokens and an end mark"),
+    "frame_mean-1": (lambda example: max(example.frames - 1, 0), "a mean over all input positions but the first"),
+}
+#: Of those that fit alike, the first is taken.
+REDUCTIONS: tuple[Reduction, ...] = (*_MEANS, "sum")
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,9 +175,45 @@ class UsersRows(Rows):
             for batch in self._measurer.split(part.build(), pieces):
                 examples = tuple(self._measurer.examples(batch))
                 own_rows = tuple(next(rows) for _ in examples)
-                parts.append(
-                    Microbatch(own_rows, examples, self._measurer.signature(batch), partial(copy_batch, batch))
-                )
+                signature = self._measurer.signature(batch)
+                parts.append(Microbatch(own_rows, examples, signature, partial(copy_batch, batch)))
             if not self._needed or all(child.signature.tokens for child in parts):
                 return parts
         return [part]
+
+
+def weights_of(reduction: Reduction, whole: Microbatch, parts: Sequence[Microbatch]) -> list[float]:
+    """The factors with which the values of ``parts`` add up to that of ``whole``."""
+    if reduction == "sum":
+        return [1.0] * len(parts)
+    if callable(reduction):
+        total, *weights = (_weigh(reduction, part) for part in (whole, *parts))
+    else:
+        has_tokens = any(example.tokens for example in whole.examples)  # In a batch of text alone, they are its frames.
+        weigh, _ = _MEANS["frame_mean" if reduction == "token_mean" and not has_tokens else reduction]
+        weights = [sum(map(weigh, part.examples)) for part in parts]
+        total = sum(weights)
+    return [weight / total if total else 1 / len(parts) for weight in weights]
+
+
+def differ(weights: Sequence[float], others: Sequence[float], tolerance: float) -> bool:
+    return any(not math.isclose(a, b, rel_tol=tolerance) for a, b in zip(weights, others, strict=True))
+
+
+def nearest(errors: dict[Reduction, float]) -> Reduction:
+    """The first whose error is the least, but for rounding."""
+    least = min(errors.values())
+    return next(reduction for reduction, error in errors.items() if error <= max(1.2 * least, 1e-6))
+
+
+def described(reduction: Reduction) -> str:
+    if callable(reduction):
+        return "weighed by your function"
+    return f'{"a sum" if reduction == "sum" else _MEANS[reduction][1]} ("{reduction}")'
+
+
+def _weigh(function: Callable[[Any], float], part: Microbatch) -> float:
+    weight = float(function(part.build()))
+    if not 0 <= weight < math.inf:
+        raise MemGuardError(f"loss_reduction returned {weight}. It must return a weight, such as a token count.")
+    return weight

@@ -1,39 +1,43 @@
-"""Choosing a batch's micro-batches ahead, as a schedule that nothing changes, and running them.
+"""Running a batch's micro-batches, by a schedule that nothing changes, and taking them back.
 
-Each micro-batch is an ordinary pass, with the reserve, recomputing and operator retry. Until the last backward begins,
-the batch can still be *taken back*: the calls that have trained are made again, with the same random numbers and the
-opposite weights. That needs no copy of the gradients, and works wherever they are kept.
+1. Each micro-batch is an ordinary pass, with the reserve, recomputing and operator retry.
+2. Until the last backward begins, the batch can still be *taken back*: the calls that have trained are made again, with
+   the same random numbers and the opposite weights. That needs no copy of the gradients, and works wherever they are.
+3. An *edit* is what a call changes in the model, its optimizers or their schedulers. It would be made once for each
+   micro-batch, so a step that makes one is not split.
+4. Two things are no edits. torchmetrics' states add up over micro-batches as they should. And *scratch* is an attribute
+   that every call overwrites, such as a layer's attention weights or a table of positions.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import gc
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed._composable_state import _State
+from torch.utils.data import DataLoader
 
-from memguard.batches.tensors import map_tensors
+from memguard.batches.tensors import map_tensors, tensors_in
 from memguard.diagnostics.notices import Notices, is_from_signal_handler
 from memguard.diagnostics.oom import is_oom
 from memguard.errors import MemGuardError
 from memguard.loop import Loop
-from memguard.memory.bounds import IndexLimit
-from memguard.memory.footprint import parameters_of, size_of
-from memguard.patches import Patches
-from memguard.rescue.state import State
+from memguard.memory.footprint import parameters_of
+from memguard.private import torchmetrics
+from memguard.rescue.state import Edit, State
 from memguard.splitting.chance import Chance
-from memguard.splitting.cuts import Cutter
-from memguard.splitting.edits import Edits, torchmetrics
-from memguard.splitting.microbatches import Microbatch, Rows
-from memguard.splitting.outputs import Merger
-from memguard.splitting.reach import Limits, Reach
-from memguard.splitting.reduction import Reduction, differ, weights_of
-from memguard.splitting.step import CannotSplitError, Result, RowsError, StepAdapter, part_of
+from memguard.splitting.microbatches import Microbatch, Reduction, Rows, differ, weights_of
+from memguard.splitting.planner import MicrobatchPlanner
+from memguard.splitting.step import CannotSplitError, Merger, Result, RowsError, StepAdapter, part_of
 from memguard.splitting.strategy import Strategy
-from memguard.splitting.timing import TimeFit, TimeModel
 from memguard.stage import Stage
 
 EDITS_GRADIENTS = "the step clears or changes gradients itself"
+#: What recomputing and Lightning set on a module for their own use.
+_MACHINERY = ("_compiled_call_impl", "forward", "_metric_attributes")
 #: Sees a loss before its backward, with its weight and whether it is the batch's last.
 OnLoss = Callable[[Tensor | None, float, bool], None]
 
@@ -51,8 +55,8 @@ class Schedule:
     #: How the loss is reduced, and the step's other numbers, as far as that is known.
     reduction: Reduction
     values: Mapping[str, Reduction] = field(default_factory=dict)
-    #: How often the step is first called to no effect, since other ranks in lockstep have more micro-batches.
-    fillers: int = 0
+    #: How many micro-batches go first to no effect, since other ranks in lockstep have more micro-batches.
+    dummies: int = 0
 
     def weights(self, name: str | None = None) -> list[float]:
         """Of the loss, or of the value of that name. A value that the check has not seen is a mean over examples."""
@@ -69,59 +73,35 @@ class Runner:
     def __init__(self, loop: Loop, stage: Stage, strategy: Strategy, notices: Notices, *, is_timed: bool) -> None:
         self.loop, self.stage, self.strategy = loop, stage, strategy
         self.chance, self.edits = Chance(loop.module, loop.device), Edits(loop, strategy)
-        #: Trial runs compute in full precision, so they take at least as much memory as micro-batches do.
-        self.reach, self.trial_reach = Reach(stage, index_limit := IndexLimit()), Reach(stage, index_limit)
-        self._notices, self._times, self._is_timed = notices, TimeModel(), is_timed
-        self._trains = stage.name == "train"
-
-    @property
-    def knows_sizes(self) -> bool:
-        return self.reach.has_measurements or self.trial_reach.has_measurements
-
-    def room_bytes(self, *, has_gradients: bool) -> int:
-        """What one call of the step may add, beside the whole batch."""
-        tracker = self.stage.tracker
-        trained = [p for p in parameters_of(self.loop.module) if p.requires_grad] if has_gradients else []
-        budget, taken_bytes = tracker.budget, tracker.held_bytes + size_of(trained)
-        # The model and the batch may be past the budget by themselves, and then single rows would not help.
-        least_bytes = max((budget.hard_room_bytes - taken_bytes) // 2, budget.gpu.usable_bytes // 16)
-        return budget.room_bytes - taken_bytes if budget.room_bytes - taken_bytes > least_bytes // 2 else least_bytes
+        self.planner = MicrobatchPlanner(stage, loop.module, is_timed=is_timed)
+        self._notices, self._trains = notices, stage.name == "train"
 
     def cut(self, rows: Rows, *, trims: bool) -> tuple[Microbatch, ...]:
         """Into the micro-batches that are predicted to take the least time within the budget."""
-        tracker = self.stage.tracker
-        limits = self._limits(rows)
-        work = limits.most_bytes[0][0]
-        is_timed = self._is_timed and not torch.are_deterministic_algorithms_enabled()
-        times = (self._times.fit(work) if is_timed else None) or TimeFit.by_memory(work, tracker.budget.target_bytes)
-        with tracker.meter.unwatched():
-            return tuple(rows.cut(Cutter(times.seconds, limits.share), trims=trims))
+        with self.stage.tracker.meter.unwatched():
+            return tuple(rows.cut(self.planner.cutter(rows.signature), trims=trims))
 
     def run(self, schedule: Schedule, adapter: StepAdapter, before: State, on_loss: OnLoss = _ignore) -> Result:
         """Where it raises ``CannotSplitError``, the batch has been taken back, and the model is as ``before``."""
-        results, fillers = list[Result](), schedule.fillers
-        calls = [(schedule.parts[-1], 0.0)] * fillers + [*zip(schedule.parts, schedule.weights(), strict=True)]
+        results, dummies = list[Result](), schedule.dummies
+        calls = [(schedule.parts[-1], 0.0)] * dummies + [*zip(schedule.parts, schedule.weights(), strict=True)]
         # FSDP2 may have moved unsynced gradients there meanwhile.
         unset = [] if self.strategy.sharded else [p for p in parameters_of(self.loop.module) if p.grad is None]
 
         def before_backward(loss: Tensor | None, weight: float, is_last: bool) -> None:
             on_loss(loss, weight, is_last)
             if is_last:  # Where a rank that does not split syncs its logs.
-                adapter.publish_logs(results[fillers:], schedule.weights)
+                adapter.publish_logs(results[dummies:], schedule.weights)
 
         def run_calls(count: int, sign: int, on_loss: OnLoss) -> None:
             sharing = self.chance.sharing()
             for index, (part, weight) in enumerate(calls[:count]):
                 with part_of(schedule.whole.batch, is_trial=sign < 0), self.stage.microbatch(part.signature), sharing():
                     results.append(self._call(adapter, part, sign * weight, on_loss, is_last=index + 1 == len(calls)))
-                if index < fillers:
+                if index < dummies:
                     self.edits.restore(before)
 
-        with Patches() as patches:
-            for child in self.loop.module.modules():
-                # It would group for good the metrics that agree at its first update, as they may on few rows.
-                if isinstance(child, torchmetrics("MetricCollection")) and not child._groups_checked:
-                    patches.set(child, "_enable_compute_groups", False)
+        with torchmetrics.ungrouped(self.loop.module.modules()):
             try:
                 run_calls(len(calls), 1, before_backward)
             except CannotSplitError as error:
@@ -129,33 +109,17 @@ class Runner:
                     raise MemGuardError(f"memguard cannot finish this batch in micro-batches: {error}.") from error
                 kind, reason = type(error), str(error)  # Its traceback holds the failed call's tensors.
             else:
-                return self._merge(schedule, adapter, results[fillers:])
+                return self._merge(schedule, adapter, results[dummies:])
             self.edits.restore(before)
             run_calls(count := len(results) * self._trains, -1, _ignore)
             self.edits.restore(before)
         losses = [float(each.loss or 0) for each in results[: 2 * count]]
         if differ(losses[:count], losses[count:], 1e-3):
-            headline = (
-                "warning: the step gave other losses when it was run again, so this batch's update is approximate."
-            )
+            headline = "warning: the step gave other losses when run again, so this batch's update is approximate."
             self._notices.notice("check_changed", headline, "Keep its random generators and counters in the model.")
         for parameter in unset:
             parameter.grad = None
         raise kind(reason)
-
-    def _limits(self, rows: Rows) -> Limits:
-        tracker, has_own = self.stage.tracker, self.reach.has_measurements
-        reach = self.trial_reach if self.trial_reach.has_measurements and not has_own else self.reach
-        limits = reach.limits(rows.signature, self.room_bytes(has_gradients=self._trains))
-        fit, room_bytes = tracker.model.fit, tracker.budget.room_bytes - tracker.held_bytes
-        if not tracker.model.has_usual_steps or tracker.model.knows_only_singles or not any(fit.slopes):
-            return limits
-        by_model = fit, room_bytes / (1 + min(fit.margin, 0.1)) - fit.constant_bytes
-        if by_model[1] <= 0:
-            return limits
-        if not self.knows_sizes:
-            return Limits(len(rows.rows), (by_model,))
-        return replace(limits, most_bytes=(*limits.most_bytes, by_model))
 
     def _call(self, adapter: StepAdapter, part: Microbatch, weight: float, on_loss: OnLoss, *, is_last: bool) -> Result:
         parameters, is_past_loss = parameters_of(self.loop.module) if self._trains else [], False
@@ -182,7 +146,7 @@ class Runner:
                 marks[:] = gradient_marks(parameters)
 
         stopwatch = self.stage.tracker.meter.stopwatch()
-        with self.reach.measuring(part.signature), ExitStack() as unsynced, ExitStack() as forward:
+        with self.planner.calls.measuring(part.signature), ExitStack() as unsynced, ExitStack() as forward:
             unsynced.enter_context(self.strategy.no_sync())
             forward.enter_context(self.strategy.refusing_collectives())
             marks = gradient_marks(parameters)
@@ -194,7 +158,7 @@ class Runner:
                 raise RowsError(f"on a micro-batch the step raised {error!r:.200}") from None
         check_gradients()
         stopwatch.stop()
-        self._times.observe(part.signature, stopwatch)
+        self.planner.times.observe(part.signature, stopwatch)
         loss = None if result.loss is None else result.loss.detach()
         return replace(result, outputs=map_tensors(result.outputs, Tensor.detach), loss=loss)
 
@@ -221,3 +185,68 @@ def must_propagate(error: Exception) -> bool:
 def gradient_marks(parameters: Iterable[Tensor]) -> list[tuple[int, int] | None]:
     gradients = (parameter.grad for parameter in parameters)
     return [None if gradient is None else (id(gradient), gradient._version) for gradient in gradients]
+
+
+class Edits:
+    """Finds the edits of one model's steps, and puts the model back."""
+
+    def __init__(self, loop: Loop, strategy: Strategy) -> None:
+        self._loop, self._strategy, self._opaque = loop, strategy, (*loop.opaque, DataLoader, _State)
+        self._schedulers = _schedulers_of(loop.optimizers)
+        self._scratch: set[tuple[int, str]] = set()
+
+    def snapshot(self) -> State:
+        self._strategy.reshard()
+        roots = [self._loop.module, *self._loop.optimizers, *self._schedulers]
+        return State(roots, self._loop.device, opaque=self._opaque)
+
+    def restore(self, state: State) -> None:
+        self._strategy.reshard()
+        state.restore()
+        torch.clear_autocast_cache()  # Inside an autocast around the call, it would keep the casts of the weights.
+
+    def since(self, state: State, *, only_lasting: bool = False) -> list[Edit]:
+        """Those that are not known to be scratch. The lasting ones cannot be put back, and are found with no wait."""
+        edits = state.edited_parameters() if only_lasting else state.edits()
+        return [edit for edit in edits if not self._is_harmless(edit)]
+
+    def unlike_scratch(self, edits: Sequence[Edit]) -> Edit | None:
+        """One that is kept in checkpoints, or that the model's own hooks may read after the step."""
+        for edit in edits:
+            owner: Any = edit.owner
+            if edit.kind != "attribute":
+                return edit
+            if edit.name in owner._buffers and edit.name not in owner._non_persistent_buffers_set:
+                return edit
+            if owner is self._loop.module and tensors_in(vars(owner).get(edit.name)):
+                return edit
+        return None
+
+    def unlike_cache(self, edits: Sequence[Edit]) -> Edit | None:
+        """Also one that sets no tensor, as a counter does. Trial runs can tell that more surely."""
+        others = (edit for edit in edits if not tensors_in(getattr(edit.owner, edit.name, None)))
+        return self.unlike_scratch(edits) or next(others, None)
+
+    def accept_as_scratch(self, edits: Sequence[Edit]) -> None:
+        self._scratch.update((id(edit.owner), edit.name) for edit in edits)
+
+    def described(self, edit: Edit) -> str:
+        """A clause for a notice."""
+        names = {id(module): name for name, module in self._loop.module.named_modules()}
+        if id(edit.owner) not in names:
+            return "the step changes an optimizer or a scheduler"
+        return f"the step changes {'.'.join(filter(None, (names[id(edit.owner)], edit.name)))}"
+
+    def _is_harmless(self, edit: Edit) -> bool:
+        owner: Any = edit.owner
+        is_unsharded = self._strategy.sharded and edit.kind == "attribute" and edit.name in owner._parameters
+        is_known = (id(owner), edit.name) in self._scratch or edit.name in _MACHINERY
+        is_scratch = edit.kind == "attribute" and is_known
+        return bool(is_unsharded or is_scratch or isinstance(owner, torchmetrics.metric_classes()))
+
+
+def _schedulers_of(optimizers: Sequence[object]) -> list[dict[str, Any]]:
+    """Their attributes. An optimizer has no reference to its schedulers, and only some loops know them."""
+    holders = gc.get_referrers(*optimizers) if optimizers else []
+    tables = (holder if isinstance(holder, dict) else getattr(holder, "__dict__", {}) for holder in holders)
+    return [table for table in tables if "base_lrs" in table]

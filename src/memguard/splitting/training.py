@@ -1,22 +1,47 @@
-"""Splitting a training batch.
+"""Splitting training batches on the word of the gradient check, for as long as that holds, and telling the user.
 
-Each loss is looked at before its backward. If the verdict does not hold for it, the batch is taken back and a new
-schedule is chosen.
+1. ``keep_batches`` takes the fastest way that is exact: trimmed rows, else rows with their padding, else the whole
+   batch. A way that has been ruled out stays so. ``on_oom="split"`` takes trimmed rows, exact or not.
+2. A new verdict takes a check of all of a batch's rows. Later it is confirmed on a sample, ever more rarely.
+3. It holds only for losses with an *outline* that it has seen, while the step makes no edit, and for batches that
+   differ in no way that the checked one did not.
+4. Each loss is looked at before its backward. If the verdict does not hold for it, the batch is taken back and a new
+   schedule is chosen.
 """
 
-from torch import Tensor
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from memguard.diagnostics.notices import Notices
 from memguard.options import Options
-from memguard.splitting.check import Verdict
-from memguard.splitting.microbatches import Rows
-from memguard.splitting.outline import Outliner
+from memguard.rescue.state import State
+from memguard.splitting.chance import Chance
+from memguard.splitting.check import GradientCheck, Verdict
+from memguard.splitting.microbatches import REDUCTIONS, Microbatch, Rows, described, differ, weights_of
 from memguard.splitting.runner import Runner, Schedule, StepChangedError
 from memguard.splitting.step import CannotSplitError, Result, StepAdapter
-from memguard.splitting.trials import Trials, batch_norm_in
-from memguard.splitting.verdicts import Verdicts, tell_whole
+from memguard.splitting.trials import TrialRunner, nodes_of
 
 _MOST_SCHEDULES = 3  # By the verdict in force, by one for the same outline, and by a new check.
+_FIRST_GAP, _LONGEST_GAP = 8, 128  # In batches.
+_SEVERAL_TERMS = (
+    "If the loss has several terms, sum each and divide it by a count from memguard.whole_batch(batch). To accept the "
+    'error, pass on_oom="split".'
+)
+
+Outline = frozenset[Hashable]
+_MEAN, _SUM = 1, 2  # A loss function's reduction.
+#: The names of autograd's nodes that can bring one row into another begin so.
+_MIXING = ("Index", "Gather", "Roll", "Flip")
+#: The nodes that can switch a term on and off, and what they save of that.
+_MASKS = {"MulBackward0": ("self", "other"), "WhereBackward0": ("condition",), "MaskedFillBackward0": ("mask",)}
 
 
 class TrainingSplitter:
@@ -33,7 +58,7 @@ class TrainingSplitter:
             return None
         adapter.prepare()
         self._strategy.begin_batch()
-        rows.least_rows = 1 + (batch_norm_in(self._runner.loop.module) is not None)
+        rows.least_rows = 1 + (_batch_norm_in(self._runner.loop.module) is not None)
         for _ in range(_MOST_SCHEDULES if is_sure or self._is_too_large(rows, adapter) else 0):
             if (schedule := self._schedule(rows, adapter)) is None:
                 break
@@ -50,17 +75,17 @@ class TrainingSplitter:
         """By trial runs in the step's own precision."""
         runner, sample = self._runner, rows.sample()
         try:
-            trials = Trials(runner, adapter, rows, keeps_autocast=True)
+            trials = TrialRunner(runner, adapter, rows, keeps_autocast=True)
             for part in (*rows.halves(sample, trims=False), sample):
                 trials.run(part)
         except CannotSplitError:
             return False
         tracker = runner.stage.tracker
-        return runner.reach.step_bytes(rows.signature) > tracker.budget.hard_room_bytes - tracker.held_bytes
+        return runner.planner.calls.step_bytes(rows.signature) > tracker.budget.hard_room_bytes - tracker.held_bytes
 
     def _schedule(self, rows: Rows, adapter: StepAdapter) -> Schedule | None:
         runner, verdicts = self._runner, self._verdicts
-        parts = runner.cut(rows, trims=verdicts.trims) if runner.knows_sizes else None
+        parts = runner.cut(rows, trims=verdicts.trims) if runner.planner.knows_sizes else None
         is_fastest_whole = len(rows.rows) < 2 or (parts is not None and len(parts) == 1)
         is_due = not is_fastest_whole and verdicts.is_due(rows, parts)
         if self._strategy.on_any_rank(is_due):
@@ -71,14 +96,12 @@ class TrainingSplitter:
         count, is_refused = self._strategy.most(len(parts), verdict is None)
         if count == 1 or is_refused or verdict is None:
             return None
-        return Schedule(rows, parts, verdict.reductions[0], verdict.values, fillers=count - len(parts))
+        return Schedule(rows, parts, verdict.reductions[0], verdict.values, dummies=count - len(parts))
 
     def _run(self, schedule: Schedule, adapter: StepAdapter) -> Result:
         verdicts, is_split = self._verdicts, len(schedule.parts) > 1
-        before, outliner = (
-            self._runner.edits.snapshot(),
-            Outliner(counts_tokens=str(schedule.reduction).startswith("token")),
-        )
+        before = self._runner.edits.snapshot()
+        outliner = Outliner(self._runner.chance, counts_tokens=str(schedule.reduction).startswith("token"))
 
         def on_loss(loss: Tensor | None, weight: float, is_last: bool) -> None:
             outline = outliner.outline(loss, weight, is_last=is_last) if is_split and loss is not None else None
@@ -94,3 +117,245 @@ class TrainingSplitter:
         if is_split:
             verdicts.tell()
         return result
+
+
+class Verdicts:
+    """The verdict in force on one run's training step."""
+
+    def __init__(self, runner: Runner, options: Options, notices: Notices) -> None:
+        #: None while a new one is needed.
+        self.current: Verdict | None = None
+        self._runner, self._options, self._notices = runner, options, notices
+        self._accepts_errors = options.on_oom == "split"
+        self._by_outline: dict[Outline, Verdict] = {}
+        self._trimming_fault: str | None = None
+        self._is_ruled_out = False
+        #: A check has covered the batch in hand.
+        self._is_fresh = False
+        self._batches = self._due_at = 0
+        self._gap, self._deferred_gap = _FIRST_GAP, 1
+
+    @property
+    def usable(self) -> Verdict | None:
+        """The current one, if batches may be split on its word."""
+        verdict = self.current
+        return verdict if verdict and verdict.reductions and (self._accepts_errors or not verdict.fault) else None
+
+    @property
+    def trims(self) -> bool:
+        return self.usable.trims if self.usable else self._trimming_fault is None
+
+    def begin_batch(self, *, is_hopeless: bool) -> bool:
+        """Returns whether splitting it is worth a thought. One that cannot run whole always gets a check of its own."""
+        self._batches, self._is_fresh = self._batches + 1, False
+        is_waiting = self.current is not None and self.current.is_deferred and self._batches < self._due_at
+        is_refused = self._is_ruled_out or is_waiting
+        if is_hopeless and (is_refused or not (self._options.keep_batches or self._accepts_errors)):
+            self.current = None
+        return is_hopeless or not is_refused
+
+    def is_due(self, rows: Rows, parts: Sequence[Microbatch] | None) -> bool:
+        """Whether a check has to come before ``rows`` run as ``parts``."""
+        if self._is_fresh:
+            return False
+        if (verdict := self.usable) is not None and parts:
+            weights = [weights_of(reduction, rows, parts) for reduction in verdict.reductions[1:]]
+            is_open = any(differ(each, weights_of(verdict.reductions[0], rows, parts), 1e-3) for each in weights)
+            if is_open or (verdict.trims and not verdict.fault and not rows.padded_axes <= verdict.padded_axes):
+                self.current = None
+        return self.usable is None or (self._batches >= self._due_at and not self.usable.fault)
+
+    def check(self, rows: Rows, adapter: StepAdapter, *, is_due: bool) -> None:
+        """All ranks in lockstep call it, and those for which none ``is_due`` only match the others' calls."""
+        runner, earlier, layer = self._runner, self.usable, _batch_norm_in(self._runner.loop.module)
+        batch_norm = layer and f"BatchNorm ({layer}) takes each micro-batch for a batch"
+        if batch_norm and not self._accepts_errors:
+            return self.adopt(Verdict(fault=batch_norm))
+        if self._options.loss_reduction == "mean":  # The user's way to have no trial runs.
+            return self.adopt(Verdict(("mean",), self._accepts_errors, batch_norm, padded_axes=rows.padded_axes))
+        with TrialRunner(runner, adapter, rows) as trials:
+            if not is_due:
+                return None
+            check = GradientCheck(trials, rows, runner, accepts_errors=self._accepts_errors)
+            if earlier is not None:
+                again = check.verdict(earlier.reductions[:1], [earlier.trims], covers=False)
+                if again.is_deferred or not again.fault:
+                    return self._postpone()
+                self._by_outline.clear()
+            reduction, may_pad = self._options.loss_reduction, rows.can_keep_padding and not self._accepts_errors
+            trimmings = ([False] if self._trimming_fault else [True, False]) if may_pad else [True]
+            verdict = check.verdict(REDUCTIONS if reduction == "auto" else [reduction], trimmings, covers=True)
+        self.adopt(replace(verdict, fault=f"{batch_norm}, {verdict.fault}") if layer and verdict.fault else verdict)
+        if earlier is not None and (verdict.fault or not _is_alike(verdict, earlier)):
+            headline = "warning: the gradient check finds that the step has changed."
+            self._notices.notice("check_changed", headline, "Batches since the last check may have been approximate.")
+        return None
+
+    def adopt(self, verdict: Verdict) -> None:
+        self.current, self._is_fresh = verdict, True
+        if verdict.is_deferred:
+            self._due_at = self._batches + self._deferred_gap
+            self._deferred_gap = min(2 * self._deferred_gap, _LONGEST_GAP)
+        else:
+            self._postpone()
+        if self.usable is None:
+            self._is_ruled_out |= not verdict.is_deferred
+            is_measured = bool(verdict.reductions) and not verdict.has_edit
+            tell_whole(self._notices, str(verdict.fault), is_for_now=verdict.is_deferred, has_terms=is_measured)
+        elif not verdict.fault:
+            self._trimming_fault = self._trimming_fault or verdict.trimming_fault
+
+    def holds_for(self, outline: Outline | None, before: State, *, is_last: bool) -> bool:
+        """For one call of the step, which has no outline without a loss. If not, the verdict is replaced or dropped."""
+        verdict, finder = self.usable, self._runner.edits
+        assert verdict is not None
+        edits = [] if verdict.fault else finder.since(before, only_lasting=not is_last)
+        if outline is None:
+            self.adopt(Verdict(fault="the step gave no loss", is_deferred=True))
+        elif not self._is_fresh:
+            self.current = None if edits else self._by_outline.get(outline)
+        elif (edit := finder.unlike_cache(edits)) is not None:
+            self.adopt(replace(verdict, fault=finder.described(edit), has_edit=True))
+        else:
+            finder.accept_as_scratch(edits)
+            self._by_outline[outline] = verdict
+        return _is_alike(self.usable, verdict)
+
+    def warn_of_lasting_edit(self, before: State) -> None:
+        """For a call that is being taken back. Parameters are too large to copy before each batch."""
+        if (edit := next(before.edited_parameters(), None)) is not None:
+            headline = f"warning: {self._runner.edits.described(edit)}, and for this one batch it does so twice."
+            self._notices.notice("check_changed", headline)
+
+    def tell(self) -> None:
+        """How a batch has been split."""
+        verdict = self.usable
+        assert verdict is not None
+        details = [f"The loss is {described(verdict.reductions[0])}."]
+        if verdict.fault is not None:
+            headline = f"warning: a split batch's gradient is approximate: {verdict.fault}."
+            self._notices.notice("approximate", headline, *details, "If it is not, pass loss_reduction.", once=True)
+            return
+        if self._trimming_fault and not verdict.trims:
+            details.append(f"Trimmed rows would be faster, but {self._trimming_fault}. The model sees its padding.")
+        if verdict.rounded_error is not None:
+            details.append(f"In 16 bits that cannot be checked closely: it was up to {verdict.rounded_error:.1%} off.")
+        batches = "each batch" if self._options.keep_batches else "a batch that is too large"
+        headline = f"{batches} runs as micro-batches of {'trimmed' if verdict.trims else 'untrimmed'} rows."
+        is_shared = self._options.keep_batches
+        self._notices.notice("split", headline, *details, once_for=verdict.trims, by_all_ranks=is_shared)
+
+    def _postpone(self) -> None:
+        self._due_at, self._gap = self._batches + self._gap, min(4 * self._gap, _LONGEST_GAP)
+
+
+def tell_whole(notices: Notices, fault: str, *, is_for_now: bool = False, has_terms: bool = False) -> None:
+    headline = f"{'this batch runs' if is_for_now else 'batches run'} whole, and not as micro-batches: {fault}."
+    detail = "A whole batch that is too large for the GPU is recomputed, or uses the host."
+    remedy = [_SEVERAL_TERMS] if has_terms else []
+    notices.notice("whole", headline, detail, *remedy, once_for=is_for_now)
+
+
+def _batch_norm_in(module: nn.Module) -> str | None:
+    """The name of a layer that normalises by its batch's statistics. Their common base has no public name."""
+    layers = (item for item in module.named_modules() if isinstance(item[1], nn.modules.batchnorm._BatchNorm))
+    return next((name for name, layer in layers if layer.training or layer.running_mean is None), None)
+
+
+def _is_alike(verdict: Verdict | None, other: Verdict | None) -> bool:
+    """Whether a schedule that was made by ``other`` is also one by ``verdict``."""
+    return bool(verdict and other and other.reductions[0] in verdict.reductions and verdict.trims == other.trims)
+
+
+class Outliner:
+    """Outlines how one batch's losses were put together, which shows cheaply that the step has changed. An outline has:
+
+    1. The operations on single numbers that end in the loss, from the reductions on, and their factors' magnitudes.
+    2. From anywhere in the graph, the kinds of operations that can mix rows, and the functions that are written in
+       Python. Those may change a gradient by the batch's statistics in some steps only, as Zipformer's do.
+    3. The random generators that were drawn on, since what mixes the inputs is not in the graph.
+    4. For the last loss, the *uneven* divisors. What a mean divides by should follow its micro-batch's weight, or else
+       be the same in all. A rare class's weight breaks that, and so does a row that the loss leaves out.
+    5. For the last loss, whether each mask on a term has been on, off or both. No check can vouch for a term that was
+       masked throughout.
+    """
+
+    def __init__(self, chance: Chance, *, counts_tokens: bool) -> None:
+        #: With ``counts_tokens`` the layout has counted the labels, so there is no need to wait for the device's count.
+        self._chance, self._counts_tokens = chance, counts_tokens
+        #: By their place in the graph: each divisor with its micro-batch's weight, and each mask's any() and all().
+        self._divisors: dict[Hashable, list[tuple[Tensor | float, float]]] = defaultdict(list)
+        self._masks: dict[Hashable, list[Tensor | bool]] = defaultdict(list)
+
+    def outline(self, loss: Tensor, weight: float, *, is_last: bool) -> Outline:
+        kinds = set(map(type, nodes_of(loss)))
+        telling = (kind for kind in kinds if issubclass(kind, BackwardCFunction) or kind.__name__.startswith(_MIXING))
+        found: set[Hashable] = {self._chance.generators_used(), *(kind.__name__ for kind in telling)}
+        for place, node in enumerate(nodes_of(loss, _is_scalar)):
+            scalars = [child for child, _ in node.next_functions if child is not None and _is_scalar(child)]
+            found.add((_name(node), tuple(map(_name, scalars)), _magnitude(node)))
+            if weight and (divisor := self._divisor(node)) is not None:
+                self._divisors[_name(node), place].append((divisor, weight))
+        for place, node in enumerate(nodes_of(loss, lambda node: node.name() in _MASKS or _is_scalar(node))):
+            self._masks[_name(node), place] += _states_of_masks(node)
+        if is_last:
+            found.update(place for place, seen in self._divisors.items() if _is_uneven(seen))
+            found.update((place, bool(state)) for place, states in self._masks.items() for state in states)
+        return frozenset(found)
+
+    def _divisor(self, node: Any) -> Tensor | float | None:
+        if node.name().startswith("MeanBackward"):
+            return float(node._saved_self_sym_numel)
+        if node.name().startswith("NllLoss") and node._saved_reduction == _MEAN:
+            return None if self._counts_tokens and _saved(node, "weight") is None else _saved(node, "total_weight")
+        return _saved(node, "other") if node.name() == "DivBackward0" else None
+
+
+def _states_of_masks(node: Any) -> Iterator[Tensor | bool]:
+    """Without waiting for the device. A sum over no rows, or over no labels, counts as masked."""
+    if node.name() == "SumBackward0":
+        yield all(node._saved_self_sym_sizes)
+    is_sum_over_labels = node.name().startswith("NllLoss") and node._saved_reduction == _SUM
+    for name in ("total_weight",) if is_sum_over_labels else _MASKS.get(node.name(), ()):
+        if (mask := _saved(node, name)) is not None and mask.layout is torch.strided and not _is_number(mask):
+            yield from (mask.any(), mask.all())
+
+
+def _is_scalar(node: Any) -> bool:
+    """A tensor of shape (1,) may be the rows of a micro-batch of one. The shapes have no public reader."""
+    return any(not result.is_nested_tensor and not result.shape for result in node._input_metadata)
+
+
+def _name(node: Any) -> object:
+    """Each graph that torch.compile makes has a class of its own, and all have one name."""
+    return type(node) if node.name() == "CompiledFunctionBackward" else str(node.name())
+
+
+def _saved(node: Any, name: str) -> Tensor | None:
+    """A constant that the node keeps for backward, unless checkpointing would have to compute it again."""
+    if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", None) is not None:
+        return None
+    value: Tensor | None = getattr(node, f"_saved_{name}")
+    return None if value is None or value.requires_grad else value
+
+
+def _is_number(constant: Tensor) -> bool:
+    """Whether it may be one of Python's."""
+    return constant.is_cpu and constant.dtype.itemsize == 8 and constant.numel() == 1
+
+
+def _number(value: Tensor | float) -> float:
+    with torch._C._DisableTorchDispatch():  # A mode would be handed Python's number in place of its tensor.
+        return float(value)
+
+
+def _magnitude(node: Any) -> int | None:
+    """Of a term's weight, so that one which grows from nothing is checked again as it comes to matter."""
+    factor = _saved(node, "other") if node.name() == "MulBackward0" else None
+    return math.frexp(abs(_number(factor)) or 1e-300)[1] // 3 if factor is not None and _is_number(factor) else None
+
+
+def _is_uneven(seen: list[tuple[Tensor | float, float]]) -> bool:
+    divisors = [_number(divisor) for divisor, _ in seen]
+    ratios = [divisor / weight for divisor, (_, weight) in zip(divisors, seen, strict=True)]
+    return all(differ(values[1:], values[:-1], 1e-4) for values in (divisors, ratios))

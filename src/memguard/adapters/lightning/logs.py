@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from memguard.patches import Patches
-from memguard.splitting.outputs import weighed
-from memguard.splitting.step import Result, Weigh
+from memguard.splitting.step import Result, Weigh, weighed
 
 
 @dataclass(frozen=True)

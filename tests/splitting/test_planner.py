@@ -8,8 +8,7 @@ import pytest
 
 from memguard import Signature
 from memguard.memory.model import Fit
-from memguard.splitting.cuts import Cutter
-from memguard.splitting.timing import TimeFit, TimeModel
+from memguard.splitting.planner import Cutter, TimeFit, TimeModel
 
 MEMORY = Fit(slopes=(0, 2e5, 2e5, 50, 0, 0))
 
