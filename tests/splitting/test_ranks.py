@@ -29,6 +29,9 @@ class Model(Network):
         case = self.case
         if case == "nemo":
             self.update_max_seq_length(batch["features"].shape[1])
+        if "heavy" in case:  # Or a batch is fastest whole on a GPU. It needs 4.7 GiB there, and 19 MiB on the CPU.
+            features = batch["features"]
+            features.new_empty(features[..., 0].numel() * (2**19 if features.is_cuda else 2**11))
         loss = super().forward(batch)
         if "changes" in case and (index, dist.get_rank()) == (2, 1):
             return loss.square()
@@ -76,6 +79,7 @@ def train(rank, folder, case, limit, device):
 def unguarded_then_kept(rank, folder, cases, device):
     dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=TIMEOUT)
     limits = ("16GiB", "4GiB") if device == "cuda" else ("64MiB", "1MiB")
+    limits = ("64MiB", "16MiB") if (device, cases) == ("cpu", HEAVY) else limits
     return {case: [train(rank, folder, case, limit, device) for limit in (None, limits[rank])] for case in cases}
 
 
@@ -86,13 +90,14 @@ WHOLE = {"collective": 0, "norm": 0, "static": 0, "join": 0}
 FSDP2 = {"fsdp2": 4, "fsdp2 accumulation": 4, "fsdp2 evaluation": 4, "fsdp2 late collective": 3, "fsdp2 changes": 2}
 FSDP2 |= {"fsdp2 later term": 1, "fsdp2 later term accumulation": 1, "fsdp2 weightless later term": 4}
 FSDP2_WHOLE = {"fsdp2 collective": 0, "fsdp2 norm": 0}
+HEAVY = {"heavy": 4, "heavy fsdp2 accumulation": 4}
 
 
 @pytest.mark.parametrize(
     ("cases", "device"),
     [
-        *((cases, "cpu") for cases in (DDP, WHOLE, FSDP2, FSDP2_WHOLE)),
-        pytest.param({"plain": None, "fsdp2 accumulation": None}, "cuda", marks=pytest.mark.cuda),
+        *((cases, "cpu") for cases in (DDP, WHOLE, FSDP2, FSDP2_WHOLE, HEAVY)),
+        pytest.param(HEAVY, "cuda", marks=pytest.mark.cuda),
     ],
 )
 def test_two_ranks_get_the_weights_of_an_unguarded_run(tmp_path, cases, device):
@@ -101,7 +106,7 @@ def test_two_ranks_get_the_weights_of_an_unguarded_run(tmp_path, cases, device):
         for (expected, _), (weights, _) in (outcome.value[case] for outcome in outcomes):
             torch.testing.assert_close(weights, expected, rtol=1e-5, atol=1e-7, msg=lambda text, c=case: f"{c}: {text}")
     splits = {case: outcomes[1].value[case][1][1] for case in cases}
-    assert splits == cases if device == "cpu" else min(splits.values()) > 0
+    assert splits == cases if device == "cpu" else min(splits.values()) > 0, splits
 
 
 class Syncs(Deep):
