@@ -35,7 +35,7 @@ def learned_model(workload: str) -> MemoryModel:
 
 def one_epoch(lengths: Lengths, model: MemoryModel, *, by_cost: bool) -> dict[str, Any]:
     sampler = MemoryBucketingSampler(make_cuts(lengths), shuffle=True)
-    feed, limit_bytes = sampler.feed, int(_TARGET_BYTES - model.start_bytes - model.fit.constant_bytes)
+    feed, limit_bytes = sampler.core, int(_TARGET_BYTES - model.start_bytes - model.fit.constant_bytes)
     plan = replace(
         Plan.opening(feed.buckets.edges, feed.config.ceiling),
         costs=tuple(round(slope * COST_SCALE) for slope in model.fit.slopes),

@@ -80,7 +80,7 @@ def test_only_the_adapters_import_a_framework():
             ("adapters/lightning/",),
         ),
         (r"\b_(pre_forward|post_forward|check_reducer_finalized)\b", ("splitting/strategy.py",)),
-        (r"\._(filter_fn|transforms)\b", ("sampling/",)),
+        (r"\._(filter_fn|transforms)\b", ("private/lhotse.py",)),
     ],
 )
 def test_each_secret_has_one_home(pattern, homes):

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from memguard.formats.dump import load_dump as load_dump
     from memguard.memory.model import MemoryModel as MemoryModel
     from memguard.sampling.cuts import MemoryBucketingSampler as MemoryBucketingSampler
-    from memguard.sampling.indices import MemoryBatchSampler as MemoryBatchSampler
+    from memguard.sampling.samplers import MemoryBatchSampler as MemoryBatchSampler
     from memguard.splitting.step import is_trial as is_trial
     from memguard.splitting.step import whole_batch as whole_batch
 
@@ -38,7 +38,7 @@ _HOMES = {
     "Guard": "adapters.plain.guard",
     "MemGuard": "adapters.lightning.callback",
     "MemGuardError": "errors",
-    "MemoryBatchSampler": "sampling.indices",
+    "MemoryBatchSampler": "sampling.samplers",
     "MemoryBucketingSampler": "sampling.cuts",
     "MemoryModel": "memory.model",
     "Signature": "batches.signature",

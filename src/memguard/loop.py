@@ -103,6 +103,10 @@ class Loop(ABC):
     def has_one_epoch(self) -> bool:
         return False
 
+    def will_use_gradients(self, *, is_epoch_over: bool = False) -> bool:
+        """Whether an update may yet use the gradients that have accumulated. Asked at a save and at an epoch's end."""
+        return True
+
     def counters(self, *, is_epoch_over: bool = False) -> Any:
         """The loop's own progress after the batch in hand, to be kept with the position in the data."""
         return None

@@ -34,8 +34,7 @@ from memguard.overflows import Overflows
 from memguard.patches import Patches
 from memguard.records import GUARD_STATE_VERSION
 from memguard.rescue.rescuer import Rescuer
-from memguard.sampling.channel import Arrival
-from memguard.sampling.data import TrainingData
+from memguard.sampling.data import FetchedBatch, TrainingData
 from memguard.splitting.splitter import Splitter
 from memguard.stage import Stage, Step
 from memguard.units import format_compared
@@ -133,7 +132,7 @@ class Session:
         return self._meter.watching(chain.from_iterable(map(tensors_in, [batch])))
 
     def begin_step(
-        self, facts: BatchFacts, arrival: Arrival, *, opens_accumulation: bool = False, inputs: Any = None
+        self, facts: BatchFacts, arrival: FetchedBatch, *, opens_accumulation: bool = False, inputs: Any = None
     ) -> Step:
         """``arrival`` has the batch as it was fetched. A step that ``opens_accumulation`` drops the last gradients.
 
@@ -356,7 +355,7 @@ class Session:
         self._meter.adopt(self._static_tensors())
         self._meter.watch_between_steps(refuses=self._loop.runs_between_steps)
 
-    def _begin_training_step(self, arrival: Arrival) -> None:
+    def _begin_training_step(self, arrival: FetchedBatch) -> None:
         loop = self._loop
         self.record_step()
         self.updates.watch(loop.optimizers)
@@ -365,9 +364,9 @@ class Session:
             self._accumulation = accumulation
             self._recorder.restart(accumulation)
             self._training.tracker.budget.set_accumulation(accumulation)
-        if (controller := self.data.controller) is not None:
-            self._reporter.has_sampler = self._rescuer.keeper.state.has_sampler = controller.channel.feed.is_resized
-            self._reporter.frames_per_second = controller.channel.feed.buckets.frames_per_second
+        if (core := self.data.core) is not None:
+            self._reporter.has_sampler = self._rescuer.keeper.state.has_sampler = core.is_resized
+            self._reporter.frames_per_second = core.buckets.frames_per_second
         self.data.advance(arrival, self.notices.step)
 
     def _signature(self, batch: Any, tensors: list[torch.Tensor], fetched: Any) -> Signature | None:
@@ -409,7 +408,7 @@ class Session:
     def _after_update(self, optimizer: Any) -> bool:
         """Returns whether the weights are whole again, with no other optimizer still to step."""
         self.has_updated = True
-        self.data.commit()
+        self.data.weights_updated()
         self._update_scope.close()
         if self.step is not None:
             self._rescuer.keeper.state.update_finished(self.step.started_at)

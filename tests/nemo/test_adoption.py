@@ -136,4 +136,4 @@ def test_tarred_data_start_and_resume_with_at_most_twice_lhotses_reading(corpus,
     assert sum(map(len, islice(trained, 80))) > 2000
     resuming = reads_for_a_batch(lambda: adopted(trained.state_dict()))
     assert 400 < ours <= 2 * reads_for_a_batch(lambda: loader.dataset.sampler)
-    assert resuming < trained.feed.cursor.read
+    assert resuming < trained.core.cursor.read

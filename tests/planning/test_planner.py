@@ -50,7 +50,7 @@ def simulate(
     needs = needs or real.fit.step_bytes
     rows = draw_lengths(lengths, count) if rows is None else rows
     sampler = MemoryBatchSampler(*rows.T, shuffle=True, buffer_size=buffer_size)
-    feed, budget = sampler.feed, Budget(0.85, gpu)
+    feed, budget = sampler.core, Budget(0.85, gpu)
     feed.steer()
     planner = Planner(feed.buckets, feed.plan, budget, most_bytes=lambda room_bytes: room_bytes + host_bytes)
     batches = iter(sampler)
@@ -207,7 +207,7 @@ def test_it_makes_way_for_another_process_and_moves_back():
 
 
 def test_when_steps_come_to_need_far_less_it_grows_again():
-    feed = MemoryBatchSampler([1000] * 500, [60] * 500).feed
+    feed = MemoryBatchSampler([1000] * 500, [60] * 500).core
     feed.steer()
     budget, example_bytes = Budget(0.85, V100), GIB // 2
     planner = Planner(feed.buckets, feed.plan, budget)
@@ -234,7 +234,7 @@ def test_it_backs_off_while_the_allocator_retries_and_comes_back():
 def test_many_ranks_reach_one_plan_that_the_smallest_can_hold(ranks):
     steps = measured_steps("rnnt")
     real, lengths = model_of(steps), draw_lengths("librispeech", 2000)
-    feed = MemoryBatchSampler(*lengths.T, max_frames=10**6).feed
+    feed = MemoryBatchSampler(*lengths.T, max_frames=10**6).core
     planners, wishes = [], []
     for rank in range(ranks):
         budget = Budget(0.85, GpuMemory(V100.capacity_bytes, V100.outside_bytes, 8 * GIB * (rank == 37) + rank * 2**20))

@@ -75,7 +75,7 @@ def test_batches_reach_the_budget_before_a_full_queue_would_have_drained(tmp_pat
     sizes = lengths(3000)
     sampler = MemoryBatchSampler(*zip(*sizes, strict=True), num_buckets=3, shuffle=True)
     ahead = []
-    model = Toy(spike=lambda _: ahead.append(len(sampler.feed.draws)))
+    model = Toy(spike=lambda _: ahead.append(len(sampler.core.draws)))
     train(model, loader(sizes, batch_sampler=sampler, **WORKERS), tmp_path)
     shares = [step["batch_peak_bytes"] / step["target_bytes"] for step in events(tmp_path, "step")]
     assert shares[0] < 0.2 < 0.9 < max(shares[:14]) <= max(shares) <= 1

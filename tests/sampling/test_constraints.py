@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 from memguard import MemGuardError, MemoryBucketingSampler
 from memguard.planning.plan import COST_SCALE
-from memguard.sampling.adopt import stand_in_for
+from memguard.sampling.cuts import stand_in_for
 from tests.sampling.data import FromCuts, is_allowed, lazy_cuts, make_cuts, row_of
 from tests.toy import Toy, events, fit, lengths
 
@@ -105,8 +105,8 @@ def test_no_adopted_batch_is_one_that_the_constraint_forbids(seed):
             theirs = DynamicCutSampler(CUTS, shuffle_buffer_size=buffer_size, rank=rank, **options)
         batches = iter(ours := stand_in_for(theirs, keep_sizes=True))
         ranks.append(list(islice(batches, change_at)))
-        plan = replace(ours.feed.plan, costs=(0, COST_SCALE, COST_SCALE, 0, 0, 0))
-        ours.feed.schedule(replace(plan, limit_bytes=(room,) * len(plan.limit_bytes)))
+        plan = replace(ours.core.plan, costs=(0, COST_SCALE, COST_SCALE, 0, 0, 0))
+        ours.core.schedule(replace(plan, limit_bytes=(room,) * len(plan.limit_bytes)))
         ranks[-1] += batches
     assert all(is_allowed(constraint, batch) for batches in ranks for batch in batches)
     assert len(set(map(len, ranks))) == 1
@@ -232,8 +232,8 @@ def test_token_ids_are_counted_under_a_constraint_unless_the_state_counted_chara
         cut.supervisions[0].tokens = [1, 2]
     earlier = MemoryBucketingSampler(cuts, max_duration=9, shuffle=True)
     rest = len(SIZES) - sum(map(len, islice(earlier, 4)))
-    assert max(tokens for _, tokens in earlier.feed.buckets.largest) > 2
+    assert max(tokens for _, tokens in earlier.core.buckets.largest) > 2
     fresh, resumed = (MemoryBucketingSampler(cuts, constraint=TimeConstraint(9), shuffle=True) for _ in range(2))
-    assert {tokens for _, tokens in fresh.feed.buckets.largest} == {2}
+    assert {tokens for _, tokens in fresh.core.buckets.largest} == {2}
     resumed.load_state_dict(earlier.state_dict())
     assert sum(map(len, resumed)) == rest

@@ -32,7 +32,7 @@ def epoch(examples, sizes, **options):
     sampler = MemoryBucketingSampler(examples, max_cuts=32, shuffle=True, num_buckets=4, **options)
     batches = iter(sampler)
     for step, size in sizes.items():
-        sampler.feed.schedule(replace(sampler.feed.plan, reach_size=size), step)
+        sampler.core.schedule(replace(sampler.core.plan, reach_size=size), step)
     return [list(batch) for batch in batches]
 
 

@@ -18,7 +18,7 @@ from lhotse.testing.dummies import dummy_cut
 from torch.utils.data import DataLoader
 
 from memguard import MemGuardError, MemoryBucketingSampler
-from memguard.sampling.adopt import stand_in_for
+from memguard.sampling.cuts import stand_in_for
 from tests.sampling.data import FromCuts, WorkersShare
 from tests.sampling.test_resume import SIZES, counts, interrupted, resumed
 

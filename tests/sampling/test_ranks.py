@@ -102,8 +102,8 @@ def test_a_shrink_after_one_rank_has_drawn_the_end_adds_no_step_on_the_other():
     ahead, behind = (MemoryBatchSampler([100] * 198, rank=rank, **options) for rank in range(2))
     steps, batches = len(list(ahead)), iter(behind)
     next(batches)
-    smaller = replace(behind.feed.plan, reach_size=5)
-    behind.feed.schedule(smaller, max(ahead.feed.next_step, behind.feed.next_step))
+    smaller = replace(behind.core.plan, reach_size=5)
+    behind.core.schedule(smaller, max(ahead.core.next_step, behind.core.next_step))
     assert 1 + len(list(batches)) == steps == 4
 
 

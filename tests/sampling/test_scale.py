@@ -10,8 +10,8 @@ from lhotse import CutSet
 from lhotse.dataset import DynamicBucketingSampler
 
 from memguard import MemoryBatchSampler, MemoryBucketingSampler
-from memguard.sampling import bookmarks, reader
-from memguard.sampling.adopt import stand_in_for
+from memguard.sampling import pipelines, reader
+from memguard.sampling.cuts import stand_in_for
 from tests.sampling.data import lazy_cuts, make_cuts
 from tests.toy import lengths
 
@@ -78,7 +78,7 @@ def test_reading_up_to_the_place_shows_progress(tmp_path, monkeypatch, capsys):
     ids(first, 30)
     monkeypatch.setattr(reader, "_REPORT_SECONDS", -1)
     ids(resumed_from(first, second), 1)
-    assert f"read 100 of {first.feed.cursor.read} examples" in capsys.readouterr().out
+    assert f"read 100 of {first.core.cursor.read} examples" in capsys.readouterr().out
 
 
 def test_indices_resume_on_many_ranks_with_nothing_lost():
@@ -89,7 +89,7 @@ def test_indices_resume_on_many_ranks_with_nothing_lost():
 
     list(islice(first := make(1024), 2))
     rest = [row for batch in resumed_from(first, make(1)) for row in batch]
-    assert len(set(rest)) == len(rest) == 20_000 - first.feed.cursor.consumed < 12_000
+    assert len(set(rest)) == len(rest) == 20_000 - first.core.cursor.consumed < 12_000
 
 
 @pytest.mark.skipif(not hasattr(lhotse.lazy, "LazyIndexedManifestIterator"), reason="needs Lhotse 2: tests/lhotse2.sh")
@@ -110,7 +110,7 @@ def test_indexed_manifests_resume_without_reading_up_to_the_place(tmp_path, read
 
     for name in "ab":
         make_cuts(SIZES).modify_ids(lambda cut_id, name=name: cut_id + name).to_file(tmp_path / f"{name}.jsonl")
-    monkeypatch.setattr(bookmarks, "_EVERY", 64)
+    monkeypatch.setattr(pipelines, "_BOOKMARK_EVERY", 64)
     whole = ids(make(), 200)
     for taken in (85, 140):
         ids(first := make(), taken)

@@ -154,7 +154,7 @@ def test_every_patch_is_undone(tmp_path, error):
     assert error or guard.stats.recomputes > 0
     assert_nothing_is_left(*parts, *fitter.optimizers, torch.autograd.graph)
     assert pl.Trainer.estimated_stepping_batches is estimate
-    assert not sampler.feed.is_steered
+    assert not sampler.core.steering.is_on
     assert events(tmp_path, "end")[0]["failed"] is (error is not None)
 
 

@@ -44,13 +44,13 @@ class BaseGuard:
     @property
     def epoch_progress(self) -> float | None:
         """The share of this epoch's data that is done, from 0 to 1. None without a steered sampler of known size."""
-        progress = self._session and self._session.data.progress
+        progress = self._session and self._session.data.position
         return progress.share if progress else None
 
     @property
     def epoch_seconds_left(self) -> float | None:
         """An estimate, from ``epoch_progress``."""
-        progress = self._session and self._session.data.progress
+        progress = self._session and self._session.data.position
         return progress.seconds_left if progress else None
 
     def table(self) -> list[SignatureRow]:

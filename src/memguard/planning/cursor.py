@@ -3,11 +3,11 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import StrictInt
+from pydantic import Field, StrictInt
 
 from memguard.batches.signature import Example, Signature
 from memguard.planning.plan import Plan
@@ -33,7 +33,7 @@ class Cursor:
     world_size: int
     plan: Plan
     #: How many times the pool was packed, and how many steps were drawn, before this packing.
-    cuts: int
+    num_packings: Annotated[int, Field(validation_alias="cuts")]
     first_step: int
     #: How many examples the stream had given. Bit i of ``waiting`` is set if example ``read - 1 - i`` is in the pool.
     read: int
@@ -75,7 +75,7 @@ class Cursor:
         return replace(self, taken=self.taken + 1, left=_pack(bits), done=done)
 
     def to_dict(self) -> dict[str, Any]:
-        return stored(self)
+        return {"cuts" if key == "num_packings" else key: value for key, value in stored(self).items()}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Cursor":
@@ -97,6 +97,8 @@ class BatchInfo:
     is_repeat: bool = False
     #: The end may be within a few steps.
     is_ending: bool = False
+    #: The DataLoader worker whose copy of the sampler drew it.
+    worker: int = 0
     #: Where samplers are combined: which of them drew this, and in a record of the whole batch, what each drew.
     sampler: int = 0
     parts: tuple["BatchInfo", ...] = ()

@@ -1,1 +1,5 @@
-"""One packer, the Lhotse and torch samplers around it, and the guard's steering of them, which begins in ``data``."""
+"""The two samplers, and the guard's steering of them.
+
+A batch is read by ``reader``, packed by ``stream`` and handed out by ``core``, inside a sampler of ``samplers`` or
+``cuts``. The guard's side begins in ``data``: ``channel`` talks to the sampler, and ``position`` owns the place.
+"""

@@ -1,202 +1,151 @@
-"""Receives batch metadata from the sampler, and sends it new plans."""
+"""The guard's line to the samplers in a DataLoader: each batch's metadata comes back, and plans go out.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+1. A sampler in this process queues its metadata. One inside a dataset, and so perhaps inside workers, sends it with
+   the batch, and gets ``Orders``.
+2. The training loop's pass is kept apart from any that the user's code makes beside it. A DataLoader has one iterator
+   if its workers persist, and any new pass would reset it. So except while the loop is fetching, the loader makes
+   iterators with workers of their own, which give plain batches.
+"""
+
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from memguard.batches.signature import Example
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils.pin_memory import pin_memory  # What the DataLoader would have applied to a bare batch.
+
+from memguard.batches.signature import Example, Signature
+from memguard.batches.tensors import Kind, children, kind, rebuild
 from memguard.diagnostics.ledger import SkipCounter
 from memguard.diagnostics.notices import Notices
 from memguard.errors import MemGuardError
-from memguard.loop import Loop
+from memguard.formats.files import atomic_write
 from memguard.patches import Patches
 from memguard.planning.cursor import BatchInfo, Cursor
 from memguard.planning.plan import Plan
-from memguard.sampling.batch_info import CollateWithInfo, point_at_sampler, unpack
-from memguard.sampling.fusion import is_fused, join_each_batch, shrink_together
-from memguard.sampling.loaders import SamplerSite
-from memguard.sampling.lookback import Lookback
-from memguard.sampling.plan_file import PlanFile
-from memguard.sampling.progress import DataProgress
+from memguard.private import lhotse
+from memguard.sampling.core import Orders, SamplerCore
+from memguard.sampling.loaders import is_fused, members_of, replace_workers
+from memguard.sampling.position import DataPosition
 
-
-@dataclass(frozen=True)
-class Arrival:
-    """A batch as the DataLoader gave it, and what the sampler knows of it."""
-
-    batch: Any = None
-    info: BatchInfo | None = None
-    worker: int = 0
+#: Besides its workers' prefetching, a loop may hold this many batches that it has not trained.
+_HELD_BATCHES = 4
 
 
 class SamplerChannel:
-    """The training loop's pass over the DataLoader is kept apart from any that the user's code makes beside it.
-
-    A DataLoader has one iterator if its workers persist, and any new pass would reset it. So except while the loop is
-    fetching, the loader makes iterators with workers of their own, which give plain batches.
-    """
+    """Steers the samplers of one DataLoader, until ``patches`` are undone."""
 
     def __init__(
-        self,
-        site: SamplerSite,
-        loop: Loop,
-        notices: Notices,
-        skips: SkipCounter,
-        patches: Patches,
-        plan_file: Callable[[int], PlanFile],
-        *,
-        keeps_sizes: bool,
+        self, position: DataPosition, notices: Notices, skips: SkipCounter, patches: Patches, *, keeps_sizes: bool
     ) -> None:
-        self.site = site
-        self.feeds = site.feeds
-        #: It speaks for all on the epoch and the ranks.
-        self.feed = self.feeds[0]
-        self._loop, self._notices, self._skips = loop, notices, skips
+        self.position, self.location = position, position.location
+        #: The first speaks for all on the epoch and the ranks.
+        self.cores, self.core = self.location.cores, self.location.cores[0]
+        self._notices, self._skips, self._patches = notices, skips, patches
         self._last_received: dict[int, Cursor] = {}
-        self.is_fetching = False
 
-        loader = site.loader
-        for index, feed in enumerate(self.feeds):
-            feed.steer(keeps_sizes=keeps_sizes)
-            patches.callback(feed.release)
-            feed.is_training_pass = lambda: self.is_fetching
-            feed.plan_file = plan_file(index) if site.workers else None
-        shrink_together(site.sampler)
-        if is_fused(site.sampler) and not site.is_in_dataset:
-            join_each_batch(site.sampler, patches)
-        collate_fn = CollateWithInfo(loader.collate_fn, site.sampler) if site.is_in_dataset else loader.collate_fn
-        self._loader_settings = {
-            True: {"collate_fn": collate_fn, "persistent_workers": loader.persistent_workers},
-            False: {"collate_fn": loader.collate_fn, "persistent_workers": False},
+        location, loader = self.location, self.location.loader
+        for core in self.cores:
+            core.steer(keeps_sizes=keeps_sizes)
+            patches.callback(core.release)
+        _make_partners(location.sampler)
+        if is_fused(location.sampler) and not location.is_in_dataset:  # Its transforms run once for each batch.
+            lhotse.transforms_of(location.sampler).append(join := partial(_join_draws, self.cores))
+            patches.callback(lhotse.transforms_of(location.sampler).remove, join)
+        if location.keeps_stream:
+            # The wrapper would go on after what was prefetched. The sampler goes on after what was seen.
+            patches.set(loader.dataset, "reset_on_iter", True)
+            for core in self.cores:
+                core.steering.lookback = location.workers * (loader.prefetch_factor or 0) + _HELD_BATCHES
+        if location.workers:
+            replace_workers(loader, patches)
+            folder = patches.enter_context(TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True))
+            for index, core in enumerate(self.cores):
+                core.steering.orders_file = Path(folder, f"orders-{index}")
+        collate_fn = loader.collate_fn
+        self._beside_training = {"collate_fn": collate_fn, "persistent_workers": False}
+        self._for_training = {
+            "collate_fn": _CollateWithInfo(collate_fn, location.sampler) if location.is_in_dataset else collate_fn,
+            "persistent_workers": loader.persistent_workers,
         }
-        outlives_epochs = site.is_in_dataset and self._enter_dataset(patches)
-        if site.workers:
-            self._replace_workers()  # Those of an earlier pass hold a sampler that no guard steers.
-        for name, value in self._loader_settings[False].items():
+        for name, value in self._beside_training.items():
             patches.set(loader, name, value)
-        self.progress = DataProgress(loop, notices, self.feeds, site.workers, outlives_epochs=outlives_epochs)
 
     @property
     def is_shared(self) -> bool:
         """Whether the ranks share one stream, and so must change plans at the same step."""
-        return self.feed.placement()[0] > 1
+        return self.core.placement()[0] > 1
+
+    @property
+    def is_fetching(self) -> bool:
+        return self.core.steering.is_fetching
 
     def set_fetching(self, is_fetching: bool) -> None:
-        self.is_fetching, site = is_fetching, self.site
-        vars(site.loader).update(self._loader_settings[is_fetching])
-        if is_fetching and site.is_in_dataset and not site.workers:
-            point_at_sampler(site.loader.dataset)
+        location = self.location
+        for core in self.cores:
+            core.steering.is_fetching = is_fetching
+        vars(location.loader).update(self._for_training if is_fetching else self._beside_training)
+        if is_fetching and location.is_in_wrapper and not location.workers:
+            lhotse.set_iterator(location.loader.dataset, location.sampler)
 
-    def receive(self, batch: Any) -> Arrival:
+    def receive(self, batch: Any) -> tuple[Any, BatchInfo | None]:
+        """The batch as the user's DataLoader would have given it, and what the sampler knows of it."""
         self.set_fetching(False)
-        batch, wrapped = unpack(batch)
-        if wrapped is not None:
-            for draw in wrapped.draw.draws:
-                self._check_follows(wrapped.worker, draw)
-                self._check_workers_differ(wrapped.worker, draw)
-            self._report(wrapped.set_aside, wrapped.draw.cursor)
-            return Arrival(batch, wrapped.draw, wrapped.worker)
-        info = self.feed.draws.popleft() if self.feed.draws and not self.site.is_in_dataset else None
-        self._report_set_aside()
-        return Arrival(batch, info)
+        if not self.location.is_in_dataset:
+            self._report_set_aside()
+            return batch, self.core.draws.popleft() if self.core.draws else None
+        batch, wrapped = _unpack(batch)
+        if wrapped is None:
+            return batch, None
+        for draw in wrapped.info.draws:
+            self._check_draw(wrapped.info.worker, draw)
+        self._report(wrapped.set_aside, wrapped.info.cursor)
+        return batch, wrapped.info
 
     def send(self, sampler: int, plan: Plan, step: int = 0) -> None:
-        self.feeds[sampler].schedule(plan, step)
-        self._post()
+        core = self.cores[sampler]
+        core.schedule(plan, step)
+        if core.steering.orders is not None:
+            self._give_orders(core, core.steering.orders.starts)
 
-    def begin(self, state: dict[str, Any] | None, *, resumes_data: bool, is_own: bool) -> list[bool]:
-        """Go on from ``state``, if there is one. Returns for each sampler whether the saved plan holds for it."""
-        feed, progress, users_epoch = self.feed, self.progress, self.feed.epoch
-        saved = [state["feed"], *state.get("other_feeds", ())] if state else [None] * len(self.feeds)
-        takes_plans = [bool(own and each.load_state_dict(own)) for each, own in zip(self.feeds, saved, strict=True)]
-        if state is not None and resumes_data:
-            progress.load_state_dict(state, is_own=is_own)
-        elif state is None and not self.site.workers:  # The user may have given the sampler its own state.
-            progress.amend(cursors={index: each.cursor for index, each in enumerate(self.feeds) if each.cursor})
-        if state is not None and not self._loop.sets_epoch and (self.site.is_in_dataset or self.site.wrapper is None):
-            self._obey_epoch(users_epoch)
-        cursors = progress.seen.cursors
-        if self.site.is_in_dataset:
-            self._anchor(cursors)
-            if not cursors and self._loop.sets_epoch:
-                self._set_epoch(max(feed.epoch, self._loop.epoch))
-        for index, cursor in () if self.site.workers else cursors.items():
-            self.feeds[index].resume(cursor)
-        return takes_plans
+    def begin_pass(self) -> None:
+        """Tell samplers inside a dataset where to go on. If that cannot be written, new workers inherit it."""
+        position = self.position
+        for index, core in enumerate(self.cores if self.location.is_in_dataset else ()):
+            if not self._give_orders(core, position.of_sampler(position.seen.cursors, index)):
+                replace_workers(self.location.loader, self._patches)
 
     def end_pass(self) -> None:
-        progress = self.progress
         self._report_set_aside()
         self._last_received.clear()
-        if progress.seen.next_epoch is not None:
-            progress.amend(cursors={})
-        if self.site.is_in_dataset:  # No loop tells such a sampler of the next epoch.
-            self._anchor(progress.seen.cursors if progress.outlives_epochs else {})
-            self._set_epoch(max(progress.seen.next_epoch or 0, self.feed.epoch))
-            for feed in self.feeds:
-                feed.schedule(feed.plan, feed.next_step)
 
-    def before_iterating(self) -> None:
-        """Workers must start from the latest anchors. If those cannot be written, new workers inherit them."""
-        if not self._post():
-            self._replace_workers()
-
-    def _obey_epoch(self, epoch: int) -> None:
-        """Where the user sets the sampler's epoch, a later one than the state's is meant."""
-        cursors = self.progress.seen.cursors
-        if cursors and epoch > self.feed.epoch:
-            if not self.progress.is_at_end:
-                headline = f"the saved state is inside epoch {self.feed.epoch}, but the sampler was set to {epoch}."
-                self._notices.notice("resume", headline, "The rest of that epoch is not trained.", by_all_ranks=True)
-            self.progress.amend(cursors={})
-        if not self.progress.seen.cursors:
-            self._set_epoch(max(epoch, self.feed.epoch) if self.site.is_in_dataset else epoch)
-
-    def _set_epoch(self, epoch: int) -> None:
-        for feed in self.feeds:
-            feed.set_epoch(epoch)
-
-    def _post(self) -> bool:
+    def _give_orders(self, core: SamplerCore, starts: dict[int, Cursor]) -> bool:
+        """Returns whether running workers can read them."""
+        steering = core.steering
+        steering.orders = Orders(steering.orders.serial + 1 if steering.orders else 0, core.plan, core.epoch, starts)
         with self._notices.best_effort("sending a plan to the DataLoader's workers"):
-            for feed in self.feeds:
-                if feed.plan_file is not None:
-                    feed.plan_file.post(feed.plan, feed.epoch, feed.anchors)
+            if steering.orders_file is not None:
+                with atomic_write(steering.orders_file, private=True, sync=False) as draft:
+                    draft.write_bytes(pickle.dumps(steering.orders))
             return True
         return False
 
-    def _replace_workers(self) -> None:
-        self.site.loader._iterator = None  # There is no public way.
-
-    def _enter_dataset(self, patches: Patches) -> bool:
-        """Returns whether the dataset keeps its stream from one epoch to the next, as Lhotse's wrapper does."""
-        loader, workers = self.site.loader, self.site.workers
-        if getattr(loader.dataset, "reset_on_iter", True):
-            return False
-        # The wrapper would go on after what was prefetched. The sampler goes on after what was trained.
-        patches.set(loader.dataset, "reset_on_iter", True)
-        for feed in self.feeds:
-            feed.lookback = Lookback(workers * (loader.prefetch_factor or 0) + 4)
-        return loader.persistent_workers or not workers
-
-    def _anchor(self, cursors: dict[int, Cursor]) -> None:
-        for index, feed in enumerate(self.feeds):
-            feed.anchors = self.progress.of_sampler(cursors, index)
-
-    def _check_follows(self, worker: int, draw: BatchInfo) -> None:
-        cursor, slot = draw.cursor, self.progress.slot(worker, draw.sampler)
+    def _check_draw(self, worker: int, draw: BatchInfo) -> None:
+        cursor, slot = draw.cursor, self.position.slot(worker, draw.sampler)
         last, self._last_received[slot] = self._last_received.get(slot), cursor
         # A dataset other than Lhotse's wrapper may pass over batches on purpose.
-        if last and cursor.step != last.step + 1 and hasattr(self.site.loader.dataset, "reset_on_iter"):
+        if last and cursor.step != last.step + 1 and self.location.is_in_wrapper:
             raise MemGuardError(
-                f"{self.feed.config.name} went from batch {last.step} to batch {cursor.step} within an epoch, so "
+                f"{self.core.config.name} went from batch {last.step} to batch {cursor.step} within an epoch, so "
                 "examples would be lost or repeated. Another iterator over the training DataLoader is open, and its "
                 "dataset holds one stream. Give it a DataLoader of its own."
             )
-
-    def _check_workers_differ(self, worker: int, draw: BatchInfo) -> None:
-        cursor, copies = draw.cursor, self.progress.of_sampler(self._last_received, draw.sampler)
-        others = (other for owner, other in copies.items() if owner != worker)
-        if any((other.checksum, other.seed) == (cursor.checksum, cursor.seed) for other in others):
+        copies = self.position.of_sampler(self._last_received, draw.sampler).values()
+        if [(each.checksum, each.seed) for each in copies].count((cursor.checksum, cursor.seed)) > 1:
             self._notices.notice(
                 "twin_workers",
                 "warning: the DataLoader's workers read the same cuts with the same seed, so batches come twice.",
@@ -205,10 +154,99 @@ class SamplerChannel:
             )
 
     def _report_set_aside(self) -> None:
-        for feed in self.feeds:
-            self._report(feed.take_set_aside(), feed.cursor)
+        for core in self.cores:
+            if core.set_aside:
+                self._report(core.take_set_aside(), core.cursor)
 
     def _report(self, examples: list[Example], cursor: Cursor | None) -> None:
         # Ranks that share a stream all set the same examples aside.
-        if examples and (self.feed.placement()[1] == 0 or not self._skips.is_allowed):
+        if examples and (self.core.placement()[1] == 0 or not self._skips.is_allowed):
             self._skips.set_aside(examples, among=cursor.read if cursor else 0)
+
+
+@dataclass(frozen=True)
+class _BatchWithInfo:
+    """A batch on its way from a dataset that holds its sampler."""
+
+    batch: Any
+    info: BatchInfo
+    set_aside: list[Example]
+
+    def pin_memory(self) -> "_BatchWithInfo":
+        return replace(self, batch=pin_memory(self.batch))
+
+
+@dataclass(frozen=True)
+class _CollateWithInfo:
+    """A ``collate_fn``. It travels to a worker together with the dataset, so ``sampler`` is that worker's copy."""
+
+    collate_fn: Callable[[Any], Any]
+    sampler: Any
+
+    def __call__(self, batch: Any) -> _BatchWithInfo:
+        cores, worker = [member.core for member in members_of(self.sampler)], get_worker_info()
+        if is_fused(self.sampler):
+            _join_draws(cores)
+        info = replace(cores[0].draws.pop(), worker=worker.id if worker else 0)
+        cores[0].draws.clear()
+        return _BatchWithInfo(self.collate_fn(batch), info, [each for core in cores for each in core.take_set_aside()])
+
+
+def _unpack(batch: Any) -> tuple[Any, _BatchWithInfo | None]:
+    """Lightning nests a batch as the user nested its DataLoader, as in ``{"speech": loader}``."""
+    if isinstance(batch, _BatchWithInfo):
+        return batch.batch, batch
+    if kind(batch) in (Kind.MAPPING, Kind.SEQUENCE) and len(batch) == 1:
+        ((key, child),) = children(batch)
+        inner, wrapped = _unpack(child)
+        if wrapped is not None:
+            return rebuild(batch, {key: inner}), wrapped
+    return batch, None
+
+
+def _make_partners(sampler: Any) -> None:
+    """Of the samplers in each ``ZipSampler``, whose epoch ends with the first of them to run out."""
+    if not is_fused(sampler):
+        return
+    cores = [member.core for member in members_of(sampler)]
+    if not lhotse.is_instance(sampler, "dataset.ZipSampler") or len(cores) == 1:
+        for inner in sampler.samplers:
+            _make_partners(inner)
+    elif len(cores) == len(sampler.samplers) and all(core.has_own_sizes for core in cores):
+        is_alike = all(core.is_resized for core in cores) and len({c.buckets.frames_per_second for c in cores}) == 1
+        for core in cores:
+            core.steering.partners, core.steering.is_merged = cores, sampler.merge_batches and is_alike
+    elif any(core.is_resized for core in cores) and any(core.source.size is not None for core in cores):
+        raise MemGuardError(
+            "These zipped samplers would be resized one by one, so the first to run out would end the epoch with the "
+            "others' examples untrained. Zip the samplers themselves, each with a max_duration (or adopt them with "
+            'adopt_sampler="shrink"); or repeat their data endlessly.'
+        )
+
+
+def _join_draws(cores: Sequence[SamplerCore], batch: Any = None) -> Any:
+    """Replace what the samplers drew for ``batch`` by one record, which the first holds. Returns ``batch``."""
+    parts: list[BatchInfo] = []
+    for index, core in enumerate(cores):
+        own = []
+        while core.draws and not core.draws[-1].parts:
+            own.append(replace(core.draws.pop(), sampler=index))
+        parts += reversed(own)
+    if not parts:
+        return batch
+    rows = (row for part in parts for row in zip(part.ids, part.frames, part.tokens, strict=True))
+    ids, frames, tokens = zip(*rows, strict=True)
+    buckets = cores[0].buckets  # The run's tables list these.
+    is_one_unit = all(cores[part.sampler].buckets.frames_per_second == buckets.frames_per_second for part in parts)
+    joined = replace(
+        parts[0],
+        ids=ids,
+        frames=frames,
+        tokens=tokens,
+        shape=Signature(len(ids), max(frames), max(tokens)),
+        bucket=buckets.index(max(frames)) if is_one_unit else None,
+        is_ending=any(part.is_ending for part in parts),
+        parts=tuple(parts),
+    )
+    cores[0].draws.append(joined)
+    return batch

@@ -54,21 +54,21 @@ class BatchSizeController:
         self._steps = self._next_at = self._moved_at = 0
         self._cursor: Cursor | None = None
         self._has_noted_sizes = False
-        feed, feeds = channel.feed, channel.feeds
+        core, cores = channel.core, channel.cores
         self._group = group if channel.is_shared else None
-        self._end_check = _EndOfDataCheck(group, feed.config.name) if group and not channel.is_shared else None
+        self._end_check = _EndOfDataCheck(group, core.config.name) if group and not channel.is_shared else None
         if self._group is not None:
             # First, since ranks with different buckets would send messages of different sizes.
-            checksum = zlib.crc32(repr([(each.plan, each.config.settings) for each in feeds]).encode())
-            _agreed_minimum(self._group, np.zeros(0), checksum, feed.config.name)
+            checksum = zlib.crc32(repr([(each.plan, each.config.settings) for each in cores]).encode())
+            _agreed_minimum(self._group, np.zeros(0), checksum, core.config.name)
         # Workers that each have a copy of the sampler all get a request, so that they fill their pools at once.
-        self._hold = PrefetchHold(max(channel.site.workers, 1), lambda: channel.is_fetching)
-        if feed.is_resized and not feed.config.ceiling.sets_batches:
-            self._hold.apply(channel.site.loader, patches)
-        for index, each in enumerate(feeds):
+        self._hold = PrefetchHold(max(channel.location.workers, 1), lambda: channel.is_fetching)
+        if core.is_resized and not core.config.ceiling.sets_batches:
+            self._hold.apply(channel.location.loader, patches)
+        for index, each in enumerate(cores):
             channel.send(index, each.plan)
-        constraint, plan = feed.config.constraint_fields, feed.plan.to_dict()
-        notices.log.write(SamplerEvent(feed.config.name, feed.buckets, plan, constraint, len(feeds)))
+        constraint, plan = core.config.constraint_fields, core.plan.to_dict()
+        notices.log.write(SamplerEvent(core.config.name, core.buckets, plan, constraint, len(cores)))
 
     @property
     def is_moving(self) -> bool:
@@ -79,7 +79,7 @@ class BatchSizeController:
         """Every rank calls this once for each of its batches, whatever became of it: it may send a collective."""
         self._steps, self._cursor = self._steps + 1, info.cursor
         if self._end_check is not None:
-            self._end_check.check(is_near_end=info.is_ending, is_at_end=is_last or self.channel.progress.is_at_end)
+            self._end_check.check(is_near_end=info.is_ending, is_at_end=is_last or self.channel.position.is_at_end)
         # With peers, the step of each agreement was fixed at the last. Until then, batches are rescued as they come.
         if self._steps >= self._next_at or (self._group is None and any(map(_is_urgent, self.planners))):
             self.replan()
@@ -95,12 +95,12 @@ class BatchSizeController:
         their ceilings share its examples, or equally, and each learns what the step would have needed if all had gone
         as far past their share as it did.
         """
-        draws, feeds = info.draws, self.channel.feeds
-        if len(draws) == 1 or feeds[0].is_merged:
+        draws, cores = info.draws, self.channel.cores
+        if len(draws) == 1 or cores[0].steering.is_merged:
             for draw in draws:
                 self.planners[draw.sampler].observe(info.shape, measured)
             return
-        shares = np.array([feeds[draw.sampler].allowed_size(draw.shape.frames) for draw in draws], float)
+        shares = np.array([cores[draw.sampler].allowed_size(draw.shape.frames) for draw in draws], float)
         shares = np.ones(len(draws)) if shares.max() >= UNLIMITED // max(info.frames) else shares
         for draw, share in zip(draws, shares / shares.sum(), strict=True):
             scale = draw.shape.batch_size / info.shape.batch_size / share
@@ -119,15 +119,15 @@ class BatchSizeController:
         self._next_at = self._steps + min(max((self._steps - self._moved_at) // 4, 1), _CALM_STEPS)
 
     def _replan(self, index: int, planner: Planner) -> None:
-        feed, buckets = self.channel.feeds[index], len(planner.buckets)
-        proposal, step = None, feed.next_step
+        core, buckets = self.channel.cores[index], len(planner.buckets)
+        proposal, step = None, core.next_step
         with self._notices.best_effort("planning"):
             proposal = planner.propose(leads=self._leads)
-        proposal = proposal if feed.is_resized else None
+        proposal = proposal if core.is_resized else None
         if self._group is not None:
             own = np.full(Proposal.length(buckets), np.inf) if proposal is None else proposal.to_array()
             checksum = self._cursor.fingerprint if self._cursor else 0
-            agreed = _agreed_minimum(self._group, np.append(own, -step), checksum, feed.config.name)
+            agreed = _agreed_minimum(self._group, np.append(own, -step), checksum, core.config.name)
             # The plan starts at the first step that no rank has drawn yet.
             proposal, step = Proposal.from_array(agreed[:-1], buckets), int(-agreed[-1])
         with self._notices.best_effort("planning"):  # All ranks adopt the same proposal, so all fail or none.
@@ -152,10 +152,10 @@ class BatchSizeController:
             )
 
     def _note_smaller_batches(self) -> None:
-        for feed, planner in zip(self.channel.feeds, self.planners, strict=True):
-            if self._has_noted_sizes or planner.is_young or not (feed.is_resized and feed.config.ceiling.sets_batches):
+        for core, planner in zip(self.channel.cores, self.planners, strict=True):
+            if self._has_noted_sizes or planner.is_young or not (core.is_resized and core.config.ceiling.sets_batches):
                 continue
-            allowed = [feed.allowed_size(frames) for frames, _ in planner.buckets.usual]
+            allowed = [core.allowed_size(frames) for frames, _ in planner.buckets.usual]
             shares = [
                 size / most
                 for size, most in zip(planner.batch_sizes(planner.plan), allowed, strict=True)

@@ -1,28 +1,56 @@
-"""The sampler for Lhotse's CutSets."""
+"""The sampler for Lhotse's CutSets, which can also stand in for one of Lhotse's that a framework built."""
 
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice, repeat
 from typing import Any, Literal
 
 from lhotse import CutSet
-from lhotse.dataset import IterableDatasetWrapper
-from lhotse.dataset.sampling.base import CutSampler, SamplingConstraint, attach_dataloading_info, mark_as_duplicate
+from lhotse.dataset import DynamicBucketingSampler, DynamicCutSampler, IterableDatasetWrapper
+from lhotse.dataset.dataloading import get_rank, resolve_seed
+from lhotse.dataset.sampling.base import (
+    CutSampler,
+    SamplingConstraint,
+    TimeConstraint,
+    attach_dataloading_info,
+    mark_as_duplicate,
+)
 from lhotse.utils import Seconds
+from torch.utils.data import get_worker_info
 
+from memguard.errors import MemGuardError
 from memguard.formats.plan import read_plan
-from memguard.sampling.base import ResumableSampler, SamplerIterator
-from memguard.sampling.config import SamplerConfig
-from memguard.sampling.constraints import ConstraintLimiter, ceiling_of, edges_of
-from memguard.sampling.cut_source import CutSource
-from memguard.sampling.feed import Feed
-from memguard.sampling.measuring import FRAMES_PER_SECOND, ExampleMeasurer, count_characters
+from memguard.planning.buckets import Buckets
+from memguard.planning.cursor import Bookmark
+from memguard.planning.plan import UNLIMITED, Ceiling
+from memguard.private import lhotse
+from memguard.sampling.core import SamplerConfig, SamplerCore
+from memguard.sampling.measuring import (
+    FRAMES_PER_SECOND,
+    ConstraintLimiter,
+    ExampleMeasurer,
+    ceiling_of,
+    count_characters,
+    edges_of,
+    first_of,
+    name_of,
+)
+from memguard.sampling.pipelines import GLOBAL_GENERATORS, PassSeed, Pipeline, draw_from_globals, read_with_bookmarks
+from memguard.sampling.reader import RowReader, Source, shuffled_indices
+from memguard.sampling.samplers import ResumableSampler, SamplerIterator, calling_wrappers
 from memguard.sampling.stream import Settings
 from memguard.units import optional_whole_number, whole_number
 
 _LHOTSE_BUFFER_SIZE = 20_000
 _LEAST_FIRST_BUFFER, _LEAST_SAMPLE = 1000, 100
+#: Without bins, only the plan needs a sample, and Lhotse's sampler takes none.
+_SAMPLE_WITHOUT_BUCKETS = 1000
+#: How many cuts are read twice, to check that their order repeats.
+_COMPARED_CUTS = 256
+_LARGEST_TRIED_BATCH = 4096
 
 #: A CutSet, or with paired CutSets a tuple of them.
 Batch = Any
@@ -101,102 +129,92 @@ class MemoryBucketingSampler(ResumableSampler, CutSampler):  # type: ignore[misc
             buffer_size = (buffer_size or _LHOTSE_BUFFER_SIZE) + extra
         limiter = None if constraint is None else ConstraintLimiter(constraint)
         is_timed = limiter is None or limiter.is_timed
-        frames_per_second = FRAMES_PER_SECOND if is_timed else None
         edges = None if duration_bins is None else edges_of(duration_bins, is_timed=is_timed)
+        edges = edges if limiter is None or limiter.edges is None else limiter.edges
         measure_length = limiter.measure_length if limiter and limiter.limits_lengths else None
         measurer = ExampleMeasurer(tokens_fn, measure_length, is_timed=is_timed)
         measurer.counts_token_ids = None if limiter and tokens_fn is None else False
         frozen = None
         if plan is not None:
-            frozen, measurer.counts_token_ids = read_plan(plan, frames_per_second)
+            frozen, measurer.counts_token_ids = read_plan(plan, FRAMES_PER_SECOND if is_timed else None)
 
         super().__init__(shuffle=shuffle, drop_last=drop_last, world_size=1, rank=0, seed=seed)
         #: A tuple, as in Lhotse's samplers: ``IterableDatasetWrapper`` passes the epoch on through it.
         self.cuts = tuple(given if isinstance(given, CutSet) else CutSet(given) for given in (cuts, *paired_cuts))
         self.tokens_fn, self.constraint, self.consistent_ids = tokens_fn or count_characters, constraint, consistent_ids
-        self.source = CutSource(self, measurer, limiter)
         self._side_pass: Iterator[Batch] | None = None
+        bins = 30 if num_buckets is None else num_buckets, frozen.edges if frozen else edges
+        self.source = source = CutSource(self, measurer, limiter, *bins)
+        source.sample_size = whole_number("num_cuts_for_bins_estimate", num_cuts_for_bins_estimate, least=1)
+        first = None
+        if edges is not None and not source.is_in_memory:
+            # Given bins, Lhotse reads no sample, and only so much before its first batch. On tarred data that is audio.
+            first = buffer_size or _LHOTSE_BUFFER_SIZE
+            first = min(first, max(first // 10, _LEAST_FIRST_BUFFER)) if concurrent else first
+            source.sample_size = min(source.sample_size, max(first // 3, _LEAST_SAMPLE))
         config = SamplerConfig(
             name=type(self).__name__,
             ceiling_name="max_duration",
-            settings=Settings(shuffle, drop_last, sync_buckets),
-            buffer_size=buffer_size,
+            settings=Settings(shuffle, drop_last, sync_buckets, first_buffer_size=first),
             ceiling=limiter.ceiling if limiter else ceiling_of(max_duration, max_cuts, quadratic_duration),
-            num_buckets=optional_whole_number("num_buckets", num_buckets, least=1) or 30,
-            edges=edges if limiter is None or limiter.edges is None else limiter.edges,
-            frames_per_second=frames_per_second,
             frozen=frozen,
-            world_size=optional_whole_number("world_size", world_size, least=1),
-            rank=optional_whole_number("rank", rank, least=0),
-            has_fixed_seed=isinstance(seed, int),
-            sample_size=whole_number("num_cuts_for_bins_estimate", num_cuts_for_bins_estimate, least=1),
-            is_shuffled_whole=shuffle and self.source.is_in_memory,
+            buffer_size=buffer_size,
+            world_size=world_size,
+            rank=rank,
             constraint_fields=limiter.fields if limiter else {},
         )
-        if config.edges is not None and not self.source.is_in_memory:
-            config = _starting_soon(config, concurrent=concurrent)
-        self.feed: Feed[Any] = Feed(self.source, config)
+        self.core = SamplerCore(source, config)
         if config.world_size is not None:
             self.world_size, self.rank = config.world_size, config.rank or 0
-            if config.rank is not None:
-                self.feed.placement()
 
     @property
     def duration_bins(self) -> list[Seconds]:
-        buckets = self.feed.buckets
+        buckets = self.core.buckets
         return [edge / (buckets.frames_per_second or 1) for edge in buckets.edges]
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """``accelerator.prepare`` drops a DataLoader's ``sampler=``, and its ``isinstance`` test is the only sign."""
-        self._refuse_prepare("would replace the sampler with one that gives indices")
-        return type(self)
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        CutSampler.set_epoch(self, self.feed.epoch)
+        CutSampler.set_epoch(self, self.core.epoch)
 
     def __iter__(self) -> Iterator[Batch]:
         self._refuse_second_sharding()
-        if (side := self.feed.side_pass()) is not None:
-            self._side_pass = (self._finish(_cut_sets(items)) for items in side)
+        if (side := self.core.side_pass()) is not None:
+            self._side_pass = map(self._make_batch, side)
             return self._side_pass
         self._side_pass = None
-        if "torchdata.stateful_dataloader" in sys.modules and not self.feed.is_steered:
-            _WrapperState.attach(sys._getframe(1).f_locals.get("self"))
-        self.feed.start()
-        self.world_size, self.rank = self.feed.placement()
-        CutSampler.set_epoch(self, self.feed.epoch)
+        if "torchdata.stateful_dataloader" in sys.modules and not self.core.steering.is_on:
+            _WrapperState.attach(calling_wrappers().values())
+        self.core.start()
+        self.world_size, self.rank = self.core.placement()
+        CutSampler.set_epoch(self, self.core.epoch)
         self.diagnostics.reset_current_epoch()
-        return SamplerIterator(self.feed, self._next_cut_sets)
+        return SamplerIterator(self.core, self._next_cuts)
 
     def __next__(self) -> Batch:
         """As ``RoundRobinSampler`` and ``ZipSampler`` draw."""
-        if self._side_pass is not None and self.feed.is_beside_training:
+        if self._side_pass is not None and not self.core.steering.is_fetching:
             return next(self._side_pass)
         # CutSampler's own __next__ builds every rank's batch, and re-splits the last ones with no regard to limits.
-        return next(SamplerIterator(self.feed, self._next_cut_sets))
+        if (batch := self._next_cuts()) is None:
+            raise StopIteration
+        return batch
 
-    def _next_cut_sets(self) -> Batch | None:
-        items = self.feed.next_batch()
-        if items is None:
+    def _next_cuts(self) -> Batch | None:
+        if (items := self.core.next_batch()) is None:
             return None
-        cut_sets = _cut_sets(items)
-        if self.feed.is_repeat and hasattr(items[0][0] if self.cuts[1:] else items[0], "with_id"):
-            cut_sets = [cuts.modify_ids(mark_as_duplicate(self.rank)) for cuts in cut_sets]
-        self.diagnostics.keep(cut_sets[0])
-        return self._finish(cut_sets)
+        self.diagnostics.keep(items)
+        return self._make_batch(items)
 
-    def _finish(self, cut_sets: list[CutSet]) -> Batch:
-        batch = tuple(cut_sets) if cut_sets[1:] else cut_sets[0]
-        for transform in self._transforms:
+    def _make_batch(self, items: list[Any]) -> Batch:
+        batch = tuple(map(CutSet.from_cuts, zip(*items, strict=True))) if self.cuts[1:] else CutSet.from_cuts(items)
+        for transform in lhotse.transforms_of(self):
             batch = transform(batch)
         attach_dataloading_info(batch, rank=self.rank, world_size=self.world_size)
         return batch
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        CutSampler.set_epoch(self, self.feed.epoch)
+        CutSampler.set_epoch(self, self.core.epoch)
 
     def __getstate__(self) -> Any:
         # A lazy shuffle holds the ``random`` module, which only dill can pickle. The pipeline's copy does not.
@@ -208,17 +226,210 @@ class MemoryBucketingSampler(ResumableSampler, CutSampler):  # type: ignore[misc
     remaining_duration = remaining_cuts = num_cuts = None
 
 
+def stand_in_for(sampler: DynamicBucketingSampler | DynamicCutSampler, *, keep_sizes: bool) -> MemoryBucketingSampler:
+    """A sampler with the same cuts, filters, transforms, buckets and ranks.
+
+    With ``keep_sizes`` its batch sizes are the ceiling. Otherwise batches grow to fill the budget.
+    """
+    has_buckets = isinstance(sampler, DynamicBucketingSampler)
+    if has_buckets:
+        options = {name: getattr(sampler, name) for name in ("duration_bins", "buffer_size", "sync_buckets")}
+        options |= {"num_cuts_for_bins_estimate": sampler.num_cuts_for_bins_estimate, "concurrent": sampler.concurrent}
+    else:
+        options = {"buffer_size": sampler.shuffle_buffer_size, "num_cuts_for_bins_estimate": _SAMPLE_WITHOUT_BUCKETS}
+    # Under a random seed, Lhotse's ranks each take a share of an order of their own. Ours share one, and so a seed.
+    is_shared = sampler.world_size > 1
+    stand_in = MemoryBucketingSampler(
+        *sampler.cuts,
+        constraint=sampler.constraint
+        or TimeConstraint(sampler.max_duration, sampler.max_cuts, quadratic_duration=sampler.quadratic_duration),
+        shuffle=sampler.shuffle,
+        seed=0 if is_shared and isinstance(sampler.seed, str) else sampler.seed,
+        drop_last=sampler.drop_last,
+        consistent_ids=sampler.consistent_ids,
+        world_size=sampler.world_size,
+        rank=sampler.rank,
+        **options,
+    )
+    config = stand_in.core.config
+    config.ceiling = config.ceiling if keep_sizes else Ceiling()
+    config.settings = replace(config.settings, sorts=has_buckets)
+    config.drops_loaded_state = lhotse.has_loaded_state(sampler)
+    for pipeline in stand_in.source.pipelines:
+        pipeline.pins_random_seeds = is_shared
+    stand_in.set_epoch(sampler.epoch)
+    stand_in.filter(lhotse.filter_of(sampler))
+    for transform in lhotse.transforms_of(sampler):
+        stand_in.map(transform)
+    return stand_in
+
+
+class CutSource(Source):
+    """The CutSets behind a ``MemoryBucketingSampler``. Its items are examples, or with several CutSets tuples."""
+
+    #: How many examples the buckets are estimated from.
+    sample_size: int
+
+    def __init__(
+        self, sampler: MemoryBucketingSampler, measurer: ExampleMeasurer, limiter: ConstraintLimiter | None, *bins: Any
+    ) -> None:
+        super().__init__(sampler.shuffle, sampler.seed, *bins)
+        self.pipelines = [Pipeline(cuts.data) for cuts in sampler.cuts]
+        self.is_in_memory = all(isinstance(pipeline.root, list) for pipeline in self.pipelines)
+        self._sampler, self._measurer, self._limiter = sampler, measurer, limiter
+        self._no_filter = lhotse.filter_of(sampler)
+        self._is_order_checked = False
+
+    @cached_property
+    def size(self) -> int | None:  # type: ignore[override]
+        return self.pipelines[0].size()
+
+    @cached_property
+    def is_random(self) -> bool:  # type: ignore[override]
+        return any(pipeline.is_random for pipeline in self.pipelines)
+
+    def open(self, epoch: int, seed: int, bookmark: Bookmark | None) -> RowReader:
+        limiter = self._limiter if self._sampler.core.config.ceiling.has_constraint else None
+        return RowReader(self._items(epoch, seed, bookmark), self._measurer, limiter)
+
+    def estimate_buckets(self) -> Buckets:
+        config, measurer = self._sampler.core.config, self._measurer
+        was_timed = self._limiter is None or self._limiter.is_timed
+        # Shuffled, since an eager CutSet may well be sorted by duration.
+        sample = list(islice(self._read(PassSeed(0, 0), shuffle=True), self.sample_size))
+        measurer.calibrate(sample)
+        is_in_seconds = config.ceiling.frames < UNLIMITED or self.edges is not None
+        if was_timed and not measurer.is_timed and is_in_seconds:
+            raise MemGuardError(
+                f"{config.name} was given limits or bins in seconds, and a {type(first_of(sample[0])).__name__} has no "
+                "duration. Give max_cuts=, or constraint=TokenConstraint(max_tokens=...)."
+            )
+        lengths = list(map(measurer.measure, sample))
+        frames_per_second = FRAMES_PER_SECOND if measurer.is_timed else None
+        buckets = Buckets.estimate(lengths, self.num_buckets, self.edges, frames_per_second)
+        allowed = self._allowed_sizes(buckets, sample, lengths) if config.ceiling.has_constraint else ()
+        return replace(buckets, counts_token_ids=bool(measurer.counts_token_ids), allowed=allowed)
+
+    def measure_as(self, saved: Buckets) -> None:
+        if self._limiter is not None and self._limiter.is_timed == bool(saved.frames_per_second):
+            self._measurer.counts_token_ids = saved.counts_token_ids
+
+    def discard(self, items: list[Any]) -> None:
+        for item in items:
+            self._sampler.diagnostics.discard_single(first_of(item))
+
+    def resolve_seed(self) -> int:
+        return int(resolve_seed(self._sampler.seed))
+
+    def mark_as_repeat(self, items: list[Any]) -> list[Any]:
+        def marked(cut: Any) -> Any:
+            return cut.with_id(new_id(cut.id)) if hasattr(cut, "with_id") else cut
+
+        new_id = mark_as_duplicate(self._sampler.rank)
+        return [tuple(map(marked, item)) if type(item) is tuple else marked(item) for item in items]
+
+    def _allowed_sizes(self, buckets: Buckets, sample: list[Any], lengths: list[tuple[int, int]]) -> tuple[int, ...]:
+        assert self._limiter is not None
+        nearest: dict[int, tuple[float, int]] = {}
+        for index, (frames, tokens) in enumerate(lengths):
+            usual_frames, usual_tokens = buckets.usual[bucket := buckets.index(frames)]
+            candidate = abs(frames / usual_frames - 1) + abs(tokens - usual_tokens) / max(usual_tokens, 1), index
+            nearest[bucket] = min(nearest.get(bucket, candidate), candidate)
+        sizes = [0] * len(buckets)
+        for bucket, (_, index) in nearest.items():
+            self._limiter.group(sample[index])
+            sizes[bucket] = self._limiter.takes(repeat(sample[index], _LARGEST_TRIED_BATCH))
+        if nearest and not replace(self._limiter.ceiling, has_constraint=False).limits_batches:
+            # Nothing else bounds a bucket of which the sample had none, so it takes a neighbour's size, or frames.
+            for bucket in set(range(len(buckets))) - nearest.keys():
+                other = max((known for known in nearest if known < bucket), default=min(nearest))
+                scaled = sizes[other] * buckets.usual[other][0] // buckets.usual[bucket][0]
+                sizes[bucket] = max(min(sizes[other], scaled), 1)
+        return tuple(sizes)
+
+    def _items(self, epoch: int, seed: int, bookmark: Bookmark | None) -> Iterator[Any]:
+        core = self._sampler.core
+        world_size = core.placement()[0]
+        if world_size > 1 and not self._is_order_checked:
+            self._check_order_repeats(world_size)
+            self._is_order_checked = True
+        pass_seed = PassSeed(seed, epoch, self._process_seeds())
+        select = partial(self._select, pass_seed, self._sampler.shuffle, True)
+        if len(self.pipelines) == 1:
+            select = partial(read_with_bookmarks, select, bookmark)
+        yield from self.pipelines[0].read(pass_seed, select, self._filters())
+
+    def _read(self, seed: PassSeed, *, shuffle: bool) -> Iterator[Any]:
+        return self.pipelines[0].read(seed, partial(self._select, seed, shuffle, False), self._filters())
+
+    def _select(self, seed: PassSeed, shuffle: bool, counts_discarded: bool, items: Iterable[Any]) -> Iterator[Any]:
+        sampler, others, is_kept = self._sampler, self.pipelines[1:], lhotse.filter_of(self._sampler)
+        if others:  # As in Lhotse, the shortest ends the epoch. One seed keeps like shuffles in step.
+            items = zip(items, *(pipeline.read(seed, iter, ()) for pipeline in others), strict=False)
+            items = list(items) if self.is_in_memory else items
+        if shuffle and isinstance(items, list):
+            items = map(items.__getitem__, map(int, shuffled_indices(len(items), seed.seed, seed.epoch)))
+        for item in items:
+            if others and sampler.consistent_ids:
+                _check_ids(item)
+            if all(map(is_kept, item)) if others else is_kept(item):
+                yield item
+            elif counts_discarded:
+                self.discard([item])
+
+    def _filters(self) -> list[Any]:
+        return [] if (given := lhotse.filter_of(self._sampler)) is self._no_filter else [given]
+
+    def _process_seeds(self) -> list[int] | None:
+        core, worker = self._sampler.core, get_worker_info()
+        if not core.reads_its_own:
+            return None
+        if worker is not None and core.placement()[0] > 1:
+            return [worker.id] * len(GLOBAL_GENERATORS)
+        if worker is not None and core.steering.is_on:  # A worker's own seed is another in a resumed run.
+            return [get_rank() * worker.num_workers + worker.id] * len(GLOBAL_GENERATORS)
+        return draw_from_globals()
+
+    def _check_order_repeats(self, world_size: int) -> None:
+        options = (pipeline.unshareable_option(in_worker=get_worker_info() is not None) for pipeline in self.pipelines)
+        reason = next(filter(None, options), None)
+        names = [name for pipeline in self.pipelines for name in pipeline.code_names(self._filters())]
+        if reason is None and names and self._first_cuts() != self._first_cuts():
+            reason = f"two passes with one seed differ, because of {' or '.join(dict.fromkeys(names))}"
+        if reason is not None:
+            raise MemGuardError(
+                f"{self._sampler.core.config.name} shares its cuts among {world_size} ranks, so all must read them in "
+                f"the same order, but {reason}. Make the order depend only on an integer seed. If each rank is meant "
+                "to read its own data, pass world_size=1 and rank=0."
+            )
+
+    def _first_cuts(self) -> list[tuple[str, str]]:
+        items = islice(self._read(PassSeed(0, 0), shuffle=False), _COMPARED_CUTS)
+        return [(self._measurer.fingerprint(item), repr(getattr(first_of(item), "duration", None))) for item in items]
+
+
+def _check_ids(cuts: Sequence[Any]) -> None:
+    if len({getattr(cut, "id", None) for cut in cuts}) > 1:
+        raise MemGuardError(
+            f"The paired CutSets are not in the same order: {' came with '.join(map(repr, map(name_of, cuts)))}. Sort "
+            "them by id, or pass consistent_ids=False if their ids differ on purpose."
+        )
+
+
 @dataclass(frozen=True)
 class _WrapperState:
-    """Lhotse 1's ``IterableDatasetWrapper`` has no state, so torchdata resumes it by skipping batches. It then counts
-    those twice, and the next resumption loses as many."""
+    """A state for Lhotse 1's ``IterableDatasetWrapper``, which has none.
+
+    torchdata would resume it by skipping batches. It then counts those twice, and the next resumption loses as many.
+    """
 
     wrapper: IterableDatasetWrapper
 
     @classmethod
-    def attach(cls, caller: object) -> None:
-        if isinstance(caller, IterableDatasetWrapper) and not hasattr(caller, "state_dict"):
-            caller.state_dict, caller.load_state_dict = cls(caller).state_dict, cls(caller).load_state_dict
+    def attach(cls, callers: Iterable[object]) -> None:
+        for caller in callers:
+            if isinstance(caller, IterableDatasetWrapper) and not hasattr(caller, "state_dict"):
+                caller.state_dict, caller.load_state_dict = cls(caller).state_dict, cls(caller).load_state_dict
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self.wrapper.epoch, "sampler_state": self.wrapper.sampler.state_dict()}  # Lhotse 2's keys.
@@ -226,17 +437,5 @@ class _WrapperState:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         wrapper = self.wrapper
         wrapper.sampler.load_state_dict(state_dict["sampler_state"])
-        wrapper.epoch, wrapper._sampler_iter = wrapper.sampler.epoch, iter(wrapper.sampler)
-
-
-def _cut_sets(items: list[Any]) -> list[CutSet]:
-    return list(map(CutSet.from_cuts, zip(*items, strict=True) if type(items[0]) is tuple else [items]))
-
-
-def _starting_soon(config: SamplerConfig, *, concurrent: bool) -> SamplerConfig:
-    """Given bins, Lhotse reads no sample, and only so much before its first batch. On tarred data that is audio."""
-    first = config.buffer_size or _LHOTSE_BUFFER_SIZE
-    if concurrent:
-        first = min(first, max(first // 10, _LEAST_FIRST_BUFFER))
-    sample_size = min(config.sample_size, max(first // 3, _LEAST_SAMPLE))
-    return replace(config, sample_size=sample_size, settings=replace(config.settings, first_buffer_size=first))
+        wrapper.epoch = wrapper.sampler.epoch
+        lhotse.set_iterator(wrapper, iter(wrapper.sampler))

@@ -1,29 +1,31 @@
-"""The training data under the guard: their sampler, whenever the loop loads them, and its state."""
+"""The training data under the guard: their sampler, whenever the loop loads them, and its state.
+
+With no memguard sampler in the DataLoader, a step runs nothing of this package but this file.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from memguard.diagnostics.ledger import Ledger, SkipCounter
 from memguard.diagnostics.notices import Notices
+from memguard.errors import MemGuardError
 from memguard.loop import Loop
 from memguard.options import Options
-from memguard.patches import Patches, Wrapped
+from memguard.patches import Patches
 from memguard.planning.buckets import Buckets
 from memguard.planning.cursor import BatchInfo
 from memguard.planning.plan import UNLIMITED
 from memguard.planning.planner import Measurement, Planner
 from memguard.ranks import RankGroup
-from memguard.sampling.channel import Arrival, SamplerChannel
+from memguard.sampling.channel import SamplerChannel
 from memguard.sampling.controller import BatchSizeController
-from memguard.sampling.feed import Feed
-from memguard.sampling.loaders import SamplerSite, check_loader, find_sampler, why_unsteered
-from memguard.sampling.plan_file import PlanFile
-from memguard.sampling.progress import DataProgress
+from memguard.sampling.core import SamplerCore, UnsteeredPass
+from memguard.sampling.loaders import SamplerLocation, check_loader, find_sampler, why_unsteered
+from memguard.sampling.position import DataPosition, Place, at_epoch_start, sampler_states
 from memguard.stage import Stage, Step
 from memguard.units import counted
 
@@ -31,8 +33,17 @@ from memguard.units import counted
 _NOT_THE_BUCKET = ("other_process", "outside_allocator", "leak", "fragmentation")
 
 
+@dataclass(frozen=True)
+class FetchedBatch:
+    """A batch as the DataLoader gave it, and what the sampler knows of it."""
+
+    batch: Any = None
+    info: BatchInfo | None = None
+
+
 class TrainingData:
-    """With no memguard sampler in the DataLoader, every method passes its batch through or does nothing."""
+    """Steers the sampler of the loop's DataLoader, and carries its state over to the next. With no sampler to steer,
+    every method passes its batch through or does nothing."""
 
     def __init__(
         self,
@@ -44,15 +55,17 @@ class TrainingData:
         notices: Notices,
         before_save: Callable[[], None],
     ) -> None:
-        self._before_save = before_save
-        self.controller: BatchSizeController | None = None
-        self._loop, self._options, self._stage = loop, options, stage
+        self._loop, self._options, self._stage, self._before_save = loop, options, stage, before_save
         self._skips, self._ledger, self._notices = skips, ledger, notices
-        #: What is undone when the run ends, and what is undone as soon as another DataLoader takes this one's place.
-        self._run_patches, self._loader_patches = Patches(), Patches()
+        #: Set while a sampler is steered. Where there are several, ``core`` is the first.
+        self.controller: BatchSizeController | None = None
+        self.position: DataPosition | None = None
+        self.location: SamplerLocation | None = None
+        self.core: SamplerCore | None = None
+        #: That sampler's DataLoader as the loop has it, and what is undone as soon as another takes its place.
         self._loader: Any = None
+        self._patches = Patches()
         self._group: RankGroup | None = None
-        self._plan_files: dict[int, PlanFile] = {}
         #: The state that the next sampler starts from, and whose it is: a "checkpoint", an earlier "run" or a "loader".
         self._saved: dict[str, Any] | None = None
         self._saved_by: str | None = None
@@ -63,29 +76,28 @@ class TrainingData:
         self._is_fetching = False
 
     @property
-    def progress(self) -> DataProgress | None:
-        return self.controller.channel.progress if self.controller else None
-
-    @property
     def counters(self) -> Any:
         """The loop's progress that goes with ``state_dict``, if it is known."""
-        return self.progress.trained.counters if self.progress and self._saved_by != "checkpoint" else None
+        return self.position.trained.counters if self.position and self._saved_by != "checkpoint" else None
 
-    def attach(self, loader: Any, accepts: Callable[[SamplerSite], bool] = lambda _: True) -> bool:
+    # The DataLoader.
+
+    def attach(self, loader: Any, accepts: Callable[[SamplerLocation], bool] = lambda _: True) -> bool:
         """Steer the loader's sampler, before its first batch is drawn. Returns whether it has one to steer."""
-        if self.controller is not None and loader is self._loader and self._saved_by != "checkpoint":
-            progress = self.controller.channel.progress
-            if not progress.outlives_epochs:
-                progress.amend(cursors={})
-            return True
-        self.detach()
-        site = find_sampler(loader, self._options.adopt_sampler, self._loader_patches)
-        if site is None:
-            self.name_unsteered(loader)
-        if site is None or not accepts(site):
-            return False
-        check_loader(site, self._notices.world_size)
-        self._loader, self.controller = loader, self._steer(site)
+        if self.position is not None and loader is self._loader and self._saved_by != "checkpoint":
+            self.position.begin_pass()
+        else:
+            self.detach()
+            if (location := find_sampler(loader, self._options.adopt_sampler, self._patches)) is None:
+                self.name_unsteered(loader)
+            if location is None or not accepts(location):
+                return False
+            check_loader(location, self._notices.world_size)
+            self.controller = self._steer(location)
+            self._loader, self.location = loader, location
+            self.position, self.core = self.controller.channel.position, location.cores[0]
+        assert self.controller is not None
+        self.controller.channel.begin_pass()
         self.controller.channel.set_fetching(self._is_fetching)
         return True
 
@@ -95,42 +107,45 @@ class TrainingData:
             self._notices.notice("unsteered", f"warning: {headline}", detail, once=True, by_all_ranks=True)
 
     def detach(self) -> None:
-        if self.controller is not None and self._saved_by != "checkpoint":
-            self._saved, self._saved_by = self._state(self.controller, is_checkpoint=False), "loader"
-            self._saved_counters = self.controller.channel.progress.seen.counters
+        if self.position is not None and self._saved_by != "checkpoint":
+            self._saved, self._saved_by = self._state_at(self.position.seen), "loader"
+            self._saved_counters = self.position.seen.counters
         self._release()
 
-    @contextmanager
-    def fetching(self, *, is_new_pass: bool = False) -> Iterator[None]:
-        """Around the loop's own use of the DataLoader. It ends early, once a batch has been received."""
-        self._is_fetching = True
-        if self.controller is not None:
-            self.controller.channel.set_fetching(True)
-            if is_new_pass:
-                self.controller.channel.before_iterating()
+    def close(self) -> None:
         try:
-            yield
+            self._release()
         finally:
-            self._is_fetching = False
-            if self.controller is not None:
-                self.controller.channel.set_fetching(False)
+            if self._group is not None:
+                self._group.close()
 
-    def receive(self, batch: Any) -> Arrival:
-        return self.controller.channel.receive(batch) if self.controller else Arrival(batch)
+    def fetching(self, *, is_new_pass: bool = False) -> AbstractContextManager[None]:
+        """Around the loop's own use of the DataLoader. It ends early, once a batch has been received.
 
-    def advance(self, arrival: Arrival, step: int | None) -> None:
-        if self.progress is not None and arrival.info is not None:
-            self.progress.advance(arrival.worker, arrival.info, step)
+        A DataLoader may be attached inside one that ``is_new_pass``.
+        """
+        return self._fetching(is_new_pass) if self.controller is not None or is_new_pass else nullcontext()
 
-    def commit(self) -> None:
-        if self.progress is not None:
-            self.progress.commit()
+    # A batch.
 
-    def pass_over(self, arrival: Arrival) -> None:
+    def receive(self, batch: Any) -> FetchedBatch:
+        return FetchedBatch(*self.controller.channel.receive(batch)) if self.controller else FetchedBatch(batch)
+
+    def advance(self, fetched: FetchedBatch, step: int | None) -> None:
+        """A step begins on it, after ``step`` updates."""
+        if self.position is not None and fetched.info is not None:
+            self.position.advance(fetched.info, step)
+
+    def pass_over(self, fetched: FetchedBatch) -> None:
         """The loop ran no step on this batch. The other ranks count it all the same."""
-        self.advance(arrival, None)
-        if self.controller is not None and arrival.info is not None:
-            self.controller.after_batch(arrival.info, is_last=self._loop.is_last_batch)
+        self.advance(fetched, None)
+        if self.controller is not None and fetched.info is not None:
+            self.controller.after_batch(fetched.info, is_last=self._loop.is_last_batch)
+
+    def weights_updated(self) -> None:
+        """An optimizer has stepped, which the loop may not have counted yet."""
+        if self.position is not None:
+            self.position.settle()
 
     def wants_watching(self, info: BatchInfo | None) -> bool:
         """Whether the batch's tensors may come near a kernel's index limit, so that their sizes should be seen."""
@@ -166,78 +181,83 @@ class TrainingData:
 
     def end_epoch(self, *, is_exhausted: bool) -> None:
         if self.controller is not None:
-            self.controller.channel.progress.end_epoch(is_exhausted=is_exhausted)
+            self.controller.channel.position.end_epoch(is_exhausted=is_exhausted)
             if is_exhausted:
                 self.controller.note_end_of_data()
 
     def end_pass(self) -> None:
         if self.controller is not None:
             self.controller.channel.end_pass()
+            self.controller.channel.position.end_pass()
+
+    # The saved state.
 
     def state_dict(self) -> dict[str, Any] | None:
-        if self.controller is None or self._saved_by == "checkpoint":
+        if self.position is None or self._saved_by == "checkpoint":
             return self._saved
-        return self._state(self.controller, is_checkpoint=True)
+        return self._state_at(self.position.place_to_save())
 
     def load_state_dict(self, state: dict[str, Any] | None, *, saved_by: str = "checkpoint") -> None:
         """It takes effect when a DataLoader is next attached."""
         self._saved, self._saved_by = state, saved_by
 
-    def close(self) -> None:
-        with self._run_patches:
-            self._release()
+    def _state_at(self, place: Place) -> dict[str, Any]:
+        assert self.controller is not None
+        first, *others = (planner.state_dict() for planner in self.controller.planners)
+        return {"link": self.controller.channel.position.state_dict(place), "planner": first, "other_planners": others}
 
-    def _release(self) -> None:
-        """A loop may save its sampler's state afterwards, as when it handles an exception outside the guard."""
-        controller, self._loader, self.controller = self.controller, None, None
-        self._loader_patches.close()
-        if controller is None:
-            return
-        for index, feed in enumerate(controller.channel.feeds):
-            trained = self._trained_state(controller.channel, index)
-            feed.trained_state = partial(_unless_moved, feed.state_at(feed.cursor), trained)
+    def _sampler_state(self, channel: SamplerChannel, index: int, drawn: dict[str, Any]) -> dict[str, Any]:
+        """For a loop that saves ``sampler.state_dict()``."""
+        # A loader that asks while it fetches, as torchdata's does, keeps track of what was prefetched itself.
+        if channel.is_fetching and hasattr(channel.location.loader, "state_dict"):
+            return drawn
+        self._before_save()
+        if channel.location.workers:
+            headline = "warning: the sampler runs in DataLoader workers, so its own state has no place in the epoch."
+            self._notices.notice("state_in_workers", headline, "Save guard.state_dict() instead.", once=True)
+        return channel.position.sampler_state(index)
 
-    def _steer(self, site: SamplerSite) -> BatchSizeController:
-        loop, options, notices, patches = self._loop, self._options, self._notices, self._loader_patches
-        state, saved_by, self._saved_by = self._saved, self._saved_by, None
-        if state is not None and (count := 1 + len(state.get("other_planners", ()))) != len(site.feeds):
+    def _take_saved(self, location: SamplerLocation) -> tuple[dict[str, Any] | None, str | None]:
+        """The state that holds for these samplers, if any does, and whose it is."""
+        state, saved_by, self._saved_by, cores = self._saved, self._saved_by, None, location.cores
+        tell = partial(self._notices.notice, "resume", by_all_ranks=True)
+        if state is not None and (count := len(sampler_states(state["link"]))) != len(cores):
             if saved_by == "checkpoint":
-                headline = f"the checkpoint has {counted(count, 'sampler')}, and this run has {len(site.feeds)}."
-                notices.notice("resume", headline, "The epoch starts again, with new plans.", by_all_ranks=True)
+                headline = f"the checkpoint has {counted(count, 'sampler')}, and this run has {len(cores)}."
+                tell(headline, "The epoch starts again, with new plans.")
             state = None
-        if state is None and any(feed.config.drops_loaded_state for feed in site.feeds):
+        if state is None and any(core.config.drops_loaded_state for core in cores):
             headline = "the adopted sampler had loaded a state of its own, whose batches cannot be reproduced."
-            detail = "Its epoch starts again. The guard's state resumes exactly from now on."
-            notices.notice("resume", headline, detail, once_for="adopted", by_all_ranks=True)
-        if state is not None and saved_by == "run":
-            at_start = _at_epoch_start(state, site.feeds[0], loop.epoch)
-            state, saved_by = (state, "loader") if at_start and self.continues_epoch else (at_start, "run")
-        if state is not None and saved_by == "checkpoint" and hasattr(site.loader, "next_iter_state"):
-            # torchdata's StatefulDataLoader would skip to its own saved place as well.
-            stateful: Any = site.loader
-            stateful.next_iter_state = None
-            patches.set(site.loader, "load_state_dict", Wrapped(stateful.load_state_dict, lambda *_: None))
-        channel = SamplerChannel(
-            site,
-            loop,
-            notices,
-            self._skips,
-            patches,
-            self._get_plan_file,
-            keeps_sizes=options.keep_batches,
-        )
-        is_own = saved_by == "loader"
-        resumes_data = options.resume_data and (not is_own or site.is_in_dataset or loop.sets_epoch)
-        takes_plans = channel.begin(state and state["link"], resumes_data=resumes_data, is_own=is_own)
-        channel.progress.amend(counters=self._saved_counters if is_own else None)
+            tell(headline, "Its epoch starts again. The guard's state resumes exactly from now on.", once_for="adopted")
+        if state is None or saved_by != "run":
+            return state, saved_by
+        if Buckets.from_dict(state["link"]["feed"]["buckets"]).edges != cores[0].buckets.edges:
+            return None, saved_by  # It was learned on other data.
+        if self.continues_epoch:
+            return state, "loader"
+        return {**state, "link": at_epoch_start(state["link"], self._loop.epoch)}, saved_by
+
+    # Taking a sampler over, and letting it go.
+
+    def _steer(self, location: SamplerLocation) -> BatchSizeController:
+        loop, options, notices, patches = self._loop, self._options, self._notices, self._patches
+        state, saved_by = self._take_saved(location)
+        position, is_own = DataPosition(location, loop, notices), saved_by == "loader"
+        channel = SamplerChannel(position, notices, self._skips, patches, keeps_sizes=options.keep_batches)
+        resumes_data = options.resume_data and (not is_own or location.is_in_dataset or loop.sets_epoch)
+        takes_plans = position.restore(state and state["link"], resumes_data=resumes_data, is_own=is_own)
+        position.amend(counters=self._saved_counters if is_own else None)
         if state is not None and saved_by == "checkpoint":
-            site.set_wrapper_epoch(channel.feed.epoch)
-        for index, feed in enumerate(channel.feeds):
-            feed.trained_state = partial(self._sampler_state, channel, index)
-        planners = list(map(self._make_planner, channel.feeds))
+            location.set_wrapper_epoch(position.epoch)
+            if hasattr(location.loader, "next_iter_state"):
+                # torchdata's StatefulDataLoader would skip to its own saved place as well.
+                location.loader.next_iter_state = None
+                patches.wrap(location.loader, "load_state_dict", lambda *_: None)
+        for index, core in enumerate(location.cores):
+            core.trained_state = partial(self._sampler_state, channel, index)
+        planners = list(map(self._make_planner, location.cores))
         if notices.world_size > 1 and self._group is None:
             self._group = RankGroup(loop.device)
-            self._run_patches.callback(self._group.close)
             if not self._group.is_on_host:
                 headline = "gloo could not connect the ranks, so they agree on batch sizes through the default group."
                 notices.notice("no_gloo", headline, "Each agreement then waits for the GPU.", by_all_ranks=True)
@@ -249,58 +269,75 @@ class TrainingData:
             controller.replan()
         return controller
 
-    def _make_planner(self, feed: Feed[Any]) -> Planner:
+    def _make_planner(self, core: SamplerCore) -> Planner:
         if not self._options.set_aside:  # A frozen or a saved plan may do so.
-            feed.schedule(replace(feed.plan, unfit_bytes=UNLIMITED))
+            core.schedule(replace(core.plan, unfit_bytes=UNLIMITED))
         return Planner(
-            feed.buckets,
-            feed.plan,
+            core.buckets,
+            core.plan,
             self._stage.tracker.budget,
             sets_aside=self._options.set_aside,
             has_peers=self._notices.world_size > 1,
             most_bytes=self._stage.most_bytes,
         )
 
-    def _state(self, controller: BatchSizeController, *, is_checkpoint: bool) -> dict[str, Any]:
-        progress = controller.channel.progress
-        position = progress.trained if is_checkpoint else progress.seen
-        first, *others = (planner.state_dict() for planner in controller.planners)
-        return {"link": progress.state_dict(position), "planner": first, "other_planners": others}
+    def _release(self) -> None:
+        """A loop may save its sampler's state afterwards, as when it handles an exception outside the guard."""
+        position = self.position
+        self._loader = self.controller = self.position = self.location = self.core = None
+        self._patches.close()
+        for index, core in enumerate(position.location.cores) if position else ():
+            assert position is not None
+            core.trained_state = partial(_unless_moved, core.state_at(core.cursor), position.sampler_state(index))
 
-    def _sampler_state(self, channel: SamplerChannel, index: int, drawn: dict[str, Any]) -> dict[str, Any]:
-        """For a loop that saves ``sampler.state_dict()``, as icefall's does."""
-        # A loader that asks while it fetches, as torchdata's does, keeps track of what was prefetched itself.
-        if channel.is_fetching and hasattr(channel.site.loader, "state_dict"):
-            return drawn
-        self._before_save()
-        if channel.site.workers:
-            headline = "warning: the sampler runs in DataLoader workers, so its own state has no place in the epoch."
-            self._notices.notice("state_in_workers", headline, "Save guard.state_dict() instead.", once=True)
-        return self._trained_state(channel, index)
-
-    def _trained_state(self, channel: SamplerChannel, index: int) -> dict[str, Any]:
-        site, state = channel.site, channel.progress.state_dict(channel.progress.trained)
-        cursor = None if site.workers else dict(state["cursors"]).get(index)
-        is_users_epoch = not (site.is_in_dataset or site.wrapper is not None or self._loop.sets_epoch)
-        own = [state["feed"], *state["other_feeds"]][index]
-        epoch = min(own["epoch"], channel.feed.epoch) if is_users_epoch else own["epoch"]
-        return {**own, "epoch": epoch, "cursor": cursor}
-
-    def _get_plan_file(self, sampler: int) -> PlanFile:
-        if sampler not in self._plan_files:
-            folder = TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True)
-            self._plan_files[sampler] = PlanFile(self._run_patches.enter_context(folder))
-        return self._plan_files[sampler]
+    @contextmanager
+    def _fetching(self, is_new_pass: bool) -> Iterator[None]:
+        self._is_fetching = True
+        if self.controller is not None:
+            self.controller.channel.set_fetching(True)
+            if is_new_pass:
+                self.controller.channel.begin_pass()
+        try:
+            yield
+        finally:
+            self._is_fetching = False
+            if self.controller is not None:
+                self.controller.channel.set_fetching(False)
 
 
 def _unless_moved(was_drawn: dict[str, Any], trained: dict[str, Any], drawn: dict[str, Any]) -> dict[str, Any]:
     return trained if drawn == was_drawn else drawn
 
 
-def _at_epoch_start(state: dict[str, Any], feed: Feed[Any], epoch: int) -> dict[str, Any] | None:
-    """A new run reads its data anew. None if the state was learned on other data."""
-    link = state["link"]
-    if Buckets.from_dict(link["feed"]["buckets"]).edges != feed.buckets.edges:
-        return None
-    first, *others = ({**saved, "epoch": epoch} for saved in (link["feed"], *link.get("other_feeds", ())))
-    return {**state, "link": {**link, "feed": first, "other_feeds": others, "cursors": []}}
+class RepeatCheck:
+    """Refuses to resume a loop that iterates its DataLoader itself, if that would train batches a second time."""
+
+    def __init__(self) -> None:
+        self._pass: UnsteeredPass | None = None
+        self._saved: dict[str, Any] | None = None
+        UnsteeredPass.latest = None
+
+    def note_step(self, *, resumes_data: bool) -> None:
+        """A step begins on a batch that no steered sampler drew."""
+        now, UnsteeredPass.latest = UnsteeredPass.latest or self._pass, None
+        saved, self._pass = self._saved, now
+        is_repeat = now and saved and now.cursor.epoch == saved["epoch"] and now.cursor.step <= saved["trained"]
+        if now and saved and is_repeat and resumes_data:
+            raise MemGuardError(
+                f"The guard's state was saved after {saved['trained']} batches of epoch {saved['epoch']}, and "
+                f"{now.name} is giving them again: the state holds a place in the data only if the loop iterates "
+                "guard.batches(loader). Do that from now on, and pass resume_data=False this once to start the epoch "
+                "again; or load the sampler's own state."
+            )
+        self._saved = None
+        if now is not None:
+            now.trained = min(now.trained + 1, now.cursor.step)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if (now := self._pass) is None:
+            return self._saved
+        is_all_trained = now.cursor.done and now.trained == now.cursor.step
+        return None if is_all_trained else {"epoch": now.cursor.epoch, "trained": now.trained}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        self._saved, self._pass = state, None

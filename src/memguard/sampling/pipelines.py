@@ -5,33 +5,51 @@ generators that differ between processes, so two ranks, or a run and its resumpt
 Each pass therefore reads a fresh copy of the layers, with every generator that they can reach seeded for that pass.
 """
 
+import ast
+import base64
 import copy
 import inspect
+import os
 import pickle
 import random
+import threading
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
+from types import CellType, ModuleType
 from typing import Any
 
-from lhotse.lazy import LazyShuffler
+import numpy as np
+import torch
 
 from memguard.batches.tensors import attributes, with_attributes
-from memguard.sampling.generators import GLOBAL_GENERATORS, find_generators, read_with_seeds, state_of, was_never_seeded
+from memguard.planning.cursor import Bookmark
+from memguard.private import lhotse
 
 #: A longer list is data. It is copied, but what it holds is not, unless that is a layer.
 _MAX_NESTED_ITEMS = 1000
 _MAX_COUNTED_BYTES = 2**28
 _CONTAINERS = (list, tuple, deque, set, dict)
+_BOOKMARK_EVERY = 4096
+#: Swapping the states takes as long as reading a few cuts, so it is done once for this many.
+_CHUNK = 128
+_MAX_DEPTH, _MAX_ITEMS = 4, 64
+#: By process id, because a forked worker may inherit a lock that is held.
+_locks: defaultdict[int, threading.RLock] = defaultdict(threading.RLock)
+
+GLOBAL_GENERATORS = (random, np.random, torch.default_generator)
+_GENERATOR_CLASSES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 @dataclass(frozen=True)
 class PassSeed:
+    """All that the order of one pass may depend on."""
+
     seed: int
     epoch: int
     #: Set where each rank or worker reads data of its own, and may rely on generators that differ from the others'.
@@ -43,6 +61,8 @@ class PassSeed:
 
 
 class Pipeline:
+    """A CutSet's data, which are a list or the outermost layer."""
+
     def __init__(self, iterable: Iterable[Any]) -> None:
         #: Lhotse's layers as they were given. The user's own are not copied yet, so that changes to them take effect.
         self.root = (
@@ -79,7 +99,7 @@ class Pipeline:
         code = [*_code_in(layers), *functions]
         generators = [found for found in find_generators([*layers, *functions]) if not _is_unseedable(found)]
         # The copies of one shuffle share the generator of the last. Stored positions depend on this numbering.
-        shufflers = [(layer, copier.originals[id(layer)]) for layer in layers if isinstance(layer, LazyShuffler)]
+        shufflers = [(layer, copier.originals[id(layer)]) for layer in layers if _is_shuffle(layer)]
         rngs = {id(given): _shuffle_generator(given.rng, index, seed) for index, (_, given) in enumerate(shufflers)}
         for shuffler, given in shufflers:
             shuffler.rng = rngs[id(given)]
@@ -130,16 +150,9 @@ class Pipeline:
                 object.__setattr__(layer, name, values[name] + epoch)
             if type(values.get("epoch")) is int and "epoch" not in counters and not hasattr(layer, "set_epoch"):
                 object.__setattr__(layer, "epoch", max(layer.epoch, epoch))
-        elif "epoch" in values and not hasattr(layer, "set_epoch"):
-            layer.epoch += epoch
-        elif "num_times_iterated" in values and values.get("stateful", True):
-            layer.num_times_iterated = epoch + 1  # As under Lhotse's samplers, whose first pass estimates the buckets.
-        elif values.get("shuffle_iters"):
-            layer.num_iters = epoch
-            if layer.seed is None:
-                layer.seed = seed.derive("files", index, seed.process_seeds and seed.process_seeds[0])
-            # Lhotse 1 shuffles this list in place, so an earlier pass may have left it in any order.
-            values.get("iterators", []).sort(key=lambda inner: str(getattr(inner, "path", "")))
+        else:
+            own = seed.process_seeds
+            lhotse.set_pass_count(layer, epoch, seed.derive("files", index, own and own[0]))
 
     @cached_property
     def _pass_counters(self) -> dict[int, list[str]]:
@@ -192,12 +205,16 @@ class _Copier:
         self._done[id(layer)], self.originals[id(twin)] = twin, layer
         self.layers.append(twin)
         for name, value in attributes(layer).items():
-            is_default = value is random and isinstance(layer, LazyShuffler)
+            is_default = value is random and _is_shuffle(layer)
             object.__setattr__(twin, name, _Unseeded(0) if is_default else self.copy(value))
         # Lhotse 2 keeps a shuffle's buffer on the instance, so two readers of one would take each other's cuts.
-        if self._separates_shuffles and any(isinstance(inner, LazyShuffler) for inner in self.layers[start:]):
+        if self._separates_shuffles and any(map(_is_shuffle, self.layers[start:])):
             del self._done[id(layer)]
         return twin
+
+
+def _is_shuffle(layer: Any) -> bool:
+    return lhotse.is_instance(layer, "lazy.LazyShuffler")
 
 
 def _is_lhotses(cls: type) -> bool:
@@ -266,3 +283,135 @@ def _rising(layer: Any) -> Iterator[str]:
         deque(islice(layer, length), maxlen=0)
         counts.append(_integers(layer))
     yield from (name for name, n in counts[0].items() if [count.get(name) for count in counts] == [n, n + 1, n + 2])
+
+
+def read_with_bookmarks(select: Callable[[Any], Iterable[Any]], start: Bookmark | None, root: Any) -> Iterator[Any]:
+    """``select(root)`` from ``start`` on, with a bookmark now and then if ``root`` can restore one at once."""
+    position, has_state = 0, getattr(root, "is_indexed", False)
+    if start is not None:
+        root.load_state_dict(ast.literal_eval(zlib.decompress(base64.b64decode(start.state)).decode()))
+        position = start.position
+        yield start
+    for item in select(root):
+        yield item
+        position += 1
+        if has_state and position % _BOOKMARK_EVERY == 0:
+            try:
+                state = repr(lhotse.without_stale_parts(root.state_dict()))
+            except (NotImplementedError, RuntimeError):  # One of the layers keeps no state.
+                has_state = False
+            else:
+                yield Bookmark(position, base64.b64encode(zlib.compress(state.encode(), 1)).decode())
+
+
+# Random generators, which are seeded for a pass while the rest of the program keeps its own states.
+
+
+def reachable(roots: Iterable[Any], inside: Callable[[Any], Iterable[Any]], depth: int) -> Iterable[Any]:
+    """``roots`` and what is ``inside`` them, breadth first. Each comes once."""
+    seen = level = {id(root): root for root in roots}
+    for _ in range(depth):
+        level = {id(inner): inner for value in level.values() for inner in inside(value) if id(inner) not in seen}
+        seen |= level
+    return seen.values()
+
+
+def find_generators(roots: Iterable[Any]) -> list[Any]:
+    """The generators that ``roots`` reach through attributes, closures, defaults and the globals that they name."""
+    reached = reachable(roots, _references, _MAX_DEPTH)
+    found = (value for value in reached if issubclass(type(value), _GENERATOR_CLASSES))
+    return [generator for generator in found if generator is not torch.default_generator]
+
+
+def draw_from_globals() -> list[int]:
+    """One number from each of ``GLOBAL_GENERATORS``."""
+    return [random.getrandbits(31), int(np.random.randint(2**31 - 1)), int(torch.randint(2**31, (), device="cpu"))]
+
+
+def was_never_seeded(generator: random.Random) -> bool:
+    """Whether this is an unused ``random.Random()``, whose state differs in every process.
+
+    Python keeps no record of a seed, so this undoes the Mersenne Twister's two passes of seeding. They mix in a seed's
+    few words over and over, or else 624 words from the system.
+    """
+    *words, position = generator.getstate()[1]
+    if position != len(words) or words[0] != 2**31:
+        return False
+    state, start = np.array(words, dtype=np.uint32), np.random.MT19937(0)
+    np.random.RandomState(start).seed(19650218)
+    mixed = (state[3:] + np.arange(3, len(words), dtype=np.uint32)) ^ ((state[2:-1] ^ (state[2:-1] >> 30)) * 1566083941)
+    key = mixed[1:] - (start.state["state"]["key"][4:] ^ ((mixed[:-1] ^ (mixed[:-1] >> 30)) * 1664525))
+    return len(set(key.tolist())) > 600
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
+
+
+def read_with_seeds(items: Iterable[Any], generators: Sequence[Any], seeds: Sequence[int]) -> Iterator[Any]:
+    """``items``, for which ``generators`` start from ``seeds``, whatever else they are used for between two items."""
+    with _restoring(generators):
+        for generator, seed in zip(generators, seeds, strict=True):
+            _seed(generator, seed)
+        iterator = iter(items)
+        chunk, states = list(islice(iterator, _CHUNK)), list(map(state_of, generators))
+    while chunk:
+        yield from chunk
+        with _restoring(generators):
+            _set_states(generators, states)
+            chunk, states = list(islice(iterator, _CHUNK)), list(map(state_of, generators))
+
+
+@contextmanager
+def _restoring(generators: Sequence[Any]) -> Iterator[None]:
+    with _locks[os.getpid()]:
+        states = list(map(state_of, generators))
+        try:
+            yield
+        finally:
+            _set_states(generators, states)
+
+
+def _set_states(generators: Sequence[Any], states: Sequence[Any]) -> None:
+    for generator, state in zip(generators, states, strict=True):
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        elif isinstance(generator, torch.Generator):
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        elif hasattr(generator, "setstate"):
+            generator.setstate(state)
+        else:
+            generator.set_state(state)
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed)
+        # Lhotse's seed="randomized" is the first word of the state, which is a constant until the first draw.
+        generator.random()
+
+
+def _references(value: Any) -> Iterable[Any]:
+    cls = type(value)
+    if issubclass(cls, (type, ModuleType, *_GENERATOR_CLASSES)):
+        return ()
+    if issubclass(cls, list | tuple | dict):
+        return () if len(value) > _MAX_ITEMS else value.values() if isinstance(value, dict) else value
+    if issubclass(cls, partial):
+        return value.func, *value.args, *value.keywords.values()
+    if inspect.ismethod(value) or inspect.isbuiltin(value):
+        return value.__self__, getattr(value, "__func__", None)
+    if inspect.isfunction(value):
+        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
+        named = [value.__globals__.get(name) for name in value.__code__.co_names]
+        return *cells, *named, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+    methods = [inspect.getattr_static(cls, name, None) for name in ("__call__", "__iter__")]
+    return (*vars(value).values(), *filter(inspect.isfunction, methods)) if cls.__dictoffset__ else ()

@@ -2,19 +2,21 @@
 
 import time
 import zlib
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from memguard.log import say
+from memguard.planning.buckets import Buckets
 from memguard.planning.cursor import Bookmark, Cursor
+from memguard.units import whole_number
 
-T_contra = TypeVar("T_contra", contravariant=True)
 Ints = NDArray[np.int64]
 
 _REPORT_SECONDS = 10.0
@@ -24,23 +26,25 @@ class StreamChangedError(Exception):
     """The data are not what a cursor was taken from."""
 
 
-class Measurer(Protocol[T_contra]):
-    def measure(self, item: T_contra) -> tuple[int, int]:
+class Measurer(Protocol):
+    """Tells the lengths and the name of a source's items."""
+
+    def measure(self, item: Any) -> tuple[int, int]:
         """Frames and tokens."""
 
-    def name(self, item: T_contra) -> str: ...
+    def name(self, item: Any) -> str: ...
 
-    def fingerprint(self, item: T_contra) -> str:
+    def fingerprint(self, item: Any) -> str:
         """What tells items of one length apart, and is the same at every reading."""
 
 
-class Limiter(Protocol[T_contra]):
+class Limiter(Protocol):
     """A limit of the user's that a ``Ceiling`` cannot express, and that is therefore asked about each batch."""
 
-    def group(self, item: T_contra) -> int:
+    def group(self, item: Any) -> int:
         """Items of different groups never share a batch."""
 
-    def takes(self, items: Iterable[T_contra]) -> int:
+    def takes(self, items: Iterable[Any]) -> int:
         """How many of the first ``items`` may make a batch. At least one."""
 
 
@@ -82,7 +86,7 @@ def compact(lengths: Ints) -> Ints:
 class RowReader:
     """Reads any iterable. It may have ``Bookmark``s among its items, and begins with one if it begins part-way."""
 
-    def __init__(self, items: Iterable[Any], measurer: Measurer[Any], limiter: Limiter[Any] | None = None) -> None:
+    def __init__(self, items: Iterable[Any], measurer: Measurer, limiter: Limiter | None = None) -> None:
         self.measurer, self.limiter = measurer, limiter
         #: A checksum of the 1st, 2nd, 4th, 8th, ... item. They soon show a stream that is in another order.
         self.landmarks: list[int] = []
@@ -139,22 +143,40 @@ class RowReader:
         return Rows(np.array(positions), np.fromiter(items, dtype=object, count=len(items)), frames, tokens, groups)
 
 
-class IndexReader(RowReader):
-    """Reads indices whose lengths are in arrays, with no work in Python for each."""
+class Source(ABC):
+    """The data behind a sampler, and how they are to be shuffled and put into buckets."""
 
-    def __init__(self, order: Ints, frames: Ints, tokens: Ints, measurer: Measurer[int]) -> None:
-        super().__init__((), measurer)
-        self._order, self._frames, self._tokens = order, frames, tokens
+    #: Whether a pass costs no reading, and whether its order is meant to be another at every start.
+    is_in_memory, is_random = True, False
+    #: How many examples there are before any are filtered out, if that is known without reading them.
+    size: int | None
 
-    def read(self, count: int) -> Rows:
-        start, self._position = self._position, min(self._position + count, len(self._order))
-        return self._at(np.arange(start, self._position))
+    def __init__(self, shuffle: bool, seed: Any, num_buckets: int, edges: tuple[int, ...] | None) -> None:
+        self.shuffle, self.seed, self.edges = shuffle, seed, edges
+        self.num_buckets = whole_number("num_buckets", num_buckets, least=1)
+        #: False for seeds that are drawn anew in each process.
+        self.has_fixed_seed = isinstance(seed, int)
 
-    def seek(self, cursor: Cursor, positions: Ints) -> Rows:
-        self._position = min(cursor.read, len(self._order))
-        return self._at(positions[positions < self._position])
+    @abstractmethod
+    def open(self, epoch: int, seed: int, bookmark: Bookmark | None) -> RowReader: ...
 
-    def _at(self, positions: Ints) -> Rows:
-        items = self._order[positions]
-        frames, tokens = (lengths.take(items).astype(np.int64) for lengths in (self._frames, self._tokens))
-        return Rows(positions, items, frames, tokens, np.zeros(len(positions), dtype=np.int64))
+    @abstractmethod
+    def estimate_buckets(self) -> Buckets:
+        """From a sample of the data."""
+
+    def resolve_seed(self) -> int:
+        return int(self.seed)
+
+    def measure_as(self, saved: Buckets) -> None:  # noqa: B027
+        """Go on in the units of a saved state."""
+
+    def discard(self, items: list[Any]) -> None:  # noqa: B027
+        """Take note of items that will not be trained."""
+
+    def mark_as_repeat(self, items: list[Any]) -> list[Any]:
+        """They pad the epoch's last step, and another rank has them too."""
+        return items
+
+
+def shuffled_indices(count: int, seed: int, epoch: int) -> Ints:
+    return np.random.default_rng([seed, epoch, 0, 1]).permutation(count)

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from memguard.sampling import packer
 from memguard.sampling.packer import Batch, Flags, Packer, group_edges
 from memguard.sampling.reader import NO_ROWS, Ints, RowReader, Rows, StreamChangedError, compact
 
-T = TypeVar("T")
 #: A batch for each rank.
 _Step = list[Batch]
 
@@ -28,6 +27,8 @@ _MAX_WAIT_POOLS = 8
 
 @dataclass(frozen=True)
 class Settings:
+    """How a stream orders its examples, and for which rank."""
+
     shuffle: bool
     drop_last: bool
     sync_buckets: bool
@@ -42,7 +43,7 @@ class Settings:
     sorts: bool = True
 
 
-class Stream(Generic[T]):
+class Stream:
     """Keeps a pool of examples, packs it into steps of one batch per rank, and gives them out in random order.
 
     When they run out, or the plan changes, the pool is refilled and packed again. An example leaves the pool only in a
@@ -51,8 +52,8 @@ class Stream(Generic[T]):
 
     def __init__(self, reader: RowReader, settings: Settings, plan: Plan, epoch: int, seed: int) -> None:
         #: Examples that the plan says can never fit, and examples that ``drop_last`` dropped. The owner empties both.
-        self.set_aside: list[tuple[T, Example]] = []
-        self.dropped: list[T] = []
+        self.set_aside: list[tuple[Any, Example]] = []
+        self.dropped: list[Any] = []
         self._reader, self._settings, self._plan = reader, settings, plan
         #: The pool as it was last packed: in the stream's order, and the indices that sort it.
         self._pool, self._order = NO_ROWS, NO_ROWS.positions
@@ -61,7 +62,7 @@ class Stream(Generic[T]):
         self._ahead_count = 0
         self._packer: Packer | None = None
         self._steps: deque[_Step] = deque()
-        self._is_last_packing = self._is_all_read = self._is_pool_small = False
+        self.has_ended = self._is_last_packing = self._is_all_read = self._is_pool_small = False
         self.cursor = Cursor(epoch, seed, settings.world_size, plan, -1, 0, 0, "", 0, "")
 
     @property
@@ -69,7 +70,7 @@ class Stream(Generic[T]):
         """The number of the next step to be given out."""
         return self.cursor.step
 
-    def seek(self, cursor: Cursor) -> None:
+    def seek(self, cursor: Cursor) -> "Stream":
         """Go to ``cursor`` on a new stream."""
         positions, plan = cursor.positions(cursor.waiting), self._plan
         self._set_pool(self._reader.seek(cursor, positions))
@@ -83,6 +84,7 @@ class Stream(Generic[T]):
         if not is_same_packing or cursor.world_size != self._settings.world_size:
             self._discard_steps()
         self.use(plan)
+        return self
 
     def use(self, plan: Plan) -> None:
         """Follow ``plan`` from the next step on."""
@@ -94,11 +96,11 @@ class Stream(Generic[T]):
         if not (is_same_packing and all(self._obeys(batch) for step in self._steps for batch in step)):
             self._discard_steps()
 
-    def draw(self) -> tuple[list[T], BatchInfo] | None:
+    def draw(self) -> tuple[list[Any], BatchInfo] | None:
         """This rank's next batch, or None at the end of the epoch."""
         if not self._make_steps():
             self.dropped += self._pool.items[self._is_waiting].tolist()
-            self._is_waiting[:] = False
+            self._is_waiting[:], self.has_ended = False, True
             return None
         step, settings = self._steps.popleft(), self._settings
         positions = self._remove(step)
@@ -208,7 +210,7 @@ class Stream(Generic[T]):
             cursor,
             world_size=self._settings.world_size,
             plan=self._plan,
-            cuts=cursor.cuts + 1,
+            num_packings=cursor.num_packings + 1,
             first_step=self.step,
             read=read,
             waiting=waiting,
@@ -232,9 +234,9 @@ class Stream(Generic[T]):
         cursor, settings, ranks = self.cursor, self._settings, self.cursor.world_size
         self._read_ahead(1)
         self._is_last_packing = not self._ahead_count
-        rng = np.random.default_rng([cursor.seed, cursor.epoch, cursor.cuts + 1])
+        rng = np.random.default_rng([cursor.seed, cursor.epoch, cursor.num_packings + 1])
         # One end of the sorted pool is left for the next packing, so it must not always be the same end.
-        is_reversed = settings.sorts and (cursor.cuts + cursor.epoch * settings.shuffle) % 2 == 1
+        is_reversed = settings.sorts and (cursor.num_packings + cursor.epoch * settings.shuffle) % 2 == 1
         self._order = self._sort_pool(rng)[:: -1 if is_reversed else 1]
         batches, partial = self._pack_groups()
 

@@ -126,7 +126,7 @@ class MemGuard(BaseGuard, Callback):
             session.updates.release_signals()  # Only now have the schedulers stepped too.
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        progress = self._session.data.progress if self._session else None
+        progress = self._session.data.position if self._session else None
         if progress and (counters := progress.seen.counters) and counters.is_last_batch:
             progress.amend(counters=replace(counters, is_validated=True))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from memguard.sampling.feed import Feed
+from memguard.sampling.core import SamplerCore
 from memguard.session import Session
 
 #: Epochs are counted ahead until they add up to this many examples. Later ones are estimated.
@@ -27,7 +27,7 @@ class EpochLength:
         if feed is None or trainer.max_epochs == -1 or not math.isfinite(trainer.num_training_batches):
             return estimate
         epochs, most = max(trainer.max_epochs, 1), math.inf if trainer.max_steps == -1 else trainer.max_steps
-        counted = min(epochs, max(_COUNTED_EXAMPLES // (feed.size or 1), _LEAST_COUNTED_EPOCHS))
+        counted = min(epochs, max(_COUNTED_EXAMPLES // (feed.source.size or 1), _LEAST_COUNTED_EPOCHS))
         steps: list[int] = []
         while len(steps) < counted and sum(steps) < most:
             steps.append(math.ceil(self._batches(feed, len(steps)) / trainer.accumulate_grad_batches))
@@ -36,11 +36,11 @@ class EpochLength:
         return min(sum(steps) + later * (epochs - len(steps)), most)
 
     @property
-    def _sized_feed(self) -> Feed[Any] | None:
-        channel = self._data.controller and self._data.controller.channel
-        return channel.feed if channel and channel.feed.keeps_sizes and channel.site.can_count_steps else None
+    def _sized_feed(self) -> SamplerCore | None:
+        core, location = self._data.core, self._data.location
+        return core if core and location and core.steering.keeps_sizes and location.can_count_steps else None
 
-    def _batches(self, feed: Feed[Any], epoch: int) -> int:
+    def _batches(self, feed: SamplerCore, epoch: int) -> int:
         count, limit = feed.count_steps(epoch), self._trainer.limit_train_batches
         return min(count, limit) if isinstance(limit, int) else max(int(count * limit), 1)
 
@@ -55,7 +55,7 @@ class EpochLength:
             trainer.val_check_batch = max(int(count * share), 1)
 
     def _with_share(self, get_metrics: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        metrics, progress = get_metrics(*args, **kwargs), self._data.progress
+        metrics, progress = get_metrics(*args, **kwargs), self._data.position
         if progress is None or self._sized_feed is not None or (share := progress.share) is None:
             return metrics
         left = "" if (seconds := progress.seconds_left) is None else f", {timedelta(seconds=round(seconds))} left"

@@ -35,14 +35,13 @@ class UnfinishedEpoch:
         data, stopped = self._session.data, None if self._trainer.ckpt_path else self._stopped
         data.continues_epoch, self._stopped = stopped is not None, None
         loaded = load()
-        if data.controller is None:
+        if (position := data.position) is None:
             return loaded
-        channel = data.controller.channel
         if self._open is not None:  # Unless its stream outlives epochs, the sampler is already at the next one.
-            next_epoch = None if channel.progress.seen.cursors else channel.feed.epoch
-            channel.progress.amend(counters=self._open, next_epoch=next_epoch)
-        elif stopped is not None and channel.progress.seen.cursors:
-            channel.progress.amend(counters=stopped)
+            next_epoch = None if position.seen.cursors else position.epoch
+            position.amend(counters=self._open, next_epoch=next_epoch)
+        elif stopped is not None and position.seen.cursors:
+            position.amend(counters=stopped)
             stopped.write_to(state := self._fit_loop.state_dict())
             self._fit_loop.load_state_dict(state)
         return loaded

@@ -104,6 +104,9 @@ class LightningLoop(Loop):
     def has_one_epoch(self) -> bool:
         return bool(self.trainer.max_epochs == 1)
 
+    def will_use_gradients(self, *, is_epoch_over: bool = False) -> bool:
+        return not is_epoch_over
+
     def counters(self, *, is_epoch_over: bool = False) -> Counters:
         loop = self.trainer.fit_loop.epoch_loop
         progress, logging_step = loop.batch_progress, loop._batches_that_stepped + self.is_in_batch

@@ -22,8 +22,14 @@ from memguard.diagnostics.reporter import BatchFacts
 from memguard.errors import MemGuardError
 from memguard.options import Options
 from memguard.patches import Patches
-from memguard.sampling.channel import Arrival
-from memguard.sampling.loaders import SamplerSite, check_evaluation_loader, has_sampler, sampler_names, why_unsteered
+from memguard.sampling.data import FetchedBatch
+from memguard.sampling.loaders import (
+    SamplerLocation,
+    check_evaluation_loader,
+    has_sampler,
+    sampler_names,
+    why_unsteered,
+)
 from memguard.session import Session
 from memguard.stage import Step
 
@@ -56,7 +62,7 @@ class LoopPatches:
         self._trainer = trainer = loop.trainer
         #: What is undone when the batch in hand is done, and that batch as the DataLoader gave it.
         self._batch_scope: ExitStack | None = None
-        self._arrival: Arrival | None = None
+        self._arrival: FetchedBatch | None = None
         self._host_batch: Any = None
         #: The batch in hand, from its fetch until its step begins.
         self._on_its_way: BatchFacts | None = None
@@ -94,8 +100,8 @@ class LoopPatches:
     def _advance(self, advance: Original, *args: Any) -> None:
         """All that Lightning does for one training batch."""
         data, self._arrival, self._has_stepped = self._session.data, None, False
-        if data.progress is not None and data.progress.seen.counters is None:
-            data.progress.amend(counters=self._loop.counters())
+        if data.position is not None and data.position.seen.counters is None:
+            data.position.amend(counters=self._loop.counters())
         try:
             with data.fetching():
                 self._around_batch(advance, *args)
@@ -104,7 +110,6 @@ class LoopPatches:
                 data.pass_over(self._arrival)
         except StopIteration:
             data.end_epoch(is_exhausted=self._arrival is None)
-            data.commit()
             raise
         finally:
             self._arrival, self._loop.is_in_batch = None, False
@@ -127,7 +132,7 @@ class LoopPatches:
     def _train(self, run_step: Original, *args: Any) -> Any:
         """Forward, backward and the optimizer. The last of ``args`` holds the step's own."""
         session, loop, trainer = self._session, self._loop, self._trainer
-        arrival = Arrival(self._host_batch, *((self._arrival.info, self._arrival.worker) if self._arrival else ()))
+        arrival = FetchedBatch(self._host_batch, self._arrival.info if self._arrival else None)
         facts = BatchFacts("train", args[-1].get("batch"), None, arrival.info, loop.batch_idx)
         loop.is_in_batch = self._has_stepped = True
         self._on_its_way = None
@@ -168,7 +173,7 @@ class LoopPatches:
         given = {**kwargs, **dict(zip(("batch", "batch_idx", "dataloader_idx"), args, strict=False))}
         batch = None if isinstance(given.get("batch"), Iterator) else given.get("batch")
         facts = BatchFacts(stage, batch, None, None, given.get("batch_idx", 0), given.get("dataloader_idx"))
-        step = session.begin_step(facts, Arrival(self._host_batch))
+        step = session.begin_step(facts, FetchedBatch(self._host_batch))
         with session.run_step(step):
             if step.may_split:
                 return session.splitter.run(step, EvaluationStep(self._logs, run_step, args, kwargs)).outputs
@@ -208,9 +213,9 @@ class LoopPatches:
         check_evaluation_loader(loaded := load())
         return loaded
 
-    def _accepts(self, site: SamplerSite) -> bool:
+    def _accepts(self, site: SamplerLocation) -> bool:
         """Refuse the Trainer settings that do the sampler's job, or need the epoch's length that it leaves unknown."""
-        trainer, name, connector = self._trainer, site.feeds[0].config.name, self._trainer._accelerator_connector
+        trainer, name, connector = self._trainer, site.cores[0].config.name, self._trainer._accelerator_connector
         if self._is_scaling_batch_size:
             raise MemGuardError(f"{name} sets the batch sizes, so scale_batch_size has nothing to scale. Leave it out.")
         if connector.use_distributed_sampler and connector.is_distributed and not site.is_in_dataset:

@@ -34,16 +34,16 @@ class Schedules:
         setattr(cls, _NAME, property(lambda trainer: self._estimate(trainer, original.fget(trainer))))
 
     def _estimate(self, trainer: Any, steps: float) -> float:
-        loop, controller = self._loop, self._session.data.controller
+        loop, position = self._loop, self._session.data.position
         if trainer is not self._trainer:
             return steps
-        if steps != -1 or controller is None:
+        if steps != -1 or position is None:
             return self._length.total_steps(steps)
-        channel, is_configuring = controller.channel, not trainer.optimizers
-        can_count = channel.feed.has_own_sizes and channel.site.can_count_steps and channel.progress.share is not None
+        core, is_configuring = position.location.cores[0], not trainer.optimizers
+        can_count = core.has_own_sizes and position.location.can_count_steps and position.share is not None
         if is_configuring and can_count and not loop.steps_optimizers_itself:
             if not trainer.ckpt_path:  # A resumed scheduler has the total that it was made with.
-                batches = min(channel.feed.count_own_steps(), self._most_batches)
+                batches = min(core.count_own_steps(), self._most_batches)
                 loop.epoch_steps, loop.scheduler_steps = math.ceil(batches / trainer.accumulate_grad_batches), 0
             self._is_paced = loop.epoch_steps > 0
         if self._is_paced:
@@ -69,7 +69,7 @@ class Schedules:
         start()
 
     def _step_schedulers(self, step: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
-        loop, progress, count = self._loop, self._session.data.progress, 1
+        loop, progress, count = self._loop, self._session.data.position, 1
         if self._is_paced and progress is not None and interval == "step" and not update_plateau_schedulers:
             share = 1 if loop.is_last_batch else max(progress.share or 0, (loop.batch_idx + 1) / self._most_batches)
             due = min(int((loop.epoch + share) * loop.epoch_steps), self._total_steps)
@@ -79,8 +79,8 @@ class Schedules:
             step(interval, update_plateau_schedulers=update_plateau_schedulers)
 
     def _refusal(self) -> str:
-        assert self._session.data.controller is not None
-        config = self._session.data.controller.channel.feed.config
+        assert self._session.data.core is not None
+        config = self._session.data.core.config
         return (
             f"trainer.{_NAME} is -1, because with {config.name} the number of steps in an epoch is not known. A "
             "schedule built on it would train at a learning rate of zero. Set Trainer(max_steps=...). Or give the "

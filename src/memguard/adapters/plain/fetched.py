@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from memguard.batches.tensors import shapes_in, tensors_in
-from memguard.sampling.channel import Arrival
+from memguard.sampling.data import FetchedBatch
 
 _HELD_BATCHES = 16
 
@@ -15,7 +15,7 @@ class FetchedBatches:
     """The batches that the loop has fetched and not yet trained. It may prefetch some, and pass over others."""
 
     def __init__(self) -> None:
-        self._waiting: deque[tuple[Arrival, list[tuple[int, ...]]]] = deque()
+        self._waiting: deque[tuple[FetchedBatch, list[tuple[int, ...]]]] = deque()
         #: The batch taken last, which the loop may train a second time.
         self._last: Any = None
         self._prefetches = self._has_taken = False
@@ -28,27 +28,27 @@ class FetchedBatches:
         """Whether those that wait were prefetched, rather than passed over."""
         return bool(self._waiting) and (self._prefetches or not self._has_taken)
 
-    def add(self, arrival: Arrival) -> None:
+    def add(self, arrival: FetchedBatch) -> None:
         self._last = None
         self._waiting.append((arrival, shapes_in(arrival.batch)))
         if len(self._waiting) > _HELD_BATCHES:
             old, shapes = self._waiting[-1 - _HELD_BATCHES]
             self._waiting[-1 - _HELD_BATCHES] = replace(old, batch=None), shapes
 
-    def take(self, batch: Any) -> tuple[list[Arrival], Arrival]:
+    def take(self, batch: Any) -> tuple[list[FetchedBatch], FetchedBatch]:
         """Those that were passed over, and the one that ``batch`` is or was made from.
 
         In doubt it is the oldest, so that a checkpoint never counts a batch that was not trained.
         """
         if not self._waiting or (batch is self._last and batch is not None):
-            return [], Arrival()
+            return [], FetchedBatch()
         index = next(self._matches(batch), 0) if len(self._waiting) > 1 else 0
         *passed_over, taken = (self._waiting.popleft()[0] for _ in range(index + 1))
         self._last = batch if self._waiting else None
         self._has_taken, self._prefetches = True, self._prefetches or bool(self._waiting)
         return passed_over, taken
 
-    def drain(self) -> list[Arrival]:
+    def drain(self) -> list[FetchedBatch]:
         self._last = None
         return [self._waiting.popleft()[0] for _ in range(len(self._waiting))]
 

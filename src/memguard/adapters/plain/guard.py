@@ -14,7 +14,7 @@ from memguard.adapters.plain.loop import PlainLoop
 from memguard.adapters.plain.steps import InferenceStep, LossStep, StepResult
 from memguard.diagnostics.reporter import BatchFacts
 from memguard.options import checked_options
-from memguard.sampling.channel import Arrival
+from memguard.sampling.data import FetchedBatch
 from memguard.session import Session
 from memguard.splitting.step import Result, StepAdapter
 from memguard.stage import Step
@@ -118,7 +118,7 @@ class Guard(BaseGuard):
         if (session := self._resume()) is None or session.is_in_step:
             return adapter.run_whole(batch).outputs
         with session.holding(batch):
-            return self._run(session, session.begin_step(BatchFacts(stage, batch), Arrival()), adapter).outputs
+            return self._run(session, session.begin_step(BatchFacts(stage, batch), FetchedBatch()), adapter).outputs
 
     def _run(self, session: Session, step: Step, adapter: StepAdapter) -> Result:
         with session.run_step(step):

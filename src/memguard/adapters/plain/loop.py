@@ -20,9 +20,8 @@ from memguard.errors import MemGuardError
 from memguard.loop import Loop
 from memguard.memory.footprint import parameters_of
 from memguard.private.torch import takes_step_hooks
-from memguard.sampling.channel import Arrival
+from memguard.sampling.data import FetchedBatch, RepeatCheck
 from memguard.sampling.loaders import has_sampler
-from memguard.sampling.passes import RepeatCheck
 from memguard.session import Session
 from memguard.updates import innermost
 
@@ -56,9 +55,9 @@ class PlainLoop(Loop):
         self._step = self._epoch = self._batches_since_update = self._most_batches = 0
         #: The DataLoader of the steered pass that the loop is in.
         self._loader: object = None
-        self._is_in_epoch = self._has_fetched = self._is_exhausted = self._is_watching = False
-        #: The steered pass has given a batch to a step, and the thread that iterates it.
-        self._has_trained, self._fetching_thread = False, 0
+        self._is_in_epoch = self._is_exhausted = self._is_watching = False
+        #: The thread that iterates the steered pass.
+        self._fetching_thread = 0
         self._witnessed: Tensor | None = None
         self._opened_on: torch.device | None = None
 
@@ -107,7 +106,7 @@ class PlainLoop(Loop):
 
     def open(self, session: Session) -> None:
         self._opened_on, self._is_watching = self.device, False
-        session.before_save = partial(self._before_save, session)
+        session.before_save = self.notice_skipped_update
         session.patches.callback(self._close)
 
     def _close(self) -> None:
@@ -156,12 +155,9 @@ class PlainLoop(Loop):
 
     @contextmanager
     def steering(self, session: Session, loader: Iterable[Any]) -> Iterator[Iterator[Any]]:
-        controller, place = session.data.controller, self._unused_place(session)
         self._end_pass(session)  # The last one is still open if the loop broke out of it, or prefetched its end.
         session.data.attach(loader)
-        if place is not None and controller is not None and controller is session.data.controller:
-            controller.channel.begin(place, resumes_data=True, is_own=True)
-        self._loader, self._is_in_epoch, self._has_fetched, self._has_trained = loader, True, False, False
+        self._loader, self._is_in_epoch = loader, True
         self._fetching_thread = threading.get_ident()
         try:
             with session.data.fetching(is_new_pass=True):
@@ -170,25 +166,17 @@ class PlainLoop(Loop):
         finally:
             self._loader = None
 
-    def fetch(self, session: Session, iterator: Iterator[Any]) -> Arrival | None:
+    def fetch(self, session: Session, iterator: Iterator[Any]) -> FetchedBatch | None:
         with session.data.fetching():
             for batch in iterator:
                 arrival = session.data.receive(batch)
                 session.batch_fetched("train", arrival.batch)
                 self.batches.add(arrival)
-                self._has_fetched = True
                 return arrival
         self._is_exhausted = True
         if not self.batches.may_yet_be_trained:
             self._end_pass(session)
         return None
-
-    def _unused_place(self, session: Session) -> dict[str, Any] | None:
-        """Where the open pass resumed, if the loop only had a look at it, as ``next(iter(batches))`` does."""
-        progress = session.data.progress
-        if progress is None or not self._is_in_epoch or self._has_trained or self._is_exhausted:
-            return None
-        return progress.state_dict(progress.seen) if progress.seen.cursors else None
 
     def _end_pass(self, session: Session) -> None:
         if not self._is_in_epoch:
@@ -203,9 +191,6 @@ class PlainLoop(Loop):
                 session.notices.notice("untrained_pass", headline, detail, once=True, by_all_ranks=True)
             for arrival in unused:
                 session.data.pass_over(arrival)
-            if not self._has_fetched and (controller := session.data.controller) is not None:
-                # Accelerate does not count an empty pass, which is what remains after an epoch's last batch.
-                controller.channel.site.set_wrapper_epoch(controller.channel.feed.epoch + 1)
             session.data.end_epoch(is_exhausted=True)
             self._epoch += 1
         self.batch_idx = 0
@@ -213,7 +198,7 @@ class PlainLoop(Loop):
 
     # A batch.
 
-    def begin_batch(self, session: Session, batch: Any) -> Arrival:
+    def begin_batch(self, session: Session, batch: Any) -> FetchedBatch:
         """Find out what the loop did since the last batch, and which of those that it fetched this is."""
         if not self._is_watching:
             self._watch(session)
@@ -229,9 +214,8 @@ class PlainLoop(Loop):
         self.count_batch(arrival)
         return arrival
 
-    def count_batch(self, arrival: Arrival) -> None:
+    def count_batch(self, arrival: FetchedBatch) -> None:
         self._epoch = arrival.info.cursor.epoch if arrival.info else self._epoch
-        self._has_trained = True
         self._batches_since_update += 1
         self._most_batches = max(self._most_batches, self._batches_since_update)
 
@@ -252,10 +236,9 @@ class PlainLoop(Loop):
         if has_stepped or (not is_untouched and _largest_gradient(self._optimized()) == 0):
             self.after_update(None)
 
-    def _before_save(self, session: Session) -> None:
-        self.notice_skipped_update()
-        if self._witness is not None and not math.isfinite(_largest_gradient(self._optimized())):
-            session.data.commit()  # The gradients have overflowed, so the weights will never hold their batches.
+    def will_use_gradients(self, *, is_epoch_over: bool = False) -> bool:
+        """A GradScaler drops those that have overflowed."""
+        return is_epoch_over or self._witness is None or math.isfinite(_largest_gradient(self._optimized()))
 
     def _optimized(self) -> list[Tensor]:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)

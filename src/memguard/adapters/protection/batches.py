@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from memguard.adapters.plain.fetched import FetchedBatches
-from memguard.sampling.channel import Arrival
+from memguard.sampling.data import FetchedBatch
 
 
 @dataclass(eq=False)
@@ -28,8 +28,8 @@ class Taken:
     """A step's batch. If it has several sources, it is a tuple with a batch from each."""
 
     sources: tuple[Source, ...] = ()
-    arrival: Arrival = field(default_factory=Arrival)
-    passed_over: tuple[Arrival, ...] = ()
+    arrival: FetchedBatch = field(default_factory=FetchedBatch)
+    passed_over: tuple[FetchedBatch, ...] = ()
 
 
 class Batches:
@@ -47,7 +47,7 @@ class Batches:
             weakref.finalize(iterator, setattr, source, "is_open", False)
         return source
 
-    def add(self, source: Source, arrival: Arrival | None = None) -> None:
+    def add(self, source: Source, arrival: FetchedBatch | None = None) -> None:
         """With no ``arrival`` too, a loop that prefetches moves on to its next batch."""
         with self._lock:
             if arrival is not None:
@@ -66,6 +66,6 @@ class Batches:
         passed_over = tuple(arrival for arrivals, _ in taken for arrival in arrivals)
         if len(taken) == 1:
             return Taken(sources, taken[0][1], passed_over)
-        steered = next((arrival for _, arrival in taken if arrival.info), Arrival())
+        steered = next((arrival for _, arrival in taken if arrival.info), FetchedBatch())
         batch: Any = tuple(arrival.batch for _, arrival in taken)
-        return Taken(sources, Arrival(batch, steered.info, steered.worker), passed_over)
+        return Taken(sources, FetchedBatch(batch, steered.info), passed_over)

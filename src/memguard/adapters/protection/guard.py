@@ -31,7 +31,7 @@ from memguard.batches.tensors import tensors_in
 from memguard.log import say
 from memguard.patches import Patches
 from memguard.private.torch import is_in_backward
-from memguard.sampling.channel import Arrival
+from memguard.sampling.data import FetchedBatch
 from memguard.sampling.loaders import has_sampler
 
 _CPU = torch.device("cpu")
@@ -196,7 +196,7 @@ class ScriptGuard(BaseGuard):
                 steps.session.pass_ending()
             raise
         source.is_open = True  # Persistent workers keep their iterator.
-        self._batches.add(source, Arrival(batch))
+        self._batches.add(source, FetchedBatch(batch))
         if steps is not None:
             if not steps.is_training:
                 steps.session.batch_fetched("train" if source.trains else "validate", batch)

@@ -25,7 +25,7 @@ from memguard.adapters.protection.batches import Batches, Source, Taken
 from memguard.adapters.protection.models import Models
 from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.reporter import BatchFacts
-from memguard.sampling.channel import Arrival
+from memguard.sampling.data import FetchedBatch
 from memguard.session import GROWN, Session
 from memguard.stage import Step
 
@@ -206,7 +206,7 @@ class Steps:
         self.loop.notice_skipped_update()
         taken = taken or self._batches.take(given, self._trained.sources)
         if not taken.sources and given is not None and _has_shape(self._trained.arrival.batch, given):
-            taken = Taken(self._trained.sources, Arrival(self._trained.arrival.batch))
+            taken = Taken(self._trained.sources, FetchedBatch(self._trained.arrival.batch))
         self._trained, self._has_backward = taken, False
         self._openers = weakref.WeakSet([] if module is None else [module])
         session.training_started()

@@ -16,8 +16,8 @@ from memguard.errors import MemGuardError
 from memguard.log import say
 from memguard.options import checked_options
 from memguard.patches import Patches, Wrapped
-from memguard.sampling.base import ResumableSampler
-from memguard.sampling.loaders import SamplerSite, find_sampler
+from memguard.sampling.loaders import SamplerLocation, find_sampler
+from memguard.sampling.samplers import ResumableSampler
 
 #: Where the guard's state is among the ``stateful_callbacks`` of a checkpoint's ``trainer_state.json``.
 _STATE_KEY = "memguard"
@@ -248,7 +248,7 @@ class SteeredLoader:
         loop, site = self._loop, _site_of(self.loader, self._guard)
         assert site is not None
         if self._passes and not site.is_in_dataset:
-            site.sampler.set_epoch(site.feeds[0].epoch + 1)
+            site.sampler.set_epoch(site.cores[0].epoch + 1)
         self._passes += 1
         with Patches() as patches:
             if self.loader.generator is None:
@@ -260,7 +260,7 @@ class SteeredLoader:
                 yield batch
 
 
-def _site_of(loader: Any, guard: Guard) -> SamplerSite | None:
+def _site_of(loader: Any, guard: Guard) -> SamplerLocation | None:
     with Patches() as patches:
         return find_sampler(loader, guard.options.adopt_sampler, patches)
 
@@ -280,6 +280,6 @@ def _get_train_sampler(original: Method, *args: Any, **kwargs: Any) -> Any:
 
 def _misplaced(sampler: Any, fix: str) -> MemGuardError:
     return MemGuardError(
-        f"{sampler.feed.config.name} makes whole batches, which the Trainer's own DataLoader would batch again. "
+        f"{sampler.core.config.name} makes whole batches, which the Trainer's own DataLoader would batch again. "
         f"Override get_train_dataloader to return {fix}, without accelerator.prepare()."
     )

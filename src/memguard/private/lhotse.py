@@ -1,0 +1,62 @@
+"""What memguard needs of Lhotse that Lhotse does not declare. Importing this does not import Lhotse."""
+
+import sys
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import Any
+
+#: The methods by which a subclass of a sampler may make other batches than Lhotse does.
+BATCHING_METHODS = ("__iter__", "__next__", "_next_batch")
+
+
+def is_instance(value: object, *classes: str) -> bool:
+    """Of one of ``classes``, as in ``"dataset.ZipSampler"``. Nothing is, until Lhotse has been imported."""
+    return "lhotse" in sys.modules and any(
+        isinstance(value, attrgetter(name)(sys.modules["lhotse"])) for name in classes
+    )
+
+
+def filter_of(sampler: Any) -> Any:
+    """All that ``sampler.filter`` was given, as one function."""
+    return sampler._filter_fn
+
+
+def transforms_of(sampler: Any) -> list[Callable[[Any], Any]]:
+    """The list that ``sampler.map`` appends to."""
+    return sampler._transforms  # type: ignore[no-any-return]
+
+
+def has_loaded_state(sampler: Any) -> bool:
+    """Whether its next pass goes on from a ``load_state_dict``."""
+    return bool(sampler._just_restored_state)
+
+
+def set_iterator(wrapper: Any, iterator: Iterator[Any]) -> None:
+    """An ``IterableDatasetWrapper`` draws from one iterator, which any other pass over it replaces."""
+    wrapper._sampler_iter = iterator
+
+
+def set_pass_count(layer: Any, epoch: int, seed: int) -> None:
+    """Make a fresh copy of a lazy iterator give the order of ``epoch``. ``seed`` is for files that have none."""
+    values = vars(layer)
+    if "epoch" in values and not hasattr(layer, "set_epoch"):
+        layer.epoch += epoch
+    elif "num_times_iterated" in values and values.get("stateful", True):
+        layer.num_times_iterated = epoch + 1  # As under Lhotse's samplers, whose first pass estimates the buckets.
+    elif values.get("shuffle_iters"):
+        layer.num_iters, layer.seed = epoch, seed if layer.seed is None else layer.seed
+        # Lhotse 1 shuffles this list in place, so an earlier pass may have left it in any order.
+        values.get("iterators", []).sort(key=lambda inner: str(getattr(inner, "path", "")))
+
+
+def without_stale_parts(state: Any) -> Any:
+    """A chain's state also says where its later parts ended in its last pass, and restoring that would skip them."""
+    if not isinstance(state, dict):
+        return state
+    state = {key: without_stale_parts(value) for key, value in state.items()}
+    if "inner_states" in state:
+        parts = state["inner_states"] = list(map(without_stale_parts, state["inner_states"]))
+        if "current_iter_idx" in state:
+            for later in (state.get("iter_order") or range(len(parts)))[state["current_iter_idx"] + 1 :]:
+                parts[later] = None
+    return state
