@@ -16,6 +16,7 @@ from benchmarks.lengths import Lengths, load_lengths, make_cuts
 from memguard import MemoryBucketingSampler, MemoryModel, Signature
 from memguard.planning.plan import COST_SCALE, Plan
 from memguard.sampling import stream
+from memguard.sampling.packer import Groups
 from memguard.units import GIB, GPUS
 
 STEPS = Path(__file__).parents[1] / "tests/data/h100-steps.csv"
@@ -43,7 +44,7 @@ def one_epoch(lengths: Lengths, model: MemoryModel, *, by_cost: bool) -> dict[st
     )
     feed.steer()
     feed.schedule(plan)
-    with nullcontext() if by_cost else mock.patch.object(stream, "group_edges", return_value=plan.edges):
+    with nullcontext() if by_cost else mock.patch.object(stream, "choose_groups", return_value=Groups(plan.edges)):
         for _ in sampler:
             pass
     shapes = [draw.shape for draw in feed.draws]

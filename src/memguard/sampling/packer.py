@@ -1,9 +1,11 @@
 """Packing a pool of examples into batches that obey a plan."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,32 +20,78 @@ Flags = NDArray[np.bool_]
 NOISE_IN_WHOLE, NOISE_IN_PART = 0.06, 0.02
 #: A group holds this many batches or more, so that the members of a batch are still random.
 _MIN_BATCHES = 2
+_MOST_GROUPS = 8  # In a bucket.
+#: Padded tokens take time even where they take no memory, so a group goes by frames only to save more than this share.
+_LEAST_SAVING = 0.008
 _RUN_BATCHES = 64
-_MAX_HALVINGS, _TRIED_EDGES = 3, 16
 
 
-def line_up(frames: Ints, tokens: Ints, edges: Sequence[int], rng: np.random.Generator, noise: float) -> Ints:
+class Groups(NamedTuple):
+    """Ranges of frames: the most in each but the last, and whether each is ordered by frames instead of by tokens."""
+
+    edges: Sequence[int]
+    by_frames: Sequence[bool] = ()
+
+
+def choose_groups(frames: Ints, tokens: Ints, plan: Plan) -> Groups:
+    """The plan's buckets, each divided as far as padded frames cost more than padded tokens.
+
+    g groups pad a g-th of a bucket's frames. Each is one more pass through its range of tokens, which pads about as
+    much as one batch that spans all of that range. Batches that the user sized keep their buckets, so that what the
+    guard learns does not change them.
+    """
+    if plan.ceiling.sets_batches or not any(plan.costs):
+        return Groups(plan.edges)
+    order = np.argsort(frames, kind="stable")
+    bounds = np.searchsorted(frames[order], plan.edges, side="right")
+    edges: list[int] = []
+    by_frames: list[bool] = []
+    for bucket, inside in enumerate(np.split(order, bounds)):
+        inner, is_by_frames = _divide_bucket(frames[inside], tokens[inside], plan) if len(inside) else ([], False)
+        edges += [*inner, *plan.edges[bucket : bucket + 1]]
+        by_frames += [is_by_frames] * (len(inner) + 1)
+    return Groups(edges, by_frames)
+
+
+def _divide_bucket(frames: Ints, tokens: Ints, plan: Plan) -> tuple[list[int], bool]:
+    """The edges inside a bucket, whose ``frames`` ascend, and whether even its groups pad more by frames."""
+    usual = round(frames.mean()), round(tokens.mean())
+    cost = plan.cost(*usual)
+    # What a standard deviation of each length adds, as a share of an example's cost.
+    of_frames = plan.cost(usual[0] + round(frames.std()), usual[1]) / cost - 1
+    of_tokens = plan.cost(usual[0], usual[1] + round(tokens.std())) / cost - 1
+    batches = len(frames) / plan.batch_size(int(frames[-1]), usual[1])
+    best = round(math.sqrt(batches * of_frames / max(of_tokens, 1e-6)))
+    count = max(min(best, int(batches / _MIN_BATCHES), _MOST_GROUPS), 1)
+    tops = frames[len(frames) * np.arange(1, count) // count]
+    return np.unique(tops[tops < frames[-1]]).tolist(), of_frames / count > of_tokens + _LEAST_SAVING
+
+
+def line_up(frames: Ints, tokens: Ints, groups: Groups, rng: np.random.Generator, noise: float) -> Ints:
     """An order in which neighbours are alike in both frames and tokens.
 
-    It goes up one bucket by tokens and down the next. So a run of neighbours pads little on either axis, and what is
-    left over of one bucket fills a batch with similar ones of the next.
+    It goes up one group by tokens and down the next. So a run of neighbours pads little on either axis, and what is
+    left over of one group fills a batch with similar ones of the next.
     """
-    has_tokens = tokens.any()
-    keys = (tokens if has_tokens else frames).astype(np.float64)
+    numbers, has_tokens = np.arange(len(groups.edges) + 1), tokens.any()
+    if frames.max(initial=0) < len(frames):  # A table is several times faster than a search for each.
+        group_of = np.searchsorted(groups.edges, np.arange(frames.max() + 1))[frames]
+    else:
+        group_of = np.searchsorted(groups.edges, frames)
+    keys, noises = (tokens if has_tokens else frames).astype(np.float64), np.array(noise)
+    descends = (numbers & has_tokens).astype(bool)
+    if any(groups.by_frames):  # Frames differ far less inside a group than tokens do, so they get the lesser noise.
+        by_frames, descends = np.array(groups.by_frames)[group_of], descends & ~np.array(groups.by_frames)
+        keys, noises = np.where(by_frames, frames, keys), np.where(by_frames, min(noise, NOISE_IN_PART), noise)
     if noise:
         keys += rng.random(len(keys))
-        keys *= rng.uniform(1 - noise, 1 + noise, len(keys))
-    # Bucket, key and index in one integer: sorting values is many times faster than np.lexsort.
+        keys *= rng.uniform(1 - noises, 1 + noises, len(keys))
+    # Group, key and index in one integer: sorting values is many times faster than np.lexsort.
     index_bits = len(keys).bit_length()
-    key_bits = min(63 - index_bits - len(edges).bit_length(), 52)
+    key_bits = min(63 - index_bits - len(groups.edges).bit_length(), 52)
     keys *= 2**key_bits / (keys.max(initial=0) + 1)
     packed: Ints = keys.astype(np.int64)
-    buckets = np.arange(len(edges) + 1)
-    masks = (buckets << key_bits) | (buckets & has_tokens) * (2**key_bits - 1)  # Every other bucket's keys descend.
-    if frames.max(initial=0) < len(frames):  # A table is several times faster than a search for each.
-        packed ^= masks[np.searchsorted(edges, np.arange(frames.max() + 1))][frames]
-    else:
-        packed ^= masks[np.searchsorted(edges, frames)]
+    packed ^= ((numbers << key_bits) | descends * (2**key_bits - 1))[group_of]
     packed <<= index_bits
     packed |= np.arange(len(keys))
     packed.sort()
@@ -223,41 +271,3 @@ class _RangeMax:
             self._arrays.append(np.maximum(last[:-width], last[width:]))
             self._views.append(self._arrays[-1].data)
         return length.bit_length() - 1
-
-
-def group_edges(frames: Ints, tokens: Ints, plan: Plan) -> list[int]:
-    """The plan's bucket edges, and more between them wherever padded frames cost more than padded tokens.
-
-    Batches that the user sized keep their buckets, so that what the guard learns does not change them.
-    """
-    if plan.ceiling.sets_batches or not any(plan.costs):
-        return list(plan.edges)
-    order = np.argsort(frames, kind="stable")
-    lengths = np.stack([frames[order], tokens[order]])
-    bounds = [0, *np.searchsorted(lengths[0], plan.edges, side="right"), len(order)]
-    buckets = (lengths[:, start:end] for start, end in pairwise(bounds) if end > start)
-    return sorted([*plan.edges, *(edge for bucket in buckets for edge in _inner_edges(bucket, plan, _MAX_HALVINGS))])
-
-
-def _inner_edges(lengths: Ints, plan: Plan, halvings: int) -> Iterator[int]:
-    """An edge saves the examples under it their padding up to the longest. Its price is one more pass through the
-    range of tokens, and a pass pads about as much as half a batch that spans all of that range.
-    """
-    frames, tokens = lengths
-    usual_tokens = int(tokens.sum()) // len(tokens)
-    size = plan.batch_size(int(frames[-1]), usual_tokens)
-    # The counts of examples that an edge can have under it.
-    counts = np.flatnonzero(np.diff(frames)) + 1
-    counts = counts[np.minimum(counts, len(frames) - counts) >= _MIN_BATCHES * size]
-    if not halvings or not len(counts):
-        return
-    top_cost = plan.cost(int(frames[-1]), usual_tokens)
-    saving, count = max(
-        (count * (top_cost - plan.cost(int(frames[count - 1]), usual_tokens)), count)
-        for count in counts[:: len(counts) // _TRIED_EDGES + 1].tolist()
-    )
-    edge, under = int(frames[count - 1]), tokens[:count]
-    if 2 * saving > size * (plan.cost(edge, int(under.max())) - plan.cost(edge, int(under.min()))):
-        yield edge
-        yield from _inner_edges(lengths[:, :count], plan, halvings - 1)
-        yield from _inner_edges(lengths[:, count:], plan, halvings - 1)

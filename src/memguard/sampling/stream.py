@@ -13,7 +13,7 @@ from memguard.batches.signature import Example, Signature
 from memguard.planning.cursor import BatchInfo, Cursor, pack_positions
 from memguard.planning.plan import Plan
 from memguard.sampling import packer
-from memguard.sampling.packer import Batch, Flags, Packer, group_edges
+from memguard.sampling.packer import Batch, Flags, Packer, choose_groups
 from memguard.sampling.reader import NO_ROWS, Ints, RowReader, Rows, StreamChangedError, compact
 
 #: A batch for each rank.
@@ -290,8 +290,8 @@ class Stream:
         if settings.sorts:
             is_whole = self._is_last_packing and self.cursor.read <= settings.buffer_size
             noise = settings.shuffle * (packer.NOISE_IN_WHOLE if is_whole else packer.NOISE_IN_PART)
-            edges = group_edges(pool.frames, pool.tokens, self.cursor.plan)
-            order = packer.line_up(pool.frames, pool.tokens, edges, rng, noise)
+            groups = choose_groups(pool.frames, pool.tokens, self.cursor.plan)
+            order = packer.line_up(pool.frames, pool.tokens, groups, rng, noise)
         else:
             order = rng.permutation(len(pool)) if settings.shuffle else np.arange(len(pool))
         return order[np.argsort(pool.groups[order], kind="stable")] if pool.groups.any() else order

@@ -9,7 +9,7 @@ from benchmarks.lengths import draw_lengths
 from memguard.planning.buckets import Buckets
 from memguard.planning.plan import COST_SCALE, Ceiling, Plan
 from memguard.sampling import packer
-from memguard.sampling.packer import group_edges
+from memguard.sampling.packer import Groups, choose_groups
 
 FRAMES, TOKENS = draw_lengths("ami", count=20_000).T
 EDGES = Buckets.estimate(list(zip(FRAMES.tolist(), TOKENS.tolist(), strict=True)), 10).edges
@@ -21,8 +21,8 @@ def plan_for(costs, **ceiling):
     return replace(plan, limit_bytes=(30 * plan.cost(1000, 50) // COST_SCALE,) * (len(EDGES) + 1))
 
 
-def padded_cost(plan, edges):
-    order = packer.line_up(FRAMES, TOKENS, edges, np.random.default_rng(0), packer.NOISE_IN_PART)
+def padded_cost(plan, groups):
+    order = packer.line_up(FRAMES, TOKENS, groups, np.random.default_rng(0), packer.NOISE_IN_PART)
     batches = packer.Packer(FRAMES[order], TOKENS[order], plan).pack(0, len(order))
     return sum((end - start) * plan.cost(*shape) for start, end, *shape in batches)
 
@@ -30,19 +30,30 @@ def padded_cost(plan, edges):
 @pytest.mark.parametrize("costs", [CTC, TRANSDUCER])
 def test_where_frames_cost_most_narrower_groups_pad_less(costs):
     plan = plan_for(costs)
-    edges = group_edges(FRAMES, TOKENS, plan)
-    assert set(EDGES) < set(edges)
-    assert padded_cost(plan, edges) < 0.95 * padded_cost(plan, EDGES)
+    groups = choose_groups(FRAMES, TOKENS, plan)
+    assert set(EDGES) < set(groups.edges)
+    assert padded_cost(plan, groups) < 0.95 * padded_cost(plan, Groups(EDGES))
+
+
+@pytest.mark.parametrize(("costs", "most_share"), [(CTC, 0.92), (TRANSDUCER, 1), (TEXT_ONLY, 1)])
+def test_with_too_few_batches_to_divide_a_bucket_it_goes_by_what_pads_more(costs, most_share):
+    plan = plan_for(costs)
+    plan = replace(plan, limit_bytes=tuple(14 * limit for limit in plan.limit_bytes))
+    groups = choose_groups(FRAMES, TOKENS, plan)
+    assert any(groups.by_frames) == (costs != TEXT_ONLY)
+    assert padded_cost(plan, groups) <= most_share * padded_cost(plan, Groups(groups.edges))
 
 
 def test_the_more_tokens_cost_the_fewer_the_groups():
-    ctc, transducer, text_only = (group_edges(FRAMES, TOKENS, plan_for(c)) for c in (CTC, TRANSDUCER, TEXT_ONLY))
+    ctc, transducer, text_only = (
+        choose_groups(FRAMES, TOKENS, plan_for(c)).edges for c in (CTC, TRANSDUCER, TEXT_ONLY)
+    )
     assert len(ctc) > len(transducer) > len(text_only) == len(EDGES)
 
 
 def test_a_group_holds_two_batches_or_more():
     plan = plan_for(CTC)
-    edges = group_edges(FRAMES, TOKENS, plan)
+    edges = choose_groups(FRAMES, TOKENS, plan).edges
     counts = np.bincount(np.searchsorted(edges, FRAMES))
     tops = [*edges, int(FRAMES.max())]
     for count, top in zip(counts, tops, strict=True):
@@ -51,7 +62,7 @@ def test_a_group_holds_two_batches_or_more():
 
 
 def test_batches_that_the_user_sized_keep_their_buckets():
-    assert group_edges(FRAMES, TOKENS, plan_for(CTC, frames=30_000)) == list(EDGES)
+    assert choose_groups(FRAMES, TOKENS, plan_for(CTC, frames=30_000)) == Groups(EDGES)
 
 
 def size_at(fitting, **ceiling):
@@ -74,7 +85,7 @@ def test_a_size_that_the_user_set_is_not_rounded_while_it_fits():
 @pytest.mark.parametrize("noise", [0, packer.NOISE_IN_WHOLE])
 def test_each_batch_obeys_the_plan_and_could_not_take_the_next_example(costs, noise):
     plan = plan_for(costs)
-    order = packer.line_up(FRAMES, TOKENS, EDGES, np.random.default_rng(0), noise)
+    order = packer.line_up(FRAMES, TOKENS, Groups(EDGES), np.random.default_rng(0), noise)
     frames, tokens = FRAMES[order], TOKENS[order]
     batches = packer.Packer(frames, tokens, plan).pack(0, len(order))
 
@@ -89,5 +100,5 @@ def test_each_batch_obeys_the_plan_and_could_not_take_the_next_example(costs, no
 
 def test_the_line_goes_up_one_bucket_by_tokens_and_down_the_next():
     buckets = np.searchsorted(EDGES, FRAMES)
-    order = packer.line_up(FRAMES, TOKENS, EDGES, np.random.default_rng(0), 0)
+    order = packer.line_up(FRAMES, TOKENS, Groups(EDGES), np.random.default_rng(0), 0)
     assert order.tolist() == np.lexsort((np.where(buckets % 2, -TOKENS, TOKENS), buckets)).tolist()
