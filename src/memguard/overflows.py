@@ -59,7 +59,7 @@ class Overflows:
             step.has_used_host, stats.offloads = True, stats.offloads + 1
         if tracker.ooms > tracker.known_ooms:
             self._warn_of_caught_error(step)
-        usable_bytes = tracker.budget.gpu.usable_bytes
+        usable_bytes = tracker.usable_bytes
         if tracker.need_bytes <= usable_bytes:
             return
         if tracker.needs.get("optimizer", 0) > usable_bytes:  # No forecast covers it.
@@ -86,7 +86,7 @@ class Overflows:
     def check_outside(self, stage: Stage, reading: Reading, facts: BatchFacts, phase: str) -> None:
         """For the stretch since the last step. Memory that is still held is the coming step's to account for."""
         tracker, need_bytes = stage.tracker, reading.peak_allocated_bytes
-        spilled_bytes = need_bytes - max(tracker.budget.gpu.usable_bytes, reading.allocated_bytes)
+        spilled_bytes = need_bytes - max(tracker.usable_bytes, reading.allocated_bytes)
         if spilled_bytes <= 0:
             return
         self._ledger.stats.offloads += 1

@@ -4,14 +4,14 @@
 2. ``begin_step``: it is ready for the step. Its need is predicted.
 3. ``run_step``: around the user's step, which is called once. Inside, ``backward_started``. A step that
    ``may_split`` is given to ``splitter.run`` instead.
-4. ``update_started`` and ``update_finished``: the optimizers' hooks tell these by themselves.
+4. ``update_started``: the optimizers' hooks tell this by themselves, and when the update has finished.
 5. ``end_step``: the step is learned from and logged, and the sampler's batches are resized.
 
 Then come ``epoch_ended``, and at last ``close``.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
@@ -68,6 +68,7 @@ class Session:
         )
         self._rescuer = Rescuer(loop, options, meter, tracker, notices)
         self.patches.callback(self._rescuer.close)
+        self._resident = self._rescuer.keeper.state
         self._training = Stage("train", tracker, self._rescuer, loop.module)
         self._stages = {("train", 0): self._training}
         self._stage: Stage | None = None
@@ -148,7 +149,7 @@ class Session:
         facts.as_given = dict(facts.batch) if type(facts.batch) is dict else None
         facts.signature = self._signature(facts.batch, tensors, arrival.batch)
         reading, tracker = self._meter.read(), stage.tracker
-        if reading.peak_allocated_bytes > tracker.budget.gpu.usable_bytes:
+        if reading.peak_allocated_bytes > tracker.usable_bytes:
             self._overflows.check_outside(stage, reading, facts, self._loop.phase_before_step)
         self._rescuer.reset()
         tracker.open_step(size_of([each for each in tensors if each.device.type == self._device_type]), reading)
@@ -173,17 +174,18 @@ class Session:
             self._rescuer.tracker = stage.tracker
             stage.tracker.switch("forward")
         try:
-            with nullcontext() if step.may_split else stage.running(step, step.forecast):
+            if step.may_split or not self._rescuer.has_work(step.forecast):
                 yield
+            else:
+                with stage.running(step, step.forecast):
+                    yield
         except BaseException as error:
             self._on_failed_step(step, error)
             raise
         finally:
             self.is_in_step = False
-        self._stop_clock(step)
-        stage.tracker.switch(OUTSIDE)
         self._ledger.stats.recomputes += step.recomputed_blocks > 0 and not had_recomputed
-        self._overflows.check_step(step)
+        self._pause(step)
         if is_continued:
             return
         self._ledger.stats.splits += step.microbatches > 0
@@ -206,7 +208,8 @@ class Session:
             return
         self._rescuer.tracker = tracker
         tracker.open_optimizer_phase()
-        self._rescuer.keeper.state.update_started()
+        if self._resident.is_news:
+            self._resident.update_started()
         if id(optimizer) not in self._updated:  # It is about to make its state.
             self._updated.add(id(optimizer))
             self._rescuer.watch()
@@ -228,15 +231,17 @@ class Session:
             return
         self.step, controller = None, self.data.controller
         self._update_scope.close()
-        with self.notices.best_effort("measuring"):
-            if not step.has_used_host and self._training.tracker.phase == OUTSIDE:
-                self._check_outside(self._training)  # The loop may have done more since the update.
+        try:  # As under ``best_effort``, without its calls.
             self._learn(step)
             self.data.learn(step, self._recorder.leak_rate, self._rescuer.largest_elements)
-        with self.notices.best_effort("logging"):
+        except Exception as error:
+            self.notices.pass_over("measuring", error)
+        try:
             assert step.stopwatch is not None
             is_resizing = controller is not None and controller.is_moving
             self._recorder.add(self._training.record_of(step), step.stopwatch, is_resizing=is_resizing)
+        except Exception as error:
+            self.notices.pass_over("logging", error)
 
     def flush(self) -> None:
         """Bring the ledger up to date, between steps."""
@@ -275,7 +280,7 @@ class Session:
         """Undo all that was set up, and finish the log. ``error`` is what ended the run, if anything did."""
         with ExitStack() as last, self.patches, self._update_scope, self.notices.best_effort("logging"):
             last.callback(self.updates.close)
-            self._rescuer.keeper.state.close()
+            self._resident.close()
             self._recorder.close(has_failed=error is not None)
 
     def finish(self, error: BaseException | None = None) -> None:
@@ -326,14 +331,15 @@ class Session:
             )
 
     def signature_of(self, batch: Any) -> Signature | None:
-        with self.notices.best_effort("reading a batch"), self._meter.unwatched():
-            try:
+        try:
+            with self._meter.unwatched():
                 signature = self._measurer.signature(batch)
-            except UnknownLayoutError as error:
-                detail = "Until then it cannot predict this batch's memory, or split it."
-                self.notices.notice("layout", *str(error).splitlines(), detail, once=True, by_all_ranks=True)
-            else:
-                return signature if signature.batch_size > 0 else None
+            return signature if signature.batch_size > 0 else None
+        except UnknownLayoutError as error:
+            detail = "Until then it cannot predict this batch's memory, or split it."
+            self.notices.notice("layout", *str(error).splitlines(), detail, once=True, by_all_ranks=True)
+        except Exception as error:
+            self.notices.pass_over("reading a batch", error)
         return None
 
     # The parts of the above.
@@ -365,7 +371,7 @@ class Session:
             self._recorder.restart(accumulation)
             self._training.tracker.budget.set_accumulation(accumulation)
         if (core := self.data.core) is not None:
-            self._reporter.has_sampler = self._rescuer.keeper.state.has_sampler = core.is_resized
+            self._reporter.has_sampler = self._resident.has_sampler = core.is_resized
             self._reporter.frames_per_second = core.buckets.frames_per_second
         self.data.advance(arrival, self.notices.step)
 
@@ -381,14 +387,17 @@ class Session:
             self._overflows.check_outside(stage, self._meter.read(), BatchFacts(stage.name), OUTSIDE)
 
     def _learn(self, step: Step) -> None:
-        tracker = step.stage.tracker
+        tracker, is_spilling = step.stage.tracker, self._meter.reserve.was_used()
+        if is_spilling and step.stage is self._training and not step.has_used_host and tracker.phase == OUTSIDE:
+            self._check_outside(step.stage)  # The loop may have done more since the update.
         tracker.switch(OUTSIDE)
-        self._overflows.check_step(step)
+        if is_spilling or tracker.has_overflowed:
+            self._overflows.check_step(step)
         step.stage.learn(step)
-        on_gpu_bytes = min(tracker.peak_allocated_bytes, tracker.budget.gpu.usable_bytes)
+        on_gpu_bytes = min(tracker.peak_allocated_bytes, tracker.usable_bytes)
         self._ledger.note_peaks(on_gpu_bytes, tracker.peak_reserved_bytes)
         step.facts.batch, step.facts.as_given, self._rescuer.tracker = None, None, tracker
-        self._rescuer.keeper.settle(tracker)
+        self._rescuer.keeper.settle(tracker, has_used_host=step.has_used_host)
 
     def _on_failed_step(self, step: Step, error: BaseException) -> None:
         if isinstance(error, Exception):
@@ -410,12 +419,10 @@ class Session:
         self.has_updated = True
         self.data.weights_updated()
         self._update_scope.close()
-        if self.step is not None:
-            self._rescuer.keeper.state.update_finished(self.step.started_at)
+        if self.step is not None and self._resident.is_news:
+            self._resident.update_finished(self.step.started_at)
         if self.step is not None and self._is_update_outside_step:
-            self._stop_clock(self.step)
-            self._training.tracker.switch(OUTSIDE)
-            self._overflows.check_step(self.step)
+            self._pause(self.step)
         elif self.step is not None and self._loop.steps_optimizers_itself:
             self._training.tracker.switch("forward")
         return self._loop.after_update(optimizer)
@@ -424,9 +431,13 @@ class Session:
         if not self.is_in_step:
             self.before_save()
 
-    def _stop_clock(self, step: Step) -> None:
+    def _pause(self, step: Step) -> None:
+        """The step's forward and backward, or its update, is over. More of either may follow."""
         if step.stopwatch is not None:
             step.stopwatch.stop()
+        step.stage.tracker.switch(OUTSIDE)
+        if step.stage.tracker.has_overflowed:
+            self._overflows.check_step(step)
 
     def _static_tensors(self) -> Iterator[torch.Tensor]:
         return static_tensors(self._loop.module, self._loop.optimizers)

@@ -4,25 +4,20 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import partial
-from operator import attrgetter
+from dataclasses import dataclass, field
 
-from torch import Tensor, nn
+from torch import nn
 
 from memguard.batches.signature import Signature
 from memguard.diagnostics.reporter import BatchFacts
 from memguard.formats.incident import Diagnosis, PastStep
 from memguard.formats.runlog import StepRecord
-from memguard.memory.footprint import parameters_of, size_of
 from memguard.memory.meter import Stopwatch
 from memguard.memory.peaks import PeakTracker
 from memguard.rescue.forecast import Forecast, Forecaster
 from memguard.rescue.rescuer import Rescuer
 
-_NEIGHBOUR_SHARE = 0.02  # Of the GPU.
 _UNSEEN_GROWTH = 3  # What a batch is allowed for of which nothing can be seen, against the largest so far.
-_requires_grad = attrgetter("requires_grad")
 
 
 @dataclass
@@ -54,32 +49,31 @@ class Step:
 
 
 class Stage:
-    """Each stage has a memory model of its own, since a step without gradients needs far less."""
+    """Takes one stage's steps from their forecast to what is learned from them.
+
+    Each stage has a memory model of its own, since a step without gradients needs far less.
+    """
 
     def __init__(self, name: str, tracker: PeakTracker, rescuer: Rescuer, trained: nn.Module | None) -> None:
-        self.name, self.tracker, self.forecaster = name, tracker, Forecaster(tracker)
+        self.name, self.tracker, self.forecaster = name, tracker, Forecaster(tracker, rescuer.keeper, trained)
         #: For each loss, the latest batches that fitted whole.
         self.history: dict[Hashable, deque[PastStep]] = defaultdict(lambda: deque(maxlen=128))
         self._rescuer, self._trained = rescuer, trained
         self._step: Step | None = None
-        self._parameters: list[Tensor] = []
-        self._trained_count = 0
-        self._foreign_bytes = tracker.budget.gpu.foreign_bytes
 
     def begin(self, facts: BatchFacts, elements: int, number: int, count: int) -> Step:
         """Call once the tracker has opened the step. ``elements`` are those of all the batch's tensors."""
-        self._notice_changes()
+        self.forecaster.notice_changes()
         size = facts.signature or Signature(1, elements)
-        forecast = self._forecast(
-            facts.signature, size if facts.signature or elements else Signature(_UNSEEN_GROWTH, 0)
-        )
+        seen = size if facts.signature or elements else Signature(_UNSEEN_GROWTH, 0)
+        forecast = self.forecaster.forecast(facts.signature, seen)
         stopwatch = None if self._trained is None else self.tracker.meter.stopwatch()
         self._step = Step(facts, self, number, count, size, forecast, stopwatch)
         return self._step
 
     def forecast(self, signature: Signature, *, held_bytes: int = 0) -> Forecast:
         """For some of the rows of the batch in hand, beside which ``held_bytes`` stay on the device."""
-        return self._forecast(signature, signature, held_bytes)
+        return self.forecaster.forecast(signature, signature, held_bytes)
 
     @contextmanager
     def running(self, step: Step, forecast: Forecast) -> Iterator[None]:
@@ -109,7 +103,7 @@ class Stage:
             need_bytes = tracker.batch_need_bytes - tracker.held_bytes
             need_bytes += max(tracker.model.fixed_bytes - gradient_bytes, 0)
             tracker.model.observe(signature, max(need_bytes, 0), rough=tracker.steps == 1)
-            self._learn_need(signature, need_bytes, was_recomputed=self._rescuer.recomputer.dropped_calls > 0)
+            self.forecaster.learn(signature, need_bytes, was_recomputed=self._rescuer.recomputer.dropped_calls > 0)
 
     @contextmanager
     def trial(self, *, is_watched: bool) -> Iterator[None]:
@@ -128,13 +122,14 @@ class Stage:
     def learn(self, step: Step) -> None:
         tracker, signature = self.tracker, step.facts.signature
         self._step = None
-        tracker.close_step(None if step.microbatches or step.is_skipped else signature)
-        if step.microbatches or step.is_skipped:
+        is_whole = not (step.microbatches or step.is_skipped)
+        tracker.close_step(signature if is_whole else None, has_used_host=step.has_used_host)
+        if not is_whole:
             return
-        self._learn_need(step.size, tracker.batch_need_bytes, was_recomputed=step.recomputed_blocks > 0)
-        if signature is not None and tracker.batch_need_bytes <= tracker.budget.gpu.usable_bytes:
-            past = PastStep(step.number, signature, tracker.resting_bytes, tracker.batch_need_bytes)
-            self.history[step.facts.loss].append(past)
+        need_bytes = tracker.batch_need_bytes
+        self.forecaster.learn(step.size, need_bytes, was_recomputed=step.recomputed_blocks > 0)
+        if signature is not None and need_bytes <= tracker.usable_bytes:
+            self.history[step.facts.loss].append(PastStep(step.number, signature, tracker.resting_bytes, need_bytes))
 
     def record_of(self, step: Step) -> StepRecord:
         tracker, info, gpu = self.tracker, step.facts.info, self.tracker.budget.gpu
@@ -165,9 +160,8 @@ class Stage:
         )
 
     def let_go(self) -> None:
-        self._parameters = []
         self.tracker.let_go()
-        self.forecaster.beware(1)
+        self.forecaster.let_go()
 
     @property
     def largest_elements(self) -> int:
@@ -176,40 +170,7 @@ class Stage:
 
     def most_bytes(self, room_bytes: float) -> float:
         """The largest need that can be met with so much room on the GPU."""
-        return self.forecaster.most_bytes(room_bytes, self._rescuer.keeper.host_bytes)
-
-    def _forecast(self, signature: Signature | None, size: Signature, held_bytes: int = 0) -> Forecast:
-        rescuer = self._rescuer
-        forecast_with = partial(
-            self.forecaster.forecast,
-            signature,
-            size,
-            standing_bytes=rescuer.reserve.standing_bytes,
-            host_bytes=rescuer.keeper.host_bytes,
-        )
-        forecast = forecast_with(held_bytes=held_bytes)
-        if forecast.drop_bytes and not forecast_with(held_bytes=held_bytes - self._doubtful_bytes()).drop_bytes:
-            return replace(forecast, is_hopeless=False, is_watched=True, drop_bytes=0, spill_bytes=0)
-        return replace(forecast, is_watched=True) if rescuer.keeper.lacks_net(self.tracker, forecast) else forecast
-
-    def _doubtful_bytes(self) -> int:
-        """What a forecast counts and the step may do without.
-
-        That is the gradients if it opens an accumulation, and tensors in plain attributes, such as the last step's
-        attention, which it may replace.
-        """
-        tracker, modules = self.tracker, () if self._trained is None else self._trained.modules()
-        left_over = [each for module in modules for each in vars(module).values() if type(each) is Tensor]
-        return size_of(left_over) + tracker.model.fixed_bytes * (not tracker.is_usual)
-
-    def _learn_need(self, size: Signature, need_bytes: int, *, was_recomputed: bool) -> None:
-        tracker = self.tracker
-        self.forecaster.learn(
-            size,
-            need_bytes - tracker.resting_bytes,
-            was_recomputed=was_recomputed,
-            has_spilled=tracker.spilled_bytes > 0,
-        )
+        return self.forecaster.most_bytes(room_bytes)
 
     @contextmanager
     def _apart(self) -> Iterator[int]:
@@ -224,18 +185,3 @@ class Stage:
         finally:
             for phase, need_bytes in earlier.items():
                 tracker.needs[phase] = max(tracker.needs.get(phase, 0), need_bytes)
-
-    def _notice_changes(self) -> None:
-        """After a neighbour's arrival, or once more layers are trained, the next steps are watched."""
-        gpu, forecaster = self.tracker.budget.gpu, self.forecaster
-        if gpu.foreign_bytes > self._foreign_bytes + _NEIGHBOUR_SHARE * gpu.capacity_bytes:
-            forecaster.beware()
-        self._foreign_bytes = gpu.foreign_bytes
-        if self._trained is None:
-            return
-        if forecaster.is_wary:
-            self._parameters = parameters_of(self._trained)
-        count = sum(map(_requires_grad, self._parameters))
-        if count > self._trained_count and self.tracker.steps > 1:
-            forecaster.forget()
-        self._trained_count = count

@@ -37,12 +37,12 @@ class UpdateWatcher:
     def watch(self, optimizers: Sequence[Any]) -> None:
         """Call before each step, since a loop may replace its optimizers."""
         self.is_updating, self._depth = False, 0
-        watched = [optimizer for optimizer in map(innermost, optimizers) if takes_step_hooks(optimizer)]
+        watched = list(map(innermost, optimizers))
         if list(map(id, watched)) == list(map(id, self._watched)):
             return
         self._hooks.close()
         self._watched = watched
-        for optimizer in watched:
+        for optimizer in filter(takes_step_hooks, watched):
             self._hooks.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(self._on_step)))
             self._hooks.enter_context(optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)))
 
@@ -60,6 +60,8 @@ class UpdateWatcher:
 
     def release_signals(self) -> None:
         """Run the handlers of the signals that came since the update began."""
+        if not self._handlers:
+            return
         for number, handler in self._handlers.items():
             if _signal.getsignal(number) == self._note_signal:
                 _signal.signal(number, handler)

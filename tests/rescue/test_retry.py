@@ -222,8 +222,9 @@ def calls_in_a_usual_step(run):
     root, steps = str(Path(memguard.__file__).parent), [[]]
 
     def profile(frame, event, _):
-        name = frame.f_code.co_filename
-        if event == "call" and name.startswith(root) and not name.endswith(("cpu.py", "modes.py")):
+        name, caller = frame.f_code.co_filename, frame.f_back and frame.f_back.f_code.co_filename
+        is_meters = any(each.endswith(("cpu.py", "modes.py")) for each in (name, caller or ""))
+        if event == "call" and name.startswith(root) and not is_meters:
             steps[-1].append(name)
 
     sys.setprofile(profile)

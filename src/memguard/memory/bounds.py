@@ -35,8 +35,9 @@ class Bounds:
         """The most that such a batch's value can be, and the least k that it takes to reach it from a measured one."""
         if not len(self._rows):
             return math.inf, math.inf
-        factors = (np.array(terms, np.float64) / self._rows[:, :6]).max(axis=1)
-        return float((np.maximum(factors, 1) * self._rows[:, 6]).min()), float(factors.min())
+        factors = np.maximum.reduce(np.divide(terms, self._rows[:, :6]), axis=1)
+        bounds = np.maximum(factors, 1.0) * self._rows[:, 6]
+        return bounds.item(bounds.argmin()), factors.item(factors.argmin())
 
     def least(self, terms: Sequence[float]) -> float:
         """The least that such a batch's value can be."""

@@ -49,7 +49,7 @@ class CpuMeter(Meter):
         self._peak_bytes = self.live_bytes
 
     def gpu(self, reserved_bytes: int) -> GpuMemory:
-        return GpuMemory(self.capacity_bytes)
+        return _whole(self.capacity_bytes)
 
     def adopt(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -231,6 +231,9 @@ class _CountOutputs(LastingMode):
                 if isinstance(tensor, Tensor):
                     self._meter.count(tensor, is_new=is_new, enforce=enforce)
         return result
+
+
+_whole = cache(GpuMemory)
 
 
 @cache

@@ -16,16 +16,12 @@ _MOMENTS = {"Adam": 2, "AdamW": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelt
 
 def size_of(tensors: Iterable[Tensor | None]) -> int:
     """The bytes that this rank holds of ``tensors``."""
-    dense: list[Any] = [tensor for tensor in tensors if tensor is not None and tensor.layout is torch.strided]
-    local = [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in dense]
-    return sum([tensor.numel() * tensor.element_size() for tensor in local])
+    return sum([tensor.numel() * tensor.element_size() for tensor in _local(tensors)])
 
 
 def storages_of(tensors: Iterable[Tensor | None]) -> list[UntypedStorage]:
     """This rank's, each once."""
-    dense: list[Any] = [tensor for tensor in tensors if tensor is not None and tensor.layout is torch.strided]
-    local = [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in dense]
-    plain = [tensor for tensor in local if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__]
+    plain = [each for each in _local(tensors) if type(each).__torch_dispatch__ is Tensor.__torch_dispatch__]
     return list(dict.fromkeys(tensor.untyped_storage() for tensor in plain))
 
 
@@ -78,6 +74,12 @@ def footprint_of(module: nn.Module, optimizers: Sequence[Optimizer], unused: Con
         gradient_bytes=size_of(trained) if optimizers else 0,
         optimizer_bytes=state_bytes + sum(_missing_state_bytes(optimizer, unused) for optimizer in optimizers),
     )
+
+
+def _local(tensors: Iterable[Any]) -> list[Tensor]:
+    """The dense ones, and of a DTensor this rank's shard."""
+    dense = [tensor for tensor in tensors if tensor is not None and tensor.layout is torch.strided]
+    return [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in dense]
 
 
 def _moments(optimizer: Optimizer, group: dict[str, Any]) -> int:

@@ -1,5 +1,9 @@
 """Measuring each step of one stage, and teaching the memory model."""
 
+from bisect import bisect_left
+from itertools import accumulate
+from operator import attrgetter
+
 from torch import Tensor, nn
 
 from memguard.batches.signature import Signature
@@ -9,8 +13,10 @@ from memguard.memory.meter import Meter, Reading
 from memguard.memory.model import MemoryModel
 
 _FIRST_MEND_WAIT, _LONGEST_MEND_WAIT = 8, 256  # In steps. Where mending does not help, it must not cost much either.
-_GRADIENT_STEPS, _RECOUNT_STEPS = 32, 128
+_RECOUNT_STEPS, _RELIST_STEPS = 32, 128
+_SAMPLED_PARAMETERS = 24
 OUTSIDE = "outside a step"
+_gradient_of = attrgetter("grad")
 
 
 class PeakTracker:
@@ -26,6 +32,8 @@ class PeakTracker:
         self.model = MemoryModel()
         self._opening = meter.read()
         self.budget = Budget(fraction, meter.gpu(self._opening.reserved_bytes))
+        #: The most that the allocator can hold, as of the step in hand.
+        self.usable_bytes = self.budget.gpu.usable_bytes
         self.phase = OUTSIDE
         self.steps = 0
         #: The need of each phase so far.
@@ -41,13 +49,10 @@ class PeakTracker:
         self.is_usual = False
         #: The whole batch, which stays on the device while its micro-batches run.
         self.held_bytes = 0
-        self._trained = trained
+        self._gradients = None if trained is None else _Gradients(trained)
         #: The gradients that the step began with.
         self.opening_gradient_bytes = 0
-        self._gradient_bytes = self._counted_at_bytes = 0
-        #: Each parameter, and the size of its gradient.
-        self._sizes: list[tuple[Tensor, int]] = []
-        self._sizes_due_at = 0
+        self._gradient_bytes = 0
         self._is_mend_due = False
         self._may_mend_at, self._mend_wait = 0, _FIRST_MEND_WAIT
 
@@ -64,7 +69,17 @@ class PeakTracker:
     @property
     def spilled_bytes(self) -> int:
         """The least that the step must have had on the host."""
-        return max(self.peak_allocated_bytes - self.budget.gpu.usable_bytes, 0)
+        return max(self.peak_allocated_bytes - self.usable_bytes, 0)
+
+    @property
+    def room_bytes(self) -> int:
+        """What a step can take of the GPU, above its resting memory."""
+        return self.usable_bytes - self.resting_bytes
+
+    @property
+    def has_overflowed(self) -> bool:
+        """Whether the step so far has needed more than the GPU has, or was refused a request."""
+        return self.ooms > self.known_ooms or max(self.needs.values(), default=0) > self.usable_bytes
 
     def open_step(self, batch_bytes: int, reading: Reading) -> None:
         """``reading`` is from just now."""
@@ -81,7 +96,7 @@ class PeakTracker:
         self.is_usual = self.steps > 1 and self._gradient_bytes >= self.opening_gradient_bytes
         self.opening_gradient_bytes = self._gradient_bytes
         resting_bytes = self.resting_bytes if self.is_usual or self.steps == 1 else self.budget.resting_bytes
-        self.budget.update(self.meter.gpu(reading.reserved_bytes), resting_bytes)
+        self._update_budget(reading, resting_bytes)
         self.model.start_bytes = self.resting_bytes
 
     def fold(self) -> Reading:
@@ -108,22 +123,23 @@ class PeakTracker:
     def open_optimizer_phase(self) -> None:
         self.switch("optimizer")
         # A loop that clears its gradients before each step has none for open_step to count.
-        if self._trained is not None and not self.opening_gradient_bytes and self.steps % _GRADIENT_STEPS == 1:
-            self.model.fixed_bytes = self._count_gradients() or self.model.fixed_bytes
+        if self._gradients is not None and not self.opening_gradient_bytes and self.steps % _RECOUNT_STEPS == 1:
+            self.model.fixed_bytes = self._gradients.size_bytes(self.steps) or self.model.fixed_bytes
 
     def note_dropped(self, size_bytes: int) -> None:
         """Call after ``fold``, once activations were dropped or, with a negative size, are about to be recomputed."""
         self.dropped_bytes = max(self.dropped_bytes + size_bytes, 0)
         self.meter.reset_peak()
 
-    def close_step(self, signature: Signature | None) -> None:
+    def close_step(self, signature: Signature | None, *, has_used_host: bool = False) -> None:
         """``signature`` is that of the batch if it ran whole, for the model to learn from."""
         self.switch(OUTSIDE)
         if not self.is_usual:  # The optimizer's state may be new, and the plan must not wait a step for it.
             self.update_resting()
-        has_fitted = self.need_bytes <= self.budget.gpu.usable_bytes
+        has_fitted = self.need_bytes <= self.usable_bytes
         self.budget.note_step(retried=self.retries > 0 and has_fitted)
-        self._is_mend_due = self.retries > 0 and has_fitted and self.steps >= self._may_mend_at
+        # The allocator turns to the host reserve where it would have retried.
+        self._is_mend_due = (self.retries > 0 or has_used_host) and has_fitted and self.steps >= self._may_mend_at
         if signature is not None:
             self.model.observe(
                 signature,
@@ -136,10 +152,12 @@ class PeakTracker:
     def update_resting(self) -> None:
         """Between steps, after what the model holds has changed."""
         reading = self.meter.read()
-        self.budget.update(self.meter.gpu(reading.reserved_bytes), self._resting(reading))
+        self._update_budget(reading, self._resting(reading))
 
     def let_go(self) -> None:
-        self._sizes, self._sizes_due_at = [], 0
+        """Hold no parameter, and list them anew at the next step."""
+        if self._gradients is not None:
+            self._gradients.let_go()
 
     def predict(self, signature: Signature | None) -> int | None:
         """The expected need of forward and backward."""
@@ -152,18 +170,53 @@ class PeakTracker:
         self._mend_wait = min(2 * self._mend_wait, _LONGEST_MEND_WAIT)
         self.meter.mend_cache()
 
-    def _resting(self, reading: Reading) -> int:
-        held_bytes = reading.allocated_bytes - self.held_bytes
-        if self._trained is not None and abs(held_bytes - self._counted_at_bytes) > held_bytes // 200:
-            self._counted_at_bytes = held_bytes
-            self._gradient_bytes = self._count_gradients()
-            self.model.fixed_bytes = self._gradient_bytes or self.model.fixed_bytes
-        return max(held_bytes - self._gradient_bytes, 0)
+    def _update_budget(self, reading: Reading, resting_bytes: int) -> None:
+        gpu = self.meter.gpu(reading.reserved_bytes)
+        self.usable_bytes = gpu.usable_bytes
+        self.budget.update(gpu, resting_bytes)
 
-    def _count_gradients(self) -> int:
-        assert self._trained is not None
-        if self.steps >= self._sizes_due_at:  # Listing them takes longer than all else in a step.
-            parameters = [each for each in parameters_of(self._trained) if not nn.parameter.is_lazy(each)]
+    def _resting(self, reading: Reading) -> int:
+        if self._gradients is not None:
+            self._gradient_bytes = self._gradients.size_bytes(self.steps)
+            self.model.fixed_bytes = self._gradient_bytes or self.model.fixed_bytes
+        return max(reading.allocated_bytes - self.held_bytes - self._gradient_bytes, 0)
+
+
+class _Gradients:
+    """Tells how much a model's gradients hold.
+
+    Looking at every parameter takes longer than all else in a step. So the answer is kept for a while, and given again
+    whenever the same ones among a few parameters have a gradient.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self.let_go()
+
+    def let_go(self) -> None:
+        #: Each parameter, and the size of its gradient.
+        self._sizes: list[tuple[Tensor, int]] = []
+        self._sample: list[Tensor] = []
+        self._answers: dict[tuple[type, ...], int] = {}
+        self._relist_at = 0
+
+    def size_bytes(self, step: int) -> int:
+        if step >= self._relist_at:
+            parameters = [each for each in parameters_of(self._module) if not nn.parameter.is_lazy(each)]
             self._sizes = [(each, size_of([each if each.grad is None else each.grad])) for each in parameters]
-            self._sizes_due_at = self.steps + min(self.steps, _RECOUNT_STEPS)
-        return sum([size_bytes for parameter, size_bytes in self._sizes if parameter.grad is not None])
+            self._answers, self._relist_at = {}, step + min(step, _RELIST_STEPS)
+            self._sample = _sample_by_size([entry for entry in self._sizes if entry[0].requires_grad] or self._sizes)
+        elif step % _RECOUNT_STEPS == 1:
+            self._answers = {}
+        if (pattern := tuple(map(type, map(_gradient_of, self._sample)))) not in self._answers:
+            self._answers[pattern] = sum([size for parameter, size in self._sizes if parameter.grad is not None])
+        return self._answers[pattern]
+
+
+def _sample_by_size(sizes: list[tuple[Tensor, int]]) -> list[Tensor]:
+    """Evenly over the bytes, so that no large part of the model is missed."""
+    ends = list(accumulate(size for _, size in sizes))
+    places = {
+        bisect_left(ends, ends[-1] * index / _SAMPLED_PARAMETERS) for index in range(1, _SAMPLED_PARAMETERS + 1) if ends
+    }
+    return [sizes[place][0] for place in places]

@@ -2,20 +2,29 @@
 
 import math
 from dataclasses import dataclass
+from itertools import filterfalse
+from operator import attrgetter
+
+from torch import Tensor, nn
 
 from memguard.batches.signature import Signature
 from memguard.memory.bounds import Bounds
+from memguard.memory.footprint import parameters_of, size_of
 from memguard.memory.peaks import PeakTracker
+from memguard.rescue.keeper import ReserveKeeper
 
 _FIRST_STEPS = 3  # The optimizer makes its state, and DDP its buckets a second time.
 _WARY_STEPS = 8
 _TRUSTED_STEPS = 4
+_REVIEW_STEPS = 8  # What a usual step can do without is done so often.
+_NEIGHBOUR_SHARE = 0.02  # Of the GPU.
 _NEAR = 1.15  # A batch within this factor of a measured one is not a new shape.
 _SURPRISE = 0.1  # Of the room.
 _AIM = 0.85  # The share of the room that a recomputed step is to fill. The rest is for the replay and the cache.
+_requires_grad = attrgetter("requires_grad")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Forecast:
     """What is expected of one forward and backward."""
 
@@ -35,17 +44,25 @@ class Forecast:
 
 
 class Forecaster:
-    """Keeps what one stage's steps have shown. Sizes are above resting memory, and the *room* is what the GPU has."""
+    """Keeps what one stage's steps have shown. Sizes are above resting memory, and the *room* is what the GPU has.
 
-    def __init__(self, tracker: PeakTracker) -> None:
+    ``trained`` is the model, if this stage trains it.
+    """
+
+    def __init__(self, tracker: PeakTracker, keeper: ReserveKeeper, trained: nn.Module | None = None) -> None:
         #: Of a step's need, the share that recomputing can save.
         self.droppable_share = 0.0
-        self._tracker = tracker
+        self._tracker, self._keeper, self._trained = tracker, keeper, trained
         self._needs = Bounds()
         #: The batches for which recomputing was enough.
         self._recomputed = Bounds()
         self._wary_until = _FIRST_STEPS
         self._measured = 0
+        #: The latest batch that was forecast, and its ``Bounds.bound``.
+        self._latest: tuple[Signature | None, float, float] = None, math.inf, math.inf
+        self._parameters: list[Tensor] = []
+        self._frozen: list[Tensor] = []
+        self._trained_count, self._foreign_bytes = 0, tracker.budget.gpu.foreign_bytes
 
     @property
     def is_wary(self) -> bool:
@@ -56,23 +73,70 @@ class Forecaster:
         """Watch the step in hand, and so many after it."""
         self._wary_until = max(self._wary_until, self._tracker.steps + steps)
 
-    def forget(self) -> None:
-        """The training has changed, so earlier steps bound nothing."""
-        self._needs, self._recomputed = Bounds(), Bounds()
-        self.beware(_FIRST_STEPS)
+    def notice_changes(self) -> None:
+        """Call as a step opens. After a neighbour's arrival, or once more layers are trained, steps are watched."""
+        tracker, gpu = self._tracker, self._tracker.budget.gpu
+        if gpu.foreign_bytes > self._foreign_bytes + _NEIGHBOUR_SHARE * gpu.capacity_bytes:
+            self.beware()
+        self._foreign_bytes = gpu.foreign_bytes
+        if self._trained is None:
+            return
+        if tracker.steps <= self._wary_until:
+            self._parameters = parameters_of(self._trained)
+        elif tracker.steps % _REVIEW_STEPS and not any(map(_requires_grad, self._frozen)):
+            return
+        self._frozen = list(filterfalse(_requires_grad, self._parameters))
+        count = len(self._parameters) - len(self._frozen)
+        if count > self._trained_count and tracker.steps > 1:  # Earlier steps bound nothing now.
+            self._needs, self._recomputed = Bounds(), Bounds()
+            self.beware(_FIRST_STEPS)
+            tracker.let_go()
+        self._trained_count = count
 
-    def most_bytes(self, room_bytes: float, host_bytes: float) -> float:
-        """The largest need that recomputing and the host can meet."""
-        return (room_bytes + host_bytes) / (1 - min(self.droppable_share, 0.95))
+    def let_go(self) -> None:
+        self._parameters, self._frozen = [], []
+        self.beware(1)
 
-    def forecast(
-        self, signature: Signature | None, size: Signature, *, standing_bytes: int, host_bytes: int, held_bytes: int = 0
-    ) -> Forecast:
+    def most_bytes(self, room_bytes: float) -> float:
+        """The largest need that recomputing and the host can meet, with so much room on the GPU."""
+        return (room_bytes + self._keeper.host_bytes) / (1 - min(self.droppable_share, 0.95))
+
+    def forecast(self, signature: Signature | None, size: Signature, held_bytes: int = 0) -> Forecast:
         """``size`` stands in for a batch whose layout is unread. ``held_bytes`` lie beside a micro-batch."""
-        tracker = self._tracker
-        room_bytes = tracker.budget.gpu.usable_bytes - tracker.resting_bytes - held_bytes
-        most_bytes, factor = self._needs.bound(size.terms)
-        predicted_bytes = tracker.predict(signature)
+        tracker, self._latest = self._tracker, (size, *self._needs.bound(size.terms))
+        room_bytes, predicted_bytes = tracker.room_bytes - held_bytes, tracker.predict(signature)
+        forecast = self._judge(predicted_bytes, size, room_bytes)
+        if (
+            forecast.drop_bytes
+            and not self._judge(predicted_bytes, size, room_bytes + self._doubtful_bytes()).drop_bytes
+        ):
+            forecast.is_hopeless, forecast.is_watched, forecast.drop_bytes, forecast.spill_bytes = False, True, 0, 0
+        forecast.is_watched |= self._keeper.lacks_net(tracker, predicted_bytes)
+        return forecast
+
+    def learn(self, size: Signature, need_bytes: int, *, was_recomputed: bool) -> None:
+        """Call after the forward and backward of a batch, with their whole need."""
+        tracker, (forecast_size, most_bytes, factor) = self._tracker, self._latest
+        need_bytes, room_bytes = need_bytes - tracker.resting_bytes, tracker.room_bytes
+        self._measured += 1
+        if not tracker.is_usual and tracker.steps > 1:  # The next will have its gradients to begin with.
+            need_bytes += tracker.model.fixed_bytes
+        if forecast_size is not size:
+            most_bytes, factor = self._needs.bound(size.terms)
+        if need_bytes > most_bytes + _SURPRISE * room_bytes:
+            self.beware()
+        # A bound that already shows that such a batch fits is tightened only now and then.
+        may_tighten = most_bytes > room_bytes or not self._measured % _REVIEW_STEPS or self.is_wary
+        if need_bytes > most_bytes or (may_tighten and (factor > 1 or need_bytes < 0.97 * most_bytes)):
+            self._needs.add(size.terms, need_bytes)
+        if tracker.spilled_bytes:
+            if self._recomputed.bound(size.terms)[1] <= _NEAR:
+                self._recomputed = Bounds()
+        elif was_recomputed:
+            self._recomputed.add(size.terms, 1)
+
+    def _judge(self, predicted_bytes: int | None, size: Signature, room_bytes: int) -> Forecast:
+        tracker, (_, most_bytes, factor) = self._tracker, self._latest
         if most_bytes <= room_bytes:
             return Forecast(predicted_bytes, is_watched=self.is_wary)
         if predicted_bytes is None:
@@ -81,7 +145,7 @@ class Forecaster:
         least_bytes, margin = self._needs.least(size.terms), tracker.model.margin
         need_bytes = min(max(predicted_bytes - tracker.resting_bytes, least_bytes), most_bytes)
         if need_bytes <= room_bytes:
-            is_known = factor <= _NEAR or most_bytes <= room_bytes + standing_bytes / 2
+            is_known = factor <= _NEAR or most_bytes <= room_bytes + tracker.meter.reserve.standing_bytes / 2
             is_watched = self.is_wary or not is_known or need_bytes * (1 + margin / 2) > room_bytes
             is_familiar = factor <= _NEAR and self._measured > 1
             most_excess_bytes = 0 if is_familiar else most_bytes - room_bytes
@@ -89,7 +153,7 @@ class Forecaster:
 
         # A young model's word is not enough to recompute a step that might have fitted.
         trusted_bytes = need_bytes / (1 + margin) * (self._measured >= _TRUSTED_STEPS)
-        is_hopeless = max(least_bytes, trusted_bytes) > self.most_bytes(room_bytes, host_bytes)
+        is_hopeless = max(least_bytes, trusted_bytes) > self.most_bytes(room_bytes)
         # Nor is it past the measured batches, where it may have let the gradients grow with them.
         grown_bytes = tracker.model.fixed_bytes * (factor - 1) if 1 < factor < math.inf else 0
         is_sure = is_hopeless or max(least_bytes, trusted_bytes - grown_bytes) > room_bytes
@@ -103,18 +167,12 @@ class Forecaster:
             most_excess_bytes=most_bytes - room_bytes,
         )
 
-    def learn(self, size: Signature, need_bytes: int, *, was_recomputed: bool, has_spilled: bool) -> None:
-        tracker = self._tracker
-        room_bytes = tracker.budget.gpu.usable_bytes - tracker.resting_bytes
-        self._measured += 1
-        if not tracker.is_usual and tracker.steps > 1:  # The next will have its gradients to begin with.
-            need_bytes += tracker.model.fixed_bytes
-        most_bytes, factor = self._needs.bound(size.terms)
-        if need_bytes > most_bytes + _SURPRISE * room_bytes:
-            self.beware()
-        if factor > 1 or not 0.97 * most_bytes <= need_bytes <= most_bytes:
-            self._needs.add(size.terms, need_bytes)
-        if has_spilled and self._recomputed.bound(size.terms)[1] <= _NEAR:
-            self._recomputed = Bounds()
-        elif was_recomputed and not has_spilled:
-            self._recomputed.add(size.terms, 1)
+    def _doubtful_bytes(self) -> int:
+        """What a forecast counts and the step may do without.
+
+        That is the gradients if it opens an accumulation, and tensors in plain attributes, such as the last step's
+        attention, which it may replace.
+        """
+        tracker, modules = self._tracker, () if self._trained is None else self._trained.modules()
+        left_over = [each for module in modules for each in vars(module).values() if type(each) is Tensor]
+        return size_of(left_over) + tracker.model.fixed_bytes * (not tracker.is_usual)

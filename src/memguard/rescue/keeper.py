@@ -15,7 +15,6 @@ from memguard.memory.host import free_host_bytes
 from memguard.memory.meter import Meter
 from memguard.memory.peaks import PeakTracker
 from memguard.options import Options
-from memguard.rescue.forecast import Forecast
 from memguard.rescue.resident import ResidentState
 
 # Shares of this rank's part of the free RAM.
@@ -53,12 +52,11 @@ class ReserveKeeper:
     def will_move_state_out(self) -> bool:
         return self.can_use_host and self.state.is_needed
 
-    def lacks_net(self, tracker: PeakTracker, forecast: Forecast) -> bool:
+    def lacks_net(self, tracker: PeakTracker, predicted_bytes: int | None) -> bool:
         """Whether a step that looks usual has to be watched, since the standing reserve is not there to catch it."""
         if not self._is_fragile and tracker.steps > self._on_trial_until:
             return self._reserve.is_pinning
-        room_bytes = tracker.budget.gpu.usable_bytes - tracker.resting_bytes
-        return (forecast.predicted_bytes or 0) - tracker.resting_bytes > _FRAGILE * room_bytes
+        return (predicted_bytes or 0) - tracker.resting_bytes > _FRAGILE * tracker.room_bytes
 
     # During a step.
 
@@ -67,7 +65,7 @@ class ReserveKeeper:
         if not self.can_use_host:
             return False
         self._measure_the_host()
-        usable_bytes = tracker.budget.gpu.usable_bytes
+        usable_bytes = tracker.usable_bytes
         step_bytes = int(_GROWTH_SHARE * usable_bytes)
         if tries < 2 and (request_bytes or 0) > self.host_bytes - self._reserve.size_bytes:
             self._reserve.shrink()  # A request must fit one pool, so empty ones are only in the way.
@@ -80,7 +78,7 @@ class ReserveKeeper:
 
     def top_up(self, tracker: PeakTracker, free_bytes: int) -> None:
         reserve = self._reserve
-        spilled_bytes = max(self._meter.read().allocated_bytes - tracker.budget.gpu.usable_bytes, 0)
+        spilled_bytes = max(self._meter.read().allocated_bytes - tracker.usable_bytes, 0)
         missing_bytes = free_bytes - (reserve.size_bytes - reserve.resident_bytes - spilled_bytes)
         if self.can_use_host and (size_bytes := min(missing_bytes, self.host_bytes - reserve.size_bytes)) > 0:
             reserve.grow(size_bytes)
@@ -91,12 +89,12 @@ class ReserveKeeper:
 
     # Between steps.
 
-    def settle(self, tracker: PeakTracker) -> None:
+    def settle(self, tracker: PeakTracker, *, has_used_host: bool) -> None:
         """After each step: tidy up what it left on the host, and follow the host's free RAM."""
         reserve, now = self._reserve, time.monotonic()
-        if tracker.need_bytes > tracker.budget.gpu.usable_bytes and tracker is self._training:
+        if tracker.need_bytes > tracker.usable_bytes and tracker is self._training:
             self.move_state_out()
-        if tracker.spilled_bytes or reserve.was_used():
+        if has_used_host:
             self._after_spill(tracker)
         elif reserve.size_bytes > reserve.standing_bytes + reserve.resident_bytes and now > self._may_shrink_at:
             # A tensor may hold a pool for a while or for good, and each try empties the cache.
@@ -138,8 +136,7 @@ class ReserveKeeper:
     def _after_spill(self, tracker: PeakTracker) -> None:
         self.clear_spill()
         self._may_shrink_at, self._shrink_wait_seconds = 0.0, _HOST_CHECK_SECONDS
-        room_bytes = tracker.budget.gpu.usable_bytes - tracker.resting_bytes
-        need_bytes = tracker.need_bytes - tracker.resting_bytes
+        need_bytes, room_bytes = tracker.need_bytes - tracker.resting_bytes, tracker.room_bytes
         if self._is_near_the_top and need_bytes <= room_bytes:
             self._reserve.shrink()  # Or the next step would spill for no other reason than that there is a pool.
         if need_bytes > room_bytes or self.was_cramped or not self._reserve.standing_bytes:
@@ -169,7 +166,7 @@ class ReserveKeeper:
             self._notices.notice("no_reserve", f"there is no host reserve: {reserve.obstacle}.", detail, once=True)
             return
         free_bytes = self._measure_the_host()
-        most_bytes = min(tracker.budget.gpu.usable_bytes // 2, self._meter.most_standing_bytes, self.host_bytes)
+        most_bytes = min(tracker.usable_bytes // 2, self._meter.most_standing_bytes, self.host_bytes)
         wanted_bytes = min(most_bytes, int(_STANDING_SHARE * free_bytes))
         if self._is_near_the_top or reserve.is_pinning:
             return

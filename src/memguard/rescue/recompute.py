@@ -80,7 +80,7 @@ class Recomputer:
         is_wanted = self._is_watched or self._tracker.dropped_bytes < self._planned_bytes
         if not (is_differentiated and is_allowed and is_wanted and can_be_called_again(block)):
             return forward(*args, **kwargs)
-        meter, usable_bytes = self._tracker.meter, self._tracker.budget.gpu.usable_bytes
+        meter, usable_bytes = self._tracker.meter, self._tracker.usable_bytes
         given_bytes = size_of([each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)][:1])
         like_bytes, kept_bytes = self._latest.get(group, (0, 0))
         before_bytes = meter.read().allocated_bytes

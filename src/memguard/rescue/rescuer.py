@@ -76,7 +76,7 @@ class Rescuer:
         is_on = self._is_on and (is_on or self._options.offload == "always")
         is_on = is_on and (MODES_SUIT_COMPILED or not is_inductor_loaded())
         if is_on or self._mode.is_on:
-            spare_bytes = min(int(spare_share * self.tracker.budget.gpu.usable_bytes), _MOST_SPARE_BYTES)
+            spare_bytes = min(int(spare_share * self.tracker.usable_bytes), _MOST_SPARE_BYTES)
             self._headroom.keep(spare_bytes * (is_on and self.keeper.can_use_host))
         if is_on != self._mode.is_on:
             self._known_ooms = self._meter.read().ooms
@@ -93,6 +93,10 @@ class Rescuer:
     def reset(self) -> None:
         self.frames, self.largest_elements, self.refused_bytes = "", 0, 0
         self.keeper.is_host_full = self.keeper.was_cramped = False
+
+    def has_work(self, forecast: Forecast) -> bool:
+        """False for a usual step, which can go without ``helping``."""
+        return forecast.is_watched or forecast.drop_bytes > 0 or self._mode.is_on or self._options.offload == "always"
 
     @contextmanager
     def helping(self, forecast: Forecast) -> Iterator[None]:
@@ -168,7 +172,7 @@ class Rescuer:
         if is_largest and self._is_in_pass and tuple(sorted(tensor.shape)) not in self._static_shapes:
             self.largest_elements = tensor.numel()
         is_news = self.recomputer.can_drop or not self.frames
-        if is_news and self.reserve.holds(tensor) and self._allocated_bytes > self.tracker.budget.gpu.usable_bytes:
+        if is_news and self.reserve.holds(tensor) and self._allocated_bytes > self.tracker.usable_bytes:
             self._note_frames()
             self._drop_blocks()
 
@@ -192,7 +196,7 @@ class Rescuer:
 
     @property
     def _is_full(self) -> bool:
-        return self._allocated_bytes > _FULL * self.tracker.budget.gpu.usable_bytes
+        return self._allocated_bytes > _FULL * self.tracker.usable_bytes
 
     def _end_pass(self) -> None:
         self._is_in_pass = False
@@ -215,11 +219,11 @@ class Rescuer:
             return
         excess_bytes: float = 1.25 * forecast.spill_bytes
         if not self._mode.is_on and self._loop.device.type == "cuda" and not forecast.spill_bytes:
-            excess_bytes = min(forecast.most_excess_bytes, _BLIND_EXCESS * self.tracker.budget.gpu.usable_bytes)
+            excess_bytes = min(forecast.most_excess_bytes, _BLIND_EXCESS * self.tracker.usable_bytes)
         self.keeper.top_up(self.tracker, int(excess_bytes))
 
     def _make_room_for(self, request_bytes: int | None, tries: int) -> bool:
-        usable_bytes, needed_bytes = self.tracker.budget.gpu.usable_bytes, self._allocated_bytes + (request_bytes or 0)
+        usable_bytes, needed_bytes = self.tracker.usable_bytes, self._allocated_bytes + (request_bytes or 0)
         if needed_bytes < usable_bytes:
             self.keeper.note_fragmentation()
         # A step that may yet prove to fit recomputes nothing. What it lacks is the spare, or one gap.

@@ -26,7 +26,8 @@ class ResidentState:
         #: A memguard sampler sizes the batches.
         self.has_sampler = False
         self._loop, self._meter, self._tracker, self._notices = loop, meter, tracker, notices
-        self._is_news = False
+        #: State has gone to the host, and the user has yet to be told.
+        self.is_news = False
         self._gpus = 0
         self._update_started_at: float | None = None
 
@@ -35,14 +36,14 @@ class ResidentState:
         """Whether the model is too large for the GPU, and has state that could go."""
         has_state = next(state_tensors(self._loop.optimizers), None) is not None
         share = _FULL if self._tracker.steps else 1  # Until a step has failed to fit, one may.
-        return has_state and self._model_bytes() > share * self._tracker.budget.gpu.usable_bytes
+        return has_state and self._model_bytes() > share * self._tracker.usable_bytes
 
     def move_out(self, most_bytes: int) -> None:
         """Call between steps: before the first, and after one that did not fit."""
         if not self.is_needed:
             return
         tracker, reserve, budget = self._tracker, self._meter.reserve, self._tracker.budget
-        usable_bytes, model_bytes, was_resident = budget.gpu.usable_bytes, self._model_bytes(), reserve.resident_bytes
+        usable_bytes, model_bytes, was_resident = tracker.usable_bytes, self._model_bytes(), reserve.resident_bytes
         aim_bytes, batch_bytes = _FULL * usable_bytes, _BATCH_MARGIN * self._batch_bytes()
         if self.has_sampler:
             aim_bytes = budget.target_bytes - budget.gpu.foreign_bytes
@@ -59,25 +60,26 @@ class ResidentState:
         if reserve.move_out(moved):
             budget.forget_resting()
             tracker.update_resting()
-            self._is_news |= not was_resident
+            self.is_news |= not was_resident
             self._gpus = -(-model_bytes * self._notices.world_size // int((1 - _MOST_BATCH_SHARE) * usable_bytes))
 
     def update_started(self) -> None:
-        if self._is_news and self._meter.is_alive():  # That waits for the device, so that the clock is right.
+        """Call while ``is_news``, as ``update_finished``."""
+        if self._meter.is_alive():  # That waits for the device, so that the clock is right.
             self._update_started_at = time.perf_counter()
 
     def update_finished(self, step_started_at: float) -> None:
-        if self._is_news and self._update_started_at is not None and self._meter.is_alive():
+        if self._update_started_at is not None and self._meter.is_alive():
             now = time.perf_counter()
             update_seconds, step_seconds = now - self._update_started_at, now - step_started_at
             self._tell(f"the update now takes {update_seconds:.2g} s of a step's {step_seconds:.2g} s")
 
     def close(self) -> None:
-        if self._is_news:
+        if self.is_news:
             self._tell("each update is slower")
 
     def _tell(self, cost: str) -> None:
-        self._is_news, size = False, format_bytes(self._meter.reserve.resident_bytes)
+        self.is_news, size = False, format_bytes(self._meter.reserve.resident_bytes)
         self._notices.notice(
             "state_on_host",
             f"the model leaves the GPU no room for batches, so {size} of the optimizer's state stays on the host.",
