@@ -1,6 +1,7 @@
-"""The speed of keep_batches against accumulation tuned by hand. Prints a JSON line for each case as it ends.
+"""The speed of keep_batches against accumulation tuned by hand. Prints a JSON line as each case ends, and then a table.
 
 python -m benchmarks.keep_batches --librispeech librispeech.csv --ami ami.csv
+python -m benchmarks.keep_batches --table benchmarks/results/keep_batches.jsonl
 
 memguard's time is that of one whole ``fit`` by the clock, with its start-up and every check. The baselines are timed
 warm, on a few evenly spaced batches among the same ones, and their tuning is not counted.
@@ -14,6 +15,8 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from itertools import pairwise
+from pathlib import Path
+from statistics import fmean, geometric_mean
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -32,7 +35,7 @@ from memguard import MemGuard
 from memguard.sampling.cuts import FRAMES_PER_SECOND
 
 #: A case is named model-corpus, and may end in -batchnorm.
-CASES = ("ctc-librispeech", "rnnt-ami", "aed-ami", "speechlm-librispeech", "ctc-librispeech-batchnorm")
+CASES = ("aed-ami", "ctc-librispeech", "rnnt-ami", "speechlm-librispeech", "ctc-librispeech-batchnorm")
 
 Batch = dict[str, torch.Tensor]
 #: The seconds and the micro-batches of each batch.
@@ -220,6 +223,38 @@ def measure(bench: Bench, count: int, baseline_count: int) -> dict[str, Any]:
     return {"speed_ups": speed_ups, "baseline_batches": places, **arms, "memguard": ours}
 
 
+def table(results: list[dict[str, Any]]) -> str:
+    """In Markdown. The geometric mean leaves out the cases with BatchNorm, whose baselines give other updates."""
+
+    def row(*cells: object) -> str:
+        return f"| {' | '.join(map(str, cells))} |"
+
+    lines = [row("case", "batches", "fixed size", "token cap", "first batch", "later batches"), "|---" * 6 + "|"]
+    for result in results:
+        first, *later = result["memguard"]["seconds"]
+        speed_ups = (f"{each:.2f}" for each in result["speed_ups"].values())
+        lines.append(row(result["case"], 1 + len(later), *speed_ups, f"{first:.1f} s", f"{fmean(later):.2f} s"))
+    exact = [result["speed_ups"].values() for result in results if not result["case"].endswith("-batchnorm")]
+    if exact:
+        means = (f"**{geometric_mean(column):.2f}**" for column in zip(*exact, strict=True))
+        lines.append(row("**geometric mean**, without BatchNorm", "", *means, "", ""))
+    return "\n".join(lines)
+
+
+def run_case(case: str, args: argparse.Namespace) -> dict[str, Any]:
+    started_at, corpus = time.perf_counter(), case.split("-")[1]
+    setting = Setting(case, corpus, "10MiB" if args.tiny else "v100-32gb", tiny=args.tiny)
+    source = getattr(args, corpus) or corpus
+    lengths = np.random.default_rng(0).permutation(load_lengths(source, divide_tokens=3 if source == args.ami else 1))
+    lengths = lengths[lengths[:, 0] <= LONGEST_SECONDS * FRAMES_PER_SECOND]
+    count = args.batchnorm_batches if case.endswith("-batchnorm") else args.batches
+    sizes = (-(-lengths[:2000] // 10), 16) if args.tiny else (lengths, 256)
+    result = measure(Bench(setting, *sizes), count, args.baseline_batches)
+    gpu = "CPU meter" if args.tiny else torch.cuda.get_device_name()
+    case_seconds = round(time.perf_counter() - started_at, 1)
+    return {"case": case, "gpu": gpu, "torch": torch.__version__, "case_seconds": case_seconds, **result}
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="case", help=f"by default all of: {', '.join(CASES)}")
@@ -229,24 +264,22 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--batchnorm-batches", type=int, default=6, help="the same, in a case with BatchNorm")
     parser.add_argument("--baseline-batches", type=int, default=3, help="how many of them each baseline trains")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to check the benchmark itself")
+    parser.add_argument("--table", type=Path, help="measure nothing, and print the table of this file's JSON lines")
     args = parser.parse_args(argv)
+    if args.table:
+        print(table([json.loads(line) for line in args.table.read_text().splitlines() if line.startswith("{")]))
+        return
+    if min(args.batches, args.batchnorm_batches) < 2:
+        parser.error("memguard must train at least 2 batches.")
     if not args.tiny:
         require_gpu(parser, "--tiny")
     logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
     logging.getLogger("memguard").setLevel(logging.WARNING)
+    results = []
     for case in args.cases or CASES:
-        corpus = case.split("-")[1]
-        setting = Setting(case, corpus, "10MiB" if args.tiny else "v100-32gb", tiny=args.tiny)
-        source = getattr(args, corpus) or corpus
-        lengths = np.random.default_rng(0).permutation(
-            load_lengths(source, divide_tokens=3 if source == args.ami else 1)
-        )
-        lengths = lengths[lengths[:, 0] <= LONGEST_SECONDS * FRAMES_PER_SECOND]
-        count = args.batchnorm_batches if case.endswith("-batchnorm") else args.batches
-        sizes = (-(-lengths[:2000] // 10), 16) if args.tiny else (lengths, 256)
-        result = measure(Bench(setting, *sizes), count, args.baseline_batches)
-        gpu = "CPU meter" if args.tiny else torch.cuda.get_device_name()
-        print(json.dumps({"case": case, "gpu": gpu, "torch": torch.__version__, **result}), flush=True)
+        results.append(run_case(case, args))
+        print(json.dumps(results[-1]), flush=True)
+    print(table(results))
 
 
 if __name__ == "__main__":
