@@ -1,6 +1,7 @@
-"""Dataclasses as the plain data that files hold, and back, through pydantic.
+"""Dataclasses as the plain data that files hold, and back, through pydantic; and the versions of those files.
 
-A field's name is its stored key, so neither may change. A new field needs a default, which older files then get.
+A field's name is its stored key. A new field needs a default, which older files then get, and keeps the version.
+Changing or removing one raises the version.
 """
 
 import reprlib
@@ -28,11 +29,11 @@ _IN_A_FILE = {
 
 def stored(record: object) -> dict[str, Any]:
     """``record`` as built-in types, which JSON and ``torch.load(weights_only=True)`` both take."""
-    fields: dict[str, Any] = to_jsonable_python(record, fallback=as_builtin)
+    fields: dict[str, Any] = to_jsonable_python(record, fallback=_as_builtin)
     return fields
 
 
-def as_builtin(value: Any) -> Any:
+def _as_builtin(value: Any) -> Any:
     """NumPy's and torch's numbers as numbers, and anything else as text."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 

@@ -1,1 +1,1 @@
-"""What a run leaves behind, and what it means: errors, dumps, the run log and diagnosis."""
+"""Why memory ran out or will, and keeping account of a run: errors, rules, trends, notices and other logs."""

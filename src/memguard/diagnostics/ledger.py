@@ -196,16 +196,18 @@ class Recorder:
             self._log_metrics(record, shape.batch_size if shape else 0)
 
     def flush(self, *, is_last: bool = False) -> None:
+        """Deal with the queue now. Unless it ``is_last``, a step is logged only once its time is known."""
         queue, self._queue, notices = self._queue, [], self._notices
         with notices.best_effort("logging"):
-            for record, stopwatch, is_resizing in queue:
-                self._untimed.append((record, stopwatch, self._ledger.add(record)))
+            self._untimed.extend((record, stopwatch, self._ledger.add(record)) for record, stopwatch, _ in queue)
+            if logged := list(filter(self._is_worth_logging, self._take_timed(is_last=is_last))):
+                notices.log.write(*logged)
+        with notices.best_effort("following trends"):
+            for record, _, is_resizing in queue:
                 for finding in self._trends.add(record, is_resizing=is_resizing):
                     where = f"on {notices.who.strip()}, " if notices.who else ""
                     notices.notice(finding.kind, where + finding.text, finding.remedy)
             self.leak_rate, self._due_bytes = self._trends.leak_rate, self._trends.telling_bytes
-            if logged := list(filter(self._is_worth_logging, self._take_timed(is_last=is_last))):
-                notices.log.write(*logged)
 
     def note_validation(self) -> None:
         self.flush()

@@ -11,6 +11,7 @@ import json
 import lzma
 import re
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
@@ -20,8 +21,9 @@ import filetype  # type: ignore[import-untyped]
 from memguard.errors import FileFormatError
 from memguard.units import KIB, parse_number
 
-#: A block on either side of a needle holds its traceback and its message, also if they are wrapped and interleaved.
-BLOCK_BYTES = 16 * KIB
+_CHUNK_BYTES, BLOCK_BYTES = 32 * KIB, 2 * KIB
+# Around a needle: room for its traceback, and for a message that is wrapped, coloured and interleaved with others.
+_TRACEBACK_BLOCKS, _MESSAGE_BLOCKS = 8, 2
 _LONGEST_LINE = 1000
 
 # Faster readers, such as xopen's, drop the last text before a cut, which is where a killed job's error is.
@@ -101,11 +103,11 @@ def read_lines(stream: BinaryIO, name: str, warn: Callable[[str], None]) -> Iter
 
 
 def _decompress(stream: Any, name: str, warn: Callable[[str], None]) -> Iterator[bytes]:
-    buffered = io.BufferedReader(stream, BLOCK_BYTES)
+    buffered = io.BufferedReader(stream, _CHUNK_BYTES)
     try:
         decompressor = _DECOMPRESSORS.get(_format_of(buffered.peek(), name))
         reader = decompressor(buffered) if decompressor else buffered
-        yield from iter(lambda: reader.read1(BLOCK_BYTES), b"")
+        yield from iter(lambda: reader.read1(_CHUNK_BYTES), b"")
     except EOFError:
         warn(f"{name} is cut off. It was read as far as it goes.")
     except (OSError, zlib.error, lzma.LZMAError) as error:
@@ -127,12 +129,12 @@ def _format_of(head: bytes, name: str) -> str:
 def _as_utf8(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     """Invalid bytes stay, to be replaced if they are ever decoded."""
     head = b""
-    while len(head) < BLOCK_BYTES and (chunk := next(chunks, b"")):
+    while len(head) < _CHUNK_BYTES and (chunk := next(chunks, b"")):
         head += chunk
     _format_of(head, name)
     # Windows marks its UTF-16. A log that was rotated while it was open starts with a hole, which is no such mark.
     encoding = json.detect_encoding(head) if any(head[:4]) else "utf-8"
-    hole = bytes(BLOCK_BYTES)
+    hole = bytes(_CHUNK_BYTES)
     chunks = chain([head], (chunk for chunk in chunks if chunk != hole))
     return chunks if encoding.startswith("utf-8") else map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
 
@@ -140,26 +142,33 @@ def _as_utf8(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
 def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Whole lines, a little over ``BLOCK_BYTES`` of them at a time. An endless line is cut between words."""
     rest = b""
-    for chunk in chunks:
-        rest += chunk
-        while len(rest) > 3 * BLOCK_BYTES:
-            cut = rest.find(b"\n", BLOCK_BYTES) + 1 or rest.find(b" ", BLOCK_BYTES) + 1 or BLOCK_BYTES
-            yield rest[:cut]
-            rest = rest[cut:]
-    yield rest
+    for chunk in chain(chunks, [None]):
+        text, start = rest + (chunk or b""), 0
+        while len(text) - start > (0 if chunk is None else _CHUNK_BYTES):  # Until then, a line may yet end.
+            least = start + BLOCK_BYTES
+            end = text.find(b"\n", least) + 1 or (len(text) if chunk is None else text.find(b" ", least) + 1 or least)
+            yield text[start:end]
+            start = end
+        rest = text[start:]
 
 
 def _near_needles(blocks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
-    """Each block with a needle and its two neighbours, with the number of its first line."""
-    number, follows_needle, passed_over = 1, False, (1, b"")
+    """The blocks around each needle, each once, and with the number of its first line."""
+    passed_over: deque[tuple[int, bytes]] = deque(maxlen=_TRACEBACK_BLOCKS)
+    number, owed_blocks = 1, 0
     for block in blocks:
-        has_needle = any(map(block.__contains__, _NEEDLES))
-        if has_needle:
-            yield passed_over
-        if has_needle or follows_needle:
+        if any(map(block.__contains__, _NEEDLES)):
+            # Rich pads a traceback's box to the terminal's width, so no path need be near.
+            has_traceback = any(b".py" in earlier or "│".encode() in earlier for _, earlier in passed_over)
+            yield from passed_over if has_traceback else list(passed_over)[-1:]
+            passed_over.clear()
+            owed_blocks = 1 + _MESSAGE_BLOCKS
+        if owed_blocks:
+            owed_blocks -= 1
             yield number, block
-        passed_over = number, b"" if has_needle or follows_needle else block
-        number, follows_needle = number + block.count(b"\n"), has_needle
+        else:
+            passed_over.append((number, block))
+        number += block.count(b"\n")
 
 
 def _unwrap(raw: str) -> Iterator[tuple[str, int | None, int | str | None]]:

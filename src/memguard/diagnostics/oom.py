@@ -1,6 +1,6 @@
-"""Is this error an OOM, and of which kind?
+"""Reading an error: whether it is an OOM and of which kind, and its figures, in the words of any torch or device.
 
-Classes are known by name, so that reading a log does not import torch.
+Text is matched *squeezed*, without its white space. Classes are known by name, so that no torch need be imported.
 """
 
 import dis
@@ -180,15 +180,9 @@ _WORDINGS = {
         r"!handles_\.at\(i\) INTERNAL ASSERT FAILED",
     ),
     ErrorKind.OOM: phrase(
-        "CUDA out of memory",
-        "HIP out of memory",
-        "XPU out of memory",
-        "NPU out of memory",
-        "MPS backend out of memory",
-        "CPU meter out of memory",
+        "(?:CUDA|HIP|XPU|NPU|MPS backend|CPU meter) out of memory",
         r"out of memory\. Tried to allocate",
-        "CUDA (?:driver |runtime )?[Ee]rror: out of memory",
-        "HIP error: out of memory",
+        "(?:CUDA|HIP) (?:driver |runtime )?[Ee]rror: out of memory",
         r"cuda runtime error \(2\) : out of memory",
         r"Triton Error \[(?:CUDA|HIP)\]: out of memory",
         r"Allocation on device \d+ would exceed allowed memory",
@@ -203,8 +197,7 @@ _WORDINGS = {
         "CUDA failed with error out of memory",  # CTranslate2
         "CUDA failure 2: out of memory",  # ONNX Runtime
         r"CUDA error \([^)]{1,200}\): out of memory",  # FlashAttention
-        r"(?:cudaMalloc|cuMemAlloc|hipMalloc)\w{0,12} failed: out of memory",
-        r"(?:cudaMalloc|cuMemAlloc|hipMalloc)\w{0,12} error:? out of memory",
+        r"(?:cudaMalloc|cuMemAlloc|hipMalloc)\w{0,12} (?:failed:|error:?) out of memory",
         "GPUassert: out of memory",
         r"cudaError_t 2(?!\d)",
         r"Error out of memory at line \d",  # bitsandbytes

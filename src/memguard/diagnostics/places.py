@@ -4,6 +4,7 @@ import re
 import traceback as tracebacks
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from types import FrameType
 
@@ -146,6 +147,7 @@ def caller_in(frames: str) -> Place | None:
     return None
 
 
+@lru_cache(maxsize=8)  # Rescues that are alike have one traceback.
 def place_in(traceback: str) -> Place | None:
     """None for a step's forward or backward, and where the traceback does not tell."""
     paragraphs = re.split(r"\n *\n|╮", traceback.replace("\\", "/"))

@@ -1,1 +1,1 @@
-"""What memguard stores: the dump, the run log, the plan and checkpoint state."""
+"""What memguard stores: the dump, the run log and the plan file."""

@@ -28,6 +28,8 @@ _NO_MEMORY = re.compile("DefaultCPUAllocator|bad_alloc|not allocate|allocation f
 
 @dataclass(frozen=True)
 class Dump:
+    """A batch that did not fit and its evidence, as ``load_dump`` gives them."""
+
     path: Path
     incident: Incident
     diagnosis: Diagnosis

@@ -25,6 +25,8 @@ Cause = Literal[
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The cause of a failure, and its cure."""
+
     cause: Cause
     #: What shows it, with the numbers, as whole sentences.
     evidence: str
@@ -76,6 +78,8 @@ class PastStep:
 
 @dataclass(frozen=True)
 class ErrorRecord:
+    """The error that was raised, or for a rescued step a stand-in that gives its need."""
+
     type: str
     #: The value of an ``ErrorKind``.
     kind: str
@@ -85,6 +89,8 @@ class ErrorRecord:
 
 @dataclass(frozen=True)
 class Incident:
+    """All that is known of a failure. Its fields are the keys of a dump."""
+
     #: train, validate, test or predict.
     stage: str
     #: transfer, forward, backward, optimizer, or "outside a step".
