@@ -5,10 +5,12 @@ from itertools import islice
 
 import pytest
 from lhotse.dataset import IterableDatasetWrapper
+from torch.utils.data import DataLoader
 
-from memguard import MemGuard
+from memguard import MemGuard, MemoryBatchSampler
 from memguard.patches import Patches
-from memguard.sampling.loaders import find_sampler
+from memguard.private.nemo import is_broadcasting
+from memguard.sampling.loaders import find_sampler, has_sampler
 from tests.nemo import tiny
 from tests.ranks import ddp, run_ranks
 from tests.sampling.data import is_allowed, was_rescued
@@ -137,3 +139,14 @@ def test_tarred_data_start_and_resume_with_at_most_twice_lhotses_reading(corpus,
     resuming = reads_for_a_batch(lambda: adopted(trained.state_dict()))
     assert 400 < ours <= 2 * reads_for_a_batch(lambda: loader.dataset.sampler)
     assert resuming < trained.core.cursor.read
+
+
+def test_a_loader_that_broadcasts_to_other_ranks_is_left_alone(monkeypatch):
+    from nemo.collections.common.data.lhotse import broadcasting
+
+    inner = DataLoader(range(8), batch_sampler=MemoryBatchSampler([5] * 8))
+    assert has_sampler(alone := broadcasting.BroadcastingDataLoader(inner, None), "no")
+    monkeypatch.setattr(broadcasting, "_is_noop", lambda *_: False)
+    monkeypatch.setattr(broadcasting, "is_dp_source_rank", lambda *_: True)
+    source = broadcasting.BroadcastingDataLoader(inner, "a mesh")
+    assert (is_broadcasting(alone), is_broadcasting(source), has_sampler(source, "no")) == (False, True, False)

@@ -167,3 +167,16 @@ def test_the_cuda_allocator():
     assert snapshot["device_traces"][0]
     private.free_cublas_workspaces()
     assert torch.cuda.memory_allocated() < with_workspace_bytes
+
+
+def test_dataloaders():
+    class Batch:
+        def pin_memory(self):
+            return "pinned"
+
+    assert private.pin_memory({"batch": Batch()}) == {"batch": "pinned"}
+    loader = torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True)
+    first = iter(loader)
+    assert iter(loader) is first
+    private.drop_iterator(loader)
+    assert iter(loader) is not first

@@ -195,6 +195,17 @@ def free_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 
 
+# DataLoaders.
+
+#: What a DataLoader with ``pin_memory=True`` applies to a batch.
+pin_memory: Callable[[Any], Any] = torch.utils.data._utils.pin_memory.pin_memory
+
+
+def drop_iterator(loader: torch.utils.data.DataLoader[Any]) -> None:
+    """Make its next pass start new workers, even if they persist."""
+    loader._iterator = None
+
+
 # Process groups.
 
 

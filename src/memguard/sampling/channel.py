@@ -16,7 +16,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch.utils.data import get_worker_info
-from torch.utils.data._utils.pin_memory import pin_memory  # What the DataLoader would have applied to a bare batch.
 
 from memguard.batches.signature import Example, Signature
 from memguard.batches.tensors import Kind, children, kind, rebuild
@@ -28,6 +27,7 @@ from memguard.patches import Patches
 from memguard.planning.cursor import BatchInfo, Cursor
 from memguard.planning.plan import Plan
 from memguard.private import lhotse
+from memguard.private.torch import pin_memory
 from memguard.sampling.core import Orders, SamplerCore
 from memguard.sampling.loaders import is_fused, members_of, replace_workers
 from memguard.sampling.position import DataPosition

@@ -477,7 +477,7 @@ class SamplerCore:
         """Estimates from a shuffled stream differ a little at each start, and what was learned holds all the same."""
         self.source.measure_as(saved)
         now = self.buckets
-        is_alike = saved.edges == now.edges or (self.source.edges is None and len(saved) == len(now))
+        is_alike = saved.edges == now.edges or (self.source.bucketing.edges is None and len(saved) == len(now))
         return is_alike and saved.frames_per_second == now.frames_per_second
 
     def __getstate__(self) -> dict[str, Any]:

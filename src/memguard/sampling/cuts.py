@@ -39,7 +39,7 @@ from memguard.sampling.measuring import (
     name_of,
 )
 from memguard.sampling.pipelines import GLOBAL_GENERATORS, PassSeed, Pipeline, draw_from_globals, read_with_bookmarks
-from memguard.sampling.reader import RowReader, Source, shuffled_indices
+from memguard.sampling.reader import Bucketing, RowReader, Source, shuffled_indices
 from memguard.sampling.samplers import ResumableSampler, SamplerIterator, calling_wrappers
 from memguard.sampling.stream import Settings
 from memguard.units import optional_whole_number, whole_number
@@ -143,15 +143,15 @@ class MemoryBucketingSampler(ResumableSampler, CutSampler):  # type: ignore[misc
         self.cuts = tuple(given if isinstance(given, CutSet) else CutSet(given) for given in (cuts, *paired_cuts))
         self.tokens_fn, self.constraint, self.consistent_ids = tokens_fn or count_characters, constraint, consistent_ids
         self._side_pass: Iterator[Batch] | None = None
-        bins = 30 if num_buckets is None else num_buckets, frozen.edges if frozen else edges
-        self.source = source = CutSource(self, measurer, limiter, *bins)
-        source.sample_size = whole_number("num_cuts_for_bins_estimate", num_cuts_for_bins_estimate, least=1)
-        first = None
-        if edges is not None and not source.is_in_memory:
+        num_buckets = optional_whole_number("num_buckets", num_buckets, least=1) or 30
+        sample_size, first = whole_number("num_cuts_for_bins_estimate", num_cuts_for_bins_estimate, least=1), None
+        if edges is not None and not all(isinstance(each.data, list) for each in self.cuts):
             # Given bins, Lhotse reads no sample, and only so much before its first batch. On tarred data that is audio.
             first = buffer_size or _LHOTSE_BUFFER_SIZE
             first = min(first, max(first // 10, _LEAST_FIRST_BUFFER)) if concurrent else first
-            source.sample_size = min(source.sample_size, max(first // 3, _LEAST_SAMPLE))
+            sample_size = min(sample_size, max(first // 3, _LEAST_SAMPLE))
+        bucketing = Bucketing(num_buckets, frozen.edges if frozen else edges, sample_size)
+        self.source = CutSource(self, measurer, limiter, bucketing)
         config = SamplerConfig(
             name=type(self).__name__,
             ceiling_name="max_duration",
@@ -163,7 +163,7 @@ class MemoryBucketingSampler(ResumableSampler, CutSampler):  # type: ignore[misc
             rank=rank,
             constraint_fields=limiter.fields if limiter else {},
         )
-        self.core = SamplerCore(source, config)
+        self.core = SamplerCore(self.source, config)
         if config.world_size is not None:
             self.world_size, self.rank = config.world_size, config.rank or 0
 
@@ -267,13 +267,14 @@ def stand_in_for(sampler: DynamicBucketingSampler | DynamicCutSampler, *, keep_s
 class CutSource(Source):
     """The CutSets behind a ``MemoryBucketingSampler``. Its items are examples, or with several CutSets tuples."""
 
-    #: How many examples the buckets are estimated from.
-    sample_size: int
-
     def __init__(
-        self, sampler: MemoryBucketingSampler, measurer: ExampleMeasurer, limiter: ConstraintLimiter | None, *bins: Any
+        self,
+        sampler: MemoryBucketingSampler,
+        measurer: ExampleMeasurer,
+        limiter: ConstraintLimiter | None,
+        bucketing: Bucketing,
     ) -> None:
-        super().__init__(sampler.shuffle, sampler.seed, *bins)
+        super().__init__(sampler.shuffle, sampler.seed, bucketing)
         self.pipelines = [Pipeline(cuts.data) for cuts in sampler.cuts]
         self.is_in_memory = all(isinstance(pipeline.root, list) for pipeline in self.pipelines)
         self._sampler, self._measurer, self._limiter = sampler, measurer, limiter
@@ -294,11 +295,12 @@ class CutSource(Source):
 
     def estimate_buckets(self) -> Buckets:
         config, measurer = self._sampler.core.config, self._measurer
+        num_buckets, edges, sample_size = self.bucketing
         was_timed = self._limiter is None or self._limiter.is_timed
         # Shuffled, since an eager CutSet may well be sorted by duration.
-        sample = list(islice(self._read(PassSeed(0, 0), shuffle=True), self.sample_size))
+        sample = list(islice(self._read(PassSeed(0, 0), shuffle=True), sample_size))
         measurer.calibrate(sample)
-        is_in_seconds = config.ceiling.frames < UNLIMITED or self.edges is not None
+        is_in_seconds = config.ceiling.frames < UNLIMITED or edges is not None
         if was_timed and not measurer.is_timed and is_in_seconds:
             raise MemGuardError(
                 f"{config.name} was given limits or bins in seconds, and a {type(first_of(sample[0])).__name__} has no "
@@ -306,7 +308,7 @@ class CutSource(Source):
             )
         lengths = list(map(measurer.measure, sample))
         frames_per_second = FRAMES_PER_SECOND if measurer.is_timed else None
-        buckets = Buckets.estimate(lengths, self.num_buckets, self.edges, frames_per_second)
+        buckets = Buckets.estimate(lengths, num_buckets, edges, frames_per_second)
         allowed = self._allowed_sizes(buckets, sample, lengths) if config.ceiling.has_constraint else ()
         return replace(buckets, counts_token_ids=bool(measurer.counts_token_ids), allowed=allowed)
 

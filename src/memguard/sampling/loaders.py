@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, Sampler
 
 from memguard.errors import MemGuardError
 from memguard.patches import Patches
-from memguard.private import lhotse
+from memguard.private import lhotse, nemo
+from memguard.private.torch import drop_iterator
 from memguard.sampling.core import SamplerCore
 from memguard.sampling.pipelines import reachable
 
@@ -86,8 +87,8 @@ def has_sampler(loader: Any, adopt: str) -> bool:
 
 def replace_workers(loader: DataLoader[Any], patches: Patches) -> None:
     """Now, and again when ``patches`` are undone. Persistent workers keep the sampler that they began with."""
-    loader._iterator = None  # There is no public way.
-    patches.callback(setattr, loader, "_iterator", None)
+    drop_iterator(loader)
+    patches.callback(drop_iterator, loader)
 
 
 def is_fused(sampler: object) -> bool:
@@ -203,8 +204,7 @@ def _path_to_loader(wrapper: Any, depth: int = 3) -> list[str] | None:
     if isinstance(wrapper, DataLoader):
         return []
     attributes = getattr(wrapper, "__dict__", {})
-    # NeMo's BroadcastingDataLoader has _is_source where it sends batches to ranks that have no sampler.
-    if not depth or not hasattr(type(wrapper), "__iter__") or "_is_source" in attributes:
+    if not depth or not hasattr(type(wrapper), "__iter__") or nemo.is_broadcasting(wrapper):
         return None
     paths = [
         [name, *path] for name, value in attributes.items() if (path := _path_to_loader(value, depth - 1)) is not None

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from memguard.log import say
 from memguard.planning.buckets import Buckets
 from memguard.planning.cursor import Bookmark, Cursor
-from memguard.units import whole_number
 
 Ints = NDArray[np.int64]
 
@@ -86,6 +85,9 @@ def compact(lengths: Ints) -> Ints:
 class RowReader:
     """Reads any iterable. It may have ``Bookmark``s among its items, and begins with one if it begins part-way."""
 
+    #: Whether a pool takes so long to read that a little of the next is read with each batch.
+    is_slow = True
+
     def __init__(self, items: Iterable[Any], measurer: Measurer, limiter: Limiter | None = None) -> None:
         self.measurer, self.limiter = measurer, limiter
         #: A checksum of the 1st, 2nd, 4th, 8th, ... item. They soon show a stream that is in another order.
@@ -143,6 +145,14 @@ class RowReader:
         return Rows(np.array(positions), np.fromiter(items, dtype=object, count=len(items)), frames, tokens, groups)
 
 
+class Bucketing(NamedTuple):
+    """How a source's buckets are found: ``num_buckets`` from so large a sample, unless ``edges`` are given."""
+
+    num_buckets: int
+    edges: tuple[int, ...] | None
+    sample_size: int = 10_000
+
+
 class Source(ABC):
     """The data behind a sampler, and how they are to be shuffled and put into buckets."""
 
@@ -151,9 +161,8 @@ class Source(ABC):
     #: How many examples there are before any are filtered out, if that is known without reading them.
     size: int | None
 
-    def __init__(self, shuffle: bool, seed: Any, num_buckets: int, edges: tuple[int, ...] | None) -> None:
-        self.shuffle, self.seed, self.edges = shuffle, seed, edges
-        self.num_buckets = whole_number("num_buckets", num_buckets, least=1)
+    def __init__(self, shuffle: bool, seed: Any, bucketing: Bucketing) -> None:
+        self.shuffle, self.seed, self.bucketing = shuffle, seed, bucketing
         #: False for seeds that are drawn anew in each process.
         self.has_fixed_seed = isinstance(seed, int)
 

@@ -15,7 +15,7 @@ from memguard.planning.buckets import Buckets
 from memguard.planning.cursor import Bookmark, Cursor
 from memguard.planning.plan import UNLIMITED, Ceiling
 from memguard.sampling.core import SamplerConfig, SamplerCore, has_peers
-from memguard.sampling.reader import Ints, RowReader, Rows, Source, compact, shuffled_indices
+from memguard.sampling.reader import Bucketing, Ints, RowReader, Rows, Source, compact, shuffled_indices
 from memguard.sampling.stream import Settings
 from memguard.units import optional_whole_number, whole_number
 
@@ -29,7 +29,6 @@ _WRAPPER_MODULES = {
 _SHARDING_WRAPPERS = {"BatchSamplerShard", "IterableDatasetShard", "DataLoaderDispatcher"}
 #: Loaders that call ``set_epoch`` with their own count of passes, which is 0 again in a resumed run.
 _COUNTING_WRAPPERS = {"DataLoaderShard", "DataLoaderDispatcher", "_FabricDataLoader"}
-_SAMPLE_SIZE = 10_000
 
 
 def calling_wrappers() -> dict[str, Any]:
@@ -166,6 +165,7 @@ class MemoryBatchSampler(ResumableSampler, Sampler[list[int]]):
         tokens = np.zeros_like(frames) if tokens is None else _lengths("tokens", tokens)
         if len(tokens) != len(frames):
             raise ValueError(f"There are {len(frames)} frames but {len(tokens)} tokens. Give one of each an example.")
+        frozen = None if plan is None else read_plan(plan, None)[0]
         config = SamplerConfig(
             name=type(self).__name__,
             ceiling_name="max_frames",
@@ -174,14 +174,15 @@ class MemoryBatchSampler(ResumableSampler, Sampler[list[int]]):
                 frames=optional_whole_number("max_frames", max_frames, least=1) or UNLIMITED,
                 size=optional_whole_number("max_batch_size", max_batch_size, least=1) or UNLIMITED,
             ),
-            frozen=None if plan is None else read_plan(plan, None)[0],
+            frozen=frozen,
             buffer_size=optional_whole_number("buffer_size", buffer_size, least=1),
             world_size=world_size,
             rank=rank,
             gives_indices=True,
         )
-        seed, edges = whole_number("seed", seed, least=0), config.frozen.edges if config.frozen else None
-        self.core = SamplerCore(_IndexSource(frames, tokens, shuffle, seed, num_buckets, edges), config)
+        bucketing = Bucketing(whole_number("num_buckets", num_buckets, least=1), frozen.edges if frozen else None)
+        source = _IndexSource(frames, tokens, shuffle, whole_number("seed", seed, least=0), bucketing)
+        self.core = SamplerCore(source, config)
 
     @property
     def sampler(self) -> "MemoryBatchSampler":
@@ -201,16 +202,17 @@ class _IndexSource(Source):
 
     size: int
 
-    def __init__(self, frames: Ints, tokens: Ints, *options: Any) -> None:
-        super().__init__(*options)
+    def __init__(self, frames: Ints, tokens: Ints, shuffle: bool, seed: int, bucketing: Bucketing) -> None:
+        super().__init__(shuffle, seed, bucketing)
         self.frames, self.tokens, self.size = compact(np.maximum(frames, 1)), compact(tokens), len(frames)
 
     def open(self, epoch: int, seed: int, bookmark: Bookmark | None) -> RowReader:
         return _IndexReader(self, shuffled_indices(self.size, seed, epoch) if self.shuffle else np.arange(self.size))
 
     def estimate_buckets(self) -> Buckets:
-        sample = shuffled_indices(self.size, 0, 0)[:_SAMPLE_SIZE].tolist()
-        return Buckets.estimate(list(map(self.measure, sample)), self.num_buckets, self.edges)
+        num_buckets, edges, sample_size = self.bucketing
+        sample = shuffled_indices(self.size, 0, 0)[:sample_size].tolist()
+        return Buckets.estimate(list(map(self.measure, sample)), num_buckets, edges)
 
     def measure(self, item: int) -> tuple[int, int]:
         return int(self.frames[item]), int(self.tokens[item])
@@ -220,6 +222,8 @@ class _IndexSource(Source):
 
 class _IndexReader(RowReader):
     """Reads indices in a given order, with no work in Python for each."""
+
+    is_slow = False
 
     def __init__(self, source: _IndexSource, order: Ints) -> None:
         super().__init__((), source)

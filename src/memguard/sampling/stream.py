@@ -1,4 +1,9 @@
-"""One epoch of batches, each example exactly once however the plan changes."""
+"""One epoch of batches, each example exactly once however the plan changes.
+
+1. An example leaves the pool only in a step, so none is lost or repeated.
+2. A packing depends on nothing but the pool and the cursor, so a resumed run and every rank compute the same steps.
+3. Stored cursors must go on giving the same batches, so the random numbers are drawn as they always were.
+"""
 
 import zlib
 from bisect import bisect_left
@@ -46,8 +51,8 @@ class Settings:
 class Stream:
     """Keeps a pool of examples, packs it into steps of one batch per rank, and gives them out in random order.
 
-    When they run out, or the plan changes, the pool is refilled and packed again. An example leaves the pool only in a
-    step, so none is lost or repeated. Every rank computes the same steps, and takes its own batch of each step.
+    When they run out, or the plan changes, the pool is refilled and packed again. Each rank takes its own batch of
+    each step.
     """
 
     def __init__(self, reader: RowReader, settings: Settings, plan: Plan, epoch: int, seed: int) -> None:
@@ -98,27 +103,32 @@ class Stream:
 
     def draw(self) -> tuple[list[Any], BatchInfo] | None:
         """This rank's next batch, or None at the end of the epoch."""
-        if not self._make_steps():
+        if not self._steps and not self._make_steps():
             self.dropped += self._pool.items[self._is_waiting].tolist()
             self._is_waiting[:], self.has_ended = False, True
             return None
-        step, settings = self._steps.popleft(), self._settings
+        step, settings, pool = self._steps.popleft(), self._settings, self._pool
         positions = self._remove(step)
-        self.cursor = self.cursor.after_step(positions, done=self._is_last_packing and not self._steps)
-        # Reading as much as is given out spreads the cost evenly, and keeps the number of examples held level.
-        is_growing = (settings.first_buffer_size or settings.buffer_size) + self._pool_start < settings.buffer_size
-        self._read_ahead(min(self._ahead_count + len(positions) * (1 + is_growing), settings.buffer_size))
+        self.cursor = cursor = self.cursor.after_step(positions, done=self._is_last_packing and not self._steps)
+        wanted = settings.buffer_size
+        if self._reader.is_slow:
+            # Reading as much as is given out spreads the cost evenly, and keeps the number of examples held level.
+            left_pool = cursor.read - len(pool)
+            is_growing = (settings.first_buffer_size or wanted) + left_pool < wanted
+            wanted = min(self._ahead_count + len(positions) * (1 + is_growing), wanted)
+        if wanted > self._ahead_count and not self._is_all_read:
+            self._read_ahead(wanted)
         start, end, frames, tokens = batch = step[settings.rank]
-        rows = self._pool[self._order[start:end]]
-        items = rows.items.tolist()
+        rows = self._order[start:end]
+        items = pool.items[rows].tolist()
         return items, BatchInfo(
             ids=tuple(map(self._reader.measurer.name, items)),
-            frames=tuple(rows.frames.tolist()),
-            tokens=tuple(rows.tokens.tolist()),
+            frames=tuple(pool.frames[rows].tolist()),
+            tokens=tuple(pool.tokens[rows].tolist()),
             shape=Signature(end - start, frames, tokens),
             bucket=bisect_left(self._plan.edges, frames),
-            cursor=self.cursor,
-            is_repeat=self.cursor.done and batch in step[: settings.rank],
+            cursor=cursor,
+            is_repeat=cursor.done and batch in step[: settings.rank],
             is_ending=self._is_all_read or self._is_pool_small,
         )
 
@@ -143,11 +153,6 @@ class Stream:
             while self._steps:
                 self._remove(self._steps.popleft())
         return self.step
-
-    @property
-    def _pool_start(self) -> int:
-        """How many examples had left the pool when it was last filled."""
-        return self.cursor.read - len(self._pool)
 
     def _make_steps(self) -> bool:
         size = self._settings.buffer_size
@@ -230,7 +235,7 @@ class Stream:
         return rows[~is_unfit]
 
     def _pack_pool(self) -> None:
-        """Pack the pool into steps. This depends on nothing but the pool and the cursor."""
+        """Pack the pool into steps."""
         cursor, settings, ranks = self.cursor, self._settings, self.cursor.world_size
         self._read_ahead(1)
         self._is_last_packing = not self._ahead_count

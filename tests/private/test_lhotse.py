@@ -1,0 +1,90 @@
+"""Each of Lhotse's undeclared names is used once, so that a release which moves one fails here, and not in a run."""
+
+import lhotse.lazy
+import pytest
+from lhotse import CutSet
+from lhotse.dataset import DynamicCutSampler, IterableDatasetWrapper, ZipSampler
+from lhotse.testing.dummies import dummy_cut
+
+from memguard.private import lhotse as private
+from tests.sampling.data import make_cuts, row_of
+from tests.toy import lengths
+
+pytestmark = pytest.mark.filterwarnings("ignore:You are using Dynamic", "ignore:create_index")
+CUTS = make_cuts(lengths(40))
+
+
+def sampler():
+    return DynamicCutSampler(CUTS, max_cuts=4)
+
+
+def manifests(folder):
+    for part in range(8):
+        CutSet(list(CUTS)[part::8]).to_file(folder / f"{part}.jsonl")
+    return sorted(folder.glob("*.jsonl"))
+
+
+def test_classes_by_name():
+    assert private.is_instance(sampler(), "dataset.ZipSampler", "dataset.DynamicCutSampler")
+    assert not private.is_instance(sampler(), "dataset.RoundRobinSampler", "lazy.LazyShuffler")
+    assert all(hasattr(DynamicCutSampler, name) for name in private.BATCHING_METHODS)
+
+
+def test_filters_and_transforms():
+    filtered = sampler().filter(lambda cut: row_of(cut) > 0).filter(lambda cut: row_of(cut) < 3)
+    assert [row_of(cut) for cut in CUTS if private.filter_of(filtered)(cut)] == [1, 2]
+    assert private.transforms_of(sampler().map(sorted)) == [sorted]
+    zipped = ZipSampler(sampler(), sampler())
+    private.transforms_of(zipped).append(lambda cuts: cuts.subset(first=1))
+    assert len(next(iter(zipped))) == 1
+
+
+def test_a_loaded_state():
+    fresh = sampler()
+    assert not private.has_loaded_state(fresh)
+    fresh.load_state_dict(sampler().state_dict())
+    assert private.has_loaded_state(fresh)
+
+
+def test_the_wrappers_iterator():
+    class Ids:
+        def __getitem__(self, cuts):
+            return list(cuts.ids)
+
+    batches, wrapper = list(sampler()), IterableDatasetWrapper(Ids(), sampler())
+    private.set_iterator(wrapper, iter(batches[3:]))
+    assert next(wrapper) == list(batches[3].ids)
+
+
+@pytest.mark.parametrize("kind", ["files", "shar", "mix"])
+def test_the_count_of_passes_sets_the_order(tmp_path, kind):
+    def epoch(number):
+        if kind == "files":
+            cuts = CutSet.from_files(paths)
+        elif kind == "shar":
+            cuts = CutSet.from_shar(in_dir=tmp_path / "shar", shuffle_shards=True, stateful_shuffle=True)
+        else:
+            from_disk = CutSet.from_jsonl_lazy(tmp_path / "dummies.jsonl")
+            cuts = from_disk.mix(dummies, mix_prob=0.5, preserve_id="left")
+        private.set_pass_count(cuts.data, number, seed=5)
+        return [(cut.id, type(cut)) for cut in cuts]
+
+    paths, dummies = manifests(tmp_path), CutSet([dummy_cut(index).drop_features() for index in range(30)])
+    dummies.to_file(tmp_path / "dummies.jsonl")
+    (tmp_path / "shar").mkdir()
+    CUTS.to_shar(tmp_path / "shar", fields={}, shard_size=5)
+    assert epoch(0) != epoch(1) == epoch(1)
+
+
+@pytest.mark.skipif(not hasattr(lhotse.lazy, "LazyIndexedManifestIterator"), reason="needs Lhotse 2: tests/lhotse2.sh")
+def test_a_chain_resumes_in_its_second_pass(tmp_path):
+    def chain():
+        first, second = (CutSet.from_file(path, indexed=True) for path in paths[:2])
+        return (first + second).data
+
+    paths = manifests(tmp_path)
+    read, resumed = chain(), chain()
+    whole = [cut.id for cut in read]
+    next(iter(read))
+    resumed.load_state_dict(private.without_stale_parts(read.state_dict()))
+    assert [cut.id for cut in resumed] == whole[1:]
