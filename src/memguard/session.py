@@ -159,7 +159,7 @@ class Session:
         step = stage.begin(facts, sum([each.numel() for each in tensors]), facts.step, self._ledger.stats.steps)
         if stage is self._training:
             self.step = self._unplanned = step
-        if self._loop.calls_step:
+        if (self.splitter.is_asked or step.forecast.is_hopeless) and self._loop.calls_step:
             self.splitter.prepare(step)
         return step
 

@@ -106,10 +106,7 @@ class Forecaster:
         tracker, self._latest = self._tracker, (size, *self._needs.bound(size.terms))
         room_bytes, predicted_bytes = tracker.room_bytes - held_bytes, tracker.predict(signature)
         forecast = self._judge(predicted_bytes, size, room_bytes)
-        if (
-            forecast.drop_bytes
-            and not self._judge(predicted_bytes, size, room_bytes + self._doubtful_bytes()).drop_bytes
-        ):
+        if forecast.drop_bytes and self._may_yet_fit(predicted_bytes, size, room_bytes):
             forecast.is_hopeless, forecast.is_watched, forecast.drop_bytes, forecast.spill_bytes = False, True, 0, 0
         forecast.is_watched |= self._keeper.lacks_net(tracker, predicted_bytes)
         return forecast
@@ -167,12 +164,16 @@ class Forecaster:
             most_excess_bytes=most_bytes - room_bytes,
         )
 
-    def _doubtful_bytes(self) -> int:
-        """What a forecast counts and the step may do without.
+    def _may_yet_fit(self, predicted_bytes: int | None, size: Signature, room_bytes: int) -> bool:
+        """A forecast counts memory that the step may do without.
 
         That is the gradients if it opens an accumulation, and tensors in plain attributes, such as the last step's
         attention, which it may replace.
         """
-        tracker, modules = self._tracker, () if self._trained is None else self._trained.modules()
+        tracker = self._tracker
+        room_bytes += tracker.model.fixed_bytes * (not tracker.is_usual)
+        if self._judge(predicted_bytes, size, room_bytes + tracker.resting_bytes).drop_bytes:
+            return False  # However large those tensors are, which takes long to find out.
+        modules = () if self._trained is None else self._trained.modules()
         left_over = [each for module in modules for each in vars(module).values() if type(each) is Tensor]
-        return size_of(left_over) + tracker.model.fixed_bytes * (not tracker.is_usual)
+        return not self._judge(predicted_bytes, size, room_bytes + size_of(left_over)).drop_bytes

@@ -34,9 +34,12 @@ class ResidentState:
     @property
     def is_needed(self) -> bool:
         """Whether the model is too large for the GPU, and has state that could go."""
-        has_state = next(state_tensors(self._loop.optimizers), None) is not None
         share = _FULL if self._tracker.steps else 1  # Until a step has failed to fit, one may.
-        return has_state and self._model_bytes() > share * self._tracker.usable_bytes
+        most_bytes, held_bytes = share * self._tracker.usable_bytes, self._meter.read().allocated_bytes
+        # Counting takes long. The gradients and DDP's buckets are each no larger than all that is held now.
+        if (held_bytes + self._meter.reserve.resident_bytes) * (2 + (self._notices.world_size > 1)) < most_bytes:
+            return False
+        return next(state_tensors(self._loop.optimizers), None) is not None and self._model_bytes() > most_bytes
 
     def move_out(self, most_bytes: int) -> None:
         """Call between steps: before the first, and after one that did not fit."""

@@ -54,7 +54,7 @@ class Splitter:
         self.transfers: Transfers | None = None
         self._loop, self._options, self._measurer = loop, options, measurer
         self._overflows, self._skips, self._notices, self._undo = overflows, skips, notices, undo
-        self._is_asked = options.keep_batches or options.on_oom == "split"
+        self.is_asked = options.keep_batches or options.on_oom == "split"
         self._training: TrainingSplitter | None = None
         self._evaluations: dict[Stage, EvaluationSplitter] = {}
         self._group: RankGroup | None = None
@@ -62,11 +62,9 @@ class Splitter:
     def prepare(self, step: Step) -> None:
         """Where the step can only be called once, this may replace ``step.facts.batch``, or set ``is_skipped``."""
         options, forecast, loop = self._options, step.forecast, self._loop
-        if not (self._is_asked or forecast.is_hopeless):
-            return
         if step.stage.name != "train":
             is_possible = step.facts.signature is not None and not loop.obstacle(step.stage.name)
-            step.may_split = self._is_asked and is_possible and not is_sharded(loop.model)
+            step.may_split = self.is_asked and is_possible and not is_sharded(loop.model)
             return
         if not self._wants(forecast):
             return
