@@ -65,7 +65,7 @@ def test_only_the_adapters_import_a_framework():
         return {name.split(".")[0] for name in [*imports_of(text), *by_name]} & FRAMEWORKS
 
     found = {name: frameworks(text) for name, text in MODULES.items() if frameworks(text)}
-    assert "pytorch_lightning" in found["adapters/lightning/base.py"]
+    assert "pytorch_lightning" in found["adapters/lightning.py"]
     # A dump of a BatchEncoding is loaded as one, where transformers is installed.
     assert found.pop("batches/stored.py") == {"transformers"}
     assert [name for name in found if not name.startswith(("adapters/", "demo/"))] == []
@@ -77,7 +77,7 @@ def test_only_the_adapters_import_a_framework():
         (r"(?<!call )torch\.cuda\.|pynvml", ("memory/", "demo/", "rescue/retry.py", "splitting/trials.py")),
         (
             r"(?<!self\.)\b_(make_closure|data_source|results|logger_connector|current_fx_name|data_fetcher)\b",
-            ("adapters/lightning/",),
+            ("private/lightning.py",),
         ),
         (r"\b_(pre_forward|post_forward|check_reducer_finalized)\b", ("splitting/strategy.py",)),
         (r"\._(filter_fn|transforms)\b", ("private/lhotse.py",)),

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from memguard._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from memguard.adapters.lightning.callback import MemGuard as MemGuard
-    from memguard.adapters.plain.guard import Guard as Guard
-    from memguard.adapters.plain.steps import StepResult as StepResult
-    from memguard.adapters.protection.guard import protect as protect
-    from memguard.adapters.transformers.trainer import guard_trainer as guard_trainer
+    from memguard.adapters.lightning import MemGuard as MemGuard
+    from memguard.adapters.plain import Guard as Guard
+    from memguard.adapters.plain import StepResult as StepResult
+    from memguard.adapters.protect import protect as protect
+    from memguard.adapters.transformers import guard_trainer as guard_trainer
     from memguard.batches.layout import Layout as Layout
     from memguard.batches.registry import register_layout as register_layout
     from memguard.batches.registry import signature_of as signature_of
@@ -35,20 +35,20 @@ _HOMES = {
     "Dump": "formats.dump",
     "Example": "batches.signature",
     "Layout": "batches.layout",
-    "Guard": "adapters.plain.guard",
-    "MemGuard": "adapters.lightning.callback",
+    "Guard": "adapters.plain",
+    "MemGuard": "adapters.lightning",
     "MemGuardError": "errors",
     "MemoryBatchSampler": "sampling.samplers",
     "MemoryBucketingSampler": "sampling.cuts",
     "MemoryModel": "memory.model",
     "Signature": "batches.signature",
-    "StepResult": "adapters.plain.steps",
+    "StepResult": "adapters.plain",
     "UnknownLayoutError": "errors",
-    "guard_trainer": "adapters.transformers.trainer",
+    "guard_trainer": "adapters.transformers",
     "is_oom": "diagnostics.oom",
     "is_trial": "splitting.step",
     "load_dump": "formats.dump",
-    "protect": "adapters.protection.guard",
+    "protect": "adapters.protect",
     "register_layout": "batches.registry",
     "signature_of": "batches.registry",
     "split_batch": "batches.registry",

@@ -11,13 +11,20 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-# Where torch.compile, Fabric and DDP keep the module that they wrap.
-_WRAPPED = ("_orig_mod", "_forward_module", "module")
-
 
 class Loop(ABC):
-    """The facts are read when they are needed, so an adapter answers from its framework's current state."""
+    """The facts about one run's loop. Attributes hold for the whole run, and properties follow the framework."""
 
+    #: The model without its wrappers, and where it is.
+    module: nn.Module
+    device: torch.device
+    #: The default ``dump_dir`` is ``memguard`` in this folder.
+    root_dir = Path()
+    #: In Lightning's words, such as ``"bf16-mixed"``.
+    precision = "32-true"
+    #: Classes of the loop's own that the model may refer to, and whose state is none of the model's.
+    opaque: tuple[type, ...] = ()
+    has_one_epoch = False
     #: The loop, and not its user, tells the sampler which epoch it is.
     sets_epoch = False
     #: The step goes on to more forward and backward passes after an optimizer's step.
@@ -48,46 +55,21 @@ class Loop(ABC):
     def epoch(self) -> int: ...
 
     @property
-    def module(self) -> nn.Module:
-        """The model without its wrappers."""
-        return self._wrappers()[-1]
+    @abstractmethod
+    def accumulation(self) -> int:
+        """How many batches make an optimizer step."""
 
     @property
     def ddp(self) -> DistributedDataParallel | None:
-        return next((layer for layer in self._wrappers() if isinstance(layer, DistributedDataParallel)), None)
-
-    @property
-    def opaque(self) -> tuple[type, ...]:
-        """Classes of the loop's own that the model may refer to, and whose state is none of the model's."""
-        return ()
-
-    @property
-    def device(self) -> torch.device:
-        devices = [parameter.device for parameter in self.model.parameters()]
-        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        return next((layer for layer in layers_of(self.model) if isinstance(layer, DistributedDataParallel)), None)
 
     @property
     def rank(self) -> int:
-        return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+        return dist.get_rank() if is_distributed() else 0
 
     @property
     def world_size(self) -> int:
-        return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-    @property
-    def root_dir(self) -> Path:
-        """The default ``dump_dir`` is ``memguard`` in this folder."""
-        return Path()
-
-    @property
-    def precision(self) -> str:
-        """In Lightning's words, such as ``"bf16-mixed"``."""
-        return "32-true"
-
-    @property
-    def accumulation(self) -> int:
-        """How many batches make an optimizer step."""
-        return 1
+        return dist.get_world_size() if is_distributed() else 1
 
     @property
     def is_last_batch(self) -> bool:
@@ -97,10 +79,6 @@ class Loop(ABC):
     @property
     def is_at_batch_limit(self) -> bool:
         """Whether the user's limit on the batches in an epoch is what ends it."""
-        return False
-
-    @property
-    def has_one_epoch(self) -> bool:
         return False
 
     def will_use_gradients(self, *, is_epoch_over: bool = False) -> bool:
@@ -127,23 +105,23 @@ class Loop(ABC):
         """``optimizer`` has stepped. Returns whether signal handlers may run at once, or wait for the adapter."""
         return False
 
+    @abstractmethod
     def state_dict(self) -> dict[str, Any]:
         """What of the loop's progress the guard's own state has to carry."""
-        return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
-        pass
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
     def log_metrics(self, metrics: dict[str, float]) -> None:  # noqa: B027
         """Pass the guard's figures for the latest optimizer step to the loop's loggers."""
 
-    def _wrappers(self) -> list[nn.Module]:
-        layers = [self.model]
-        while True:
-            outer = layers[-1]
-            children = dict(outer.named_children())
-            names = _WRAPPED if isinstance(outer, DistributedDataParallel) else _WRAPPED[:-1]
-            inner = next((children[name] for name in names if name in children), None)
-            if inner is None:
-                return layers
-            layers.append(inner)
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """The wrappers that DDP, torch.compile and Fabric have put around a module, outermost first, and then that."""
+    names = ("module",) if isinstance(model, DistributedDataParallel) else ("_orig_mod", "_forward_module")
+    inner = next((child for name, child in model.named_children() if name in names), None)
+    return [model] if inner is None else [model, *layers_of(inner)]

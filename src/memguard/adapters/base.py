@@ -3,8 +3,6 @@
 import weakref
 from typing import Any
 
-from torch import nn
-
 from memguard.diagnostics.ledger import Ledger, SignatureRow
 from memguard.errors import MemGuardError
 from memguard.formats.runlog import Stats
@@ -19,17 +17,19 @@ _guards = weakref.WeakSet["BaseGuard"]()
 
 
 class BaseGuard:
-    """An adapter subclasses it, opens a ``Session`` for each run, and tells that what its loop does."""
+    """The statistics and the state that all guards offer. An adapter opens a ``Session`` through it for each run."""
 
-    def __init__(self, loop: Loop, options: Options) -> None:
-        self.options, self._loop = options, loop
+    def __init__(self, options: Options) -> None:
+        self.options = options
         #: None while the guard is closed, and where there is no memory to measure.
         self._session: Session | None = None
+        #: The loop of that session, if it trains.
+        self._training: Loop | None = None
         self._ledger = Ledger()
-        #: The state of the last training run, and the model and conditions for which it holds.
+        #: The state of the last training run, and the conditions for which it holds. A loaded state has none.
         self._state: dict[str, Any] = {}
-        self._trained: tuple[weakref.ref[nn.Module], object] | None = None
-        self._is_training = self._was_mid_update = self._has_said_idle = False
+        self._conditions: object = None
+        self._was_mid_update = self._has_said_idle = False
 
     @property
     def stats(self) -> Stats:
@@ -63,55 +63,59 @@ class BaseGuard:
         """What was learned, and the place in the data after the last batch that the weights hold. Plain data."""
         if self._is_mid_update:
             raise MemGuardError("Not saved: the optimizer stopped half-way through updating these weights.")
-        return self._session.state_dict() if self._session is not None and self._is_training else self._state
+        return self._session.state_dict() if self._session and self._training else self._state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Call before the next pass over the data."""
         if not state_dict:  # From a guard that was idle.
             return
         check_version(state_dict.get("version"), GUARD_STATE_VERSION, "The checkpoint's memguard state")
-        self._state, self._trained = state_dict, None
-        if self._session is not None and self._is_training:
+        self._state, self._conditions = state_dict, None
+        if self._session and self._training:
             self._session.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None, "_trained": None}
+        return {**vars(self), "_session": None, "_training": None, "_conditions": None}
 
     @property
     def _is_mid_update(self) -> bool:
         """Whether an optimizer is, or was stopped, half-way through updating the weights."""
-        return self._session.updates.is_updating if self._session and self._is_training else self._was_mid_update
+        return self._session.updates.is_updating if self._session and self._training else self._was_mid_update
 
-    def _open(self, name: str) -> Session | None:
+    def _open(self, name: str, loop: Loop, *, takes_loaded_state: bool = True) -> Session | None:
         """Begin a run, which trains if it is named ``"fit"``. It starts from what the last learned of this model."""
         self._close()
         for other in [guard for guard in _guards if guard is not self]:
             other._make_way()
         _guards.add(self)
-        loop, options = self._loop, self.options
-        self._is_training = name == "fit"
-        self._was_mid_update &= not self._is_training
+        options = self.options
+        self._was_mid_update &= name != "fit"
         meter = open_meter(loop.device, options.limit_bytes, tune_allocator=options.allocator == "auto")
-        if meter is not None:
-            self._session = Session(name, loop, options, meter, self._ledger)
-            if self._is_training and self._trained == (weakref.ref(loop.module), self._conditions()):
-                self._session.load_state_dict(self._state, saved_by="run")
-        elif loop.rank == 0 and not self._has_said_idle:
-            self._has_said_idle = True
-            hint = " Give memory_limit= to turn on the CPU meter." if loop.device.type == "cpu" else ""
-            say(f"idle: it does not measure memory on {loop.device.type}.{hint}")
-        return self._session
+        if meter is None:
+            if loop.rank == 0 and not self._has_said_idle:
+                self._has_said_idle = True
+                hint = " Give memory_limit= to turn on the CPU meter." if loop.device.type == "cpu" else ""
+                say(f"idle: it does not measure memory on {loop.device.type}.{hint}")
+            return None
+        self._session = session = Session(name, loop, options, meter, self._ledger)
+        if name == "fit":
+            self._training = loop
+            if self._conditions == _conditions_of(loop):
+                session.load_state_dict(self._state, saved_by="run")
+            elif self._state and self._conditions is None and takes_loaded_state:
+                session.load_state_dict(self._state)
+        return session
 
     def _close(self, error: BaseException | None = None) -> None:
         if (session := self._session) is None:
             return
         try:
             session.finish(error)
-            if self._is_training:
+            if self._training:
                 self._was_mid_update, self._state = self._is_mid_update, session.state_dict()
-                self._trained = weakref.ref(self._loop.module), self._conditions()
+                self._conditions = _conditions_of(self._training)
         finally:
-            self._session = None
+            self._session = self._training = None
             session.close(error)
 
     def _make_way(self) -> None:
@@ -122,8 +126,8 @@ class BaseGuard:
         _guards.add(self)
         return any(guard._session is not None for guard in _guards if guard is not self)
 
-    def _conditions(self) -> object:
-        """What people change between two runs on one model, and changes the memory of a step."""
-        loop = self._loop
-        is_trained = [parameter.requires_grad for parameter in loop.module.parameters()]
-        return is_trained, loop.precision, loop.accumulation, loop.world_size
+
+def _conditions_of(loop: Loop) -> object:
+    """The model, and what people change between two runs on it that changes the memory of a step."""
+    is_trained = [parameter.requires_grad for parameter in loop.module.parameters()]
+    return weakref.ref(loop.module), is_trained, loop.precision, loop.accumulation, loop.world_size

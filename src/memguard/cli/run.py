@@ -14,7 +14,7 @@ USAGE = "[--OPTION VALUE]... (SCRIPT | -m MODULE | COMMAND) [ARGS]..."
 
 def start_guarded(words: list[str]) -> None:
     """The script takes this process's place, so its signals and its exit code are its own."""
-    from memguard.adapters.protection.options import anchored, environment_for
+    from memguard.adapters.protect_options import anchored, environment_for
 
     try:
         options, rest = _split(words)

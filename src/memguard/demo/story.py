@@ -23,7 +23,7 @@ from lhotse.dataset import DynamicBucketingSampler
 from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader
 
-from memguard.adapters.lightning.callback import MemGuard
+from memguard.adapters.lightning import MemGuard
 from memguard.batches.tensors import tensors_in
 from memguard.demo.model import MadeUpSpeech, SmallTransducer, make_model
 from memguard.errors import MemGuardError

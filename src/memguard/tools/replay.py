@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from memguard.adapters.plain.loop import PlainLoop
-from memguard.adapters.plain.steps import LossStep
+from memguard.adapters.plain import LossStep
+from memguard.adapters.plain_loop import checked_optimizers
 from memguard.batches.registry import examples_of, take
 from memguard.batches.signature import Example
 from memguard.batches.tensors import copy_batch, map_tensors, tensors_in
@@ -89,7 +89,7 @@ def plain_loop(parts: tuple[Any, ...], dump: Dump, precision: str, work: Callabl
         )
     model, function, *given = parts
     try:
-        optimizers = PlainLoop(model, given[0] if given else None).optimizers
+        optimizers = checked_optimizers(given[0] if given else None)
     except TypeError as error:
         raise MemGuardError(f"the factory's {error}") from None
     trains = dump.incident.stage == "train"

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from memguard.adapters.protection.site.sitecustomize import VARIABLE, launch_marks
+from memguard.adapters.site.sitecustomize import VARIABLE, launch_marks
 from memguard.options import Options, checked_options
 
 _SITE = str(Path(__file__).parent / "site")

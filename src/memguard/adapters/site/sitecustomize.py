@@ -63,7 +63,7 @@ class _AfterTorch:
         if util.find_spec("memguard") is None:
             print(f"memguard: warning: {sys.executable} has no memguard, so it runs unguarded.", file=sys.stderr)
         else:
-            import_module("memguard.adapters.protection.guard").protect_by_default(options)
+            import_module("memguard.adapters.protect").protect_by_default(options)
 
 
 def _start() -> None:

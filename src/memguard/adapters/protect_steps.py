@@ -9,9 +9,12 @@
    an error. That shows when the model is called for the next batch.
 """
 
+import gc
+import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,50 +23,37 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from memguard.adapters.plain.loop import PlainLoop
-from memguard.adapters.protection.batches import Batches, Source, Taken
-from memguard.adapters.protection.models import Models
+from memguard.adapters.plain_loop import Passes, PlainLoop, WaitingBatches
 from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.reporter import BatchFacts
+from memguard.private.torch import MODULE_TABLES, children_of, own_parameters, takes_step_hooks
 from memguard.sampling.data import FetchedBatch
 from memguard.session import GROWN, Session
 from memguard.stage import Step
 
 
+class Models(nn.Module):
+    """Every outermost module that has weights on one device, as one module. It keeps none of them alive."""
+
+
 class ScriptLoop(PlainLoop):
-    """A plain loop whose models and optimizers were found, not given."""
+    """A plain loop whose models and optimizers are found, not given."""
 
     calls_step = False
-    _model: Models
 
-    def __init__(self, models: Models) -> None:
-        super().__init__(models, None)
-        self.has_several_sources = False
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(Models())
+        self.device, self.root_dir = device, Path.cwd()
+        self.has_several_sources = self.has_lost_model = False
+        self._found_optimizers = weakref.WeakKeyDictionary[Optimizer, None]()
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:
-        return self._model.optimizers
-
-    @property
-    def module(self) -> nn.Module:
-        return self._model
-
-    @property
-    def device(self) -> torch.device:
-        return self._model.device
-
-    @property
-    def root_dir(self) -> Path:
-        return Path.cwd()
+        return list(self._found_optimizers)
 
     @property
     def ddp(self) -> DistributedDataParallel | None:
-        return next((part for part in self._model.modules() if isinstance(part, DistributedDataParallel)), None)
-
-    @property
-    def is_steering(self) -> bool:
-        """Whether a steered pass is open."""
-        return self._loader is not None
+        return next((part for part in self.module.modules() if isinstance(part, DistributedDataParallel)), None)
 
     def is_combined(self, batch: Any) -> bool:
         return self.has_several_sources
@@ -72,9 +62,85 @@ class ScriptLoop(PlainLoop):
         super().after_update(optimizer)
         return True  # Some of the optimizers that were found may never step, and signals must not wait for those.
 
-    def let_go(self) -> None:
-        self._witness = self._witnessed = None
-        self._waiting = []
+    def find(self, *known: nn.Module) -> None:
+        """It goes through all of the process's objects, which takes a moment. ``gc.freeze`` may hide some."""
+        objects = gc.get_objects()
+        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module | Optimizer)} - {Models}
+        found = [each for each in objects if type(each) in kinds]
+        for optimizer in (each for each in found if isinstance(each, Optimizer)):
+            self.add_optimizer(optimizer)
+        modules = [each for each in (*self.module.children(), *known, *found) if isinstance(each, nn.Module)]
+        whole = [each for each in modules if vars(each).keys() >= set(MODULE_TABLES)]
+        inner = {id(child) for module in whole for child in children_of(module).values()}
+        outer = {id(each): each for each in whole if id(each) not in inner}.values()
+        roots = [root for root in outer if any(parameter.device == self.device for parameter in root.parameters())]
+        vars(self.module)["_modules"] = weakref.WeakValueDictionary({str(i): root for i, root in enumerate(roots)})
+
+    def add_optimizer(self, optimizer: Optimizer) -> bool:
+        """Returns whether it is new. One without hooks only wraps another."""
+        if is_new := takes_step_hooks(optimizer) and optimizer not in self._found_optimizers:
+            self._found_optimizers[optimizer] = None
+        return is_new
+
+
+@dataclass(eq=False)
+class Source:
+    """One iterator of a DataLoader."""
+
+    #: Whether the script still has the iterator.
+    is_open: bool = True
+    #: A backward has followed one of its batches, or a step without gradients has run on one.
+    trains: bool = False
+    evaluates: bool = False
+    waiting: WaitingBatches = field(default_factory=WaitingBatches)
+
+
+@dataclass(frozen=True)
+class Taken:
+    """A step's batch. If it has several sources, it is a tuple with a batch from each."""
+
+    sources: tuple[Source, ...] = ()
+    fetched: FetchedBatch = field(default_factory=FetchedBatch)
+    passed_over: tuple[FetchedBatch, ...] = ()
+
+
+class Batches:
+    """All that the script's DataLoaders have given, in any thread. A step takes a batch from each fresh source."""
+
+    def __init__(self) -> None:
+        #: The sources that were fetched from since the last step began.
+        self.fresh: list[Source] = []
+        self._sources = weakref.WeakKeyDictionary[object, Source]()
+        self._lock = threading.RLock()
+
+    def source_of(self, iterator: object) -> Source:
+        if (source := self._sources.get(iterator)) is None:
+            source = self._sources[iterator] = Source()
+            weakref.finalize(iterator, setattr, source, "is_open", False)
+        return source
+
+    def add(self, source: Source, fetched: FetchedBatch | None = None) -> None:
+        """With no ``fetched`` too, a loop that prefetches moves on to its next batch."""
+        with self._lock:
+            if fetched is not None:
+                source.waiting.add(fetched)
+            # A loader that was only looked at, or read to its end before this one, has no part in the next step.
+            self.fresh = [other for other in self.fresh if other.is_open and other is not source]
+            self.fresh += [source] * bool(source.waiting)
+
+    def take(self, given: Tensor | None, otherwise: tuple[Source, ...] = ()) -> Taken:
+        """``given`` is the model's largest input. A loop that fetches several batches at once has no fresh source."""
+        with self._lock:
+            sources = tuple(source for source in self.fresh or otherwise if source.waiting)
+            self.fresh, taken = [], [source.waiting.take(given) for source in sources]
+        if not taken:
+            return Taken()
+        passed_over = tuple(fetched for batches, _ in taken for fetched in batches)
+        if len(taken) == 1:
+            return Taken(sources, taken[0][1], passed_over)
+        steered = next((fetched for _, fetched in taken if fetched.info), FetchedBatch())
+        batch: Any = tuple(fetched.batch for _, fetched in taken)
+        return Taken(sources, FetchedBatch(batch, steered.info), passed_over)
 
 
 class _AbandonedError(BaseException):
@@ -86,6 +152,7 @@ class Steps:
 
     def __init__(self, session: Session, loop: ScriptLoop, batches: Batches) -> None:
         self.session, self.loop, self._batches = session, loop, batches
+        self.passes = Passes(session, loop)
         #: The step whose pass is open.
         self._step: Step | None = None
         self._pass = ExitStack()
@@ -103,9 +170,15 @@ class Steps:
         """Whether the pass of a training step is open."""
         return self._step is not None and self._step is self.session.step
 
+    @property
+    def may_begin_to_steer(self) -> bool:
+        """Whether a pass that begins now is likely to be the training's."""
+        parts = (part for root in self.loop.module.children() for part in root.modules())
+        return self.passes.loader is None and any(part.training for part in parts if own_parameters(part))
+
     def before_fetch(self) -> None:
         if not self.is_training:  # Or the script may be prefetching in the middle of its step.
-            self._end_pass()
+            self.end_pass()
             if self.session.has_updated:
                 self.session.record_step()
 
@@ -113,6 +186,13 @@ class Steps:
         if self.is_blind and torch.is_grad_enabled() and self._step is None and source.trains and source.waiting:
             self._train(None, ())
         elif not (source.trains or source.evaluates or self.is_training):
+            self.session.pass_ending()
+
+    def source_ended(self, source: Source) -> None:
+        if source.trains and not self.is_training:
+            self.loop.end_epoch()
+            self.session.epoch_ended()
+        elif not self.is_training:
             self.session.pass_ending()
 
     def model_called(self, module: nn.Module, inputs: Any) -> bool:
@@ -145,12 +225,12 @@ class Steps:
 
     def model_returned(self) -> None:
         if not self.is_training and not self._taken.sources:
-            self._end_pass()
+            self.end_pass()
 
     def backward(self, run: Callable[[], None]) -> None:
         session = self.session
         if not self.is_training:
-            self._end_pass()
+            self.end_pass()
             if session.step is not None and not self._batches.fresh and not session.has_updated:
                 self._continue(session.step)
             else:
@@ -158,55 +238,44 @@ class Steps:
                 self.is_blind = True
         if is_first := not self._has_backward:
             self._has_backward = True
-            self.loop.count_batch(self._trained.arrival)
+            self.loop.begin_batch(self._trained.fetched)
             for source in self._trained.sources:
                 source.trains, source.evaluates = True, False
-        if is_first and self._trained.arrival.batch is None:
-            session.notices.notice(
-                "no_batch",
-                "a step's batch came from no DataLoader, so there is no batch to save if such a step does not fit.",
-                "It is rescued and explained all the same.",
-                once=True,
-                by_all_ranks=True,
-            )
+            if self._trained.fetched.batch is None:
+                headline = (
+                    "a step's batch came from no DataLoader, so there is no batch to save if such a step does not fit."
+                )
+                detail = "It is rescued and explained all the same."
+                session.notices.notice("no_batch", headline, detail, once=True, by_all_ranks=True)
         session.backward_started()
-        with self.failing():
-            run()
-        self._end_pass()
-        self.loop.end_batch()
-        self.loop.batch_idx -= not is_first
-
-    def before_update(self) -> None:
-        """A training pass is still open if its gradients came from ``torch.autograd.grad``."""
-        self._end_pass()
-
-    @contextmanager
-    def failing(self) -> Iterator[None]:
-        """An error inside ends the pass."""
         try:
-            yield
+            run()
         except BaseException as error:
             self.close(error)
             raise
+        self.end_pass()
+        self.loop.batch_idx += is_first
+        self.loop.end_backward()
 
     def close(self, error: BaseException | None) -> None:
+        """End the pass, by the ``error`` that came inside it if there is one."""
         if error is not None:
             self._step = None
             self._pass.__exit__(type(error), error, error.__traceback__)
         elif self.is_training:
             self._abandon()
         else:
-            self._end_pass()
+            self.end_pass()
 
     def _train(self, module: nn.Module | None, inputs: Any, taken: Taken | None = None) -> None:
         session, (given, _) = self.session, _largest(inputs)
-        self._end_pass()
+        self.end_pass()
         session.end_step()
         session.updates.release_signals()
         self.loop.notice_skipped_update()
         taken = taken or self._batches.take(given, self._trained.sources)
-        if not taken.sources and given is not None and _has_shape(self._trained.arrival.batch, given):
-            taken = Taken(self._trained.sources, FetchedBatch(self._trained.arrival.batch))
+        if not taken.sources and given is not None and _has_shape(self._trained.fetched.batch, given):
+            taken = Taken(self._trained.sources, FetchedBatch(self._trained.fetched.batch))
         self._trained, self._has_backward = taken, False
         self._openers = weakref.WeakSet([] if module is None else [module])
         session.training_started()
@@ -214,7 +283,7 @@ class Steps:
             self._begin("train", taken, inputs)
 
     def _evaluate(self, inputs: Any) -> None:
-        self._end_pass()
+        self.end_pass()
         given, self._elements = _largest(inputs)
         taken = self._batches.take(given)
         for source in taken.sources:
@@ -222,14 +291,14 @@ class Steps:
         self._begin("validate", taken, inputs)
 
     def _begin(self, stage: str, taken: Taken, inputs: Any) -> None:
-        session, arrival = self.session, taken.arrival
+        session, fetched = self.session, taken.fetched
         self._taken, self.loop.has_several_sources = taken, len(taken.sources) > 1
         for other in taken.passed_over:
             session.data.pass_over(other)
-        facts = BatchFacts(stage, arrival.batch, None, arrival.info, self.loop.batch_idx * (stage == "train"))
+        facts = BatchFacts(stage, fetched.batch, None, fetched.info, self.loop.batch_idx * (stage == "train"))
         with ExitStack() as stack:
-            stack.enter_context(session.holding(arrival.batch))
-            step = session.begin_step(facts, arrival, inputs=inputs)
+            stack.enter_context(session.holding(fetched.batch))
+            step = session.begin_step(facts, fetched, inputs=inputs)
             stack.enter_context(session.run_step(step))
             self._step, self._pass = step, stack.pop_all()
 
@@ -240,7 +309,7 @@ class Steps:
             stack.enter_context(self.session.run_step(step, is_continued=True))
             self._step, self._pass = step, stack.pop_all()
 
-    def _end_pass(self) -> None:
+    def end_pass(self) -> None:
         if self._step is not None:
             self._step = None
             self._pass.close()
@@ -250,7 +319,7 @@ class Steps:
         tracker = self._step.stage.tracker
         tracker.fold()
         if self.is_training and (self._has_backward or (tracker.spilled_bytes and not self._has_failed())):
-            self._end_pass()  # There is something to tell.
+            self.end_pass()  # There is something to tell.
         else:
             self.close(_AbandonedError())
 

@@ -1,22 +1,50 @@
-"""The callback: its options, and the hooks that it hands to the guard."""
+"""``MemGuard``, the Lightning callback: its options, its runs, and the hooks that it hands to the session.
+
+Everything is taken from the running Trainer, since ``pytorch_lightning`` and ``lightning.pytorch`` may both be
+installed, in different versions. What no hook shows is in ``lightning_loop.py``.
+"""
 
 import os
+import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lightning_utilities.core import rank_zero
 
 from memguard.adapters.base import BaseGuard
-from memguard.adapters.lightning.base import Callback
-from memguard.adapters.lightning.counters import Counters
-from memguard.adapters.lightning.epochs import UnfinishedEpoch
-from memguard.adapters.lightning.loop import LightningLoop
-from memguard.adapters.lightning.loop_patches import LoopPatches, close_on_teardown
-from memguard.adapters.lightning.saves import Saves
+from memguard.adapters.lightning_data import Steering
+from memguard.adapters.lightning_loop import LightningLoop, LoopPatches, Saves
+from memguard.adapters.lightning_resume import Counters, UnfinishedEpoch
 from memguard.errors import MemGuardError
 from memguard.options import checked_options
+from memguard.patches import Patches
+from memguard.private.lightning import TEARDOWN
 from memguard.private.torch import takes_step_hooks
 from memguard.updates import innermost
+
+
+def _callback_classes() -> tuple[type, ...]:
+    """Each Trainer and each CLI checks for its own package's class, so the guard inherits from all."""
+    # Both packages send their messages through this one logger, which the later import would take from the user's.
+    log = getattr(rank_zero, "log", None)
+    classes = []
+    with suppress(ImportError):
+        classes.append(import_module("lightning.pytorch").Callback)
+    classes.append(import_module("pytorch_lightning").Callback)
+    if log is not None and log.name != rank_zero.__name__:
+        rank_zero.log = log
+    return tuple(reversed(classes))
+
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback
+else:
+    Callback = type("Callback", _callback_classes(), {"__module__": __name__})
 
 
 class MemGuard(BaseGuard, Callback):
@@ -53,8 +81,6 @@ class MemGuard(BaseGuard, Callback):
         split_fn: Likewise: from a batch and a count to a list of that many batches.
     """
 
-    _loop: LightningLoop
-
     def __init__(
         self,
         *,
@@ -82,23 +108,26 @@ class MemGuard(BaseGuard, Callback):
         split_fn: str | Callable[..., Any] | None = None,
     ) -> None:
         options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
-        super().__init__(LightningLoop(), checked_options(**options))
+        super().__init__(checked_options(**options))
         self._error: BaseException | None = None
         #: The Trainer of the last fit, and its progress at the last batch that the weights hold.
-        self._finished: tuple[weakref.ref[Any], Counters | None] | None = None
+        self._last_fit: tuple[weakref.ref[Any], Counters | None] | None = None
         self._unfinished: UnfinishedEpoch | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end_run()
         if sum(isinstance(callback, MemGuard) for callback in trainer.callbacks) > 1:
             raise MemGuardError("The Trainer has more than one MemGuard. Keep one.")
-        self._loop.trainer = trainer
-        close_on_teardown(trainer, self._tear_down)
-        if session := self._open(str(getattr(stage, "value", stage))):
-            Saves(trainer, session, lambda: self._is_mid_update)
-            LoopPatches(self, self.options, session, self._loop)
-            if trainer.state.fn == "fit":
-                self._unfinished = UnfinishedEpoch(trainer, session, self._last_fit(trainer))
+        patches = Patches()
+        patches.wrap(trainer, TEARDOWN, partial(self._tear_down, patches))
+        loop = LightningLoop(trainer)
+        # Lightning loads a run's checkpoint after this hook, so what is loaded by now was for an earlier run.
+        if (session := self._open(trainer.state.fn.value, loop, takes_loaded_state=False)) is None:
+            return
+        LoopPatches(self, self.options, session, loop, Saves(trainer, session, lambda: self._is_mid_update))
+        if trainer.state.fn == "fit":
+            self._unfinished = UnfinishedEpoch(trainer, session, self._counters_of(trainer))
+            Steering(self.options, session, loop, self._unfinished)
 
     def on_after_setup(self, fabric: Any, **_: Any) -> None:
         """The one hook that Fabric calls by itself."""
@@ -140,9 +169,7 @@ class MemGuard(BaseGuard, Callback):
             session.explain(exception)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        is_fitting = trainer.state.fn == "fit" and self._session
-        counters = self._trained_counters() if is_fitting else self._last_fit(trainer)
-        if counters is not None and "loops" in checkpoint:
+        if (counters := self._counters_of(trainer)) is not None and "loops" in checkpoint:
             ended_epochs = trainer.fit_loop.epoch_progress.current.processed
             counters.save(checkpoint["loops"]["fit_loop"], ended_epochs=ended_epochs)
 
@@ -151,24 +178,30 @@ class MemGuard(BaseGuard, Callback):
             self._unfinished.reopen(checkpoint["loops"]["fit_loop"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_error": None, "_finished": None, "_unfinished": None}
+        return {**super().__getstate__(), "_error": None, "_last_fit": None, "_unfinished": None}
 
-    def _trained_counters(self) -> Counters | None:
-        return self._session.data.counters if self._session and self.options.resume_data else None
+    def _counters_of(self, trainer: Any) -> Counters | None:
+        """Its progress at the last batch that the weights hold, in this fit or else in its last."""
+        if self._session and self._unfinished:
+            return self._session.data.counters if self.options.resume_data else None
+        return self._last_fit[1] if self._last_fit and self._last_fit[0]() is trainer else None
 
-    def _last_fit(self, trainer: Any) -> Counters | None:
-        return self._finished[1] if self._finished and self._finished[0]() is trainer else None
-
-    def _tear_down(self) -> None:
-        for name in ("log", "log_dict"):  # Lightning gives each callback these methods of the module.
-            vars(self).pop(name, None)
-        self._end_run()
+    def _tear_down(self, patches: Patches, tear_down: Callable[[], None]) -> None:
+        """``Callback.teardown`` would not do, since it is skipped after an exception."""
+        ending = sys.exc_info()[1]
+        try:
+            tear_down()
+        except Exception:
+            if ending is None:  # Lightning's teardown fails after an error in the DataLoader, and would hide that.
+                raise
+        finally:
+            patches.close()
+            for name in ("log", "log_dict"):  # Lightning gives each callback these methods of the module.
+                vars(self).pop(name, None)
+            self._end_run()
 
     def _end_run(self) -> None:
-        error, trainer, self._error = self._error, self._loop.trainer, None
-        if self._session and trainer.state.fn == "fit":
-            self._finished = weakref.ref(trainer), self._trained_counters()
-        try:
-            self._close(error)
-        finally:
-            self._loop.trainer = self._unfinished = None
+        if self._unfinished is not None:
+            self._last_fit = weakref.ref(self._unfinished.trainer), self._counters_of(self._unfinished.trainer)
+        error, self._error, self._unfinished = self._error, None, None
+        self._close(error)

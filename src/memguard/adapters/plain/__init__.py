@@ -1,1 +1,0 @@
-"""The adapter for a loop that the user writes."""

@@ -1,1 +1,0 @@
-"""The adapter for a script that tells the guard nothing: ``protect`` and ``memguard run``."""
