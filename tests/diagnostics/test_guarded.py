@@ -151,3 +151,22 @@ def test_a_healthy_run_prints_a_few_lines(tmp_path, capsys):
     lines = said(capsys)
     assert (stats.plan_changes > 2, stats.ooms) == (True, 0)
     assert len(lines) <= 5
+
+
+@pytest.mark.parametrize("is_foreseen", [False, True])
+def test_only_what_counts_as_an_oom_is_told_as_one(tmp_path, capsys, is_foreseen):
+    model = nn.Linear(8, 8)
+    with Guard(model, memory_limit="4MiB", dump_dir=tmp_path / "memguard") as guard:
+        for frames in [*range(75, 300, 25), 700] if is_foreseen else [700]:
+            guard.backward(batch(frames, frames), lambda b: attend(model, b))
+    output = capsys.readouterr().out
+    assert (guard.stats.offloads, guard.stats.ooms, len(events(tmp_path, "oom"))) == (1, int(not is_foreseen), 1)
+    assert ("foresaw that a batch" in output, "ran out of memory" in output) == (is_foreseen, not is_foreseen)
+
+
+@pytest.mark.usefixtures("forgiving")
+def test_steps_are_logged_although_their_trends_fail(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("memguard.diagnostics.trends.Trends.add", lambda *_, **__: 1 / 0)
+    fit(tmp_path, Toy(), loader([(20, 2)] * 80, 2))
+    assert [step["count"] for step in events(tmp_path, "step")] == list(range(40))
+    assert sum("following trends failed" in line for line in said(capsys)) == 1
