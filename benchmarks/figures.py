@@ -1,6 +1,7 @@
 """What a run log says about how a run settled."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -36,7 +37,7 @@ def figures_of(folder: Path, *, settled_after: int = 100) -> dict[str, Any]:
         "offloads": end["offloads"],
         "skipped_examples": end["skipped_examples"],
         "plan_changes": end["plan_changes"],
-        "first_step_near_budget": _first_near_budget(whole),
+        "first_step_near_budget": first_near_budget({step["count"]: _budget_use(step) for step in whole}),
         "median_step_seconds": {
             "fitting": _median_seconds([step for step in whole if not _was_rescued(step)]),
             "rescued": _median_seconds(rescued),
@@ -49,11 +50,11 @@ def _was_rescued(step: Event) -> bool:
     return bool(step["recomputed_blocks"] or step["offloaded_bytes"])
 
 
-def _first_near_budget(steps: Sequence[Event]) -> int | None:
-    """The first step within a tenth of the budget, from which on most of the next few are too."""
-    is_near = [abs(_budget_use(step) - 1) <= _NEAR_SHARE for step in steps]
-    firsts = (at for at, near in enumerate(is_near) if near and sum(is_near[at : at + _NEAR_STEPS]) > _NEAR_STEPS / 2)
-    return next((steps[at]["count"] for at in firsts), None)
+def first_near_budget(budget_uses: Mapping[int, float]) -> int | None:
+    """The first step that peaks within a tenth of the budget, and from which on most of the next few do too."""
+    is_near = [abs(use - 1) <= _NEAR_SHARE for use in budget_uses.values()]
+    stays_near = (near and sum(is_near[at : at + _NEAR_STEPS]) > _NEAR_STEPS / 2 for at, near in enumerate(is_near))
+    return next(compress(budget_uses, stays_near), None)
 
 
 def _settled(steps: Sequence[Event]) -> dict[str, Any]:

@@ -4,7 +4,6 @@ python -m benchmarks.hostile --out results
 """
 
 import argparse
-import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -12,18 +11,20 @@ from functools import partial
 from itertools import groupby
 from statistics import fmean
 
+from benchmarks.commands import positive, run_command
 from benchmarks.isolation import Isolation
-from benchmarks.peers.arms import FSDP2, GUARDED, HALVING, MEMGUARD, TUNED_PEERS, Recipe
+from benchmarks.peers.arms import CATCHING_PEERS, FSDP2, GUARDED, MEMGUARD, TUNED_PEERS, Recipe
 from benchmarks.peers.cases import Setting, conditions_of, corpus_of
 from benchmarks.peers.hazards import CORRUPT, HAZARDS, NEIGHBOUR, UNFREEZE, Ballast, Neighbour, Script
-from benchmarks.peers.options import add_shared_options, positive, setting_of
+from benchmarks.peers.options import add_shared_options, setting_of
 from benchmarks.peers.sharded import RANKS, become_rank, free_port
+from benchmarks.peers.table import hostile_tables
 from benchmarks.peers.training import Step, speed, train
 from benchmarks.peers.tuning import Tuner
-from benchmarks.store import Row, Store, source_checksum
+from benchmarks.store import Row, Store, print_tables, provenance
 from memguard.units import parse_limit
 
-_ARMS = (MEMGUARD, FSDP2, *TUNED_PEERS, HALVING)
+_ARMS = (MEMGUARD, *CATCHING_PEERS, *TUNED_PEERS, FSDP2)
 _NEIGHBOUR_GRACE_SECONDS = 120
 
 
@@ -79,8 +80,8 @@ def run(args: argparse.Namespace) -> None:
     isolation = Isolation(clean.device, store.log)
     tuner = Tuner(clean, isolation, store)
     tuner.tune(*(arm for arm in args.arms if arm in TUNED_PEERS))
-    provenance = {"conditions": conditions_of(hostile, isolation.gpu), "source": source_checksum()}
-    provenance["length"] = f"{args.steps} steps" if args.steps else f"{args.seconds} s"
+    length = f"{args.steps} steps" if args.steps else f"{args.seconds} s"
+    about = {"conditions": conditions_of(hostile, isolation.gpu), "length": length, **provenance()}
     for arm in args.arms:
         tuning = None if arm in GUARDED else tuner.tuning_of(arm)
         work = partial(endure, arm, hostile, tuning and tuning.recipe, args, free_port())
@@ -88,16 +89,13 @@ def run(args: argparse.Namespace) -> None:
         row = {"arm": arm, "hazards": args.hazards, "corrupt_transcripts": corrupted, **ranks[0]}
         row |= {name: sum(rank[name] for rank in ranks) for name in ("ooms", "dropped")}
         row["error"] = next((rank["error"] for rank in ranks if rank["error"]), None)
-        store.add("hostile", {**provenance, "tuning": tuning and asdict(tuning), **row})
-        print(json.dumps({name: value for name, value in row.items() if name not in ("steps", "notices")}), flush=True)
+        row |= {"tuning": tuning and asdict(tuning), **about}
+        store.report("hostile", row, "steps", "notices", "tuning", "conditions")
+    print_tables(hostile_tables(store))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = make_parser()
-    try:
-        run(parser.parse_args(argv))
-    except ValueError as error:
-        parser.error(str(error))
+    run_command(make_parser(), run, argv)
 
 
 if __name__ == "__main__":

@@ -124,7 +124,7 @@ def leave_on_device(device: torch.device) -> Any:
 
 
 def _transformers(job: Job, options: Options | None) -> None:
-    from transformers import Trainer, TrainerCallback, TrainingArguments
+    from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
     class WithLoader(Trainer):
         def get_train_dataloader(self) -> DataLoader[Any]:
@@ -149,6 +149,7 @@ def _transformers(job: Job, options: Options | None) -> None:
             disable_tqdm=True,
         )
         trainer = WithLoader(job.model, arguments, optimizers=(job.optimizer, None), callbacks=[Marks()])
+        trainer.remove_callback(PrinterCallback)
         guard = None if options is None else memguard.guard_trainer(trainer, **options)
         trainer.train()
 

@@ -39,7 +39,7 @@ from benchmarks.commands import positive, run_command
 from benchmarks.isolation import Isolation, Pause, Turns
 from benchmarks.loops import IMPORTS, INTERFACES, Batch, Job, Mixed, Options, train
 from benchmarks.networks import SIZES, BatchNormCtc, noise_batch
-from benchmarks.store import Row, Store, source_checksum
+from benchmarks.store import Row, Store, markdown, print_tables, provenance
 
 #: The guard's work goes by the number of layers and weights, and not by the size of the batch.
 MODELS = {
@@ -258,7 +258,7 @@ def measure(args: argparse.Namespace) -> None:
     kinds = [(model, variant, args.turns or _TIMED_TURNS[model]) for model in args.models for variant in args.variants]
     runs = {interface: [Run(interface, *kind, args.tiny) for kind in kinds] for interface in args.interfaces}
     isolation = Isolation(runs[args.interfaces[0]][0].device, store.log)
-    about = {"gpu": isolation.gpu, "torch": str(torch.__version__), "source": source_checksum(), "null": args.null}
+    about = {"gpu": isolation.gpu, "torch": str(torch.__version__), "null": args.null, **provenance()}
     import_module(IMPORTS["plain"])
     with ExitStack() as stack:
 
@@ -280,8 +280,26 @@ def measure(args: argparse.Namespace) -> None:
                 with closing(unguarded), closing(guarded):
                     for name, row in compare(runs[interface], unguarded, guarded):
                         store.report(name, row | about, "turns_ms", "calls_by_file")
-            except EOFError:
+            except (EOFError, subprocess.CalledProcessError):
                 print(f"A run through {interface} failed. {store.log} says why.", file=sys.stderr, flush=True)
+    print_tables(tables(store))
+
+
+def tables(store: Store) -> dict[str, str]:
+    """Of the latest measurement of each kind."""
+    steps, starts = ([row for row in store.read(name) if not row["null"]] for name in ("overhead", "start_up"))
+    if not steps:
+        return {}
+    latest = {(row["interface"], (row["model"], row["variant"])): row for row in steps}
+    kinds = list(dict.fromkeys(kind for _, kind in latest))
+    rows = []
+    for interface, start in {row["interface"]: row for row in starts}.items():
+        own = [latest.get((interface, kind)) for kind in kinds]
+        times = [f"{row['median_ms']:.2f} ± {row['standard_error_ms']:.2f}" if row else "" for row in own]
+        calls = next((f"{row['calls']} in {row['files']}" for row in own if row), "")
+        rows.append([interface, *times, calls, f"{start['guarded_seconds']:.1f} / {start['unguarded_seconds']:.1f}"])
+    header = ["interface", *(f"ms, {model}, {variant}" for model, variant in kinds), "calls in files", "start-up, s"]
+    return {"overhead": markdown(header, rows)}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

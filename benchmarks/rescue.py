@@ -8,48 +8,38 @@ import argparse
 import json
 import logging
 import statistics
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from benchmarks.ballast import ballast
-from benchmarks.networks import SIZES, Ctc
+from benchmarks.commands import positive
+from benchmarks.loops import INTERFACES, Batch, Job, Mixed, train
+from benchmarks.networks import SIZES, BatchNormCtc, noise_batch
 from benchmarks.workloads import require_gpu
-from memguard import Guard
 from memguard.memory.choose import default_device, open_meter
 from memguard.units import GIB, parse_bytes
 
-Batch = dict[str, Tensor]
 _FRAMES, _TOKENS, _VOCABULARY = 1400, 60, 500
 
 
-class ConformerCtc(Ctc):
-    """With BatchNorm and dropout, on 14 s utterances."""
+class ConformerCtc(BatchNormCtc):
+    """With dropout, on 14 s utterances."""
 
     def __init__(self, is_tiny: bool) -> None:
-        size = SIZES["tiny" if is_tiny else "full"]
-        super().__init__(size, _VOCABULARY)
-        self.encoder = size.encoder(12 if is_tiny else None)
-        for block in self.encoder.blocks:
-            block.convolution.norm = _BatchNorm(size.dim)
+        super().__init__(replace(SIZES["tiny"], encoder_layers=12) if is_tiny else SIZES["full"], _VOCABULARY)
         self._frames = 100 if is_tiny else _FRAMES
 
     def batch(self, size: int, length: float) -> Batch:
         frames = int(self._frames * length)
-        tokens = torch.randint(1, _VOCABULARY, (size, frames * _TOKENS // _FRAMES))
-        lengths = torch.full((size,), frames), torch.full((size,), tokens.shape[1])
-        features = torch.randn(size, frames, 80)
-        return {"features": features, "feature_lens": lengths[0], "tokens": tokens, "token_lens": lengths[1]}
-
-
-class _BatchNorm(nn.BatchNorm1d):
-    def forward(self, hidden: Tensor) -> Tensor:
-        return super().forward(hidden.mT).mT
+        return noise_batch(size, frames, frames * _TOKENS // _FRAMES, _VOCABULARY)
 
 
 class Whisper(nn.Module):
@@ -78,140 +68,146 @@ class Whisper(nn.Module):
 MODELS = {"conformer": ConformerCtc, "whisper": Whisper}
 
 
+class Segment(NamedTuple):
+    """What some batches in a row cost. The counts are the guard's, from the start of the run."""
+
+    seconds: float
+    recomputes: int
+    offloads: int
+    #: Every 97th element of the last step's.
+    gradient: Tensor
+
+
 class Bench:
     """One model, and the batches that need a given multiple of the room."""
 
     def __init__(self, name: str, room_bytes: int, *, is_tiny: bool) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape.
         torch.manual_seed(0)
         self.device, self.room_bytes = default_device(), room_bytes
         with self.device:
-            self.model = MODELS[name](is_tiny).to(self.device).train()
+            self.network = MODELS[name](is_tiny).to(self.device).train()
+        self.model = Mixed(self.network)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.0, fused=True)
-        self.guard: Guard | None = None
         self._peak_bytes(2)
         small_bytes, large_bytes = self._peak_bytes(8), self._peak_bytes(16)
         self._example_bytes = (large_bytes - small_bytes) / 8
         self._fixed_bytes = small_bytes - 8 * self._example_bytes
 
     def batch(self, times: float, length: float = 1.0) -> Batch:
+        """On the host, and pinned as a DataLoader's would be."""
         size = int((times * self.room_bytes - self._fixed_bytes) / self._example_bytes)
-        return {name: tensor.to(self.device) for name, tensor in self.model.batch(size, length).items()}
+        batch = self.network.batch(size, length)
+        return {name: tensor.pin_memory() if self.device.type == "cuda" else tensor for name, tensor in batch.items()}
 
-    def seconds(self, batches: Sequence[Batch]) -> float:
-        """By the clock, for whole steps. The last one's gradients stay."""
-        wait: Callable[[], None] = torch.cuda.synchronize if self.device.type == "cuda" else lambda: None
-        torch.manual_seed(1)
-        wait()
-        start = time.perf_counter()
-        for batch in batches:
-            self.optimizer.zero_grad()
-            self.guard.backward(batch, self._loss) if self.guard else self._loss(batch).backward()
-            self.optimizer.step()
-        wait()
-        return time.perf_counter() - start
+    def train(self, interface: str, segments: Sequence[Sequence[Batch]], *, is_guarded: bool = False) -> list[Segment]:
+        """One run of all the segments. Each starts from the same seed, and is timed until the device is done."""
+        batches, ends = list(chain(*segments)), set(accumulate(map(len, segments)))
+        is_cuda, results, gradients = self.device.type == "cuda", [], []
+        done, started = 0, 0.0
 
-    def gradient(self) -> Tensor:
-        """Every 97th element."""
-        return torch.cat([p.grad.flatten()[::97].cpu() for p in self.model.parameters() if p.grad is not None])
+        def now() -> float:
+            if is_cuda:
+                torch.cuda.synchronize()
+            return time.perf_counter()
 
-    @contextmanager
-    def full(self, *, is_guarded: bool) -> Iterator[None]:
-        """A guard is given the time to pin its reserve, and writes no dumps."""
+        def start_segment() -> None:
+            nonlocal started
+            torch.manual_seed(1)
+            started = now()
+
+        def fetch(index: int) -> Batch:
+            if index == 0:  # The loop and its guard are set up, and the guard gets time to pin its reserve.
+                time.sleep(is_cuda and is_guarded)
+                start_segment()
+            return dict(batches[index])
+
+        def take_gradient(*_: object) -> None:
+            nonlocal started
+            if done + 1 in ends:
+                paused = now()
+                weights = (weight for weight in self.model.parameters() if weight.grad is not None)
+                gradients.append(torch.cat([weight.grad.flatten()[::97].cpu() for weight in weights]))
+                started += now() - paused
+
+        def after_batch(guard: Any) -> None:
+            nonlocal done
+            if (done := done + 1) in ends:
+                counts = (guard.stats.recomputes, guard.stats.offloads) if guard else (0, 0)
+                results.append(Segment(now() - started, *counts, gradients.pop()))
+                start_segment()
+
+        loader: Any = DataLoader(range(len(batches)), batch_size=None, collate_fn=fetch)
+        options = {"max_dumps": 0, "memory_limit": None if is_cuda else self.room_bytes}
+        with self.optimizer.register_step_post_hook(take_gradient):
+            job = Job(self.model, self.optimizer, loader, len(batches), after_batch=after_batch)
+            train(interface, job, options if is_guarded else None)
+        return results
+
+    def full(self) -> AbstractContextManager[None]:
+        """On the CPU only a guard has a limit."""
         self.optimizer.zero_grad()
-        with ExitStack() as stack:
-            options = {"max_dumps": 0, "dump_dir": stack.enter_context(tempfile.TemporaryDirectory())}
-            if self.device.type == "cuda":
-                stack.enter_context(ballast(self.room_bytes))
-            else:
-                options["memory_limit"] = self.room_bytes
-            if is_guarded:
-                self.guard = stack.enter_context(Guard(self.model, self.optimizer, **options))
-                stack.callback(setattr, self, "guard", None)
-                time.sleep(1 * (self.device.type == "cuda"))
-            yield
-
-    def _loss(self, batch: Batch) -> Tensor:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
-            return self.model(**batch)
+        return ballast(self.room_bytes) if self.device.type == "cuda" else nullcontext()
 
     def _peak_bytes(self, size: int) -> int:
         meter = open_meter(self.device, None if self.device.type == "cuda" else 64 * GIB, tune_allocator=False)
-        batch = {name: tensor.to(self.device) for name, tensor in self.model.batch(size, 1.0).items()}
+        batch = {name: tensor.to(self.device) for name, tensor in self.network.batch(size, 1.0).items()}
         with closing(meter), meter.watching(batch.values()):
             meter.adopt(
                 [*self.model.parameters(), *(t for s in self.optimizer.state.values() for t in s.values())],
             )
-            self.optimizer.zero_grad()
             meter.reset_peak()
-            self.seconds([batch])
+            self.model(**batch)["loss"].backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
             return meter.read().peak_allocated_bytes
 
 
-def too_large(bench: Bench, multiples: Sequence[float], repeats: int) -> Iterator[dict[str, Any]]:
+def too_large(bench: Bench, interface: str, multiples: Sequence[float], repeats: int) -> Iterator[dict[str, Any]]:
     """The first time that each batch comes, after a few that fit, and the median of ``repeats`` more."""
-    plain = {}
-    for times in multiples:
-        torch.manual_seed(2)
-        batch = bench.batch(times)
-        bench.seconds([batch])
-        gradient = bench.gradient()
-        seconds = statistics.median(bench.seconds([batch]) for _ in range(repeats))
-        plain[times] = seconds, gradient, _error(bench.gradient(), gradient)
-    del batch
-    with bench.full(is_guarded=True):
-        assert bench.guard is not None
-        for times in (0.4, 0.5, 0.6, 0.7, 0.55, 0.65):
-            bench.seconds([bench.batch(times)])
-        for times, (seconds, gradient, noise) in plain.items():
-            torch.manual_seed(2)
-            batch, stats = bench.batch(times), bench.guard.stats
-            first = bench.seconds([batch])
-            before = stats.recomputes, stats.offloads
-            later = statistics.median(bench.seconds([batch]) for _ in range(repeats))
-            yield {
-                "times_the_gpu": times,
-                "examples": len(next(iter(batch.values()))),
-                "plain_seconds": round(seconds, 4),
-                "first_steps": round(first / seconds, 2),
-                "later_steps": round(later / seconds, 2),
-                "later_recomputes": stats.recomputes - before[0],
-                "later_offloads": stats.offloads - before[1],
-                "gradient_error": _error(bench.gradient(), gradient),
-                "error_of_two_plain_runs": noise,
-            }
+    torch.manual_seed(2)
+    batches = [bench.batch(times) for times in multiples]
+    segments = [[batch] for batch in batches for _ in range(1 + repeats)]
+    roomy = bench.train(interface, segments)
+    warm_up = [bench.batch(times) for times in (0.4, 0.5, 0.6, 0.7, 0.55, 0.65)]
+    with bench.full():
+        rescued = bench.train(interface, [warm_up, *segments], is_guarded=True)[1:]
+    for index, (times, batch) in enumerate(zip(multiples, batches, strict=True)):
+        own = slice(index * (1 + repeats), (index + 1) * (1 + repeats))
+        (reference, *plain), (first, *later) = roomy[own], rescued[own]
+        seconds = statistics.median(step.seconds for step in plain)
+        yield {
+            "times_the_gpu": times,
+            "examples": len(next(iter(batch.values()))),
+            "plain_seconds": round(seconds, 4),
+            "first_steps": round(first.seconds / seconds, 2),
+            "later_steps": round(statistics.median(step.seconds for step in later) / seconds, 2),
+            "later_recomputes": later[-1].recomputes - first.recomputes,
+            "later_offloads": later[-1].offloads - first.offloads,
+            "gradient_error": _error(later[-1].gradient, reference.gradient),
+            "error_of_two_plain_runs": _error(plain[-1].gradient, reference.gradient),
+        }
 
 
-def fitting(bench: Bench, share: float, steps: int) -> dict[str, Any]:
+def fitting(bench: Bench, interface: str, share: float, steps: int) -> dict[str, Any]:
     """Batches of ten shapes, the largest of which fills ``share``. The first two rounds are timed apart."""
-    shapes = [(share - 0.02 * (index % 3), 1 - 0.03 * (index * 7 % 10)) for index in range(10)]
-    batches = [{name: each.cpu() for name, each in bench.batch(*shape).items()} for shape in shapes]
-    moved = _Moved([batches[index % 10] for index in range(steps)], bench.device)
+    batches = [bench.batch(share - 0.02 * (index % 3), 1 - 0.03 * (index * 7 % 10)) for index in range(10)]
+    segments = [batches * 2, [batches[index % 10] for index in range(steps)]]
     found: dict[str, Any] = {"share_of_the_gpu": share, "steps": steps}
     for arm in ("guarded", "plain"):
-        with bench.full(is_guarded=arm == "guarded"), _segments(bench.device, is_guarded=arm == "guarded"):
+        with bench.full(), _expandable_segments(bench.device, is_guarded=arm == "guarded"):
             try:
-                found[f"{arm}_first_20_seconds"] = round(bench.seconds(_Moved(batches * 2, bench.device)), 3)
-                found[f"{arm}_seconds"] = round(bench.seconds(moved), 3)
+                first, later = bench.train(interface, segments, is_guarded=arm == "guarded")
             except torch.OutOfMemoryError:
                 return found | {"ran_out_of_memory": arm}
-            if bench.guard is not None:
-                found |= {"recomputes": bench.guard.stats.recomputes, "offloads": bench.guard.stats.offloads}
+        found |= {f"{arm}_first_20_seconds": round(first.seconds, 3), f"{arm}_seconds": round(later.seconds, 3)}
+        if arm == "guarded":
+            found |= {"recomputes": later.recomputes, "offloads": later.offloads}
     return found | {"slowdown": round(found["guarded_seconds"] / found["plain_seconds"] - 1, 4)}
 
 
-class _Moved(list[Batch]):
-    """Each batch goes to the device when its turn comes."""
-
-    def __init__(self, batches: Sequence[Batch], device: torch.device) -> None:
-        super().__init__(batches)
-        self._device = device
-
-    def __iter__(self) -> Iterator[Batch]:
-        return ({name: each.to(self._device) for name, each in batch.items()} for batch in super().__iter__())
-
-
 @contextmanager
-def _segments(device: torch.device, *, is_guarded: bool) -> Iterator[None]:
+def _expandable_segments(device: torch.device, *, is_guarded: bool) -> Iterator[None]:
     """The plain arm gets the guard's expandable segments, without which it would not fit so near the top."""
     with ExitStack() as stack:
         if device.type == "cuda" and not is_guarded:
@@ -226,25 +222,27 @@ def _error(gradient: Tensor, reference: Tensor) -> float:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    parser.add_argument("--interfaces", nargs="+", choices=INTERFACES, default=["plain"])
     parser.add_argument("--room", type=parse_bytes, default="16GiB", help="what the ballast leaves of the GPU")
     parser.add_argument("--multiples", nargs="*", type=float, default=[1.2, 2, 4])
     parser.add_argument("--shares", nargs="*", type=float, default=[0.95])
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=40, help="of a run that fits")
+    parser.add_argument("--repeats", type=positive, default=3)
+    parser.add_argument("--steps", type=positive, default=40, help="of a run that fits")
     parser.add_argument("--tiny", action="store_true", help="small models, which the CPU meter can run")
     options = parser.parse_args(arguments)
     if not options.tiny:
         require_gpu(parser, "--tiny --room 32MiB")
     logging.getLogger("memguard").setLevel(logging.ERROR)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape.
     for name in options.models:
         bench = Bench(name, options.room, is_tiny=options.tiny)
         device = torch.cuda.get_device_name() if bench.device.type == "cuda" else "CPU meter"
         about = {"model": name, "device": device, "torch": torch.__version__, "room_gib": options.room / GIB}
-        for found in too_large(bench, options.multiples, options.repeats) if options.multiples else ():
-            print(json.dumps(about | found), flush=True)
-        for share in options.shares:
-            print(json.dumps(about | fitting(bench, share, options.steps)), flush=True)
+        for interface in options.interfaces:
+            about["interface"] = interface
+            for found in too_large(bench, interface, options.multiples, options.repeats) if options.multiples else ():
+                print(json.dumps(about | found), flush=True)
+            for share in options.shares:
+                print(json.dumps(about | fitting(bench, interface, share, options.steps)), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
-"""The folder of raw results. Each is a line of JSON, added as soon as it is known."""
+"""The folder of raw results. Each is a line of JSON, added as soon as it is known, and tables are made of them."""
 
 import hashlib
 import json
+import uuid
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,20 @@ import memguard
 Row = dict[str, Any]
 
 
-def source_checksum() -> str:
-    """Tells one version of memguard's source from another, committed or not."""
+def provenance() -> Row:
+    """What tells this run from the others, and this version of memguard's source from another, committed or not."""
     paths = sorted(Path(memguard.__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
+    source = hashlib.sha256(b"".join(path.read_bytes() for path in paths))
+    return {"run": uuid.uuid4().hex[:8], "source": source.hexdigest()[:12]}
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def print_tables(tables: dict[str, str]) -> None:
+    for table in tables.values():
+        print(f"\n{table}", flush=True)
 
 
 class Store:
@@ -39,3 +51,7 @@ class Store:
         """Add the row, and print it but for its bulky keys."""
         self.add(name, row)
         print(json.dumps({key: value for key, value in row.items() if key not in unprinted}), flush=True)
+
+
+#: The results behind the figures in the docs.
+PUBLISHED = Store(Path(__file__).parent / "results")

@@ -8,12 +8,12 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.strategies import SingleDeviceStrategy
 
 from benchmarks.figures import peak_bytes
+from benchmarks.loops import leave_on_device
 from benchmarks.peers.cases import Setting, corpus_of
+from benchmarks.peers.catching import Halving, Skipping
 from benchmarks.peers.durations import DurationBudget
-from benchmarks.peers.halving import Halving
 from benchmarks.peers.oomptimizer import BucketSizes
 from benchmarks.peers.sharded import Sharded, sharded_options
 from benchmarks.trial import check_is_alone
@@ -29,7 +29,8 @@ MAX_DURATION, QUADRATIC, OOMPTIMIZER_1D, OOMPTIMIZER_2D = TUNED_PEERS = (
     "oomptimizer-1d",
     "oomptimizer-2d",
 )
-HALVING = "halving"
+#: Those that catch an OOM, for the hostile run.
+HALVING, SKIPPING, HALF_MEMORY = CATCHING_PEERS = ("halving", "skip-on-oom", "half-memory")
 #: The finest of a case's OOMptimizer arms, with smaller batches. The largest that fit may not be the fastest.
 HEADROOM = "oomptimizer-85"
 PEERS = (*TUNED_PEERS, HEADROOM)
@@ -40,6 +41,11 @@ Recipe = DurationBudget | BucketSizes
 _GUARD_OPTIONS: dict[str, dict[str, Any]] = {TUNED: {"tune_attention": True}, FSDP2: {"offload": "always"}}
 
 
+def peers_for(model: str) -> list[str]:
+    """Tokens take no memory in a CTC model, so there 2D buckets are only more buckets."""
+    return [arm for arm in PEERS if not (arm == OOMPTIMIZER_2D and model in ("ctc", "wav2vec2"))]
+
+
 @contextmanager
 def peers_allocator(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
@@ -47,11 +53,6 @@ def peers_allocator(device: torch.device) -> Iterator[None]:
             torch.cuda.init()
             stack.enter_context(expandable_segments())
         yield
-
-
-class _LeaveOnDevice(SingleDeviceStrategy):
-    def teardown(self) -> None:
-        """The process is about to end, and moving a large model and its optimizer to the host takes seconds."""
 
 
 class _Cap(pl.Callback):
@@ -86,11 +87,19 @@ class Peer:
         self.workload = setting.build_model()
         self._meter = stack.enter_context(closing(setting.open_meter()))
         self.callback = _Cap(self._meter)
-        self.module = Halving(self.workload, self._meter) if arm == HALVING else self.workload
-        self.options = {"strategy": _LeaveOnDevice(setting.device)}
-        self.sampler = recipe.sampler(corpus)
-        self.dropped = len(corpus.cuts) - len(self.sampler.cuts[0])
         self.skipped_ids: list[str] = []
+        self.module: pl.LightningModule = self.workload
+        if arm == HALVING:
+            self.module = Halving(self.workload, self._meter)
+        elif arm in CATCHING_PEERS:
+            self.module = Skipping(self.workload, self._meter, self.skipped_ids)
+        self.options = {"strategy": leave_on_device(setting.device)}
+        self.sampler = recipe.sampler(corpus)
+        self._filtered = len(corpus.cuts) - len(self.sampler.cuts[0])
+
+    @property
+    def dropped(self) -> int:
+        return self._filtered + len(self.skipped_ids)
 
     @property
     def ooms(self) -> int:
@@ -115,7 +124,7 @@ class Guarded:
             memory_limit=setting.memory_limit, dump_dir=self._folder, **_GUARD_OPTIONS.get(arm, {})
         )
         self.module = Sharded(self.workload) if arm == FSDP2 else self.workload
-        self.options = sharded_options() if arm == FSDP2 else {"strategy": _LeaveOnDevice(setting.device)}
+        self.options = sharded_options() if arm == FSDP2 else {"strategy": leave_on_device(setting.device)}
         self.sampler = MemoryBucketingSampler(corpus_of(setting).cuts, shuffle=True)
 
     @property

@@ -25,7 +25,7 @@ from memguard.sampling.cuts import FRAMES_PER_SECOND
 from memguard.units import parse_limit
 
 #: The default ones. A case is named model-corpus, and may end in -compiled.
-CASES = ("wav2vec2-librispeech", "rnnt-librispeech-compiled", "speechlm-librispeech")
+CASES = ("speechlm-librispeech", "wav2vec2-librispeech", "aed-ami", "rnnt-librispeech-compiled")
 #: The peers'. Each further bucket adds a part-filled batch to a short epoch.
 BUCKETS = {"librispeech": 16, "ami": 30}
 LONGEST_SECONDS = 40
@@ -52,11 +52,6 @@ class Setting:
     @property
     def model(self) -> str:
         return self.case.split("-")[0]
-
-    @property
-    def is_ctc(self) -> bool:
-        """Tokens take no memory there, so 2D buckets are only more buckets."""
-        return self.model in ("ctc", "wav2vec2")
 
     @property
     def device(self) -> torch.device:

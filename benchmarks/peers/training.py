@@ -63,21 +63,24 @@ class _Timeline(pl.Callback):
     def __init__(self, run: Peer | Guarded, device: torch.device) -> None:
         self._run, self._is_cuda = run, device.type == "cuda"
         self._marks: list[Any] = []
-        self._batches: list[tuple[int, list[str], int, int]] = []
+        self._skips = 0
+        self._batches: list[tuple[int, list[str], list[str], int, int]] = []
 
     def on_train_start(self, *_: Any) -> None:
         counters.clear()
         self._mark()
 
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._batches.append((trainer.current_epoch, batch["ids"], self._run.ooms, counters["stats"]["unique_graphs"]))
+        skipped, graphs = self._run.skipped_ids[self._skips :], counters["stats"]["unique_graphs"]
+        self._skips += len(skipped)
+        self._batches.append((trainer.current_epoch, batch["ids"], skipped, self._run.ooms, graphs))
         self._mark()
 
     def steps(self, corpus: Corpus) -> list[Step]:
-        steps, shares, skipped = [], self._run.shares(), set(self._run.skipped_ids)
-        for count, ((epoch, ids, *counts), seconds) in enumerate(zip(self._batches, self._seconds(), strict=True)):
+        steps, shares, timed = [], self._run.shares(), zip(self._batches, self._seconds(), strict=True)
+        for count, ((epoch, ids, skipped, *counts), seconds) in enumerate(timed):
             shape = len(ids), *map(max, zip(*corpus.lengths_of(ids), strict=True))
-            real_frames = sum(frames for frames, _ in corpus.lengths_of(set(ids) - skipped))
+            real_frames = sum(frames for frames, _ in corpus.lengths_of(set(ids) - set(skipped)))
             share = round(shares[count], 3) if count in shares else None
             steps.append(Step(epoch, *shape, real_frames, round(seconds, 4), share, *counts))
         return steps

@@ -8,20 +8,24 @@ from typing import Any
 
 from benchmarks.isolation import Isolation
 from benchmarks.peers.arms import (
+    HALF_MEMORY,
     HALVING,
     HEADROOM,
     MAX_DURATION,
     OOMPTIMIZER_1D,
     OOMPTIMIZER_2D,
     QUADRATIC,
+    SKIPPING,
     Recipe,
     peers_allocator,
+    peers_for,
 )
 from benchmarks.peers.cases import Setting, conditions_of, corpus_of
 from benchmarks.peers.durations import QUADRATIC_DURATIONS, DurationBudget, tune_budget
 from benchmarks.peers.oomptimizer import SEARCH_SHARE, BucketSizes, tune_sizes
-from benchmarks.store import Store
+from benchmarks.store import PUBLISHED, Store
 from benchmarks.trial import Trial
+from memguard.units import parse_limit
 
 _HEADROOM_SHARE = 0.85
 
@@ -43,7 +47,7 @@ class Tuner:
         self._conditions = conditions_of(setting, isolation.gpu)
 
     def tune(self, *arms: str) -> None:
-        """Search for those that are not in the store yet."""
+        """Search for those that are neither published nor in the store."""
         saved = self._saved()
         if missing := [arm for arm in arms if arm not in saved]:
             for arm, tuning in self._isolation.run(_search, missing, self._setting).items():
@@ -54,8 +58,15 @@ class Tuner:
             budget = self.tuning_of(MAX_DURATION).recipe
             assert isinstance(budget, DurationBudget)
             return Tuning(DurationBudget(2 * budget.max_duration), seconds=0)
+        if arm == SKIPPING:
+            return self.tuning_of(MAX_DURATION)
+        if arm == HALF_MEMORY:
+            half = replace(self._setting, memory_limit=str(parse_limit(self._setting.memory_limit) // 2))
+            return Tuner(half, self._isolation, self._store).tuning_of(MAX_DURATION)
         if arm == HEADROOM:
-            finest = self.tuning_of(OOMPTIMIZER_1D if self._setting.is_ctc else OOMPTIMIZER_2D)
+            finest = self.tuning_of(
+                OOMPTIMIZER_2D if OOMPTIMIZER_2D in peers_for(self._setting.model) else OOMPTIMIZER_1D
+            )
             assert isinstance(finest.recipe, BucketSizes)
             return replace(finest, recipe=finest.recipe.scaled(_HEADROOM_SHARE))
         self.tune(arm)
@@ -67,7 +78,7 @@ class Tuner:
         self._save(arm, replace(old, recipe=old.recipe.backed_off()))
 
     def _saved(self) -> dict[str, Tuning]:
-        rows = self._store.read("tuning")
+        rows = PUBLISHED.read("tuning") + self._store.read("tuning")
         return {row["arm"]: Tuning.from_dict(row) for row in rows if row["conditions"] == self._conditions}
 
     def _save(self, arm: str, tuning: Tuning) -> None:

@@ -7,7 +7,8 @@ import torch
 
 from benchmarks import hostile
 from benchmarks.peers.hazards import PHASES, Neighbour
-from benchmarks.peers.table import tables
+from benchmarks.peers.table import hostile_tables
+from benchmarks.peers.training import Step
 from benchmarks.store import Store
 from memguard.units import GIB
 
@@ -36,11 +37,19 @@ def test_what_corrupt_transcripts_do_to_each_arm(run, tmp_path):
     guarded, plain = run("--steps=40", "--hazards=corrupt", "--arms", "memguard", "max_duration")
     assert guarded["dropped"] <= guarded["corrupt_transcripts"] == 4
     assert sum(phase["steps"] for phase in guarded["phases"].values()) == 40
-    (table,) = tables(Store(tmp_path))
-    outcomes = [line.split(" | ")[1] for line in table.splitlines()[2:]]
-    assert outcomes == ["finished", f'OutOfMemoryError in "{plain["last_phase"]}"']
-    speeds = [line.split("|")[-2].strip() for line in table.splitlines()[2:]]
-    assert speeds == [str(guarded["phases"]["unfrozen"]["audio_seconds_per_second"]), ""]
+    cells = [line.split(" | ") for line in hostile_tables(Store(tmp_path))["hostile"].splitlines()[2:]]
+    assert [row[1] for row in cells] == ["finished", f'OutOfMemoryError in "{plain["last_phase"]}"']
+    assert cells[0][5].endswith(f" / {guarded['phases']['unfrozen']['audio_seconds_per_second']}")
+
+
+def test_the_peers_that_skip_count_what_they_drop_and_get_no_speed_for_it(run, tmp_path):
+    run("--steps=30", "--arms", "skip-on-oom", "half-memory")
+    skipping, half = rows = Store(tmp_path).read("hostile")
+    assert 0 < half["tuning"]["recipe"]["max_duration"] < 0.6 * skipping["tuning"]["recipe"]["max_duration"]
+    for row in rows:
+        skipped = [step for step in (Step(*each) for each in row["steps"]) if not step.real_frames]
+        assert (row["error"], len(skipped)) == (None, row["ooms"])
+        assert 0 < sum(step.size for step in skipped) == row["dropped"]
 
 
 def test_sharded_ranks_end_a_run_by_the_clock_together(run):
