@@ -6,8 +6,8 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
+from benchmarks.lengths import FRAMES_PER_SECOND
 from memguard.formats.runlog import Event, log_paths, read_events
-from memguard.sampling.cuts import FRAMES_PER_SECOND
 from memguard.units import GIB
 
 _LAST_STEPS = 200
@@ -38,6 +38,8 @@ def figures_of(folder: Path, *, settled_after: int = 100) -> dict[str, Any]:
         "skipped_examples": end["skipped_examples"],
         "plan_changes": end["plan_changes"],
         "first_step_near_budget": first_near_budget({step["count"]: _budget_use(step) for step in whole}),
+        # The first step makes the optimizer's state.
+        "smallest_budget_use": round(min(map(_budget_use, steps[1:] or steps)), 2),
         "median_step_seconds": {
             "fitting": _median_seconds([step for step in whole if not _was_rescued(step)]),
             "rescued": _median_seconds(rescued),

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
-from benchmarks.lengths import Lengths
+from benchmarks.lengths import FRAMES_PER_SECOND, Lengths
 from benchmarks.trial import Trial
 from benchmarks.workloads import Workload
 from memguard.memory.meter import Meter
-from memguard.sampling.cuts import FRAMES_PER_SECOND
 
 
 def largest_max_duration(model: Workload, lengths: Lengths, meter: Meter) -> float:

@@ -1,6 +1,7 @@
 """Corpora that are only lengths. Memory and speed depend on nothing else, so the features are noise."""
 
 import csv
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from lhotse import CutSet, MonoCut, SupervisionSegment
+from lhotse.cut import Cut
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from memguard.sampling.measuring import FRAMES_PER_SECOND, count_characters, frames_in
-
-FEATURES = 80
+FEATURES, FRAMES_PER_SECOND = 80, 100
 #: A row for each utterance: its frames of 10 ms, and its tokens.
 Lengths = NDArray[np.int64]
 
@@ -82,6 +82,14 @@ def _cut(name: str, frames: int, tokens: int) -> MonoCut:
     return MonoCut(name, start=0, duration=duration, channel=0, supervisions=[supervision])
 
 
+def frames_in(seconds: float) -> int:
+    return math.ceil(seconds * FRAMES_PER_SECOND - 1e-6)  # 1.1 * 100 is a hair over 110.
+
+
+def lengths_of_cut(cut: Cut) -> tuple[int, int]:
+    return frames_in(cut.duration), len(cut.supervisions[0].text)
+
+
 class NoiseDataset(Dataset[dict[str, Any]]):
     """Turns a ``CutSet`` into a padded batch at the cost of one copy."""
 
@@ -90,7 +98,7 @@ class NoiseDataset(Dataset[dict[str, Any]]):
         self._noise = torch.randn(4099, FEATURES, generator=torch.Generator().manual_seed(0))
 
     def __getitem__(self, cuts: CutSet) -> dict[str, Any]:
-        lengths = [(frames_in(cut.duration), count_characters(cut)) for cut in cuts]
+        lengths = [lengths_of_cut(cut) for cut in cuts]
         return {**self.batch_of(lengths), "ids": [cut.id for cut in cuts]}
 
     def batch_of(self, lengths: Sequence[tuple[int, int]]) -> dict[str, torch.Tensor]:

@@ -15,13 +15,12 @@ from lhotse import CutSet
 from lhotse.dataset.sampling.dynamic_bucketing import estimate_duration_buckets
 from torch import nn
 
-from benchmarks.lengths import Lengths, NoiseDataset, load_lengths, make_cuts
+from benchmarks.lengths import FRAMES_PER_SECOND, Lengths, NoiseDataset, load_lengths, make_cuts
 from benchmarks.store import Row
 from benchmarks.trial import loss_of
 from benchmarks.workloads import Workload, build
 from memguard.memory.choose import open_meter
 from memguard.memory.meter import Meter
-from memguard.sampling.cuts import FRAMES_PER_SECOND
 from memguard.units import parse_limit
 
 #: The default ones. A case is named model-corpus, and may end in -compiled.

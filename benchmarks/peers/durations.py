@@ -7,10 +7,10 @@ import numpy as np
 from lhotse import CutSet
 from lhotse.dataset import DynamicBucketingSampler, find_pessimistic_batches
 
+from benchmarks.lengths import FRAMES_PER_SECOND
 from benchmarks.peers.cases import Corpus
 from benchmarks.peers.search import largest
 from benchmarks.trial import Trial
-from memguard.sampling.cuts import FRAMES_PER_SECOND
 
 QUADRATIC_DURATIONS = (15, 30, 40)
 

@@ -11,11 +11,10 @@ from lhotse.cut import Cut
 from lhotse.dataset import DynamicBucketingSampler
 from lhotse.dataset.sampling.dynamic_bucketing import FixedBucketBatchSizeConstraint
 
-from benchmarks.lengths import Lengths
+from benchmarks.lengths import FRAMES_PER_SECOND, Lengths, frames_in, lengths_of_cut
 from benchmarks.peers.cases import Corpus
 from benchmarks.peers.search import largest
 from benchmarks.trial import Trial
-from memguard.sampling.measuring import FRAMES_PER_SECOND, count_characters, frames_in
 
 #: The most frames and the most tokens in a bucket.
 Corner = tuple[int, int]
@@ -56,7 +55,7 @@ class _CornerConstraint(FixedBucketBatchSizeConstraint):
     """Puts a cut in the first bucket that holds it on both axes."""
 
     def measure_length(self, example: Cut) -> Corner:
-        return frames_in(example.duration), count_characters(example)
+        return lengths_of_cut(example)
 
     def select_bucket(self, buckets: Sequence[Corner], example: Any = None, example_len: Any = None) -> int:
         length = example_len or self.measure_length(example)

@@ -14,12 +14,11 @@ import torch
 from torch._dynamo.utils import counters
 from torch.utils.data import DataLoader
 
-from benchmarks.lengths import NoiseDataset
+from benchmarks.lengths import FRAMES_PER_SECOND, NoiseDataset
 from benchmarks.peers.arms import Guarded, Peer, Recipe
 from benchmarks.peers.cases import Corpus, Setting, corpus_of
 from benchmarks.workloads import precision_on
 from memguard import is_oom
-from memguard.sampling.cuts import FRAMES_PER_SECOND
 
 _LOADING = {"num_workers": 8, "persistent_workers": True, "multiprocessing_context": "fork", "pin_memory": True}
 

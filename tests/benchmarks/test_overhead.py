@@ -40,8 +40,9 @@ def test_the_clock_counts_a_hook_and_not_the_model_or_its_graph(interface, varia
 
 def test_each_interface_is_measured_with_its_guard_on(tmp_path, capsys):
     overhead.main(f"--tiny --out={tmp_path} --models small --variants accumulating steered --turns 2".split())
-    printed, store = [json.loads(line) for line in capsys.readouterr().out.splitlines()], Store(tmp_path)
-    assert len(printed) == 3 * len(loops.INTERFACES)
+    (lines, table), store = capsys.readouterr().out.split("\n\n"), Store(tmp_path)
+    assert len([json.loads(line) for line in lines.splitlines()]) == 3 * len(loops.INTERFACES)
+    assert [line.split()[1] for line in table.splitlines()[2:]] == list(loops.INTERFACES)
     assert [row["interface"] for row in store.read("start_up")] == list(loops.INTERFACES)
     for row in store.read("overhead"):
         assert row["calls"] > row["calls_in_model"]

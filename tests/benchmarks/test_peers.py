@@ -61,6 +61,7 @@ def test_each_arm_trains_whole_epochs_under_the_cap(measured):
         assert 0.5 < max(step.peak_share for step in steps) <= 1
         for epoch in (0, 1):
             assert sum(step.size for step in steps if step.epoch == epoch) == len(lengths) - arm["dropped"]
+    assert 0 < arms["memguard"]["steps_to_budget"] < len(arms["memguard"]["steps"])
     assert sum(Step(*step).real_frames for step in arms["memguard"]["steps"]) == 2 * lengths[:, 0].sum()
 
 
