@@ -69,23 +69,12 @@ class Cutter:
     share: Estimate
 
     def cut(self, frames: Floats, tokens: Floats) -> list[list[int]]:
-        """The best cuts of the examples in order of frames, of tokens or of time, and then of neighbours by tokens."""
-        alone = self.seconds(np.ones_like(frames), frames, tokens)
+        """The best cuts of the examples in order of frames, of tokens or of time."""
         orders = [np.lexsort((tokens, frames))]
-        if not np.ptp(tokens):
-            return [group.tolist() for group in self._cut_in_order(orders[0], frames, tokens)[1]]
-        orders += [np.lexsort((frames, tokens)), np.argsort(alone, kind="stable")]
+        if np.ptp(tokens):
+            alone = self.seconds(np.ones_like(frames), frames, tokens)
+            orders += [np.lexsort((frames, tokens)), np.argsort(alone, kind="stable")]
         _, groups = min((self._cut_in_order(order, frames, tokens) for order in orders), key=lambda found: found[0])
-        index = 0
-        while index + 1 < len(groups):
-            pair = groups[index : index + 2]
-            rows = np.concatenate(pair)
-            total, others = self._cut_in_order(rows[np.lexsort((frames[rows], tokens[rows]))], frames, tokens)
-            shapes = np.array([(len(group), frames[group].max(), tokens[group].max()) for group in pair]).T
-            if total < 0.999 * self._cost(*shapes).sum():
-                groups[index : index + 2] = others
-                index += len(others) - 1
-            index += 1
         return [group.tolist() for group in groups]
 
     def _cut_in_order(self, order: _Indices, frames: Floats, tokens: Floats) -> tuple[float, list[_Indices]]:
