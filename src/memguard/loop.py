@@ -11,6 +11,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from memguard.private.lightning import FABRIC_CHILD
+from memguard.private.torch import COMPILED_CHILD
+
 
 class Loop(ABC):
     """The facts about one run's loop. Attributes hold for the whole run, and properties follow the framework."""
@@ -122,6 +125,6 @@ def is_distributed() -> bool:
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
     """The wrappers that DDP, torch.compile and Fabric have put around a module, outermost first, and then that."""
-    names = ("module",) if isinstance(model, DistributedDataParallel) else ("_orig_mod", "_forward_module")
+    names = ("module",) if isinstance(model, DistributedDataParallel) else (COMPILED_CHILD, FABRIC_CHILD)
     inner = next((child for name, child in model.named_children() if name in names), None)
     return [model] if inner is None else [model, *layers_of(inner)]

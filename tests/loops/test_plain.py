@@ -233,6 +233,29 @@ def test_two_ranks_of_which_one_runs_out_of_memory(tmp_path):
     assert first.value == second.value
 
 
+def _rank_with_wrappers_that_the_guard_is_not_given(rank, folder):
+    """Only the first rank is short of memory, so its micro-batches would send collectives that the other does not."""
+    dist.init_process_group("gloo")
+    splits = []
+    for is_whole_model in (True, False):
+        wrapped = DistributedDataParallel(model := Net(crowded("forward") if rank == 0 else None))
+        given = model if is_whole_model else torch.nn.ModuleList([model])
+        with guarded(folder, given, optimizer := sgd(model), on_oom="split") as guard:
+            for batch in BATCHES[:3]:
+                guard.backward(batch, summed(wrapped))
+                optimizer.step()
+                optimizer.zero_grad()
+        assert times_trained(model, 12) == [1] * 12
+        splits.append(guard.stats.splits > 0)
+    return splits
+
+
+def test_a_wrapper_of_the_model_is_found_and_one_of_a_part_keeps_batches_whole(tmp_path):
+    first, _ = run_ranks(_rank_with_wrappers_that_the_guard_is_not_given, tmp_path)
+    assert first.value == [True, False]
+    assert any("wrappers of their own" in event["text"] for event in events(tmp_path, "notice"))
+
+
 def test_an_autocast_around_the_call(tmp_path):
     found = []
     for spike in (None, crowded("forward")):

@@ -64,6 +64,13 @@ def test_modules():
     setattr(layer, private.CALL_OVERRIDE, len)
     assert layer(torch.ones(3, 2)) == 3
     assert private.plain_call(layer)(torch.ones(3, 2)).shape == (3, 2)
+    private.set_children(model, {})
+    assert list(model.children()) == []
+
+
+def test_transforms():
+    assert torch.func.vmap(lambda row: row * private.is_in_transform())(torch.ones(1)) == 1
+    assert not private.is_in_transform()
 
 
 def test_hooks():
@@ -178,5 +185,6 @@ def test_dataloaders():
     loader = torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True)
     first = iter(loader)
     assert iter(loader) is first
+    assert type(first).__next__ is private.LoaderIterator.__next__
     private.drop_iterator(loader)
     assert iter(loader) is not first

@@ -7,6 +7,7 @@ import pickle
 import queue
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import cycle, islice
@@ -356,6 +357,33 @@ def test_gradients_from_torch_func(tmp_path):
 
 def test_batches_that_come_round_again_are_steps(tmp_path):
     assert compare(tmp_path, lambda: plain(islice(cycle(data()), 14))).stats.steps == 14
+
+
+def in_a_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+@pytest.mark.parametrize("has_gradients", [True, False])
+def test_a_model_that_is_first_called_in_one_thread_and_trained_in_another(tmp_path, has_gradients):
+    def script():
+        model, optimizer = network()
+        with torch.set_grad_enabled(has_gradients):
+            model(next(iter(data())))
+        in_a_thread(lambda: [update(optimizer, model(batch)) for batch in data()])
+        return model.state_dict()
+
+    stats = compare(tmp_path, script).stats
+    assert (stats.steps, stats.recomputes) == (7, 1)
+    assert [load_dump(path).batch["ids"] for path in dumps(tmp_path)] == [LONG_IDS]
+
+
+def test_a_second_thread_that_trains_is_pointed_out(tmp_path):
+    with protect(memory_limit=ROOMY, dump_dir=tmp_path / "memguard") as guard:
+        plain()
+        in_a_thread(plain)
+    assert guard.stats.steps == 7
+    assert sum("a second thread trains" in event["text"] for event in events(tmp_path, "notice")) == 1
 
 
 def test_two_loaders_make_one_batch(tmp_path):

@@ -118,6 +118,25 @@ def test_workers_that_call_a_module_with_gradients_on_are_left_alone(tmp_path):
     assert logs(tmp_path) == []
 
 
+def test_a_pools_worker_that_trains_opens_no_run_unless_it_asks(tmp_path):
+    script = f"""
+        import concurrent.futures, multiprocessing, memguard
+        from tests.protect.train import train
+
+        def train_guarded():
+            with memguard.protect(memory_limit="{LIMIT}", dump_dir="asked"):
+                train()
+
+        if __name__ == "__main__":
+            with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                pool.submit(train).result()
+                pool.submit(train_guarded).result()
+    """
+    output = run(tmp_path, *MEMGUARD_RUN, "--memory-limit", LIMIT, write(tmp_path, script))
+    assert output.count("a pool's worker trains unguarded") == 1
+    assert [path.parent.name for path in tmp_path.rglob("run-*.jsonl")] == ["asked"]
+
+
 @pytest.mark.parametrize(("options", "folder"), [((), "job/memguard"), (("--dump-dir", "out"), "out")])
 def test_a_script_that_changes_its_directory_has_one_folder(tmp_path, options, folder):
     script = """

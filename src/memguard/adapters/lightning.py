@@ -125,7 +125,7 @@ class MemGuard(BaseGuard, Callback):
         if (session := self._open(trainer.state.fn.value, loop, takes_loaded_state=False)) is None:
             return
         LoopPatches(self, self.options, session, loop, Saves(trainer, session, lambda: self._is_mid_update))
-        if trainer.state.fn == "fit":
+        if loop.is_fit:
             self._unfinished = UnfinishedEpoch(trainer, session, self._counters_of(trainer))
             Steering(self.options, session, loop, self._unfinished)
 

@@ -9,7 +9,6 @@ The Tuner's ``scale_batch_size`` runs the loops with no callbacks. It must meet 
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -50,6 +49,7 @@ class LightningLoop(Loop):
         self.trainer, self.module, self.device = trainer, trainer.lightning_module, trainer.strategy.root_device
         self.root_dir = Path("." if "://" in str(trainer.default_root_dir) else trainer.default_root_dir)
         self.precision, self.opaque, self.has_one_epoch = trainer.precision, (type(trainer),), trainer.max_epochs == 1
+        self.is_fit = trainer.state.fn == "fit"
         #: Lightning has begun the batch in hand, and not yet counted it as a logging step.
         self.is_in_batch = False
         #: Where schedulers follow the data: their steps in an epoch, and those that they have made.
@@ -61,7 +61,7 @@ class LightningLoop(Loop):
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:
-        return list(self.trainer.optimizers) if self.trainer.state.fn == "fit" else ()
+        return list(self.trainer.optimizers) if self.is_fit else ()
 
     @property
     def steps_optimizers_itself(self) -> bool:  # type: ignore[override]
@@ -159,7 +159,7 @@ class LoopPatches:
         self._on_its_way: BatchFacts | None = None
         self._host_batch: Any = None
         self._logs = HeldLogs(trainer := self._trainer)
-        self._fetches_its_own = trainer.state.fn == "fit" and loop.takes_iterator("train")
+        self._fetches_its_own = loop.is_fit and loop.takes_iterator("train")
 
         wrap, epoch_loop = session.patches.wrap, trainer.fit_loop.epoch_loop
         wrap(trainer.fit_loop, "run", self._run_loop)
@@ -238,13 +238,13 @@ class LoopPatches:
         return convert(facts.batch)
 
     def _transfer(self, transfer: Original, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        watching: Transfers | None = None
         if self._on_its_way is not None and self._host_batch is None:
             self._host_batch = batch
             if self._options.keep_batches and self._on_its_way.stage == "train":
-                self._session.splitter.transfers = watching = Transfers()
-        with watching or nullcontext():
-            return transfer(batch, *args, **kwargs)
+                self._session.splitter.transfers = transfers = Transfers()
+                with transfers:
+                    return transfer(batch, *args, **kwargs)
+        return transfer(batch, *args, **kwargs)
 
     def _train(self, run_step: Original, *args: Any) -> Any:
         """Forward, backward and the optimizer. The last of ``args`` holds the step's own."""

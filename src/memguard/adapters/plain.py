@@ -181,13 +181,15 @@ class LossStep(StepAdapter):
         self._compute_loss, self._backward = compute_loss, backward
 
     def run(self, batch: Any, backward: Callable[[Tensor | None], None]) -> Result:
-        returned = self._compute_loss(batch)
-        loss, outputs = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
-        if loss is not None and not (isinstance(loss, Tensor) and loss.numel() == 1):
-            what = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-            raise TypeError(f"compute_loss returned {what}. It must return a scalar tensor, or (loss, outputs).")
-        backward(loss)
-        return Result(outputs, loss)
+        result = _as_result(self._compute_loss(batch))
+        backward(result.loss)
+        return result
+
+    def run_whole(self, batch: Any, on_backward: Callable[[], None] = lambda: None) -> Result:
+        if (result := _as_result(self._compute_loss(batch))).loss is not None:
+            on_backward()
+            self.backward(result.loss)
+        return result
 
     def skip(self, module: nn.Module) -> Result:
         return super().skip(module) if self._backward else Result(None, torch.zeros(()))
@@ -208,6 +210,14 @@ class InferenceStep(StepAdapter):
         outputs = self._function(batch)
         backward(None)
         return Result(outputs)
+
+
+def _as_result(returned: Any) -> Result:
+    loss, outputs = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
+    if loss is not None and not (isinstance(loss, Tensor) and loss.numel() == 1):
+        what = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise TypeError(f"compute_loss returned {what}. It must return a scalar tensor, or (loss, outputs).")
+    return Result(outputs, loss)
 
 
 def _step_without_hooks(session: Session, optimizer: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

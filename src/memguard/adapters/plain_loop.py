@@ -11,9 +11,9 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -50,7 +50,6 @@ class PlainLoop(Loop):
         #: A parameter that gets gradients. Until the update: its gradient, and both their counts of in-place edits.
         self._witness: Tensor | None = None
         self._witnessed: tuple[weakref.ref[Tensor], int, int] | None = None
-        self._hidden_ddp: list[DistributedDataParallel] | None = None
 
     @property
     def model(self) -> nn.Module:
@@ -74,13 +73,20 @@ class PlainLoop(Loop):
 
     @property
     def ddp(self) -> DistributedDataParallel | None:
-        """The user may have given the module and kept its wrapper, to which nothing leads from the module."""
-        if (ddp := super().ddp) is not None or not is_distributed():
-            return ddp
-        if self._hidden_ddp is None:
-            wrappers = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
-            self._hidden_ddp = [ddp for ddp in wrappers if hasattr(ddp, "reducer") and self.module in ddp.modules()]
-        return next(iter(self._hidden_ddp), None)
+        """The user may have given the module and kept its wrapper."""
+        return super().ddp or next((ddp for ddp in self._hidden_wrappers if self.module in ddp.modules()), None)
+
+    @cached_property
+    def _hidden_wrappers(self) -> list[DistributedDataParallel]:
+        """Of the model or of its parts. Nothing leads to them, so all objects are searched. No usual step asks."""
+        parts, objects = set(self.model.modules()), gc.get_objects() if is_distributed() else ()
+        wrappers = (each for each in objects if issubclass(type(each), DistributedDataParallel) and each not in parts)
+        return [ddp for ddp in wrappers if hasattr(ddp, "reducer") and not parts.isdisjoint(ddp.modules())]
+
+    def obstacle(self, stage: str) -> str | None:
+        if stage == "train" and self.ddp is None and self._hidden_wrappers:
+            return "parts of the model have DistributedDataParallel wrappers of their own"
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.step, "epoch": self._epoch, "unsteered": self.repeats.state_dict()}
@@ -91,7 +97,7 @@ class PlainLoop(Loop):
 
     def begin_batch(self, fetched: FetchedBatch) -> None:
         if not self._most_batches:
-            self._hidden_ddp = None  # The model may have been wrapped since an evaluation looked.
+            vars(self).pop("_hidden_wrappers", None)  # The model may have been wrapped since an evaluation looked.
         self._epoch = fetched.info.cursor.epoch if fetched.info else self._epoch
         self._batches_since_update += 1
         self._most_batches = max(self._most_batches, self._batches_since_update)
@@ -140,6 +146,7 @@ class WaitingBatches:
     """The batches that the loop has fetched and not yet trained. It may prefetch some, and pass over others."""
 
     def __init__(self) -> None:
+        #: Of all but the latest few, only the shapes are held.
         self._waiting: deque[tuple[FetchedBatch, list[tuple[int, ...]]]] = deque()
         #: The batch taken last, which the loop may train a second time.
         self._last: Any = None
@@ -155,23 +162,24 @@ class WaitingBatches:
 
     def add(self, fetched: FetchedBatch) -> None:
         self._last = None
-        self._waiting.append((fetched, shapes_in(fetched.batch)))
+        self._waiting.append((fetched, []))
         if len(self._waiting) > _HELD_BATCHES:
             old, shapes = self._waiting[-1 - _HELD_BATCHES]
-            self._waiting[-1 - _HELD_BATCHES] = replace(old, batch=None), shapes
+            self._waiting[-1 - _HELD_BATCHES] = replace(old, batch=None), shapes or shapes_in(old.batch)
 
-    def take(self, batch: Any) -> tuple[list[FetchedBatch], FetchedBatch]:
-        """Those that were passed over, and the one that ``batch`` is or was made from.
+    def take(self, batch: Any, pass_over: Callable[[FetchedBatch], None]) -> FetchedBatch:
+        """The one that ``batch`` is or was made from. Those before it go to ``pass_over``.
 
         In doubt it is the oldest, so that a checkpoint never counts a batch that was not trained.
         """
         if not self._waiting or (batch is self._last and batch is not None):
-            return [], FetchedBatch()
-        index = next(self._matches(batch), 0) if len(self._waiting) > 1 else 0
-        *passed_over, taken = (self._waiting.popleft()[0] for _ in range(index + 1))
+            return FetchedBatch()
+        for _ in range(next(self._matches(batch), 0) if len(self._waiting) > 1 else 0):
+            pass_over(self._waiting.popleft()[0])
+        taken = self._waiting.popleft()[0]
         self._last = batch if self._waiting else None
         self._has_taken, self._prefetches = True, self._prefetches or bool(self._waiting)
-        return passed_over, taken
+        return taken
 
     def drain(self) -> list[FetchedBatch]:
         self._last = None
@@ -179,12 +187,12 @@ class WaitingBatches:
 
     def _matches(self, batch: Any) -> Iterator[int]:
         """The places of those that ``batch`` may come from, by ever weaker signs."""
-        batches, shapes, tensors = [a for a, _ in self._waiting], shapes_in(batch), set(map(id, tensors_in(batch)))
-        yield from (i for i, fetched in enumerate(batches) if fetched.batch is batch)
-        yield from (i for i, fetched in enumerate(batches) if tensors & set(map(id, tensors_in(fetched.batch))))
+        waiting, shapes, tensors = list(enumerate(self._waiting)), shapes_in(batch), set(map(id, tensors_in(batch)))
+        yield from (i for i, (each, _) in waiting if each.batch is batch)
+        yield from (i for i, (each, _) in waiting if tensors & set(map(id, tensors_in(each.batch))))
         if shapes:
-            yield from (i for i, (_, known) in enumerate(self._waiting) if set(shapes) <= set(known))
-            yield from (i for i, a in enumerate(batches) if a.info and shapes[0][:1] == (len(a.info.ids),))
+            yield from (i for i, (each, known) in waiting if set(shapes) <= set(known or shapes_in(each.batch)))
+            yield from (i for i, (each, _) in waiting if each.info and shapes[0][:1] == (len(each.info.ids),))
 
 
 class Passes:
@@ -266,10 +274,7 @@ class Passes:
                 "guard.batches() is iterated in another thread than guard.backward(), so it would resize batches "
                 "in the middle of a step. Prefetch with the DataLoader's num_workers instead."
             )
-        passed_over, fetched = self.waiting.take(batch)
-        for other in passed_over:
-            self.session.data.pass_over(other)
-        return fetched
+        return self.waiting.take(batch, self.session.data.pass_over)
 
     def _end(self) -> None:
         if self._thread is None:

@@ -20,13 +20,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, get_worker_info
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch.utils.hooks import RemovableHandle
 
 from memguard.adapters.protect_steps import Batches, ScriptLoop, Source, Steps
 from memguard.batches.tensors import tensors_in
 from memguard.patches import Patches
-from memguard.private.torch import CALL_OVERRIDE, is_compiler_active, is_in_backward, never_compile, plain_call
+from memguard.private import torch as private
 from memguard.sampling.data import FetchedBatch
 from memguard.sampling.loaders import has_sampler
 
@@ -65,7 +64,7 @@ class TorchHooks:
         patches.wrap(torch.autograd, "backward", uncompiled(self._around_backward))
         patches.wrap(Optimizer, "load_state_dict", uncompiled(self._around_load))
         patches.wrap(DataLoader, "__iter__", uncompiled(self._around_iter))
-        patches.wrap(_BaseDataLoaderIter, "__next__", uncompiled(self._around_next))
+        patches.wrap(private.LoaderIterator, "__next__", uncompiled(self._around_next))
         patches.enter_context(register_optimizer_step_pre_hook(uncompiled(self._before_update)))
         patches.callback(self._look, is_on=False)
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
@@ -123,7 +122,7 @@ class TorchHooks:
         return outputs
 
     def _around_backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if self._thread not in (None, threading.current_thread()) and not is_in_backward():
+        if self._thread not in (None, threading.current_thread()) and not private.is_in_backward():
             self._change_thread()
         if self._is_in_call or not self._is_ours():
             return backward(*args, **kwargs)
@@ -266,7 +265,7 @@ class TorchHooks:
             self._pid, self._thread = os.getpid(), None if self.steps is not None else self._thread
         if self._thread is not threading.current_thread() or threading.get_ident() in self._fetching_threads:
             return False
-        return not (is_in_backward() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
+        return not (private.is_in_backward() or private.is_in_transform())
 
     def _change_thread(self) -> None:
         """Another thread trains. A run's dispatch modes belong to the thread that opened it, so it takes a new run."""
@@ -293,8 +292,8 @@ class _Entries:
             if self._modules.pop(id(replicated), None) is not None:
                 _restore(replicated)
         for module in self._modules.values():
-            if not isinstance(inner := vars(module).get(CALL_OVERRIDE), _Entry):
-                vars(module)[CALL_OVERRIDE] = _Entry(module, inner, self._around)
+            if not isinstance(inner := vars(module).get(private.CALL_OVERRIDE), _Entry):
+                vars(module)[private.CALL_OVERRIDE] = _Entry(module, inner, self._around)
 
     def clear(self) -> None:
         while self._modules:
@@ -309,8 +308,8 @@ class _Entry:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
-        call = self.__wrapped__ or plain_call(module)
-        if is_compiler_active():
+        call = self.__wrapped__ or private.plain_call(module)
+        if private.is_compiler_active():
             return call(*args, **kwargs)
         return self._around(module, call, args, kwargs)
 
@@ -320,10 +319,10 @@ class _Entry:
 
 
 def _restore(module: nn.Module) -> None:
-    if isinstance(entry := vars(module).get(CALL_OVERRIDE), _Entry):
-        del vars(module)[CALL_OVERRIDE]
+    if isinstance(entry := vars(module).get(private.CALL_OVERRIDE), _Entry):
+        del vars(module)[private.CALL_OVERRIDE]
         if entry.__wrapped__ is not None:
-            vars(module)[CALL_OVERRIDE] = entry.__wrapped__
+            vars(module)[private.CALL_OVERRIDE] = entry.__wrapped__
 
 
 def _device_of(tensors: Iterable[Tensor]) -> torch.device | None:
@@ -340,4 +339,4 @@ def _likely_device() -> torch.device:
     return _device_of(each for each in _parameters_of(*loop.optimizers) if each.device != _CPU) or _CPU
 
 
-never_compile(_Entry.__call__)  # In a compiled region it would be compiled by itself.
+private.never_compile(_Entry.__call__)  # In a compiled region it would be compiled by itself.

@@ -26,10 +26,12 @@ from torch.optim import Optimizer
 from memguard.adapters.plain_loop import Passes, PlainLoop, WaitingBatches
 from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.reporter import BatchFacts
-from memguard.private.torch import MODULE_TABLES, children_of, own_parameters, takes_step_hooks
+from memguard.private.torch import MODULE_TABLES, children_of, own_parameters, set_children, takes_step_hooks
 from memguard.sampling.data import FetchedBatch
 from memguard.session import GROWN, Session
 from memguard.stage import Step
+
+_NO_BATCH = "a step's batch came from no DataLoader, so there is no batch to save if such a step does not fit."
 
 
 class Models(nn.Module):
@@ -74,7 +76,7 @@ class ScriptLoop(PlainLoop):
         inner = {id(child) for module in whole for child in children_of(module).values()}
         outer = {id(each): each for each in whole if id(each) not in inner}.values()
         roots = [root for root in outer if any(parameter.device == self.device for parameter in root.parameters())]
-        vars(self.module)["_modules"] = weakref.WeakValueDictionary({str(i): root for i, root in enumerate(roots)})
+        set_children(self.module, weakref.WeakValueDictionary({str(i): root for i, root in enumerate(roots)}))
 
     def add_optimizer(self, optimizer: Optimizer) -> bool:
         """Returns whether it is new. One without hooks only wraps another."""
@@ -99,9 +101,8 @@ class Source:
 class Taken:
     """A step's batch. If it has several sources, it is a tuple with a batch from each."""
 
-    sources: tuple[Source, ...] = ()
+    sources: Sequence[Source] = ()
     fetched: FetchedBatch = field(default_factory=FetchedBatch)
-    passed_over: tuple[FetchedBatch, ...] = ()
 
 
 class Batches:
@@ -120,7 +121,7 @@ class Batches:
         return source
 
     def add(self, source: Source, fetched: FetchedBatch | None = None) -> None:
-        """With no ``fetched`` too, a loop that prefetches moves on to its next batch."""
+        """Even at the end of its data, a loop that prefetches moves on to its next batch."""
         with self._lock:
             if fetched is not None:
                 source.waiting.add(fetched)
@@ -128,19 +129,17 @@ class Batches:
             self.fresh = [other for other in self.fresh if other.is_open and other is not source]
             self.fresh += [source] * bool(source.waiting)
 
-    def take(self, given: Tensor | None, otherwise: tuple[Source, ...] = ()) -> Taken:
+    def take(
+        self, given: Tensor | None, pass_over: Callable[[FetchedBatch], None], otherwise: Sequence[Source] = ()
+    ) -> Taken:
         """``given`` is the model's largest input. A loop that fetches several batches at once has no fresh source."""
         with self._lock:
-            sources = tuple(source for source in self.fresh or otherwise if source.waiting)
-            self.fresh, taken = [], [source.waiting.take(given) for source in sources]
-        if not taken:
-            return Taken()
-        passed_over = tuple(fetched for batches, _ in taken for fetched in batches)
-        if len(taken) == 1:
-            return Taken(sources, taken[0][1], passed_over)
-        steered = next((fetched for _, fetched in taken if fetched.info), FetchedBatch())
-        batch: Any = tuple(fetched.batch for _, fetched in taken)
-        return Taken(sources, FetchedBatch(batch, steered.info), passed_over)
+            sources = [source for source in self.fresh or otherwise if source.waiting]
+            self.fresh, taken = [], [source.waiting.take(given, pass_over) for source in sources]
+        if len(taken) < 2:
+            return Taken(sources, *taken)
+        info = next((each.info for each in taken if each.info), None)
+        return Taken(sources, FetchedBatch(tuple(each.batch for each in taken), info))
 
 
 class _AbandonedError(BaseException):
@@ -242,11 +241,8 @@ class Steps:
             for source in self._trained.sources:
                 source.trains, source.evaluates = True, False
             if self._trained.fetched.batch is None:
-                headline = (
-                    "a step's batch came from no DataLoader, so there is no batch to save if such a step does not fit."
-                )
                 detail = "It is rescued and explained all the same."
-                session.notices.notice("no_batch", headline, detail, once=True, by_all_ranks=True)
+                session.notices.notice("no_batch", _NO_BATCH, detail, once=True, by_all_ranks=True)
         session.backward_started()
         try:
             run()
@@ -273,7 +269,7 @@ class Steps:
         session.end_step()
         session.updates.release_signals()
         self.loop.notice_skipped_update()
-        taken = taken or self._batches.take(given, self._trained.sources)
+        taken = taken or self._batches.take(given, session.data.pass_over, self._trained.sources)
         if not taken.sources and given is not None and _has_shape(self._trained.fetched.batch, given):
             taken = Taken(self._trained.sources, FetchedBatch(self._trained.fetched.batch))
         self._trained, self._has_backward = taken, False
@@ -285,7 +281,7 @@ class Steps:
     def _evaluate(self, inputs: Any) -> None:
         self.end_pass()
         given, self._elements = _largest(inputs)
-        taken = self._batches.take(given)
+        taken = self._batches.take(given, self.session.data.pass_over)
         for source in taken.sources:
             source.evaluates = True
         self._begin("validate", taken, inputs)
@@ -293,8 +289,6 @@ class Steps:
     def _begin(self, stage: str, taken: Taken, inputs: Any) -> None:
         session, fetched = self.session, taken.fetched
         self._taken, self.loop.has_several_sources = taken, len(taken.sources) > 1
-        for other in taken.passed_over:
-            session.data.pass_over(other)
         facts = BatchFacts(stage, fetched.batch, None, fetched.info, self.loop.batch_idx * (stage == "train"))
         with ExitStack() as stack:
             stack.enter_context(session.holding(fetched.batch))
@@ -330,7 +324,7 @@ class Steps:
 
 
 def _largest(inputs: Any) -> tuple[Tensor | None, int]:
-    tensor = max((each for each in tensors_in(inputs) if not each.is_nested), key=Tensor.numel, default=None)
+    tensor = max([each for each in tensors_in(inputs) if not each.is_nested], key=Tensor.numel, default=None)
     return tensor, 0 if tensor is None else tensor.numel()
 
 

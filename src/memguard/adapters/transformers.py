@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from memguard.adapters.base import BaseGuard
 from memguard.adapters.plain import Guard, InferenceStep
@@ -77,10 +76,6 @@ class TransformersLoop(PlainLoop):
     def model(self) -> nn.Module:
         model: nn.Module = self._trainer.model_wrapped  # An evaluation may wrap it after it has begun.
         return model
-
-    @property
-    def ddp(self) -> DistributedDataParallel | None:
-        return super(PlainLoop, self).ddp  # The Trainer hides no wrapper.
 
     @property
     def step(self) -> int:

@@ -11,6 +11,8 @@ from typing import Any
 TEARDOWN = "_teardown"
 #: The automatic optimization's, which takes the step's arguments, the optimizer and the batch's index.
 MAKE_CLOSURE = "_make_closure"
+#: Where Fabric keeps the module that it wraps.
+FABRIC_CHILD = "_forward_module"
 
 #: Objects that Lightning keeps to itself.
 training_source = attrgetter("fit_loop._data_source")

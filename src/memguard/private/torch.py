@@ -1,7 +1,7 @@
 """What memguard needs of torch that has no public name."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
@@ -86,6 +86,11 @@ own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters"
 plain_call: Callable[[nn.Module], Callable[..., Any]] = attrgetter("_call_impl")
 
 
+def set_children(module: nn.Module, children: Mapping[str, nn.Module]) -> None:
+    """Any mapping will do, such as one that holds them weakly."""
+    vars(module)["_modules"] = children
+
+
 def has_module_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
@@ -135,6 +140,11 @@ MODES_SUIT_COMPILED = torch.__version__ >= "2.11" or hasattr(guards, "set_is_in_
 def is_compiler_active() -> bool:
     """Whether this code is being traced, or was called from a compiled region after a graph break."""
     return torch.compiler.is_compiling() or torch._C._is_tracing() or get_eval_frame_callback() is not None
+
+
+def is_in_transform() -> bool:
+    """Whether this code runs inside one of ``torch.func``'s, or is being traced by ``torch.jit``."""
+    return torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
 
 
 def is_compiled(function: object) -> bool:
@@ -197,6 +207,8 @@ def free_cublas_workspaces() -> None:
 
 # DataLoaders.
 
+#: The base class of every DataLoader's iterator, whose ``__next__`` gives each batch.
+LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 #: What a DataLoader with ``pin_memory=True`` applies to a batch.
 pin_memory: Callable[[Any], Any] = torch.utils.data._utils.pin_memory.pin_memory
 
