@@ -1,6 +1,7 @@
 """A loop that the user writes trains, under real OOMs, the weights that it trains without a guard."""
 
 import logging
+import pickle
 from collections import defaultdict
 from contextlib import nullcontext
 
@@ -254,6 +255,14 @@ def test_a_wrapper_of_the_model_is_found_and_one_of_a_part_keeps_batches_whole(t
     first, _ = run_ranks(_rank_with_wrappers_that_the_guard_is_not_given, tmp_path)
     assert first.value == [True, False]
     assert any("wrappers of their own" in event["text"] for event in events(tmp_path, "notice"))
+
+
+def test_an_open_guard_can_be_pickled(tmp_path):
+    model = Net()
+    with guarded(tmp_path, model, optimizer := sgd(model)) as guard:
+        guard.backward(BATCHES[0], summed(model))
+        optimizer.step()
+        assert pickle.loads(pickle.dumps(guard)).stats.steps == 1
 
 
 def test_an_autocast_around_the_call(tmp_path):

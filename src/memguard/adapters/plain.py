@@ -107,6 +107,9 @@ class Guard(BaseGuard):
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         self._close(error)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_passes": None}
+
     def _run(self, facts: BatchFacts, adapter: StepAdapter) -> Result:
         """One step, of training or of an evaluation."""
         session, loop, is_training = self._resume(), self._loop, facts.stage == "train"
