@@ -10,7 +10,7 @@ from benchmarks.lengths import FRAMES_PER_SECOND
 from memguard.formats.runlog import Event, log_paths, read_events
 from memguard.units import GIB
 
-_LAST_STEPS = 200
+_FIRST_STEPS, _LAST_STEPS = 30, 200
 _NEAR_SHARE, _NEAR_STEPS = 0.1, 9
 # A step is logged once the device has timed it. For the last ones, that is after the Trainer's teardown.
 _LATE_STEPS = 3
@@ -40,6 +40,7 @@ def figures_of(folder: Path, *, settled_after: int = 100) -> dict[str, Any]:
         "first_step_near_budget": first_near_budget({step["count"]: _budget_use(step) for step in whole}),
         # The first step makes the optimizer's state.
         "smallest_budget_use": round(min(map(_budget_use, steps[1:] or steps)), 2),
+        "first_budget_uses": [round(_budget_use(step), 2) for step in steps[:_FIRST_STEPS]],
         "median_step_seconds": {
             "fitting": _median_seconds([step for step in whole if not _was_rescued(step)]),
             "rescued": _median_seconds(rescued),

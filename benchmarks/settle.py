@@ -1,6 +1,7 @@
 """Train under the guard, and print as JSON how the batch sizes settled. The guard's own notices go to stderr.
 
 python -m benchmarks.settle --model rnnt --memory-limit v100-32gb --oversize 2
+python -m benchmarks.settle --model rnnt --memory-limit v100-32gb --steps 50 --settled-after 35 --fixed gradients
 """
 
 import argparse
@@ -21,10 +22,12 @@ from torch.utils.data import DataLoader
 from benchmarks.figures import figures_of
 from benchmarks.largest_batch import largest_max_duration
 from benchmarks.lengths import BUILT_IN, Lengths, NoiseDataset, load_lengths, make_cuts
-from benchmarks.workloads import MODELS, SIZES, build, precision_on
+from benchmarks.workloads import MODELS, SIZES, Workload, build, precision_on
 from memguard import MemGuard, MemoryBucketingSampler
 from memguard.memory.choose import default_device, open_meter
 from memguard.units import parse_limit
+
+_FIXED_SHARE = 2 / 3
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -38,6 +41,12 @@ def make_parser() -> argparse.ArgumentParser:
     ceiling = parser.add_mutually_exclusive_group()
     ceiling.add_argument("--max-duration", type=float, help="in seconds; by default batches grow by themselves")
     ceiling.add_argument("--oversize", type=float, help="a max_duration this many times the largest that fits")
+    parser.add_argument(
+        "--fixed",
+        choices=("gradients", "copies"),
+        help="make two thirds of a step's memory the same for any batch: at the end of backward, where it hides what "
+        "small batches cost, or throughout the step, as autocast's copies of the weights are",
+    )
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--settled-after", type=int, default=100, help="the steps left out of the settled figures")
     parser.add_argument("--allocator", choices=("auto", "keep"), default="auto")
@@ -58,8 +67,26 @@ def find_max_duration(args: argparse.Namespace, lengths: Lengths, device: torch.
         return round(args.oversize * largest_max_duration(model, lengths, meter), 2)
 
 
+def add_fixed_memory(model: Workload, args: argparse.Namespace, device: torch.device) -> None:
+    limit_bytes = parse_limit(args.memory_limit) if args.memory_limit else torch.cuda.mem_get_info(device)[1]
+    resting_bytes = 3 * sum(weight.nbytes for weight in model.parameters())  # With AdamW's state.
+    fixed_bytes, held = int(_FIXED_SHARE * (args.memory_fraction * limit_bytes - resting_bytes)), []
+
+    def take(*_: object) -> None:
+        held.append(torch.empty(fixed_bytes, dtype=torch.uint8, device=device))
+
+    first = next(weight for weight in model.parameters() if weight.requires_grad)  # Its gradient comes last.
+    if args.fixed == "copies":
+        model.network.register_forward_pre_hook(take)
+    else:
+        first.register_hook(take)
+    first.register_post_accumulate_grad_hook(lambda _: held.clear())
+
+
 def train(args: argparse.Namespace, sampler: MemoryBucketingSampler, guard: MemGuard, device: torch.device) -> None:
     model = build(args.model, args.size, device, cudnn_attention=args.cudnn_attention)
+    if args.fixed:
+        add_fixed_memory(model, args, device)
     loader = DataLoader(
         NoiseDataset(model.vocabulary),
         sampler=sampler,
@@ -105,7 +132,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         train(args, sampler, guard, device)
         figures = figures_of(folder, settled_after=args.settled_after)
     setting = {"model": args.model, "size": args.size, "lengths": Path(args.lengths).name, "allocator": args.allocator}
-    print(json.dumps({**setting, "max_duration": max_duration, **figures}, separators=(",", ":")))
+    print(json.dumps({**setting, "fixed": args.fixed, "max_duration": max_duration, **figures}, separators=(",", ":")))
 
 
 if __name__ == "__main__":

@@ -52,6 +52,14 @@ def test_grows_without_a_ceiling_and_reads_only_its_own_run(run, tmp_path):
     assert 0 < grown["first_step_near_budget"] < 25
 
 
+@pytest.mark.parametrize("fixed", ["gradients", "copies"])
+def test_grows_where_two_thirds_of_a_step_are_fixed(run, fixed):
+    result = run(f"--fixed={fixed}", "--steps=45", "--workers=2")
+    assert 0.66 < result["first_budget_uses"][1] < 0.8
+    assert 0 < result["first_step_near_budget"] <= 36
+    assert result["ooms"] == 0
+
+
 def test_the_teardown_after_the_last_step_is_no_part_of_the_speed(run, tmp_path):
     run("--max-duration=3", "--steps=8", "--workers=0", f"--out={tmp_path}")
     path = tmp_path / "run-rank0.jsonl"

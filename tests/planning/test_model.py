@@ -164,6 +164,14 @@ def test_odd_transcripts_in_a_row_are_no_change():
     assert model.predict(steps[0][0]) == pytest.approx(steps[0][1], rel=0.01)
 
 
+def test_batches_that_outgrow_a_plateau_are_no_change():
+    def needs(shape):
+        return max(16 * GIB + (truth(shape) - GIB) // 10, truth(shape))
+
+    shapes = [Signature(size, frames, 60) for size in (1, 30, 160, 170, 210) for frames in range(960, 1040, 10)]
+    assert model_of([(shape, needs(shape), 0, False) for shape in shapes]).shifts == 0
+
+
 def test_it_needs_a_step():
     with pytest.raises(ValueError, match="observe"):
         MemoryModel().predict(Signature(1, 1, 1))

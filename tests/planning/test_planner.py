@@ -44,8 +44,12 @@ def simulate(
     fixed_bytes=0,
     host_bytes=64 * GIB,
     held=HELD,
+    elements=None,
 ):
-    """``needs`` and ``forward`` give a shape's peaks. By default, forward's is four fifths of the step's."""
+    """``needs`` and ``forward`` give a shape's peaks. By default, forward's is four fifths of the step's.
+
+    ``elements`` gives its largest tensor, and ``held`` the batches in flight while they grow.
+    """
     real, rng, gpu = model_of(measured_steps(workload)), np.random.default_rng(0), card_at(0)
     needs = needs or real.fit.step_bytes
     rows = draw_lengths(lengths, count) if rows is None else rows
@@ -71,7 +75,10 @@ def simulate(
         held_bytes = gradient_bytes * (not is_opening)
         forward_bytes = forward(draw.shape) if forward else 0.8 * (step_bytes - held_bytes)
         sizes = step_bytes, int(forward_bytes) + held_bytes, held_bytes, fixed_bytes or gradient_bytes
-        planner.observe(draw.shape, Measurement(*sizes, is_opening=is_opening))
+        is_watched = elements and (step < 3 or planner.index_limit.is_unsure(draw.shape))
+        planner.observe(
+            draw.shape, Measurement(*sizes, elements(draw.shape) if is_watched else 0, is_opening=is_opening)
+        )
         if (is_held or step % 2 == 0 or planner.is_urgent) and (change := planner.adopt(planner.propose())):
             feed.schedule(change.plan)
             changes.append((step, change))
@@ -91,10 +98,10 @@ def use(history):
         pytest.param("ami", {"count": 85_000, "buffer_size": None}, 0.18, id="ami", marks=pytest.mark.slow),
     ],
 )
-def test_it_grows_within_fifty_steps_packs_well_and_then_rests(lengths, corpus, most_padding):
+def test_it_grows_within_twenty_steps_packs_well_and_then_rests(lengths, corpus, most_padding):
     history, changes = simulate(lengths=lengths, steps=220, **corpus)
     assert max(step.budget_use for step in history) <= 1
-    assert use(history[50:65]) > 0.9
+    assert use(history[15:30]) > 0.9
     assert use(history[100:]) > 0.95
     assert sum(step > 110 for step, _ in changes) <= 1
     draws = [step.draw for step in history[100:]]
@@ -112,10 +119,10 @@ def test_it_grows_within_fifty_steps_packs_well_and_then_rests(lengths, corpus, 
 def test_so_does_a_small_model_on_a_whole_gpu(needs):
     history, _ = simulate("ctc", steps=70, card_at=lambda step: H100, count=100_000, buffer_size=20_000, needs=needs)
     assert max(step.budget_use for step in history) <= 1
-    assert use(history[60:]) > 0.9
+    assert use(history[20:]) > 0.9
 
 
-@pytest.mark.parametrize(("gradient_gib", "most_steps"), [(8, 45), (17, 65), (22, 120)])
+@pytest.mark.parametrize(("gradient_gib", "most_steps"), [(8, 20), (17, 30), (22, 60)])
 @pytest.mark.parametrize("backward_factor", [1, 1.25, 1.75])
 def test_forward_shows_what_batches_cost_that_hide_under_the_gradients(gradient_gib, most_steps, backward_factor):
     def batch_bytes(shape):
@@ -141,7 +148,41 @@ def test_it_grows_as_fast_where_two_thirds_of_a_step_are_gradients():
 
     options = {"needs": lambda shape: 17 * GIB + batch_bytes(shape), "forward": batch_bytes, "fixed_bytes": 17 * GIB}
     history, _ = simulate("ctc", steps=60, count=10_000, buffer_size=2000, **options)
-    assert 0.95 < use(history[42:]) <= max(step.budget_use for step in history) <= 1
+    assert 0.95 < use(history[24:]) <= max(step.budget_use for step in history) <= 1
+
+
+def test_a_sampler_in_each_worker_needs_two_rounds():
+    history, _ = simulate(steps=40, count=10_000, buffer_size=4000, held=HELD_IN_WORKERS)
+    assert 0.9 < use(history[22:]) <= max(step.budget_use for step in history) <= 1
+
+
+def test_prefetching_is_held_until_the_index_limit_is_known():
+    def logits(shape):
+        return shape.batch_size * shape.tokens * 250_000
+
+    history, _ = simulate(steps=40, count=10_000, buffer_size=4000, elements=logits)
+    assert 2**31 / 2 < max(logits(step.draw.shape) for step in history) < 2**31
+    assert use(history[24:]) > 0.9
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_pair_is_drawn_soon_where_all_examples_are_alike(seed):
+    """Only a second batch size can tell what a step costs from what an example costs."""
+
+    def needs(shape):
+        return 17 * GIB + shape.batch_size * shape.frames * 200_000
+
+    rows = np.random.default_rng(seed).integers((900, 50), (1100, 70), (4000, 2))
+    history, _ = simulate("ctc", steps=40, buffer_size=2000, rows=rows, needs=needs, forward=needs)
+    assert 0.9 < use(history[28:]) <= max(step.budget_use for step in history) <= 1
+
+
+def test_a_plan_at_rest_is_seldom_worked_out_again(monkeypatch):
+    steps, propose = [], Planner._propose
+    monkeypatch.setattr(Planner, "_propose", lambda self, leads: steps.append(self._steps) or propose(self, leads))
+    history, _ = simulate(steps=900, count=10_000, buffer_size=4000)
+    assert use(history[400:]) > 0.9
+    assert 0 < sum(step > 400 for step in steps) <= 6
 
 
 def test_where_nothing_can_be_rescued_no_batch_is_tried_that_could_fail():
@@ -223,11 +264,11 @@ def test_when_steps_come_to_need_far_less_it_grows_again():
 
 @pytest.mark.slow
 def test_it_backs_off_while_the_allocator_retries_and_comes_back():
-    history, changes = simulate(retries=lambda step, used: step < 220 and used > 0.95, steps=620)
-    assert 0.88 < use(history[190:220]) < 0.95
-    assert use(history[590:]) > 0.95
+    history, changes = simulate(retries=lambda step, used: step < 100 and used > 0.95, steps=520)
+    assert 0.88 < use(history[70:100]) < 0.95
+    assert use(history[470:]) > 0.96
     assert Reason.ALLOCATOR in {change.reason for _, change in changes}
-    assert sum(step > 110 for step, _ in changes) < 10
+    assert sum(step > 40 for step, _ in changes) < 10
 
 
 @pytest.mark.parametrize("ranks", [64, pytest.param(1024, marks=pytest.mark.slow)])

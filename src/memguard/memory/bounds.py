@@ -14,7 +14,8 @@ from memguard.memory.model import Floats
 
 _MOST_KEPT = 256
 _ALIKE = 1.5
-_NEAR, _TELLING_STEPS = 1 / 4, 16
+_NEAR, _TELLING_STEPS = 1 / 4, 8
+_UNSURE = 0.6  # Of a cap. A tensor that is twice what the caps say is then still under the limit.
 _NOISE = 1.25  # Steps of one shape differ by less than this, as under LayerDrop.
 
 
@@ -77,6 +78,10 @@ class IndexLimit:
         #: The most that a batch may have of each of its ``terms``.
         self.caps = self._find_caps()
 
+    @property
+    def is_young(self) -> bool:
+        return self._steps < _TELLING_STEPS
+
     def observe(self, shape: Signature, elements: int) -> None:
         # A batch of one may be a recording that the Dataset crops, and would then vouch for any length.
         if shape.batch_size > 1 or not len(self.elements):
@@ -86,8 +91,8 @@ class IndexLimit:
 
     def is_unsure(self, shape: Signature) -> bool:
         """Whether such a batch may be near the limit, and too few like it have been seen."""
-        is_near = any(term > _NEAR * cap for term, cap in zip(shape.terms, self.caps, strict=True))
-        is_new = is_near and (self._steps < _TELLING_STEPS or not self.elements.has_like(shape.terms, _ALIKE))
+        is_near = any(term > _UNSURE * cap for term, cap in zip(shape.terms, self.caps, strict=True))
+        is_new = is_near and (self.is_young or not self.elements.has_like(shape.terms, _ALIKE))
         return is_new and shape.batch_size > 1
 
     def _find_caps(self) -> list[float]:
@@ -101,7 +106,7 @@ class IndexLimit:
         # sizes share is of a tensor that does not grow.
         is_fixed = ((counts == counts[:, None]) & (rows[:, 0] != rows[:, :1])).any(axis=1)
         is_telling = (counts > _NEAR * self.most_elements) & ~is_fixed
-        is_known = self._steps >= _TELLING_STEPS and is_telling.any()
+        is_known = not self.is_young and is_telling.any()
         share = (terms_an_element[is_telling] / most).max(axis=1).min() if is_known else 0.5
         caps: list[float] = (most * self.most_elements * share).tolist()
         return caps

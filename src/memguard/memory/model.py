@@ -251,6 +251,11 @@ class MemoryModel:
         change = miss / median(old.step_bytes / max(self._fit.step_bytes(old.signature), 1) for old in near)
         if new.rough and change < 1.25:
             return
+        # k times a batch may need k times its memory, however little of that the fit has seen grow.
+        cost = self._fit.batch_bytes
+        grown = (old.step_bytes * max(cost(new.signature) / max(cost(old.signature), 1), 1) for old in near)
+        if change > 1 + _NOISE and new.step_bytes <= median(grown):
+            return
         if abs(change - 1) < _NOISE:
             self._changes = []
             return

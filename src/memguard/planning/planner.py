@@ -173,7 +173,8 @@ class Planner:
 
     def has_jumped(self, within_steps: int) -> bool:
         """Whether batches have lately grown by much, or are yet to. They may again, once those are measured."""
-        return self._is_growing and self._steps < max(self._jumped_at, _YOUNG_STEPS // 2) + within_steps
+        is_recent = self._steps < self._jumped_at + within_steps
+        return self._is_growing and (is_recent or self.is_young or self.model.knows_only_singles)
 
     def observe(self, shape: Signature, measured: Measurement) -> None:
         """Note a step. The models learn of it at the next proposal, which keeps that work off the usual step."""
@@ -188,6 +189,8 @@ class Planner:
         # Batches that the user sized are the user's to keep indexable, and an unfit example was cropped by the Dataset.
         is_counted = measured.elements and not measured.is_estimate
         if is_counted and self._is_growing and not self.plan.is_unfit(shape.frames, shape.tokens):
+            if self.index_limit.is_young and self.index_limit.is_unsure(shape):  # Its caps are yet to rise.
+                self._jumped_at = self._steps
             self.index_limit.observe(shape, measured.elements)
 
     def propose(self, *, leads: bool = True) -> Proposal | None:
@@ -300,8 +303,8 @@ class Planner:
         buckets, room_bytes, base_bytes = range(len(self.buckets)), budget.room_bytes, _ALIKE * step_bytes.min()
         cost_bytes = np.maximum(self._usual_terms @ fit.slopes, 1 / COST_SCALE)
         limit_bytes = np.array([self._limit_bytes(bucket, fit, room_bytes, base_bytes) for bucket in buckets])
-        if limit_bytes[0] < _PAIR * cost_bytes[0] and self._should_try_a_pair(fit, cost_bytes[0]):
-            limit_bytes[0] = _PAIR * cost_bytes[0]
+        if self.model.knows_only_singles and not self.is_young:
+            limit_bytes = np.maximum(limit_bytes, self._pair_bytes(fit, cost_bytes))
         unlimited = np.inf * cost_bytes, np.inf * cost_bytes, np.inf
         reach_frames, reach_tokens, reach_size = self._reach(observations, measured) if self._is_growing else unlimited
 
@@ -374,14 +377,16 @@ class Planner:
         """The most that a batch of an untried size may need at worst."""
         return self._most_bytes(0.95 * self.budget.hard_room_bytes)
 
-    def _should_try_a_pair(self, fit: Fit, example_bytes: float) -> bool:
-        """Whether to give the shortest bucket two examples against the fit, which only that can correct.
+    def _pair_bytes(self, fit: Fit, cost_bytes: Floats) -> Floats:
+        """The limits that give the shortest buckets two examples against the fit, which only that can correct.
 
-        Much of a step may be the same for any batch, such as autocast's copies of the weights.
+        Much of a step may be the same for any batch, such as autocast's copies of the weights. A growing sampler tries
+        more than one bucket, so that a pair is drawn soon. It has few batches in flight, should they not fit.
         """
-        has_room = fit.constant_bytes + example_bytes <= self.budget.room_bytes
-        is_safe = fit.constant_bytes + _PAIR * example_bytes <= self._rescuable_bytes
-        return has_room and is_safe and self.model.knows_only_singles and not self.is_young
+        is_short = np.arange(len(cost_bytes)) <= self._is_growing * len(cost_bytes) // 3
+        has_room = fit.constant_bytes + cost_bytes <= self.budget.room_bytes
+        is_safe = fit.constant_bytes + _PAIR * cost_bytes <= self._rescuable_bytes
+        return np.where(is_short & has_room & is_safe, _PAIR * cost_bytes, 0)
 
     def _reach(self, observations: list[Observation], measured: Floats) -> tuple[Floats, Floats, float]:
         """The limits on growth, by rules 2 and 3: in frames and in tokens for each bucket, and in examples."""

@@ -113,7 +113,8 @@ class BatchSizeController:
         if self._steps > _MOST_HELD_STEPS or not any(each.has_jumped(waiting_steps) for each in self.planners):
             self._hold.release()
         with self._notices.best_effort("planning"):
-            self._note_smaller_batches()
+            if self.is_moving:
+                self._note_smaller_batches()
             self._warn_of_wide_margin()
         # A new plan's batches come after all that were prefetched, however many, and need an answer soon.
         self._next_at = self._steps + min(max((self._steps - self._moved_at) // 4, 1), _CALM_STEPS)
