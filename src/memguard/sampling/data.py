@@ -215,7 +215,7 @@ class TrainingData:
         if channel.location.workers:
             headline = "warning: the sampler runs in DataLoader workers, so its own state has no place in the epoch."
             self._notices.notice("state_in_workers", headline, "Save guard.state_dict() instead.", once=True)
-        return channel.position.sampler_state(index)
+        return channel.position.sampler_state(index, channel.position.place_to_save())
 
     def _take_saved(self, location: SamplerLocation) -> tuple[dict[str, Any] | None, str | None]:
         """The state that holds for these samplers, if any does, and whose it is."""
@@ -286,9 +286,10 @@ class TrainingData:
         position = self.position
         self._loader = self.controller = self.position = self.location = self.core = None
         self._patches.close()
-        for index, core in enumerate(position.location.cores) if position else ():
-            assert position is not None
-            core.trained_state = partial(_unless_moved, core.state_at(core.cursor), position.sampler_state(index))
+        if position is not None:
+            for index, core in enumerate(position.location.cores):
+                trained = position.sampler_state(index, position.trained)
+                core.trained_state = partial(_unless_moved, core.state_at(core.cursor), trained)
 
     @contextmanager
     def _fetching(self, is_new_pass: bool) -> Iterator[None]:

@@ -139,6 +139,7 @@ class DataPosition:
     # The saved state.
 
     def place_to_save(self) -> Place:
+        """The trained place, once the loop has been asked about its gradients. That may wait for the device."""
         if self.trained is not self.seen and not self._loop.will_use_gradients():
             self.settle()
         return self.trained
@@ -152,9 +153,9 @@ class DataPosition:
         stored = [[slot, cursor.to_dict()] for slot, cursor in cursors.items()]
         return {"feed": first, "other_feeds": others, "workers": self.location.workers, "cursors": stored}
 
-    def sampler_state(self, index: int) -> dict[str, Any]:
-        """The trained place as that sampler's own state, for a loop that saves that, as icefall's does."""
-        location, state = self.location, self.state_dict(self.place_to_save())
+    def sampler_state(self, index: int, place: Place) -> dict[str, Any]:
+        """``place`` as that sampler's own state, for a loop that saves that, as icefall's does."""
+        location, state = self.location, self.state_dict(place)
         own = sampler_states(state)[index]
         if not (location.is_in_dataset or location.wrapper is not None or self._loop.sets_epoch):
             own["epoch"] = min(own["epoch"], self.epoch)  # The user moves it on.
