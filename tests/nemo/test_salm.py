@@ -120,9 +120,9 @@ def test_adopting_the_sampler_is_all_that_it_takes(tmp_path, corpus, strategy):
 )
 def test_small_batches_of_conversations_with_and_without_audio_all_have_some(tmp_path, corpus, mode, sampling):
     guard = MemGuard(memory_limit="6MiB", adopt_sampler=mode)
-    watcher, _ = fit(tmp_path, tiny.salm(corpus, tiny.salm_data(corpus, "mixed", **sampling)), guard, max_steps=40)
-    assert (guard.stats.steps, guard.stats.skipped_examples) == (40, 0)
-    assert len(watcher.ids) < 5 * 40
+    watcher, _ = fit(tmp_path, tiny.salm(corpus, tiny.salm_data(corpus, "mixed", **sampling)), guard, max_steps=80)
+    assert (guard.stats.steps, guard.stats.skipped_examples) == (80, 0)
+    assert len(watcher.ids) < 5 * 80
     assert 0.1 < watcher.audios.count(0) / len(watcher.audios) < 0.4
 
 

@@ -70,3 +70,7 @@ def run_training_step(trainer: Any, kwargs: dict[str, Any]) -> Any:
 def zero_grad_function(trainer: Any, optimizer: Any, batch_idx: int) -> Any:
     """The closure's second part. None inside an accumulation."""
     return trainer.fit_loop.epoch_loop.automatic_optimization._make_zero_grad_fn(batch_idx, optimizer)
+
+
+#: Where Fabric's wrapper keeps its DataLoader, and its count of passes, which it gives the sampler as the epoch.
+FABRIC_LOADER, FABRIC_PASSES = "_dataloader", "_num_iter_calls"

@@ -14,13 +14,13 @@ from torch.utils.data import DataLoader, Sampler
 
 from memguard.errors import MemGuardError
 from memguard.patches import Patches
-from memguard.private import lhotse, nemo
+from memguard.private import lhotse, lightning, nemo
 from memguard.private.torch import drop_iterator
 from memguard.sampling.core import SamplerCore
 from memguard.sampling.pipelines import reachable
 
 # Where Fabric and Accelerate keep the DataLoader that they wrap, and their count of its passes.
-_WRAPPERS = {"_dataloader": "_num_iter_calls", "base_dataloader": "iteration"}
+_WRAPPERS = {lightning.FABRIC_LOADER: lightning.FABRIC_PASSES, "base_dataloader": "iteration"}
 _MAX_DEPTH, _MAX_ITEMS = 6, 256
 _PROBE_BATCHES = 3
 
