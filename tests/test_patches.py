@@ -14,6 +14,8 @@ class Base:
     def double(self, number):
         return 2 * number
 
+    decorated = lambda self, number: 2 * number  # noqa: E731 (Its name is not that of its attribute.)
+
 
 class Child(Base):
     pass
@@ -54,10 +56,14 @@ def test_a_later_wrapper_outlives_ours():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
-def test_a_copy_has_the_original(duplicate):
+@pytest.mark.parametrize("name", ["double", "decorated", "own"])
+def test_a_copy_has_the_original(duplicate, name):
+    child = Child()
+    child.own = Base().double
     with Patches() as patches:
-        patches.wrap(child := Child(), "double", plus_one)
-        assert duplicate(child).double(3) == 6
+        patches.wrap(child, name, plus_one)
+        patches.wrap(child, name, plus_one)
+        assert getattr(duplicate(child), name)(3) == 6
 
 
 def test_only_the_wrapper_shows_in_a_traceback():

@@ -20,6 +20,7 @@ class Patches(ExitStack):
     def wrap(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Send calls of a method or a function to ``wrapper``, which gets the original as its first argument."""
         before, wrapped = vars(target).get(name, _ABSENT), Wrapped(getattr(target, name), wrapper)
+        wrapped.inherited_by = (target, name) if before is _ABSENT else None
 
         @self.callback
         def undo() -> None:
@@ -38,6 +39,8 @@ class Wrapped(partial[Any]):
     """
 
     __wrapped__: Callable[..., Any]
+    #: The owner and the name of a method of its class. pickle would go by the function's name, which may be another.
+    inherited_by: tuple[object, str] | None = None
 
     def __new__(cls, original: Callable[..., Any], wrapper: Callable[..., Any]) -> "Wrapped":
         update_wrapper(wrapped := super().__new__(cls, wrapper, original), original, updated=())
@@ -47,7 +50,7 @@ class Wrapped(partial[Any]):
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unchanged, (self.__wrapped__,)
+        return (getattr, self.inherited_by) if self.inherited_by else (_unchanged, (self.__wrapped__,))
 
     def pass_calls_on(self) -> None:
         self.__setstate__((self.__wrapped__, (), {}, vars(self)))  # type: ignore[attr-defined]

@@ -10,10 +10,10 @@ The Tuner's ``scale_batch_size`` runs the loops with no callbacks. It must meet 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -39,11 +39,22 @@ HOOKS = {"train": "training_step", "validate": "validation_step", "test": "test_
 _KNOWN_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
 
 
+def _trainers(path: str) -> Any:
+    """A property that reads the Trainer's, with no Python call of ours."""
+    return property(attrgetter(f"trainer.{path}"))
+
+
 class LightningLoop(Loop):
     """The facts of one run of a Trainer."""
 
     sets_epoch = True
     phase_before_step = "transfer"
+    model = _trainers("strategy.model")
+    rank = _trainers("global_rank")
+    world_size = _trainers("world_size")
+    step = _trainers("global_step")
+    epoch = _trainers("current_epoch")
+    accumulation = _trainers("accumulate_grad_batches")
 
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer, self.module, self.device = trainer, trainer.lightning_module, trainer.strategy.root_device
@@ -56,36 +67,12 @@ class LightningLoop(Loop):
         self.epoch_steps = self.scheduler_steps = 0
 
     @property
-    def model(self) -> nn.Module:
-        return cast(nn.Module, self.trainer.strategy.model)
-
-    @property
     def optimizers(self) -> Sequence[Optimizer]:
         return list(self.trainer.optimizers) if self.is_fit else ()
 
     @property
     def steps_optimizers_itself(self) -> bool:  # type: ignore[override]
         return not self.module.automatic_optimization  # The module's own setup may change it.
-
-    @property
-    def rank(self) -> int:
-        return self.trainer.global_rank
-
-    @property
-    def world_size(self) -> int:
-        return self.trainer.world_size
-
-    @property
-    def step(self) -> int:
-        return self.trainer.global_step
-
-    @property
-    def epoch(self) -> int:
-        return self.trainer.current_epoch
-
-    @property
-    def accumulation(self) -> int:
-        return self.trainer.accumulate_grad_batches
 
     @property
     def is_last_batch(self) -> bool:
