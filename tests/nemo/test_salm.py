@@ -105,7 +105,7 @@ def test_adopting_the_sampler_is_all_that_it_takes(tmp_path, corpus, strategy):
         assert 0 < loss < 10
         last = events(tmp_path, "step", rank)[-2:]
         assert not any(map(was_rescued, last))
-        assert 0.5 < max(step["batch_peak_bytes"] / step["capacity_bytes"] for step in last) < 0.9
+        assert 0.6 < max(step["batch_peak_bytes"] / step["capacity_bytes"] for step in last) < 0.9
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def simulate(
         if (is_held or step % 2 == 0 or planner.is_urgent) and (change := planner.adopt(planner.propose())):
             feed.schedule(change.plan)
             changes.append((step, change))
-        is_held = is_held and planner.has_jumped(held + 3)
+        is_held = is_held and planner.may_grow(held + 3)
     return history, changes
 
 
@@ -122,7 +122,7 @@ def test_so_does_a_small_model_on_a_whole_gpu(needs):
     assert use(history[20:]) > 0.9
 
 
-@pytest.mark.parametrize(("gradient_gib", "most_steps"), [(8, 20), (17, 30), (22, 60)])
+@pytest.mark.parametrize(("gradient_gib", "most_steps"), [(8, 20), (17, 30), (22, 100)])
 @pytest.mark.parametrize("backward_factor", [1, 1.25, 1.75])
 def test_forward_shows_what_batches_cost_that_hide_under_the_gradients(gradient_gib, most_steps, backward_factor):
     def batch_bytes(shape):

@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from memguard import Guard, MemGuard, MemoryBatchSampler
 from memguard.patches import Patches
-from memguard.sampling.prefetch import PrefetchHold
+from memguard.private.torch import hold_prefetching
 from tests.toy import Toy, events, lengths, loader, trainer
 
 WORKERS = {"num_workers": 2, "prefetch_factor": 8, "multiprocessing_context": "fork"}
@@ -32,16 +32,14 @@ class Uneven(IterableDataset):
 
 @pytest.mark.parametrize("is_persistent", [False, True])
 def test_requests_are_made_later_and_in_the_same_order(is_persistent):
-    sampler, hold, ahead = Counted(), PrefetchHold(1, lambda: True), []
+    sampler, ahead = Counted(), []
     data = DataLoader(range(40), None, sampler=sampler, persistent_workers=is_persistent, **WORKERS)
     with Patches() as patches:
-        hold.apply(data, patches)
+        hold_prefetching(data, 1, lambda: len(ahead) < 3, patches.wrap)
         for _ in range(2):
             for count, index in enumerate(data, 1):
                 assert index == count - 1
                 ahead.append(sampler.drawn - count)
-                if count == 3:
-                    hold.release()
     assert (len(ahead), ahead[:5], ahead[40:42]) == (80, [1, 1, 1, 16, 16], [16, 16])
     assert "_get_iterator" not in vars(data)
 
@@ -52,7 +50,7 @@ def test_workers_that_end_early_do_not_end_a_held_pass(batches, counts):
     data = DataLoader(Uneven(counts), None, **WORKERS | {"num_workers": 3})
     expected = list(data)
     with Patches() as patches:
-        PrefetchHold(batches, lambda: True).apply(data, patches)
+        hold_prefetching(data, batches, lambda: True, patches.wrap)
         assert list(data) == expected
     assert len(expected) == sum(counts)
 

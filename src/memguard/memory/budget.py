@@ -23,8 +23,6 @@ class Budget:
         self.backoff = 0.0
         #: The bytes that a leak adds with each batch.
         self.leak_rate = 0.0
-        #: Whether a usual step runs on top of earlier batches' gradients.
-        self.accumulates = False
         self._foreign = deque([gpu.foreign_bytes], maxlen=_HOLD_STEPS)
         self._resting = deque([0], maxlen=_HOLD_STEPS)
         self._retried: deque[bool] = deque(maxlen=_RETRY_WINDOW)
@@ -57,7 +55,6 @@ class Budget:
 
     def set_accumulation(self, batches: int) -> None:
         """What is held between steps rises through an accumulation, so its highest is remembered for a whole one."""
-        self.accumulates = batches > 1
         self._resting = deque(self._resting, maxlen=max(_HOLD_STEPS, batches + 1))
 
     def update(self, gpu: GpuMemory, resting_bytes: int) -> None:

@@ -187,7 +187,7 @@ class MemoryModel:
         if self._steps >= self._fit_due_at:
             observations = self.observations
             self._fit, self._fitted = _fit(observations, list(self._bounds), self.fixed_bytes), len(observations)
-            wait = max(self._fitted // 8, (self._steps - self._surprised_at - _KEPT_PER_SIZE) // 2)
+            wait = max(self._fitted // 8, (self._steps - self._surprised_at) // 3)
             self._fit_due_at = self._steps + 1 + min(wait, _LONGEST_FIT_STEPS)
         return self._fit
 

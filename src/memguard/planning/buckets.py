@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from memguard.records import read_record
+
 
 @dataclass(frozen=True)
 class Buckets:
@@ -56,9 +58,7 @@ class Buckets:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Buckets":
-        usual, largest = (tuple((frames, tokens) for frames, tokens in data[key]) for key in ("usual", "largest"))
-        units = data["frames_per_second"], data.get("counts_token_ids", False)
-        return cls(tuple(data["edges"]), usual, largest, data["mean_frames"], *units, tuple(data.get("allowed", ())))
+        return read_record(cls, data, "buckets")
 
     def __len__(self) -> int:
         return len(self.usual)

@@ -77,6 +77,8 @@ class Ceiling:
 
 @dataclass(frozen=True)
 class Plan:
+    """Gives the batch size for any padded shape: the least that memory, growth, kernels and the user allow."""
+
     #: The most frames in each bucket but the last. A batch belongs to the bucket of its longest example.
     edges: tuple[Whole, ...]
     #: What a batch may cost, in each bucket.
@@ -91,7 +93,7 @@ class Plan:
     #: The most frames and tokens that were measured.
     measured: Annotated[tuple[Whole, ...], Field(min_length=2, max_length=2)] = (0, 0)
     ceiling: Ceiling = field(default_factory=Ceiling)
-    #: Until the memory model has earned trust: a cap on batch size times tokens in each bucket.
+    #: A like cap on batch size times tokens in each bucket.
     reach_tokens: tuple[Whole, ...] = ()
     #: Caps on batch size times each of ``1, T, U, T², TU, U²``, which keep tensors under a kernel's index limit.
     index_caps: tuple[Whole, ...] = ()

@@ -23,7 +23,7 @@ from memguard.planning.buckets import Buckets
 from memguard.planning.plan import COST_SCALE, UNLIMITED, Plan
 
 _YOUNG_STEPS = 6
-_RESTING_STEPS = 64  # A plan that has stood for so long is worked out again only if what it rests on has changed.
+_RESTING_STEPS = 32  # A plan that has stood for so long is worked out again only if what it rests on has changed.
 _FAILURE_STEPS = 2000  # How long a bucket remembers a batch that did not fit.
 _UNFIT_FACTOR = 1.3
 _MOST_GROWTH = 32  # Times a measured batch. A term in the square of the batch size would not show in a far smaller one.
@@ -171,9 +171,9 @@ class Planner:
         """Too little is measured to resize any bucket but those that were."""
         return self._steps < _YOUNG_STEPS
 
-    def has_jumped(self, within_steps: int) -> bool:
-        """Whether batches have lately grown by much, or are yet to. They may again, once those are measured."""
-        is_recent = self._steps < self._jumped_at + within_steps
+    def may_grow(self, lag_steps: int) -> bool:
+        """Whether batches may yet grow by much, if it takes so many steps until a new plan's are measured."""
+        is_recent = self._steps < self._jumped_at + lag_steps
         return self._is_growing and (is_recent or self.is_young or self.model.knows_only_singles)
 
     def observe(self, shape: Signature, measured: Measurement) -> None:
@@ -393,7 +393,7 @@ class Planner:
         # Later on sizes are rounded up, or a batch of one or two could never grow.
         most_bytes, whole = (self.budget.room_bytes, np.floor) if self.is_young else (self._rescuable_bytes, np.ceil)
         # The same batch later in an accumulation has the gradients beside it.
-        lacks = np.array([observation.is_opening and self.budget.accumulates for observation in observations])
+        lacks = np.array([observation.is_opening for observation in observations])
         factors = np.clip((most_bytes - lacks * self.model.fixed_bytes) / measured[:, 3], 1.0, _MOST_GROWTH)
         vouched, usual = terms(*measured[:, :3].T) * factors[:, None], self._usual_terms
         ratios = np.where(usual[:, None] > 0, vouched / np.maximum(usual[:, None], 1), np.inf).min(axis=2)

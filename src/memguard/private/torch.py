@@ -218,6 +218,51 @@ def drop_iterator(loader: torch.utils.data.DataLoader[Any]) -> None:
     loader._iterator = None
 
 
+def hold_prefetching(
+    loader: torch.utils.data.DataLoader[Any], batches: int, is_held: Callable[[], bool], wrap: Callable[..., None]
+) -> None:
+    """A pass that begins while ``is_held`` has only so many batches in flight, for as long as that lasts.
+
+    ``wrap`` patches a method. A subclass with an iterator of its own, such as torchdata's, is left alone.
+    """
+    if loader.num_workers and type(loader)._get_iterator is torch.utils.data.DataLoader._get_iterator:
+        wrap(loader, "_get_iterator", lambda make: _HeldIterator(loader, batches, is_held) if is_held() else make())
+
+
+class _HeldIterator(torch.utils.data.dataloader._MultiProcessingDataLoaderIter):
+    """torch's iterator over workers, but for the time at which it makes its first requests.
+
+    1. Requests are only made later. Their order, and the worker that gets each, stay the same.
+    2. Only those that fill the queue at the start of a pass are held. A batch that arrives, or a worker that ends, is
+       followed by a request as always. So the queue is never empty, which torch would take for the end of the data.
+    """
+
+    def __init__(self, loader: torch.utils.data.DataLoader[Any], batches: int, is_held: Callable[[], bool]) -> None:
+        self._least_batches = batches
+        #: It is let go once it has said no, since persistent workers keep their iterator after the run.
+        self._is_held: Callable[[], bool] | None = is_held
+        super().__init__(loader)
+
+    def _reset(self, loader: torch.utils.data.DataLoader[Any], first_iter: bool = False) -> None:
+        """Begin a pass."""
+        self._owed, self._is_starting = 0, True
+        super()._reset(loader, first_iter)
+        self._is_starting, self._owed = False, self._owed - self._least_batches
+        for _ in range(self._least_batches):
+            self._try_put_index()
+
+    def _try_put_index(self) -> None:
+        """Ask a worker for the next batch."""
+        if self._is_starting:
+            self._owed += 1
+            return
+        count = 1
+        if self._is_held is None or not self._is_held():
+            count, self._owed, self._is_held = 1 + self._owed, 0, None
+        for _ in range(count):
+            super()._try_put_index()
+
+
 # Process groups.
 
 

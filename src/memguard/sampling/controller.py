@@ -1,4 +1,8 @@
-"""Deciding when to plan again, putting the new plan to all ranks, and checking that their samplers stay in step."""
+"""Deciding when to plan again, putting the new plan to all ranks, and checking that their samplers stay in step.
+
+A plan acts only behind the batches that the DataLoader has asked for, which are 16 with 8 workers, and growth takes a
+few plans in a row. So while batches grow, the DataLoader's prefetching is held back.
+"""
 
 import logging
 import zlib
@@ -17,9 +21,9 @@ from memguard.patches import Patches
 from memguard.planning.cursor import BatchInfo, Cursor
 from memguard.planning.plan import UNLIMITED
 from memguard.planning.planner import Measurement, Planner, PlanUpdate, Proposal, Reason
+from memguard.private.torch import hold_prefetching
 from memguard.ranks import RankGroup
 from memguard.sampling.channel import SamplerChannel
-from memguard.sampling.prefetch import PrefetchHold
 from memguard.units import format_bytes
 
 _CALM_STEPS = 16  # Between plans, once they have settled.
@@ -62,9 +66,11 @@ class BatchSizeController:
             checksum = zlib.crc32(repr([(each.plan, each.config.settings) for each in cores]).encode())
             _agreed_minimum(self._group, np.zeros(0), checksum, core.config.name)
         # Workers that each have a copy of the sampler all get a request, so that they fill their pools at once.
-        self._hold = PrefetchHold(max(channel.location.workers, 1), lambda: channel.is_fetching)
-        if core.is_resized and not core.config.ceiling.sets_batches:
-            self._hold.apply(channel.location.loader, patches)
+        self._held_batches = max(channel.location.workers, 1)
+        self._is_holding = core.is_resized and not core.config.ceiling.sets_batches
+        hold_prefetching(
+            channel.location.loader, self._held_batches, lambda: self._is_holding and channel.is_fetching, patches.wrap
+        )
         for index, each in enumerate(cores):
             channel.send(index, each.plan)
         constraint, plan = core.config.constraint_fields, core.plan.to_dict()
@@ -109,9 +115,8 @@ class BatchSizeController:
     def replan(self) -> None:
         for index, planner in enumerate(self.planners):
             self._replan(index, planner)
-        waiting_steps = self._hold.batches + _MEASURING_STEPS
-        if self._steps > _MOST_HELD_STEPS or not any(each.has_jumped(waiting_steps) for each in self.planners):
-            self._hold.release()
+        may_grow = (each.may_grow(self._held_batches + _MEASURING_STEPS) for each in self.planners)
+        self._is_holding = self._is_holding and self._steps < _MOST_HELD_STEPS and any(may_grow)
         with self._notices.best_effort("planning"):
             if self.is_moving:
                 self._note_smaller_batches()
