@@ -122,7 +122,7 @@ class MemGuard(BaseGuard, Callback):
         patches.wrap(trainer, TEARDOWN, partial(self._tear_down, patches))
         loop = LightningLoop(trainer)
         # Lightning loads a run's checkpoint after this hook, so what is loaded by now was for an earlier run.
-        if (session := self._open(trainer.state.fn.value, loop, takes_loaded_state=False)) is None:
+        if (session := self._open(str(getattr(stage, "value", stage)), loop, takes_loaded_state=False)) is None:
             return
         LoopPatches(self, self.options, session, loop, Saves(trainer, session, lambda: self._is_mid_update))
         if loop.is_fit:
