@@ -17,5 +17,6 @@ def test_the_trainer_calls_its_methods_and_keeps_the_options_for_generate(tmp_pa
         setattr(trainer, name, mock.Mock(wraps=getattr(trainer, name)))
     trainer.train()
     assert [getattr(trainer, name).call_count for name in (private.TRAIN_SAMPLER, private.SAVE_CHECKPOINT)] == [1, 1]
+    assert private.generation_options(trainer) == {}
     trainer.evaluate(rows(2), pad_token_id=7)
     assert private.generation_options(trainer)["pad_token_id"] == 7

@@ -1,10 +1,14 @@
 """What memguard needs of transformers that it does not declare. Importing this does not import transformers."""
 
-from operator import attrgetter
+from typing import Any
 
 #: The Trainer's method that makes the sampler of its own DataLoader.
 TRAIN_SAMPLER = "_get_train_sampler"
 #: The one that writes a checkpoint. The ``on_save`` hook comes only after it.
 SAVE_CHECKPOINT = "_save_checkpoint"
-#: What the running ``evaluate`` or ``predict`` of a ``Seq2SeqTrainer`` passes to ``generate``.
-generation_options = attrgetter("_gen_kwargs")
+
+
+def generation_options(trainer: Any) -> dict[str, Any]:
+    """What ``evaluate`` or ``predict`` passes to ``generate``. Only ``Seq2SeqTrainer``'s own set it, so there may be
+    none, which its ``prediction_step`` allows for too."""
+    return dict(vars(trainer).get("_gen_kwargs", {}))
