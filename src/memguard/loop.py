@@ -104,9 +104,9 @@ class Loop(ABC):
         """Why this loop cannot call a step on micro-batches, if it cannot."""
         return None
 
+    @abstractmethod
     def after_update(self, optimizer: Optimizer | None) -> bool:
         """``optimizer`` has stepped. Returns whether signal handlers may run at once, or wait for the adapter."""
-        return False
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:

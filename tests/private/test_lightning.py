@@ -22,7 +22,10 @@ def each_batch(function):
 
 
 def test_the_progress_of_a_fit(tmp_path):
-    facts = (private.is_accumulating, private.has_reached_last_batch, private.logging_step, private.is_logging_due)
+    def is_last_batch(fitter):
+        return private.last_batch_test(fitter)()
+
+    facts = (private.is_accumulating, is_last_batch, private.logging_step, private.is_logging_due)
     callback, found = each_batch(lambda fitter: tuple(fact(fitter) for fact in facts))
     fitter = trainer(tmp_path, callback, accumulate_grad_batches=2, log_every_n_steps=2)
     fitter.fit(Toy(), loader(SIZES, 2))

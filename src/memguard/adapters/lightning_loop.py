@@ -98,7 +98,12 @@ class LightningLoop(Loop):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch_steps, self.scheduler_steps = state.get("epoch_steps", 0), state.get("scheduler_steps", 0)
 
+    def after_update(self, optimizer: Optimizer | None) -> bool:
+        return False  # The schedulers have yet to step.
+
     def is_combined(self, batch: Any) -> bool:
+        if self.trainer.training and type(batch) is not type(self.trainer.train_dataloader):  # The usual step's answer.
+            return False
         loaders = private.combined_loaders(self.trainer)
         # A hook may have made another batch of theirs.
         is_alike = loaders is not None and type(batch) is type(loaders) and len(batch) == len(loaders)
@@ -299,6 +304,7 @@ class Saves:
 
     def __init__(self, trainer: Any, session: Session, is_mid_update: Callable[[], bool]) -> None:
         self._trainer, self._session, self._is_mid_update = trainer, session, is_mid_update
+        self._is_last_batch = private.last_batch_test(trainer)
         self._waiting: list[Callable[[], None]] = []
         #: The step count when the step in hand began, until its schedulers have stepped.
         self._step: int | None = None
@@ -322,7 +328,7 @@ class Saves:
     def _step_schedulers(self, step: Original, interval: str, *args: Any, **kwargs: Any) -> None:
         self._has_begun_scheduling = True
         step(interval, *args, **kwargs)
-        if self._step is not None and (interval == "epoch" or not private.has_reached_last_batch(self._trainer)):
+        if self._step is not None and (interval == "epoch" or not self._is_last_batch()):
             self._step = None
 
     def _finish_update(self) -> None:
@@ -333,7 +339,7 @@ class Saves:
                 if trainer.global_step == self._step:
                     loop.automatic_optimization.optim_progress.optimizer.step.increment_completed()
                 loop.update_lr_schedulers("step", update_plateau_schedulers=False)
-                if private.has_reached_last_batch(trainer):
+                if self._is_last_batch():
                     loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
 
     def _save(self, save: Original, *args: Any, **kwargs: Any) -> None:

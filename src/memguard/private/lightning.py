@@ -30,16 +30,13 @@ LOGGING_STEP_KEY = "_batches_that_stepped"
 is_logging_due = attrgetter("_logger_connector.should_update_logs")
 #: True while weight averaging updates BatchNorm.
 skips_backward = attrgetter("fit_loop.epoch_loop.automatic_optimization._skip_backward")
+#: A method that says whether the schedulers that step once an epoch follow the batch in hand.
+last_batch_test = attrgetter("fit_loop.epoch_loop._num_ready_batches_reached")
 
 
 def is_accumulating(trainer: Any) -> bool:
     """Whether no optimizer steps on the batch in hand."""
     return bool(trainer.fit_loop._should_accumulate())
-
-
-def has_reached_last_batch(trainer: Any) -> bool:
-    """Whether the schedulers that step once an epoch follow the batch in hand."""
-    return bool(trainer.fit_loop.epoch_loop._num_ready_batches_reached())
 
 
 def adds_distributed_sampler(trainer: Any) -> bool:
