@@ -1,11 +1,13 @@
 """Prefetching is held while batches grow, on torch's own iterator over workers."""
 
 import pytest
+from lhotse.dataset import IterableDatasetWrapper
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from memguard import Guard, MemGuard, MemoryBatchSampler
+from memguard import Guard, MemGuard, MemoryBatchSampler, MemoryBucketingSampler, protect
 from memguard.patches import Patches
 from memguard.private.torch import hold_prefetching
+from tests.sampling.data import FromCuts, make_cuts
 from tests.toy import Toy, events, lengths, loader, trainer
 
 WORKERS = {"num_workers": 2, "prefetch_factor": 8, "multiprocessing_context": "fork"}
@@ -68,7 +70,16 @@ def in_a_plain_loop(model, data, folder):
             optimizer.zero_grad()
 
 
-@pytest.mark.parametrize("train", [in_lightning, in_a_plain_loop])
+def under_protect(model, data, folder):
+    with protect(memory_limit="8MiB", dump_dir=folder / "memguard"):
+        optimizer, model.forward = model.configure_optimizers(), model.loss
+        for _, batch in zip(range(24), data, strict=False):
+            model(batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("train", [in_lightning, in_a_plain_loop, under_protect])
 def test_batches_reach_the_budget_before_a_full_queue_would_have_drained(tmp_path, train):
     sizes = lengths(3000)
     sampler = MemoryBatchSampler(*zip(*sizes, strict=True), num_buckets=3, shuffle=True)
@@ -78,3 +89,11 @@ def test_batches_reach_the_budget_before_a_full_queue_would_have_drained(tmp_pat
     shares = [step["batch_peak_bytes"] / step["target_bytes"] for step in events(tmp_path, "step")]
     assert shares[0] < 0.2 < 0.9 < max(shares[:14]) <= max(shares) <= 1
     assert ahead[0] <= 2 < 16 <= ahead[-1]
+
+
+def test_so_they_do_with_a_sampler_in_each_worker(tmp_path):
+    sizes = lengths(3000)
+    sampler = MemoryBucketingSampler(make_cuts(sizes), num_buckets=3, shuffle=True, seed="trng")
+    in_lightning(Toy(), DataLoader(IterableDatasetWrapper(FromCuts(sizes), sampler), None, **WORKERS), tmp_path)
+    shares = [step["batch_peak_bytes"] / step["target_bytes"] for step in events(tmp_path, "step")]
+    assert shares[0] < 0.2 < 0.9 < max(shares[:16]) <= max(shares) <= 1
