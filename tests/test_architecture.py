@@ -4,6 +4,8 @@ import ast
 import re
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -19,18 +21,13 @@ LAYERS = [
     {"adapters", "tools"},
     {"session"},
     {"sampling", "splitting"},
-    {"overflows"},
-    {"stage", "updates"},
-    {"rescue"},
-    {"diagnostics"},
+    {"diagnostics", "rescue"},
     {"formats"},
-    {"planning"},
-    {"options"},
-    {"memory"},
-    {"batches"},
-    {"log", "loop", "patches", "ranks"},
-    {"errors", "private", "records", "units", "_version"},
+    {"batches", "memory", "planning"},
+    {"errors", "log", "loop", "options", "patches", "private", "ranks", "records", "units", "updates", "_version"},
 ]
+#: They begin with an underscore and are public: those of named tuples, and the prefixes of some names.
+PUBLIC = {"_asdict", "_fields", "_make", "_replace", "_foreach_", "_foreach_copy_", "_like", "_memguard_"}
 
 
 def depth(module):
@@ -59,6 +56,41 @@ def test_imports_point_down():
     assert upward == []
 
 
+@pytest.mark.parametrize("parts", [1, 3], ids=["packages", "modules"])
+def test_no_imports_go_round(parts):
+    graph = defaultdict(set)
+    for name, text in MODULES.items():
+        own = tuple(name.removesuffix(".py").split("/")[:parts])
+        imported = (each.split(".")[1:] for each in imports_of(text) if each.startswith("memguard."))
+        graph[own] |= {tuple(each[:parts]) for each in imported} - {own}
+    assert len(list(TopologicalSorter(graph).static_order())) >= len(graph)
+
+
+def names_in(text):
+    """The names that it defines, and those of others' that it uses: as attributes, as strings or by an import."""
+    defined, used = set(), set()
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+        elif isinstance(node, ast.Attribute):
+            is_own = isinstance(node.value, ast.Name) and node.value.id == "self"
+            (defined if is_own else used).add(node.attr)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            used.add(node.value)
+        elif isinstance(node, ast.ImportFrom) and not node.module.startswith("memguard"):
+            used |= {*node.module.split("."), *(alias.name for alias in node.names)}
+    return defined, {name for name in used if re.fullmatch(r"_[A-Za-z]\w+", name)}
+
+
+def test_the_private_names_of_others_are_in_one_package():
+    names = {name: names_in(text) for name, text in MODULES.items()}
+    assert "_call_impl" in names["private/torch.py"][1]
+    found = {name: used - defined - PUBLIC for name, (defined, used) in names.items()}
+    assert {name: used for name, used in found.items() if used and not name.startswith("private/")} == {}
+
+
 def test_only_the_adapters_import_a_framework():
     def frameworks(text):
         by_name = re.findall(r"import_module\(f?.([\w.]+)", text)
@@ -68,24 +100,13 @@ def test_only_the_adapters_import_a_framework():
     assert "pytorch_lightning" in found["adapters/lightning.py"]
     # A dump of a BatchEncoding is loaded as one, where transformers is installed.
     assert found.pop("batches/stored.py") == {"transformers"}
-    assert [name for name in found if not name.startswith(("adapters/", "demo/"))] == []
+    assert [name for name in found if not name.startswith(("adapters/", "demo/", "tools/lightning_replay.py"))] == []
 
 
-@pytest.mark.parametrize(
-    ("pattern", "homes"),
-    [
-        (r"(?<!call )torch\.cuda\.|pynvml", ("memory/", "demo/", "rescue/retry.py", "splitting/trials.py")),
-        (
-            r"(?<!self\.)\b_(make_closure|data_source|results|logger_connector|current_fx_name|data_fetcher)\b",
-            ("private/lightning.py",),
-        ),
-        (r"\b_(pre_forward|post_forward|check_reducer_finalized)\b", ("splitting/strategy.py",)),
-        (r"\._(filter_fn|transforms)\b", ("private/lhotse.py",)),
-    ],
-)
-def test_each_secret_has_one_home(pattern, homes):
-    found = [name for name, text in MODULES.items() if re.search(pattern, text)]
-    assert found
+def test_few_files_know_of_cuda():
+    found = {name for name, text in MODULES.items() if re.search(r"(?<!call )torch\.cuda\.|pynvml", text)}
+    homes = "memory/", "demo/", "private/torch.py", "rescue/retry.py", "splitting/trials.py"
+    assert "memory/cuda.py" in found
     assert [name for name in found if not name.startswith(homes)] == []
 
 
@@ -94,10 +115,13 @@ def test_each_secret_has_one_home(pattern, homes):
     [
         ("import memguard, memguard.cli.main", {"torch", "numpy", "lhotse", "pytorch_lightning", "lightning"}),
         ("import memguard.planning.planner, memguard.tools.export; from memguard import is_oom", {"torch"}),
-        ("from memguard import MemoryBatchSampler, MemoryBucketingSampler", {"memguard.stage", "memguard.diagnostics"}),
+        (
+            "from memguard import MemoryBatchSampler, MemoryBucketingSampler",
+            {"memguard.rescue.stage", "memguard.diagnostics"},
+        ),
         (
             "from memguard import Guard, load_dump, MemoryBatchSampler; "
-            "import memguard.tools.replay, memguard.adapters.lightning_replay",
+            "import memguard.tools.replay, memguard.tools.lightning_replay",
             {"lhotse", *FRAMEWORKS},
         ),
     ],

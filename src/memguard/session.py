@@ -30,13 +30,13 @@ from memguard.memory.footprint import size_of, static_tensors
 from memguard.memory.meter import Meter
 from memguard.memory.peaks import OUTSIDE, PeakTracker
 from memguard.options import Options
-from memguard.overflows import Overflows
 from memguard.patches import Patches
 from memguard.records import GUARD_STATE_VERSION
+from memguard.rescue.overflows import Overflows
 from memguard.rescue.rescuer import Rescuer
+from memguard.rescue.stage import Stage, Step
 from memguard.sampling.data import FetchedBatch, TrainingData
 from memguard.splitting.splitter import Splitter
-from memguard.stage import Stage, Step
 from memguard.units import format_compared
 from memguard.updates import UpdateWatcher
 
@@ -198,8 +198,8 @@ class Session:
 
     def backward_started(self) -> None:
         if self.step is not None and self.is_in_step:
-            self._training.tracker.open_backward()
-            self._rescuer.watch_if_spilling()
+            # Only a step that needs help gets a notice, which names the phase.
+            self._training.tracker.open_backward(is_apart=self._rescuer.watch_if_spilling())
 
     def update_started(self, optimizer: Any) -> None:
         """The gradients are complete, and ``optimizer`` is about to use them."""

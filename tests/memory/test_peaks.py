@@ -22,17 +22,35 @@ class Counted(CpuMeter):
 def step(tracker, *, retries=0, extra_bytes=0):
     tracker.open_step(0, tracker.meter.read())
     tracker.meter.retries += retries
+    tracker.open_backward(is_apart=False)
     tracker.needs["backward"] = extra_bytes
     tracker.open_optimizer_phase()
     tracker.close_step(None)
 
 
-def test_a_usual_step_reads_the_counters_at_its_start_and_after_each_phase():
+def test_a_usual_step_reads_the_counters_at_its_start_and_after_its_backward_and_its_update():
     tracker = PeakTracker(meter := Counted(), 0.85)
     step(tracker)
     meter.reads = 0
     step(tracker)
     assert meter.reads == 3
+
+
+def test_short_steps_ask_the_driver_about_the_gpu_every_few_steps():
+    tracker, asked_at = PeakTracker(meter := Counted(), 0.85), []
+    meter.gpu_seconds, gpu = 3600, meter.gpu
+    meter.gpu = lambda reserved_bytes: asked_at.append(tracker.steps) or gpu(reserved_bytes)
+    for _ in range(10):
+        step(tracker)
+    assert sorted(set(asked_at)) == [1, 4, 8]
+
+
+def test_a_spill_of_a_step_that_fits_has_the_cache_mended():
+    tracker = PeakTracker(meter := Counted(), 0.85)
+    tracker.open_step(0, meter.read())
+    tracker.close_step(None, has_used_host=True)
+    step(tracker)
+    assert meter.mends == 1
 
 
 def test_the_cache_is_mended_after_a_retry_and_ever_more_rarely_if_that_does_not_help():

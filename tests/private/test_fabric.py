@@ -13,3 +13,8 @@ def test_the_loader_and_the_count_of_passes():
     setattr(wrapper, private.FABRIC_PASSES, 3)
     list(wrapper)
     assert sampler.epoch == 3
+
+
+def test_the_name_of_its_loaders_class():
+    loader = Fabric(accelerator="cpu").setup_dataloaders(DataLoader(range(2)))
+    assert type(loader).__name__ == private.FABRIC_LOADER_CLASS

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from lightning_fabric import Fabric
+from torchmetrics import SumMetric
 
 from memguard.private import lightning as private
 from tests.toy import Toy, lengths, loader, pl, trainer
@@ -96,6 +97,19 @@ def test_the_teardown_follows_an_error(tmp_path):
     with pytest.raises(ZeroDivisionError):
         fitter.fit(Toy(), loader(SIZES))
     assert len(calls) == 1
+
+
+def test_the_names_of_a_modules_metrics(tmp_path):
+    class Counts(Toy):
+        def on_train_batch_end(self, *_):
+            self.total.update(1.0)
+            self.log("total", self.total)
+            self.names = list(getattr(self, private.METRIC_NAMES).values())
+
+    model = Counts()
+    model.total = SumMetric()
+    trainer(tmp_path).fit(model, loader(SIZES, 6))
+    assert model.names == ["total"]
 
 
 def test_fabrics_wrapper():

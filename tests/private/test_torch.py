@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp.fully_sharded_data_parallel import FSDP_WRAPPED_MODULE
 from torch.nn.utils import parametrize
 
@@ -32,6 +34,18 @@ def test_inside_a_backward(keeps_graph):
     (2 * tensor).sum().backward(retain_graph=keeps_graph)
     assert seen == [True, keeps_graph, "after"]
     assert not private.is_in_backward()
+
+
+def test_what_the_graph_keeps():
+    tensor, divisor = torch.ones(3, requires_grad=True), torch.full((3,), 2.0)
+    assert private.saved_by((tensor / divisor).grad_fn, "other") is divisor
+    assert private.saved_by(tensor.mean().grad_fn, "self_sym_numel") == 3
+    assert private.result_shapes((tensor / divisor).grad_fn) == [[3]]
+    with torch.autograd.graph.save_on_cpu():
+        assert private.saved_by((tensor / divisor).grad_fn, "other") is None
+    assert not private.has_accumulation_hooks(tensor)
+    tensor.register_post_accumulate_grad_hook(print)
+    assert private.has_accumulation_hooks(tensor)
 
 
 def test_saved_tensor_hooks():
@@ -61,6 +75,9 @@ def test_modules():
     assert [len(vars(layer)[name]) for name in private.MODULE_TABLES] == [2, 3, 0]
     assert getattr(torch.compile(model, backend="eager"), private.COMPILED_CHILD) is model
     assert private.FSDP_CHILD == FSDP_WRAPPED_MODULE
+    assert issubclass(nn.SyncBatchNorm, private.BatchNorm)
+    layer.register_buffer("scratch", None, persistent=False)
+    assert [private.is_saved_buffer(layer, name) for name in ("running_mean", "scratch", "eps")] == [True, False, False]
     setattr(layer, private.CALL_OVERRIDE, len)
     assert layer(torch.ones(3, 2)) == 3
     assert private.plain_call(layer)(torch.ones(3, 2)).shape == (3, 2)
@@ -91,8 +108,10 @@ def test_operators():
     assert private.schema_of(add).arguments[0].alias_info.is_write
     assert private.schema_of(torch.ops.higher_order.cond) is None
     assert list(map(private.takes_numbers_for_tensors, (add, equal))) == [True, False]
+    assert private.operator_name(add) == "add_"
     collectives = torch.ops.c10d.allreduce_.default, torch.ops._c10d_functional.all_reduce.default
     assert list(map(private.is_collective, (add, *collectives))) == [False, True, True]
+    assert collectives[1].namespace == private.FUNCTIONAL_COLLECTIVES
 
 
 def test_the_stack_of_modes():
@@ -106,6 +125,8 @@ def test_the_stack_of_modes():
     with Mode() as outer, Mode() as inner:
         private.reorder_modes(lambda stack: stack[::-1])
         torch.ones(1)
+        with private.without_modes():
+            torch.ones(1)
         private.reorder_modes(lambda stack: stack[::-1])
     assert seen == [outer, inner]
 
@@ -147,16 +168,44 @@ def test_inductors_allocations_in_code_that_is_loaded_before_and_after():
     assert sizes == [(20, 20), (30, 30)]
 
 
-def test_process_groups(monkeypatch):
+@pytest.fixture
+def group_of_one(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timedelta(seconds=7))
-    try:
-        private.default_store().set("key", "value")
-        assert private.default_store().get("key") == b"value"
-        assert private.default_timeout(torch.device("cpu")) == timedelta(seconds=7)
-        assert private.collective_count() == []  # tests/test_ranks.py has groups of two.
-    finally:
-        dist.destroy_process_group()
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("group_of_one")
+def test_process_groups():
+    private.default_store().set("key", "value")
+    assert private.default_store().get("key") == b"value"
+    assert private.default_timeout(torch.device("cpu")) == timedelta(seconds=7)
+    assert private.collective_count() == []  # tests/test_ranks.py has groups of two.
+
+
+@pytest.mark.usefixtures("group_of_one")
+def test_ddp():
+    ddp, synced = nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), []
+    ddp.register_comm_hook(None, lambda state, bucket: synced.append(1) or allreduce_hook(state, bucket))
+    assert (private.counts_steps(ddp), private.has_usual_reducer(ddp)) == (False, True)
+    private.before_ddp_forward(ddp)
+    private.after_ddp_forward(ddp, ddp.module(torch.ones(1)).sum()).backward()
+    assert synced == [1]
+    with ddp.join():
+        assert private.counts_steps(ddp)
+
+
+@pytest.mark.usefixtures("group_of_one")
+def test_fsdp2():
+    layer = fully_shard(nn.Linear(2, 1), mesh=dist.device_mesh.init_device_mesh("cpu", (1,)))
+    assert type(private.local_shard(shard := layer.weight)) is not type(shard)
+    assert isinstance(fully_shard.state(layer), private.composable_state_class())
+    with pytest.raises(RuntimeError):
+        layer(torch.ones(3))
+    private.mark_fsdp2_idle(layer)
+    layer.reshard()
+    assert layer.weight is shard
 
 
 @pytest.mark.cuda

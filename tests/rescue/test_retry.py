@@ -256,5 +256,5 @@ def in_lightning(folder, mark):
 @pytest.mark.parametrize("loop", [in_a_plain_loop, in_lightning])
 def test_a_step_that_fits_takes_a_short_path(tmp_path, loop):
     calls, files = calls_in_a_usual_step(partial(loop, tmp_path))
-    assert calls <= 260
-    assert files <= 38
+    assert calls <= 180
+    assert files <= 23  # On a GPU its meter and its reserve make two more.

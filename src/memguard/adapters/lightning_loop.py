@@ -25,9 +25,9 @@ from memguard.loop import Loop
 from memguard.options import Options
 from memguard.patches import Patches
 from memguard.private import lightning as private
+from memguard.rescue.stage import Step
 from memguard.sampling.data import FetchedBatch
 from memguard.session import Session
-from memguard.stage import Step
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer

@@ -27,9 +27,9 @@ from memguard.adapters.plain_loop import Passes, PlainLoop, WaitingBatches
 from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.reporter import BatchFacts
 from memguard.private.torch import MODULE_TABLES, children_of, own_parameters, set_children, takes_step_hooks
+from memguard.rescue.stage import Step
 from memguard.sampling.data import FetchedBatch
 from memguard.session import GROWN, Session
-from memguard.stage import Step
 
 _NO_BATCH = "a step's batch came from no DataLoader, so there is no batch to save if such a step does not fit."
 

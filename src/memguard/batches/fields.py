@@ -16,8 +16,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from memguard.batches.layout import unknown_layout
-from memguard.batches.ragged import BOOKKEEPING_PREFIX, Listed, Packed, PaddedData, Ragged, is_cut_set
+from memguard.batches.ragged import Listed, Packed, PaddedData, Ragged, is_cut_set
 from memguard.batches.tensors import Kind, children, copy_batch, kind, kind_of, rebuild, tensors_in
+from memguard.private.speechbrain import BOOKKEEPING_PREFIX
 
 #: The keys, indices and attribute names that lead from a batch to one of its fields.
 Path = tuple[Any, ...]

@@ -33,9 +33,10 @@ from memguard.batches.padding import (
     is_mask,
     length_hints_in,
 )
-from memguard.batches.ragged import BATCH_SIZE_ATTRIBUTE, Flat, is_cut_set, number_like, take_items, take_rows
+from memguard.batches.ragged import Flat, is_cut_set, number_like, take_items, take_rows
 from memguard.batches.signature import Example, Signature
 from memguard.errors import UnknownLayoutError
+from memguard.private.speechbrain import BATCH_SIZE_ATTRIBUTE
 
 _BATCH_SIZE_NAMES = ({"batch", "size"}, {"bsz"}, {"num", "sentence"}, {"num", "example"}, {"num", "utterance"})
 

@@ -13,11 +13,6 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from memguard.batches.tensors import copy_batch, sequence_like
 
-#: SpeechBrain's ``PaddedBatch`` keeps lists of its keys under this prefix, and one of them may be as long as the batch.
-BOOKKEEPING_PREFIX = "_PaddedBatch__"
-#: Where a ``PaddedBatch`` keeps its number of rows. It has no setter, and its constructor collates.
-BATCH_SIZE_ATTRIBUTE = f"{BOOKKEEPING_PREFIX}length"
-
 
 class Ragged(ABC):
     """A field that knows where its rows lie, so that nothing has to be guessed about it."""

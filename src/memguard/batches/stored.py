@@ -23,9 +23,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memguard.batches.ragged import BATCH_SIZE_ATTRIBUTE
 from memguard.batches.tensors import Kind, attributes, children, kind, with_attributes
 from memguard.errors import FileFormatError
+from memguard.private.speechbrain import BATCH_SIZE_ATTRIBUTE
 
 _ATOMS = (type(None), bool, int, float, str)
 _TRANSFORMERS_MAPPINGS = ("BatchEncoding", "BatchFeature")

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from memguard.batches.layout import Reader
 from memguard.batches.signature import Example
 from memguard.batches.tensors import map_tensors, tensors_in
+from memguard.private.torch import version_of
 
 
 class Transfers(TorchFunctionMode):
@@ -23,13 +24,13 @@ class Transfers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func in (Tensor.to, Tensor.cuda) and result is not (source := args[0]) and _is_copy(result, source):
-            self._copies[id(result)] = result, source, (result._version, source._version)
+            self._copies[id(result)] = result, source, (version_of(result), version_of(source))
         return result
 
     def reader(self, batch: Any, read: Callable[[Any], Reader]) -> Reader:
         """It reads the host's tensors if all of the batch's are unedited copies of them."""
         pairs = [self._copies.get(id(tensor)) for tensor in tensors_in(batch)]
-        known = [pair for pair in pairs if pair and (pair[0]._version, pair[1]._version) == pair[2]]
+        known = [pair for pair in pairs if pair and (version_of(pair[0]), version_of(pair[1])) == pair[2]]
         if not pairs or len(known) < len(pairs) or len({copy.device for copy, _, _ in known}) > 1:
             return read(batch)
         gather = _GatherOnDevice([(source, copy) for copy, source, _ in known if source.is_floating_point()])

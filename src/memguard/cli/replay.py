@@ -12,12 +12,12 @@ from pathlib import Path
 from traceback import print_exc
 from typing import Any
 
-from memguard.adapters.lightning_replay import lightning_loop
 from memguard.batches.signature import Signature
 from memguard.cli.output import fail, show_facts
 from memguard.errors import FileFormatError, MemGuardError
 from memguard.formats.dump import open_dump
 from memguard.log import plain
+from memguard.tools.lightning_replay import lightning_loop
 from memguard.tools.replay import Outcome, Replay, Rows, plain_loop
 from memguard.units import counted, format_bytes, parse_limit
 

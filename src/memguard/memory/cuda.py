@@ -30,6 +30,8 @@ _left_fractions: dict[int, tuple[float, float]] = {}
 class CudaMeter(Meter):
     """Reads the caching allocator's counters, and asks the driver and NVML about the rest of the GPU."""
 
+    gpu_seconds = 0.5
+
     def __init__(self, device: torch.device, limit_bytes: int | None = None, *, tune_allocator: bool = True) -> None:
         self._index = torch.cuda.current_device() if device.index is None else device.index
         properties = torch.cuda.get_device_properties(self._index)

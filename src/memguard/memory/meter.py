@@ -147,6 +147,8 @@ class Meter(ABC):
     name: str
     reserve: Reserve
     headroom = Headroom()
+    #: For how long usual steps may go by an answer of ``gpu``, since asking again takes time.
+    gpu_seconds = 0.0
 
     @abstractmethod
     def read(self) -> Reading: ...

@@ -1,5 +1,6 @@
 """Measuring each step of one stage, and teaching the memory model."""
 
+import time
 from bisect import bisect_left
 from itertools import accumulate
 from operator import attrgetter
@@ -15,6 +16,7 @@ from memguard.memory.model import MemoryModel
 _FIRST_MEND_WAIT, _LONGEST_MEND_WAIT = 8, 256  # In steps. Where mending does not help, it must not cost much either.
 _RECOUNT_STEPS, _RELIST_STEPS = 32, 128
 _SAMPLED_PARAMETERS = 24
+_GPU_STEPS = 4  # However short the steps are, the driver is asked about the rest of the GPU so often.
 OUTSIDE = "outside a step"
 _gradient_of = attrgetter("grad")
 
@@ -53,6 +55,7 @@ class PeakTracker:
         #: The gradients that the step began with.
         self.opening_gradient_bytes = 0
         self._gradient_bytes = 0
+        self._gpu_due_at = 0.0
         self._is_mend_due = False
         self._may_mend_at, self._mend_wait = 0, _FIRST_MEND_WAIT
 
@@ -96,7 +99,10 @@ class PeakTracker:
         self.is_usual = self.steps > 1 and self._gradient_bytes >= self.opening_gradient_bytes
         self.opening_gradient_bytes = self._gradient_bytes
         resting_bytes = self.resting_bytes if self.is_usual or self.steps == 1 else self.budget.resting_bytes
-        self._update_budget(reading, resting_bytes)
+        if self.is_usual and self.steps % _GPU_STEPS and time.monotonic() < self._gpu_due_at:
+            self.budget.update(self.budget.gpu, resting_bytes)
+        else:
+            self._update_budget(reading, resting_bytes)
         self.model.start_bytes = self.resting_bytes
 
     def fold(self) -> Reading:
@@ -117,7 +123,10 @@ class PeakTracker:
             self.meter.reset_peak()
         self.phase = phase
 
-    def open_backward(self) -> None:
+    def open_backward(self, *, is_apart: bool = True) -> None:
+        """Unless it ``is_apart``, the forward's peak counts as the backward's, which saves reading the counters."""
+        if self.phase == "forward" and not is_apart:
+            self.phase = "backward"
         self.switch("backward")
 
     def open_optimizer_phase(self) -> None:
@@ -172,7 +181,7 @@ class PeakTracker:
 
     def _update_budget(self, reading: Reading, resting_bytes: int) -> None:
         gpu = self.meter.gpu(reading.reserved_bytes)
-        self.usable_bytes = gpu.usable_bytes
+        self.usable_bytes, self._gpu_due_at = gpu.usable_bytes, time.monotonic() + self.meter.gpu_seconds
         self.budget.update(gpu, resting_bytes)
 
     def _resting(self, reading: Reading) -> int:

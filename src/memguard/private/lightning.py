@@ -11,6 +11,8 @@ from typing import Any
 TEARDOWN = "_teardown"
 #: The automatic optimization's, which takes the step's arguments, the optimizer and the batch's index.
 MAKE_CLOSURE = "_make_closure"
+#: Where a LightningModule notes the names of its metrics, when it first logs one.
+METRIC_NAMES = "_metric_attributes"
 #: Where Fabric keeps the module that it wraps.
 FABRIC_CHILD = "_forward_module"
 
@@ -69,5 +71,6 @@ def zero_grad_function(trainer: Any, optimizer: Any, batch_idx: int) -> Any:
     return trainer.fit_loop.epoch_loop.automatic_optimization._make_zero_grad_fn(batch_idx, optimizer)
 
 
+FABRIC_LOADER_CLASS = "_FabricDataLoader"
 #: Where Fabric's wrapper keeps its DataLoader, and its count of passes, which it gives the sampler as the epoch.
 FABRIC_LOADER, FABRIC_PASSES = "_dataloader", "_num_iter_calls"

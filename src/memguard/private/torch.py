@@ -68,6 +68,23 @@ def without_saved_tensor_hooks() -> Iterator[None]:
         yield
 
 
+def saved_by(node: Any, name: str) -> Any:
+    """What a node of the graph keeps for backward. None for a tensor that checkpointing would have to compute again."""
+    is_hooked = hasattr(node, f"_raw_saved_{name}") and getattr(node, f"_raw_saved_{name}").unpack_hook is not None
+    return None if is_hooked else getattr(node, f"_saved_{name}")
+
+
+def result_shapes(node: Any) -> list[list[int]]:
+    """Of the operation that made a node of the graph. Nested tensors have none, and are left out."""
+    return [result.shape for result in node._input_metadata if not result.is_nested_tensor]
+
+
+def has_accumulation_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
+#: A DTensor's own tensor. ``to_local`` would run an operator, and so a dispatch mode.
+local_shard: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
 #: A getter and a setter. The public flag cannot be set once ``torch.backends.disable_global_flags`` was called.
 CUDNN_SWITCH = torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled
 
@@ -89,6 +106,14 @@ plain_call: Callable[[nn.Module], Callable[..., Any]] = attrgetter("_call_impl")
 def set_children(module: nn.Module, children: Mapping[str, nn.Module]) -> None:
     """Any mapping will do, such as one that holds them weakly."""
     vars(module)["_modules"] = children
+
+
+#: The common base of the layers that normalise by their batch's statistics.
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+
+def is_saved_buffer(module: nn.Module, name: str) -> bool:
+    return name in module._buffers and name not in module._non_persistent_buffers_set
 
 
 def has_module_hooks(module: nn.Module) -> bool:
@@ -115,6 +140,14 @@ def takes_step_hooks(optimizer: Any) -> bool:
 def schema_of(operator: Any) -> Any:
     """The only record of what it writes and aliases. None for one that runs a function, as ``torch.cond`` does."""
     return operator._schema if isinstance(operator, torch._ops.OpOverload) else None
+
+
+#: A context in which no mode sees an operator.
+without_modes = torch._C._DisableTorchDispatch
+#: Such as ``add_`` for ``aten.add_.Tensor``.
+operator_name: Callable[[Any], str] = attrgetter("_opname")
+#: Its collectives pass by the methods of ``ProcessGroup``.
+FUNCTIONAL_COLLECTIVES = "_c10d_functional"
 
 
 def is_collective(operator: Any) -> bool:
@@ -261,6 +294,43 @@ class _HeldIterator(torch.utils.data.dataloader._MultiProcessingDataLoaderIter):
             count, self._owed, self._is_held = 1 + self._owed, 0, None
         for _ in range(count):
             super()._try_put_index()
+
+
+# DDP and FSDP2.
+
+
+def counts_steps(ddp: Any) -> bool:
+    """Whether it counts on one forward and backward in a step, as under ``static_graph`` and ``join()``."""
+    return bool(ddp.static_graph or ddp._join_config.enable)
+
+
+def has_usual_reducer(ddp: Any) -> bool:
+    return not (ddp.mixed_precision or ddp._delay_all_reduce_params or ddp._use_python_reducer)
+
+
+def before_ddp_forward(ddp: Any) -> None:
+    """What its ``forward`` does before it calls the module, such as sending the buffers."""
+    ddp._pre_forward(None)
+
+
+def after_ddp_forward(ddp: Any, loss: Tensor) -> Tensor:
+    """What it does afterwards: have the backward of the result sync the gradients."""
+    synced: Tensor = ddp._post_forward(loss)
+    return synced
+
+
+def mark_fsdp2_idle(module: Any) -> None:
+    """A forward that an error cut off still counts as running. ``reset_iter_state`` would drop unsynced gradients."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    for each in filter(None, (state, *groups)):
+        each._training_state = type(each._training_state).IDLE
+
+
+def composable_state_class() -> type:
+    """Of the objects in which FSDP2 keeps its own state."""
+    state_class: type = import_module("torch.distributed._composable_state")._State
+    return state_class
 
 
 # Process groups.

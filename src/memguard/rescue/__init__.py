@@ -1,1 +1,1 @@
-"""Finishing a step that does not fit, without calling it again."""
+"""Telling whether a step will fit, and finishing one that does not without calling it again."""

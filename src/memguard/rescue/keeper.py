@@ -167,7 +167,7 @@ class ReserveKeeper:
             return
         free_bytes = self._measure_the_host()
         most_bytes = min(tracker.usable_bytes // 2, self._meter.most_standing_bytes, self.host_bytes)
-        wanted_bytes = min(most_bytes, int(_STANDING_SHARE * free_bytes))
+        wanted_bytes = int(min(most_bytes, _STANDING_SHARE * free_bytes))
         if self._is_near_the_top or reserve.is_pinning:
             return
         if reserve.standing_bytes > 3 * _STANDING_SHARE * free_bytes:

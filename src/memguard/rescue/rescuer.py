@@ -128,11 +128,16 @@ class Rescuer:
                 )
             yield
 
-    def watch_if_spilling(self) -> None:
-        """Between two phases of a step. One that has begun to spill may outgrow the standing reserve."""
+    def watch_if_spilling(self) -> bool:
+        """Between two phases of a step. One that has begun to spill may outgrow the standing reserve.
+
+        Returns whether the step is being helped.
+        """
         # A replay must find the dispatcher as the call did, or composite operators may take another path.
-        if not (self._mode.is_on or self._is_in_pass) and self.reserve.was_used():
+        is_helped = self._mode.is_on or self._is_in_pass
+        if is_spilling := not is_helped and self.reserve.was_used():
             self.watch()
+        return is_helped or is_spilling
 
     # What the operators ask for.
 

@@ -21,12 +21,12 @@ from memguard.planning.cursor import BatchInfo
 from memguard.planning.plan import UNLIMITED
 from memguard.planning.planner import Measurement, Planner
 from memguard.ranks import RankGroup
+from memguard.rescue.stage import Stage, Step
 from memguard.sampling.channel import SamplerChannel
 from memguard.sampling.controller import BatchSizeController
 from memguard.sampling.core import SamplerCore, UnsteeredPass
 from memguard.sampling.loaders import SamplerLocation, check_loader, find_sampler, why_unsteered
 from memguard.sampling.position import DataPosition, Place, at_epoch_start, sampler_states
-from memguard.stage import Stage, Step
 from memguard.units import counted
 
 # The budget answers these causes, so they say nothing against the batch's bucket.

@@ -14,6 +14,7 @@ from memguard.formats.plan import read_plan
 from memguard.planning.buckets import Buckets
 from memguard.planning.cursor import Bookmark, Cursor
 from memguard.planning.plan import UNLIMITED, Ceiling
+from memguard.private.lightning import FABRIC_LOADER_CLASS
 from memguard.sampling.core import SamplerConfig, SamplerCore, has_peers
 from memguard.sampling.reader import Bucketing, Ints, RowReader, Rows, Source, compact, shuffled_indices
 from memguard.sampling.stream import Settings
@@ -28,7 +29,7 @@ _WRAPPER_MODULES = {
 #: Accelerate's classes that divide a loader's batches among the processes.
 _SHARDING_WRAPPERS = {"BatchSamplerShard", "IterableDatasetShard", "DataLoaderDispatcher"}
 #: Loaders that call ``set_epoch`` with their own count of passes, which is 0 again in a resumed run.
-_COUNTING_WRAPPERS = {"DataLoaderShard", "DataLoaderDispatcher", "_FabricDataLoader"}
+_COUNTING_WRAPPERS = {"DataLoaderShard", "DataLoaderDispatcher", FABRIC_LOADER_CLASS}
 
 
 def calling_wrappers() -> dict[str, Any]:

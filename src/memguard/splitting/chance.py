@@ -8,8 +8,8 @@
    first micro-batch's choices are handed to the others. Python's and NumPy's cannot do both.
 """
 
+import inspect
 import pickle
-import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -22,10 +22,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from memguard.patches import Patches
-from memguard.private.torch import is_in_backward
+from memguard.private.torch import TorchDispatchMode, is_in_backward, operator_name, schema_of
 from memguard.rescue.generators import RandomSource, random_sources
 from memguard.splitting.step import CannotSplitError
 
@@ -221,8 +220,8 @@ class _TorchDraws(TorchDispatchMode):
             state = kwargs["generator"].get_state() if kwargs.get("generator") else owner.get_rng_state()
             place = self._places.setdefault(state.numpy().tobytes(), len(self._places))
             result.copy_(self._choices.setdefault((site, place, result.shape), result.clone()))
-        elif self._drawn is not None and (usual := _USUAL.get(func._opname.removesuffix("_like").rstrip("_"))):
-            given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False))
+        elif self._drawn is not None and (usual := _USUAL.get(operator_name(func).removesuffix("_like").rstrip("_"))):
+            given = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False))
             result[...] = usual(given | kwargs)
         return result
 
@@ -238,7 +237,7 @@ def _state_of(source: RandomSource) -> bytes:
 
 
 def _calling_line() -> tuple[str, int]:
-    frame = sys._getframe()
+    frame: Any = inspect.currentframe()
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("torch.", "memguard.")):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

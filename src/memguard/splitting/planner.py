@@ -23,7 +23,7 @@ from memguard.memory.bounds import Bounds, IndexLimit
 from memguard.memory.footprint import parameters_of, size_of
 from memguard.memory.meter import Stopwatch
 from memguard.memory.model import Fit, MemoryModel, terms
-from memguard.stage import Stage
+from memguard.rescue.stage import Stage
 from memguard.units import GIB
 
 Floats = NDArray[np.float64]

@@ -17,7 +17,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed._composable_state import _State
 from torch.utils.data import DataLoader
 
 from memguard.batches.tensors import map_tensors, tensors_in
@@ -27,17 +26,19 @@ from memguard.errors import MemGuardError
 from memguard.loop import Loop
 from memguard.memory.footprint import parameters_of
 from memguard.private import torchmetrics
+from memguard.private.lightning import METRIC_NAMES
+from memguard.private.torch import CALL_OVERRIDE, composable_state_class, is_saved_buffer, own_parameters, version_of
+from memguard.rescue.stage import Stage
 from memguard.rescue.state import Edit, State
 from memguard.splitting.chance import Chance
 from memguard.splitting.microbatches import Microbatch, Reduction, Rows, differ, weights_of
 from memguard.splitting.planner import MicrobatchPlanner
 from memguard.splitting.step import CannotSplitError, Merger, Result, RowsError, StepAdapter, part_of
 from memguard.splitting.strategy import Strategy
-from memguard.stage import Stage
 
 EDITS_GRADIENTS = "the step clears or changes gradients itself"
 #: What recomputing and Lightning set on a module for their own use.
-_MACHINERY = ("_compiled_call_impl", "forward", "_metric_attributes")
+_MACHINERY = (CALL_OVERRIDE, "forward", METRIC_NAMES)
 #: Sees a loss before its backward, with its weight and whether it is the batch's last.
 OnLoss = Callable[[Tensor | None, float, bool], None]
 
@@ -184,14 +185,14 @@ def must_propagate(error: Exception) -> bool:
 
 def gradient_marks(parameters: Iterable[Tensor]) -> list[tuple[int, int] | None]:
     gradients = (parameter.grad for parameter in parameters)
-    return [None if gradient is None else (id(gradient), gradient._version) for gradient in gradients]
+    return [None if gradient is None else (id(gradient), version_of(gradient)) for gradient in gradients]
 
 
 class Edits:
     """Finds the edits of one model's steps, and puts the model back."""
 
     def __init__(self, loop: Loop, strategy: Strategy) -> None:
-        self._loop, self._strategy, self._opaque = loop, strategy, (*loop.opaque, DataLoader, _State)
+        self._loop, self._strategy, self._opaque = loop, strategy, (*loop.opaque, DataLoader, composable_state_class())
         self._schedulers = _schedulers_of(loop.optimizers)
         self._scratch: set[tuple[int, str]] = set()
 
@@ -216,7 +217,7 @@ class Edits:
             owner: Any = edit.owner
             if edit.kind != "attribute":
                 return edit
-            if edit.name in owner._buffers and edit.name not in owner._non_persistent_buffers_set:
+            if is_saved_buffer(owner, edit.name):
                 return edit
             if owner is self._loop.module and tensors_in(vars(owner).get(edit.name)):
                 return edit
@@ -239,7 +240,7 @@ class Edits:
 
     def _is_harmless(self, edit: Edit) -> bool:
         owner: Any = edit.owner
-        is_unsharded = self._strategy.sharded and edit.kind == "attribute" and edit.name in owner._parameters
+        is_unsharded = self._strategy.sharded and edit.kind == "attribute" and edit.name in own_parameters(owner)
         is_known = (id(owner), edit.name) in self._scratch or edit.name in _MACHINERY
         is_scratch = edit.kind == "attribute" and is_known
         return bool(is_unsharded or is_scratch or isinstance(owner, torchmetrics.metric_classes()))

@@ -20,17 +20,17 @@ from memguard.errors import UnknownLayoutError
 from memguard.loop import Loop
 from memguard.memory.footprint import is_sharded
 from memguard.options import Options
-from memguard.overflows import Overflows
 from memguard.patches import Patches
 from memguard.private.torch import collective_count
 from memguard.ranks import RankGroup
 from memguard.rescue.forecast import Forecast
+from memguard.rescue.overflows import Overflows
+from memguard.rescue.stage import Stage, Step
 from memguard.splitting.microbatches import Rows, UsersRows
 from memguard.splitting.runner import Runner, Schedule
 from memguard.splitting.step import CannotSplitError, Result, StepAdapter, is_constant, is_scalar, leaves, output_name
 from memguard.splitting.strategy import Strategy, needs_lockstep
 from memguard.splitting.training import TrainingSplitter, tell_whole
-from memguard.stage import Stage, Step
 from memguard.units import counted
 
 _OUTLIER_FACTOR = 2  # An outlier costs this many times as much as any other example of its batch.

@@ -6,7 +6,7 @@
 3. Any other collective of the step's is refused before it is sent, on every rank that splits. The batch runs whole.
 """
 
-import sys
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,7 +19,15 @@ from torch import Tensor, nn
 
 from memguard.loop import Loop
 from memguard.patches import Patches
-from memguard.private.torch import is_in_backward
+from memguard.private.torch import (
+    after_ddp_forward,
+    before_ddp_forward,
+    counts_steps,
+    has_accumulation_hooks,
+    has_usual_reducer,
+    is_in_backward,
+    mark_fsdp2_idle,
+)
 from memguard.ranks import RankGroup
 from memguard.splitting.step import RowsError
 
@@ -40,7 +48,7 @@ class Strategy:
         names = {type(child).__name__ for child in model.modules() if child is not ddp}
         if wrappers := names & {"DeepSpeedEngine", "FullyShardedDataParallel", "DistributedDataParallel"}:
             return f"{min(wrappers)} keeps gradients in its own way"
-        if any(parameter._post_accumulate_grad_hooks for parameter in model.parameters()):
+        if any(map(has_accumulation_hooks, model.parameters())):
             return "a hook acts on each gradient as soon as it is ready"
         if self.sharded and not self.is_in_lockstep and self._loop.world_size > 1:
             return "under FSDP2, only keep_batches=True makes all ranks split together"
@@ -48,9 +56,9 @@ class Strategy:
             axes = sum(not placement.is_replicate() for placement in getattr(shard, "placements", ()))
             if not self.sharded or axes != 1 or shard.device_mesh.size() != self._loop.world_size:  # type: ignore[attr-defined]
                 return "the model is sharded in another way than by FSDP2 alone"
-        if ddp is not None and (ddp.static_graph or ddp._join_config.enable):
+        if ddp is not None and counts_steps(ddp):
             return "DDP's static_graph and join() count on one forward and backward in a step"
-        if ddp is not None and (ddp.mixed_precision or ddp._delay_all_reduce_params or ddp._use_python_reducer):
+        if ddp is not None and not has_usual_reducer(ddp):
             return "DDP is set up to reduce gradients in a way that memguard has not been tested with"
         return None
 
@@ -67,7 +75,7 @@ class Strategy:
         """Send now what DDP sends before a step's forward, so that no call of the step does."""
         if (ddp := self._ddp) is not None:
             with ddp.no_sync():
-                ddp._pre_forward(None)
+                before_ddp_forward(ddp)
             # As good as False, which its forward sets.
             ddp.require_forward_param_sync = None  # type: ignore[assignment]
         self.reshard()
@@ -75,11 +83,7 @@ class Strategy:
     def reshard(self) -> None:
         """After a forward with no backward, FSDP2 leaves whole parameters in the place of their shards."""
         for module in self.sharded:
-            # A forward that an error cut off still counts as running. reset_iter_state() would drop unsynced gradients.
-            state = module._get_fsdp_state()
-            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            for each in filter(None, (state, *groups)):
-                each._training_state = type(each._training_state).IDLE
+            mark_fsdp2_idle(module)
             module.reshard()
 
     def no_sync(self) -> AbstractContextManager[object]:
@@ -91,8 +95,7 @@ class Strategy:
             return loss
         if not ddp.find_unused_parameters:  # It waits for every parameter, also those that only earlier calls used.
             loss = _Reach.apply(loss, *(p for p in ddp.parameters() if p.grad is not None))  # type: ignore[no-untyped-call]
-        synced: Tensor = ddp._post_forward(loss)
-        return synced
+        return after_ddp_forward(ddp, loss)
 
     @contextmanager
     def refusing_collectives(self) -> Iterator[None]:
@@ -143,7 +146,7 @@ def _fsdp2_modules(module: nn.Module) -> list[Any]:
 
 def _is_sent_in_every_call() -> bool:
     """Whether the collective comes from one of FSDP2's hooks, or from where NeMo's encoders sync their lengths."""
-    frame: Any = sys._getframe(2)
+    frame: Any = inspect.currentframe()
     while frame.f_back and (name := str(frame.f_globals.get("__name__"))).startswith(("torch.", "memguard.")):
         if name.startswith("torch.distributed.fsdp"):
             return True

@@ -21,6 +21,7 @@ from torch.autograd.function import BackwardCFunction
 
 from memguard.diagnostics.notices import Notices
 from memguard.options import Options
+from memguard.private.torch import BatchNorm, result_shapes, saved_by, without_modes
 from memguard.rescue.state import State
 from memguard.splitting.chance import Chance
 from memguard.splitting.check import GradientCheck, Verdict
@@ -257,8 +258,8 @@ def tell_whole(notices: Notices, fault: str, *, is_for_now: bool = False, has_te
 
 
 def _batch_norm_in(module: nn.Module) -> str | None:
-    """The name of a layer that normalises by its batch's statistics. Their common base has no public name."""
-    layers = (item for item in module.named_modules() if isinstance(item[1], nn.modules.batchnorm._BatchNorm))
+    """The name of a layer that normalises by its batch's statistics."""
+    layers = (item for item in module.named_modules() if isinstance(item[1], BatchNorm))
     return next((name for name, layer in layers if layer.training or layer.running_mean is None), None)
 
 
@@ -305,8 +306,8 @@ class Outliner:
 
     def _divisor(self, node: Any) -> Tensor | float | None:
         if node.name().startswith("MeanBackward"):
-            return float(node._saved_self_sym_numel)
-        if node.name().startswith("NllLoss") and node._saved_reduction == _MEAN:
+            return float(saved_by(node, "self_sym_numel"))
+        if node.name().startswith("NllLoss") and saved_by(node, "reduction") == _MEAN:
             return None if self._counts_tokens and _saved(node, "weight") is None else _saved(node, "total_weight")
         return _saved(node, "other") if node.name() == "DivBackward0" else None
 
@@ -314,16 +315,16 @@ class Outliner:
 def _states_of_masks(node: Any) -> Iterator[Tensor | bool]:
     """Without waiting for the device. A sum over no rows, or over no labels, counts as masked."""
     if node.name() == "SumBackward0":
-        yield all(node._saved_self_sym_sizes)
-    is_sum_over_labels = node.name().startswith("NllLoss") and node._saved_reduction == _SUM
+        yield all(saved_by(node, "self_sym_sizes"))
+    is_sum_over_labels = node.name().startswith("NllLoss") and saved_by(node, "reduction") == _SUM
     for name in ("total_weight",) if is_sum_over_labels else _MASKS.get(node.name(), ()):
         if (mask := _saved(node, name)) is not None and mask.layout is torch.strided and not _is_number(mask):
             yield from (mask.any(), mask.all())
 
 
 def _is_scalar(node: Any) -> bool:
-    """A tensor of shape (1,) may be the rows of a micro-batch of one. The shapes have no public reader."""
-    return any(not result.is_nested_tensor and not result.shape for result in node._input_metadata)
+    """A tensor of shape (1,) may be the rows of a micro-batch of one."""
+    return not all(result_shapes(node))
 
 
 def _name(node: Any) -> object:
@@ -333,9 +334,7 @@ def _name(node: Any) -> object:
 
 def _saved(node: Any, name: str) -> Tensor | None:
     """A constant that the node keeps for backward, unless checkpointing would have to compute it again."""
-    if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", None) is not None:
-        return None
-    value: Tensor | None = getattr(node, f"_saved_{name}")
+    value: Tensor | None = saved_by(node, name)
     return None if value is None or value.requires_grad else value
 
 
@@ -345,7 +344,7 @@ def _is_number(constant: Tensor) -> bool:
 
 
 def _number(value: Tensor | float) -> float:
-    with torch._C._DisableTorchDispatch():  # A mode would be handed Python's number in place of its tensor.
+    with without_modes():  # A mode would be handed Python's number in place of its tensor.
         return float(value)
 
 

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from memguard.batches.tensors import tensors_in
 from memguard.diagnostics.oom import is_oom
 from memguard.patches import Patches
+from memguard.private.torch import FUNCTIONAL_COLLECTIVES, local_shard, schema_of
 from memguard.splitting.chance import Choices, Drawn
 from memguard.splitting.microbatches import Microbatch, Rows
 from memguard.splitting.planner import Floats
@@ -247,7 +248,7 @@ class _CopyOnWrite:
         self._copies: dict[int, torch.UntypedStorage] = {}
 
     def before_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if operator.namespace == "_c10d_functional":  # These pass by ProcessGroup's methods, where others are refused.
+        if operator.namespace == FUNCTIONAL_COLLECTIVES:  # The others are refused in the methods of ProcessGroup.
             raise RowsError(HOLDS_COLLECTIVE)
         for index, name in _written_arguments(operator):
             for storage in _storages(tensors_in(args[index] if index < len(args) else kwargs.get(name))):
@@ -279,12 +280,12 @@ def nodes_of(loss: Tensor, follows: Callable[[Any], bool] = bool) -> list[Any]:
 
 @cache
 def _written_arguments(operator: Any) -> list[tuple[int, str]]:
-    arguments = operator._schema.arguments if isinstance(operator, torch._ops.OpOverload) else ()
+    arguments = () if (schema := schema_of(operator)) is None else schema.arguments
     return [(index, each.name) for index, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write]
 
 
 def _storages(tensors: Sequence[Tensor]) -> Iterator[torch.UntypedStorage]:
-    own = (tensor._local_tensor if hasattr(tensor, "to_local") else tensor for tensor in tensors)  # type: ignore[attr-defined]
+    own = (local_shard(tensor) if hasattr(tensor, "to_local") else tensor for tensor in tensors)
     return (tensor.untyped_storage() for tensor in own if tensor.layout is torch.strided)
 
 

@@ -14,7 +14,7 @@ from memguard.memory.meter import Reading
 from memguard.options import Options
 from memguard.ranks import exchange_stop, forget_stop
 from memguard.rescue.rescuer import Rescuer
-from memguard.stage import Stage, Step
+from memguard.rescue.stage import Stage, Step
 from memguard.units import counted, format_bytes, format_compared
 
 _BATCH_PHASES = ("forward", "backward", "transfer")
