@@ -8,6 +8,7 @@ outside torch while its allocator fills the GPU. Once the GPU is nearly full the
 *frozen* by a cap of almost nothing: it goes on using its cache and the reserve, and takes no more of the GPU.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -17,6 +18,8 @@ from memguard.memory.nvidia import Driver
 from memguard.units import MIB
 
 _PART_BYTES = 128 * MIB
+# Asking the driver takes longer than most operators. So it is asked once their results could have filled the GPU.
+_BYTES_PER_ELEMENT = 16  # With room for scratch space.
 # Before 2.10 a cap cannot be lifted again, so the spare is only lent to an operator that has failed.
 _CAN_FREEZE = torch.__version__ >= "2.10"
 
@@ -29,6 +32,7 @@ class GpuHeadroom(Headroom):
         self._parts: list[int] = []
         self._wanted_parts = 0
         self._is_frozen = False
+        self._safe_elements = 0.0
 
     @property
     def spare_bytes(self) -> int:
@@ -38,10 +42,12 @@ class GpuHeadroom(Headroom):
         self._wanted_parts = 0 if self._driver is None else -(-size_bytes // _PART_BYTES)
         self._thaw()
 
-    def check(self) -> bool:
-        if not (self._wanted_parts and _CAN_FREEZE):
+    def check(self, new_elements: float = math.inf) -> bool:
+        self._safe_elements -= new_elements
+        if self._safe_elements > 0 or not (self._wanted_parts and _CAN_FREEZE):
             return False
-        free_parts = torch.cuda.mem_get_info(self._index)[0] / _PART_BYTES
+        free_bytes = torch.cuda.mem_get_info(self._index)[0]
+        free_parts, self._safe_elements = free_bytes / _PART_BYTES, (free_bytes - 4 * _PART_BYTES) / _BYTES_PER_ELEMENT
         if self._is_frozen and free_parts > self._wanted_parts + 2:
             self._thaw()
             return True
@@ -58,6 +64,7 @@ class GpuHeadroom(Headroom):
         return True
 
     def _thaw(self) -> None:
+        self._safe_elements = 0
         while self._driver and len(self._parts) < self._wanted_parts and (part := self._driver.allocate(_PART_BYTES)):
             self._parts.append(part)
         while len(self._parts) > self._wanted_parts:

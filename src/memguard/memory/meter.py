@@ -132,8 +132,11 @@ class Headroom:
     def keep(self, size_bytes: int) -> None:
         """From now on, and about this much. It has to be followed by calls of ``check``."""
 
-    def check(self) -> bool:
-        """Call before each operator. Returns whether the allocator has just been given more of the device."""
+    def check(self, new_elements: float = math.inf) -> bool:
+        """Call before each operator, with the size of the last one's results.
+
+        Returns whether the allocator has just been given more of the device.
+        """
         return False
 
     def lend(self) -> bool:

@@ -1,5 +1,6 @@
 """Running an operator again after it ran out of memory, where that cannot change a result."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -25,7 +26,8 @@ class Helper(Protocol):
     def make_room(self, error: RuntimeError, tries: int) -> bool:
         """See ``Recover``."""
 
-    def before_operator(self) -> object: ...
+    def before_operator(self, new_elements: float, /) -> object:
+        """``new_elements`` are those of the last one's results."""
 
     def before_only_try(self, operator: Any, args: Any) -> None:
         """This operator cannot be tried again, so any room that it needs must be made now."""
@@ -87,11 +89,13 @@ class RetryOperators(LastingMode):
     def __init__(self, helper: Helper, device: torch.device) -> None:
         super().__init__()
         self._helper, self._recover = helper, helper.make_room
+        self._new_elements: float = 0
         self._generators = [torch.default_generator]
         if device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[device.index or 0])
 
     def around_resize(self, resize: Callable[[], Any], storage: UntypedStorage, size_bytes: int) -> Any:
+        self._new_elements = math.inf
         return retrying(self._recover, resize)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -100,7 +104,7 @@ class RetryOperators(LastingMode):
             return func(*args, **kwargs)
         if types and any(hasattr(each, "__tensor_flatten__") for each in types):
             return NotImplemented  # DTensor and its like go first, and their operators on plain tensors come back here.
-        self._helper.before_operator()
+        self._helper.before_operator(self._new_elements)
         effects = _effects_of(func)
         if types and any(each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types):
             effects = _UNREPEATABLE
@@ -115,9 +119,12 @@ class RetryOperators(LastingMode):
                 result = retrying(self._recover, partial(func, *args, **kwargs), tries=1)
         elif not effects.is_repeatable or (effects.outputs and _writes_an_input(effects.outputs, args, kwargs)):
             self._helper.before_only_try(func, args)
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            self._new_elements = _elements_of(result)
+            return result
         else:
             result = retrying(self._recover, partial(func, *args, **kwargs), self._snapshot(effects, args, kwargs))
+        self._new_elements = _elements_of(result)
         if type(result) is Tensor:
             self._helper.note_result(result)
         return result
@@ -138,6 +145,12 @@ class RetryOperators(LastingMode):
                 tensor.data.copy_(copy)
 
         return undo
+
+
+def _elements_of(result: Any) -> int:
+    if type(result) is Tensor:
+        return result.numel()
+    return sum(map(_elements_of, result)) if type(result) in (tuple, list) else 0
 
 
 def _writes_an_input(outputs: tuple[str, ...], args: Any, kwargs: dict[str, Any]) -> bool:
