@@ -7,6 +7,7 @@ from lightning_fabric import Fabric
 
 from memguard.sampling import channel
 from tests.loops.parts import Net, guarded, ids_of, sgd, summed
+from tests.loops.test_steering import make
 from tests.sampling.test_guarded import index_loader
 from tests.sampling.test_iterators import SIZES, times, wrapped
 from tests.toy import Toy, events, fit
@@ -53,3 +54,27 @@ def test_workers_that_cannot_be_written_to_are_replaced(tmp_path, monkeypatch):
     assert times(model) == {2}
     assert rows[: len(SIZES)] != rows[len(SIZES) :]
     assert any("sending_a_plan" in event["kind"] for event in events(tmp_path, "notice"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "workers", "way"),
+    [("indices", 0, "guard"), ("wrapped", 1, "guard"), ("indices", 1, "sampler"), ("cuts", 0, "sampler")],
+)
+@pytest.mark.parametrize("saved_epoch", [0, 1])
+def test_a_loop_that_saved_after_its_pass_gets_no_more_of_that_epoch(tmp_path, kind, workers, way, saved_epoch):
+    def train(epochs, state=None):
+        optimizer, (data, sampler) = sgd(model := Net()), make(kind, workers=workers)
+        with guarded(tmp_path, model, optimizer) as guard:
+            holder, passes = guard if way == "guard" else sampler, []
+            if state:
+                holder.load_state_dict(state)
+            for epoch in epochs:
+                (data.dataset if kind == "wrapped" else sampler).set_epoch(epoch)
+                passes.append(trained_rows(guard, model, optimizer, guard.batches(data)))
+            return passes, holder.state_dict()
+
+    whole, state = train(range(3))[0], train(range(saved_epoch + 1))[1]
+    assert train(range(saved_epoch + 1, 3), state)[0] == whole[saved_epoch + 1 :]
+    passes, state = train([saved_epoch], state)  # It is stopped a second time, in the same validation.
+    assert passes == [[]]
+    assert train(range(saved_epoch, 3), state)[0] == [[], *whole[saved_epoch + 1 :]]

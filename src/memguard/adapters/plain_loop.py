@@ -246,6 +246,8 @@ class Passes:
         session.end_step()
         self._end()  # The last one is still open if the loop broke out of it, or prefetched its end.
         data.attach(loader)
+        if data.position is not None and data.position.is_pass_empty:
+            return
         self.loader, self._thread = loader, threading.get_ident()
         try:
             with data.fetching(is_new_pass=True):

@@ -128,6 +128,8 @@ class SamplerCore:
 
     def __init__(self, source: Source, config: SamplerConfig) -> None:
         self.source, self.config, self.steering, self.epoch = source, config, Steering(), 0
+        #: Whether the user's loop calls ``set_epoch``. If not, each of its passes is epoch 0.
+        self.is_epoch_given = False
         #: What the guard has not received yet: the metadata of batches, and the examples that were set aside.
         self.draws: deque[BatchInfo] = deque()
         self.set_aside: list[Example] = []

@@ -245,7 +245,7 @@ class TrainingData:
         position, is_own = DataPosition(location, loop, notices), saved_by == "loader"
         channel = SamplerChannel(position, notices, self._skips, patches, keeps_sizes=options.keep_batches)
         resumes_data = options.resume_data and (not is_own or location.is_in_dataset or loop.sets_epoch)
-        takes_plans = position.restore(state and state["link"], resumes_data=resumes_data, is_own=is_own)
+        takes_plans = position.restore(state and state["link"], resumes_data=resumes_data, saved_by=saved_by)
         position.amend(counters=self._saved_counters if is_own else None)
         if state is not None and saved_by == "checkpoint":
             location.set_wrapper_epoch(position.epoch)

@@ -5,6 +5,7 @@
    skipped), or the loop will never use its gradients.
 3. Checkpoints hold the trained place. A pass goes on from the seen one, which the samplers are told.
 4. A pass in which no batch was seen moves nothing, so a look at the first batch does not lose a loaded place.
+5. A loop that saved after its pass, as during validation, may come back to that epoch. Nothing is left of it.
 """
 
 import time
@@ -46,6 +47,8 @@ class DataPosition:
         #: How many examples the last whole epoch had, and when this one's first step began and where that left it.
         self._epoch_size: int | None = None
         self._timed_from: tuple[float, Place] | None = None
+        #: The loop has come back to an epoch that is all trained, and the samplers stand at the next.
+        self.is_pass_empty = False
 
     @property
     def trained(self) -> Place:
@@ -91,7 +94,7 @@ class DataPosition:
             self._go_on(users_epoch=self.epoch)
         elif not self._outlives_epochs:
             self.amend(cursors={})
-        self._has_moved = False
+        self._has_moved = self.is_pass_empty = False
 
     def advance(self, info: BatchInfo, step: int | None) -> None:
         """A step began on this batch after ``step`` updates. None if the loop passed over the batch."""
@@ -155,14 +158,15 @@ class DataPosition:
 
     def sampler_state(self, index: int, place: Place) -> dict[str, Any]:
         """``place`` as that sampler's own state, for a loop that saves that, as icefall's does."""
-        location, state = self.location, self.state_dict(place)
+        location, core, state = self.location, self._cores[index], self.state_dict(place)
         own = sampler_states(state)[index]
-        if not (location.is_in_dataset or location.wrapper is not None or self._loop.sets_epoch):
-            own["epoch"] = min(own["epoch"], self.epoch)  # The user moves it on.
+        if own["epoch"] > core.epoch and not (location.is_in_dataset or location.wrapper or self._loop.sets_epoch):
+            # The user moves it on.
+            return core.state_at(core.cursor if core.is_epoch_given and core.cursor and core.cursor.done else None)
         return {**own, "cursor": None if location.workers else dict(state["cursors"]).get(index)}
 
-    def restore(self, state: dict[str, Any] | None, *, resumes_data: bool, is_own: bool) -> list[bool]:
-        """Go on from ``state``, if there is one. ``is_own`` says that it is this rank's, and not a checkpoint's.
+    def restore(self, state: dict[str, Any] | None, *, resumes_data: bool, saved_by: str | None) -> list[bool]:
+        """Go on from ``state``, if there is one. It is a "checkpoint"'s, an earlier "run"'s or the last "loader"'s.
 
         Returns for each sampler whether the saved plan holds for it.
         """
@@ -170,10 +174,14 @@ class DataPosition:
         if state is not None:
             takes_plans = [core.load_state_dict(own) for core, own in zip(cores, sampler_states(state), strict=True)]
             if resumes_data and state["cursors"]:
-                self._take_cursors(state, is_own=is_own)
+                self._take_cursors(state, is_own=saved_by == "loader")
+            elif resumes_data and saved_by == "checkpoint" and cores[0].is_epoch_given and not self._loop.sets_epoch:
+                self.is_pass_empty = users_epoch == self.epoch - 1
         elif not self.location.workers:  # The user may have given the sampler its own state.
             self.amend(cursors={index: core.cursor for index, core in enumerate(cores) if core.cursor})
-        self._go_on(users_epoch)
+        if self.is_pass_empty:
+            self._tell(f"the checkpoint was made after the last batch of epoch {users_epoch}, so this pass is empty.")
+        self._go_on(None if self.is_pass_empty else users_epoch)
         return takes_plans
 
     def _take_cursors(self, state: dict[str, Any], *, is_own: bool) -> None:

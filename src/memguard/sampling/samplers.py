@@ -62,6 +62,8 @@ class ResumableSampler:
                 self._epoch_offset = max(self.core.epoch + bool(cursor and cursor.done) - epoch, 0)
             self._is_just_loaded = False
             epoch += self._epoch_offset
+        else:
+            self.core.is_epoch_given = True
         self.core.set_epoch(epoch)
 
     def num_batches(self, epoch: int | None = None) -> int:
