@@ -198,8 +198,8 @@ class Session:
 
     def backward_started(self) -> None:
         if self.step is not None and self.is_in_step:
-            # Only a step that needs help gets a notice, which names the phase.
-            self._training.tracker.open_backward(is_apart=self._rescuer.watch_if_spilling())
+            # Only a step that needs help gets a notice, which names the phase. Growth goes by the forward's peak.
+            self._training.tracker.open_backward(is_apart=self._rescuer.watch_if_spilling() or self.data.fills_budget)
 
     def update_started(self, optimizer: Any) -> None:
         """The gradients are complete, and ``optimizer`` is about to use them."""

@@ -108,6 +108,14 @@ def test_it_grows_to_the_budget_with_no_oom_and_stays(tmp_path, model_class, lim
     assert sum(plan["step"] > 100 for plan in plans) <= 1
 
 
+def test_the_planner_learns_each_forward_of_a_run_that_needs_no_help(tmp_path):
+    guard = fit(tmp_path, Toy(width=32), index_loader(), limit=LIMIT, max_steps=12)
+    forwards = guard.state_dict()["sampler"]["planner"]["forward"][0]["observations"]
+    assert len(forwards) >= 10
+    for size, frames, tokens, forward_bytes, _ in forwards:
+        assert forward_bytes > size * frames * tokens * 32 * 4  # The joint's input.
+
+
 @pytest.mark.slow
 def test_the_plan_follows_layers_that_are_unfrozen_and_frozen_again(tmp_path):
     class Thawing(Toy):

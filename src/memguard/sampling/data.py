@@ -73,6 +73,8 @@ class TrainingData:
         self._saved_counters: Any = None
         #: The loop goes on with the epoch in which the earlier run stopped.
         self.continues_epoch = False
+        #: A sampler has no ceiling, so its planner needs each step's forward measured apart.
+        self.fills_budget = False
         self._is_fetching = False
 
     @property
@@ -96,6 +98,7 @@ class TrainingData:
             self.controller = self._steer(location)
             self._loader, self.location = loader, location
             self.position, self.core = self.controller.channel.position, location.cores[0]
+            self.fills_budget = not all(core.config.ceiling.sets_batches for core in location.cores)
         assert self.controller is not None
         self.controller.channel.begin_pass()
         self.controller.channel.set_fetching(self._is_fetching)
