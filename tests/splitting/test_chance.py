@@ -9,6 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from memguard import is_trial
+from memguard.rescue.generators import as_source
+from memguard.splitting.chance import Chance, Drawn
 from tests.deep import Network
 from tests.splitting.parts import KEEP, batches, said, same_updates, small, train
 from tests.toy import loader
@@ -52,6 +54,36 @@ def test_torchs_generator_makes_shared_choices_between_masks_that_differ(tmp_pat
     assert [len({choice for choice, *_ in calls}) for calls in seen.values()] == [1, 1, 1]
     assert len({choice for calls in seen.values() for choice, *_ in calls}) == 3
     assert len({mask for calls in seen.values() for _, *masks in calls for mask in masks}) == 3 * 24
+
+
+def test_a_choice_whose_bounds_follow_the_padded_length_keeps_the_padding(tmp_path):
+    def step(model, batch, _):
+        """As WeNet draws a chunk size."""
+        chunk = int(torch.randint(1, batch["features"].shape[1], (1,)))
+        return model({**batch, "features": batch["features"] * (1 + chunk % 25 / 25)})
+
+    assert same_updates(tmp_path, small, batches(3), step).stats.splits == 3
+    assert "a random choice depends on" in said(tmp_path, "split")[0]
+
+
+def test_a_choice_that_is_first_drawn_in_a_later_batch_is_shared_too(tmp_path):
+    seen = set()
+
+    def step(model, batch, index):
+        features = nn.functional.dropout(batch["features"]) * torch.rand([])
+        if index:
+            choice = float(torch.rand([]))
+            seen.add((index, choice))
+        return model({**batch, "features": features})
+
+    run = train(tmp_path, small(), batches(3), step, **KEEP)
+    assert (run.stats.splits, sum(index == 2 for index, _ in seen)) == (3, 1)
+
+
+def test_a_models_own_generator_on_the_host_is_rewound_beside_dropout_on_a_gpu():
+    chance, choice, dropout = Chance(nn.Identity(), torch.device("cuda")), ("rand", "", 1), ("dropout", "", 2)
+    chance.learn(*(Drawn({choice: [((), "cpu")], dropout: [((rows,), "cuda")]}) for rows in (5, 2)))
+    assert chance._is_rewound(as_source(torch.Generator()), {"cpu"})
 
 
 class Gain(nn.Module):

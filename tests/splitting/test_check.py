@@ -241,6 +241,35 @@ def test_mixup_that_begins_later_is_found_before_it_trains(tmp_path, name):
     assert same_updates(tmp_path, small, batches(4), step).stats.splits == 2
 
 
+LAYERS = {
+    "compares_rows": (lambda hidden: hidden - hidden.mean((0, 1)), 2),
+    "hears_padding": (lambda hidden: hidden + nn.functional.avg_pool1d(hidden.mT, 15, 1, 7).mT, 4),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_that_begins_later_is_checked_before_it_trains(tmp_path, name):
+    layer, splits = LAYERS[name]
+
+    def step(model, batch, index):
+        with model.front.register_forward_hook(lambda *args: layer(args[2]) if index > 1 else None):
+            return model(batch)
+
+    assert same_updates(tmp_path, small, batches(4), step).stats.splits == splits
+
+
+def test_a_number_that_was_zero_or_absent_is_checked_when_it_comes(tmp_path):
+    def numbers(batch, index):
+        frames = batch["feature_lens"].float()
+        late = {"frames": frames.sum()} if index in (2, 4) else {}
+        return {"index": index, "count": (frames * index > 20).sum().float(), **late}
+
+    data = batches(5)
+    run = same_updates(tmp_path, small, data, lambda model, batch, index: (model(batch), numbers(batch, index)))
+    assert (run.stats.splits, np.flatnonzero(run.trials).tolist()) == (5, [0, 1, 2])
+    assert [result.outputs for result in run.results] == [numbers(batch, index) for index, batch in enumerate(data)]
+
+
 def test_only_trial_runs_of_a_new_size_are_watched(tmp_path):
     modes = []
 

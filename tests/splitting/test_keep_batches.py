@@ -1,6 +1,8 @@
 """With ``keep_batches`` every batch gives the update of the whole, in the fastest way that is exact."""
 
+import gc
 import re
+import weakref
 
 import pytest
 import torch
@@ -231,3 +233,22 @@ def test_so_does_one_that_fails_by_far(tmp_path, scores, reduction):
     assert train(tmp_path, small(), batches(1), step, **SPLIT).stats.splits == 1
     (text,) = said(tmp_path, "approximate")
     assert f"The loss is a {reduction}" in text
+
+
+def test_a_batchs_snapshot_does_not_reach_the_collectors_oldest_generation(tmp_path):
+    thresholds, cycles, is_old = gc.get_threshold(), [], []
+
+    def step(model, batch, _):
+        cycle = torch.nn.Identity()
+        cycle.own = [cycle]
+        cycles.append(weakref.ref(cycle))
+        del cycle
+        many = [[] for _ in range(20 * thresholds[0])]
+        is_old.append(any(each is many for each in gc.get_objects(2)))
+        return model(batch)
+
+    gc.collect()
+    assert train(tmp_path, small(), batches(1), step, loss_reduction="mean", **KEEP).stats.splits == 1
+    assert not any(is_old)
+    assert not any(cycle() for cycle in cycles)
+    assert gc.get_threshold() == thresholds

@@ -87,6 +87,23 @@ def test_logs_metrics_hooks_and_outputs_are_the_whole_batchs(tmp_path):
     torch.testing.assert_close(model.metrics.compute(), reference.metrics.compute())
 
 
+def test_a_mean_over_some_rows_is_weighed_by_its_batch_size_and_a_fixed_size_is_not_added_up(tmp_path):
+    class Groups(Deep):
+        def training_step(self, batch, batch_idx):
+            frames = batch["feature_lens"].float()
+            if len(some := frames[frames % 3 != 0]):
+                self.log("some", some.mean(), on_epoch=True, batch_size=len(some))
+                self.log("sum_of_some", some.sum(), on_epoch=True, batch_size=len(some))
+            self.log("all", frames.mean(), on_epoch=True, batch_size=1)
+            return self.network(batch)
+
+    reference, model = Groups(layers=3), Groups(layers=3)
+    unequal = loader(lengths(3 * SIZE, frames=(10, 100)), 2 * SIZE)
+    train(tmp_path, reference, None, data=unequal)
+    assert train(tmp_path, model, LIMIT, KEEP, unequal).splits == 2
+    torch.testing.assert_close(model.trainer.callback_metrics, reference.trainer.callback_metrics)
+
+
 def test_an_output_that_cannot_be_merged_is_told_once(tmp_path):
     class Returns(Deep):
         def training_step(self, batch, batch_idx):

@@ -38,6 +38,8 @@ class HeldLogs:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._calls, self._patches = trainer, list[LogCall](), Patches()
+        #: By name: the first ``batch_size`` that was logged, for as long as all have been the same.
+        self._fixed_sizes: dict[str, int | None] = {}
         # One object, or torch.compile would compile anew for each.
         self._hold = torch.compiler.disable(self._hold_call)
 
@@ -49,7 +51,7 @@ class HeldLogs:
                 patches.set(results, "log", self._hold)
             yield self._calls
 
-    def publish(self, earlier: Sequence[Result], weigh: Weigh) -> None:
+    def publish(self, earlier: Sequence[Result], weigh: Weigh, rows: int) -> None:
         """With what was held last. From here on, nothing is held."""
         self._patches.close()
         groups: dict[tuple[str, str, int], dict[int, LogCall]] = defaultdict(dict)
@@ -61,11 +63,20 @@ class HeldLogs:
         for (hook, name, _), calls in groups.items():
             *_, last = calls.values()
             sizes: list[Any] = [call.options.get("batch_size") for call in calls.values()]
-            options = {**last.options, "batch_size": None if None in sizes else sum(sizes)}
-            private.results(self._trainer).log(hook, name, _merged(calls, weigh(name)), **options)
+            size, weights = None if None in sizes else sum(sizes), list(weigh(name))
+            if size != rows and self._fixed_sizes[name]:
+                size = self._fixed_sizes[name]
+            elif size and size < rows and set(weights) != {1}:  # A mean over some rows, such as one language's.
+                own = dict(zip(calls, sizes, strict=True))
+                weights = [own.get(index, 0) / size for index in range(len(weights))]
+            options = {**last.options, "batch_size": size}
+            private.results(self._trainer).log(hook, name, _merged(calls, weights), **options)
 
     def _hold_call(self, hook: str, name: str, value: Any, **options: Any) -> None:
         self._calls.append(LogCall(hook, name, value, options))
+        size = options.get("batch_size")
+        is_fixed = isinstance(size, int) and self._fixed_sizes.get(name, size) == size
+        self._fixed_sizes[name] = size if is_fixed else None
 
 
 def _merged(calls: dict[int, LogCall], weights: Sequence[float]) -> Any:
@@ -89,8 +100,8 @@ class _LoggingStep(StepAdapter):
     def logged_values(self, result: Result) -> dict[str, Any]:
         return {call.name: call.value for call in result.logs if not call.says_its_reduction}
 
-    def publish_logs(self, earlier: Sequence[Result], weigh: Weigh) -> None:
-        self._logs.publish(earlier, weigh)
+    def publish_logs(self, earlier: Sequence[Result], weigh: Weigh, size: int) -> None:
+        self._logs.publish(earlier, weigh, size)
 
 
 class TrainingStep(_LoggingStep):

@@ -15,35 +15,35 @@ from torch import nn
 class RandomSource:
     get_state: Callable[[], Any]
     set_state: Callable[[Any], Any]
-    #: It makes the model's own noise, such as dropout's, of which each micro-batch needs other numbers.
-    is_noise: bool
-    #: The generator, or the module whose functions draw on it.
+    #: For one of torch's, the type of device on which it draws.
+    device_type: str | None = None
+    #: For any other: the generator, or the module whose functions draw on it.
     owner: object = None
 
 
 def random_sources(modules: Iterable[nn.Module], device: torch.device) -> list[RandomSource]:
     """The global generators, and those that modules keep as attributes."""
     sources = [
-        RandomSource(random.getstate, random.setstate, False, random),
-        RandomSource(np.random.get_state, np.random.set_state, False, np.random),
-        RandomSource(torch.get_rng_state, torch.set_rng_state, device.type == "cpu", torch),
+        RandomSource(random.getstate, random.setstate, owner=random),
+        RandomSource(np.random.get_state, np.random.set_state, owner=np.random),
+        RandomSource(torch.get_rng_state, torch.set_rng_state, "cpu"),
     ]
     if device.type != "cpu":
         backend = torch.get_device_module(device)
         get_state, set_state = partial(backend.get_rng_state, device), partial(backend.set_rng_state, device=device)
-        sources.append(RandomSource(get_state, set_state, True))
+        sources.append(RandomSource(get_state, set_state, device.type))
     owned = {id(value): value for module in modules for value in vars(module).values()}
     return sources + [source for value in owned.values() if (source := as_source(value))]
 
 
 def as_source(value: object) -> RandomSource | None:
     if isinstance(value, torch.Generator):
-        return RandomSource(value.get_state, value.set_state, True)
+        return RandomSource(value.get_state, value.set_state, value.device.type)
     if isinstance(value, np.random.RandomState):
-        return RandomSource(value.get_state, value.set_state, False, value)
+        return RandomSource(value.get_state, value.set_state, owner=value)
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
-        return RandomSource(lambda: bits.state, partial(setattr, bits, "state"), False, value)
+        return RandomSource(lambda: bits.state, partial(setattr, bits, "state"), owner=value)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return RandomSource(value.getstate, value.setstate, False, value)
+        return RandomSource(value.getstate, value.setstate, owner=value)
     return None

@@ -55,6 +55,8 @@ class Drawn:
     by_site: dict[Site, list[tuple[torch.Size, str]]] = field(default_factory=lambda: defaultdict(list))
     #: From the others: the module that drew, the generator's owner, and its state afterwards.
     trail: list[tuple[nn.Module, int, bytes]] = field(default_factory=list)
+    #: The bounds that torch's choices were drawn between. Those of a chunk size may follow the padded length.
+    bounds: set[tuple[float, ...]] = field(default_factory=set)
 
 
 class Chance:
@@ -62,6 +64,8 @@ class Chance:
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self._module, self._device = module, device
+        #: Where torch has drawn while this batch's choices were handed on. One at a new site was not.
+        self.sites_used: set[Site] = set()
         #: The sites at which torch makes choices, with the type of device, and the types on which it makes noise.
         self._choices: dict[Site, str] = {}
         self._noisy_devices: set[str] = set()
@@ -100,7 +104,7 @@ class Chance:
         with Patches() as patches:
             self._turn_off_dropout(patches)
             self._follow_other_generators(patches, drawn)
-            yield _TorchDraws(self._choices, choices, drawn, hook)
+            yield _TorchDraws(self._choices, choices, set(), drawn, hook)
 
     def sharing(self) -> Callable[[], ExitStack]:
         """Call before a batch's first micro-batch. The function that it returns makes the context of each."""
@@ -108,6 +112,7 @@ class Chance:
         self._starts = [(source, _state_of(source)) for source in sources]
         states = [(source, source.get_state()) for source in sources if self._is_rewound(source, choosing)]
         choices: Choices = {}
+        self.sites_used.clear()
 
         def microbatch() -> ExitStack:
             for source, state in states:
@@ -115,7 +120,7 @@ class Chance:
             stack = ExitStack()
             if choosing & self._noisy_devices:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-                stack.enter_context(_TorchDraws(self._choices, choices))
+                stack.enter_context(_TorchDraws(self._choices, choices, self.sites_used))
             return stack
 
         return microbatch
@@ -125,10 +130,9 @@ class Chance:
         return tuple(_state_of(source) != state for source, state in self._starts)
 
     def _is_rewound(self, source: RandomSource, choosing: set[str]) -> bool:
-        if not source.is_noise and source.owner is not torch:
+        if (device := source.device_type) is None:
             return id(source.owner) not in self._noisy_owners
-        device = "cpu" if source.owner is torch else self._device.type
-        return device not in self._noisy_devices and (device in choosing or not source.is_noise)
+        return device not in self._noisy_devices and (device in choosing or device != self._device.type)
 
     def _turn_off_dropout(self, patches: Patches) -> None:
         """In training mode, where the loss may have other terms. Checkpointing runs these again in backward."""
@@ -163,7 +167,7 @@ class Chance:
 
     def _follow_other_generators(self, patches: Patches, drawn: Drawn) -> None:
         sources = random_sources(self._module.modules(), self._device)
-        sources = [source for source in sources if not source.is_noise and source.owner is not torch]
+        sources = [source for source in sources if source.device_type is None]
         states, stack = [*map(_state_of, sources)], [self._module]
         quiet = {module for module, stops in self._augmenting.items() if stops}
 
@@ -198,10 +202,15 @@ class _TorchDraws(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
-        self, sites: dict[Site, str], choices: Choices, drawn: Drawn | None = None, hook: OperatorHook | None = None
+        self,
+        sites: dict[Site, str],
+        choices: Choices,
+        used: set[Site],
+        drawn: Drawn | None = None,
+        hook: OperatorHook | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._sites, self._choices, self._drawn, self._hook = sites, choices, drawn, hook
+        self._sites, self._choices, self._used, self._drawn, self._hook = sites, choices, used, drawn, hook
         #: The place of each choice in this call, by its generator's state. A recomputed block comes back to a state.
         self._places: dict[bytes, int] = {}
 
@@ -213,8 +222,11 @@ class _TorchDraws(TorchDispatchMode):
         if not _is_random(func) or not isinstance(result, Tensor):
             return result
         site, device = (func, *_calling_line()), result.device
+        self._used.add(site)
         if self._drawn is not None and not is_in_backward():
             self._drawn.by_site[site].append((result.shape, device.type))
+            if site in self._sites:
+                self._drawn.bounds.add(tuple(each for each in args if isinstance(each, int | float)))
         if site in self._sites:
             owner = torch if device.type == "cpu" else torch.get_device_module(device)
             state = kwargs["generator"].get_state() if kwargs.get("generator") else owner.get_rng_state()

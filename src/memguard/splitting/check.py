@@ -96,9 +96,12 @@ class _Comparison:
 class GradientCheck:
     """One check of one batch."""
 
-    def __init__(self, trials: TrialRunner, rows: Rows, runner: Runner, *, accepts_errors: bool) -> None:
+    def __init__(
+        self, trials: TrialRunner, rows: Rows, runner: Runner, values: dict[str, Reduction], *, accepts_errors: bool
+    ) -> None:
+        """``values`` are those of the last verdict, and stand wherever this batch does not tell."""
         self._trials, self._rows, self._runner, self._accepts_errors = trials, rows, runner, accepts_errors
-        self._run = cache(trials.run)
+        self._run, self._values = cache(trials.run), values
         self._samples = [rows.sample(), rows.sample(is_smallest=True)]
         self._noise = 0.0
 
@@ -144,13 +147,18 @@ class GradientCheck:
         size = f"{error:.1%} off" if math.isfinite(error) else "not finite"
         if covers and not seeing:
             raise RowsError("every gradient is zero, so the gradient check shows nothing")
+        fault = None if passing else f"a checked split's gradient is {size} in {module or 'the model itself'}"
+        if trims and any(half.drawn.bounds != sample.together.drawn.bounds for half in sample.apart):
+            fault = fault or "a random choice depends on the batch's size"
+        numbers = {name: value for comparison in made for name, value in comparison.together.values.items()}
+        likeliest = {name: _likeliest(value, best) for name, value in numbers.items()} | self._values
         return Verdict(
             reductions=tuple(r for r in weights if not differ(weights[r], weights[best], 1e-4)),
             trims=trims,
-            fault=None if passing else f"a checked split's gradient is {size} in {module or 'the model itself'}",
+            fault=fault,
             rounded_error=error if self._trials.is_rounded else None,
             padded_axes=self._rows.padded_axes,
-            values={name: _reduction_of(name, made, best) for name in sample.together.values},
+            values={name: _reduction_of(name, made, guess) for name, guess in likeliest.items()},
         )
 
     def _of_like_scale(self, part: Microbatch, reductions: Sequence[Reduction]) -> list[Reduction]:
@@ -222,11 +230,14 @@ class GradientCheck:
         return max(zip(map(_finite, errors.tolist()), self._trials.modules, strict=True))
 
 
-def _reduction_of(name: str, comparisons: Sequence[_Comparison], of_loss: Reduction) -> Reduction:
-    """Of a number that the step returns or logs. Where nothing tells, a whole number is a count."""
+def _likeliest(number: float, of_loss: Reduction) -> Reduction:
+    """Where nothing tells, a whole number is a count."""
+    return "sum" if isinstance(number, int) else "mean" if of_loss == "sum" else of_loss
+
+
+def _reduction_of(name: str, comparisons: Sequence[_Comparison], likeliest: Reduction) -> Reduction:
+    """Of a number that the step returns or logs."""
     known = [c for c in comparisons if all(name in trial.values for trial in (c.together, *c.apart))]
-    is_count = isinstance(comparisons[0].together.values[name], int)
-    likeliest = "sum" if is_count else "mean" if of_loss == "sum" else of_loss
     return nearest({r: sum(c.miss(r, lambda t: t.values[name]) for c in known) for r in (likeliest, *REDUCTIONS)})
 
 

@@ -41,6 +41,8 @@ EDITS_GRADIENTS = "the step clears or changes gradients itself"
 _MACHINERY = (CALL_OVERRIDE, "forward", METRIC_NAMES)
 #: Sees a loss before its backward, with its weight and whether it is the batch's last.
 OnLoss = Callable[[Tensor | None, float, bool], None]
+#: It also sees what the batch's earlier micro-batches gave.
+Inspect = Callable[[Tensor | None, float, bool, Sequence[Result]], None]
 
 
 class StepChangedError(CannotSplitError):
@@ -82,7 +84,7 @@ class Runner:
         with self.stage.tracker.meter.unwatched():
             return tuple(rows.cut(self.planner.cutter(rows.signature), trims=trims))
 
-    def run(self, schedule: Schedule, adapter: StepAdapter, before: State, on_loss: OnLoss = _ignore) -> Result:
+    def run(self, schedule: Schedule, adapter: StepAdapter, before: State, inspect: Inspect = _ignore) -> Result:
         """Where it raises ``CannotSplitError``, the batch has been taken back, and the model is as ``before``."""
         results, dummies = list[Result](), schedule.dummies
         calls = [(schedule.parts[-1], 0.0)] * dummies + [*zip(schedule.parts, schedule.weights(), strict=True)]
@@ -90,9 +92,9 @@ class Runner:
         unset = [] if self.strategy.sharded else [p for p in parameters_of(self.loop.module) if p.grad is None]
 
         def before_backward(loss: Tensor | None, weight: float, is_last: bool) -> None:
-            on_loss(loss, weight, is_last)
+            inspect(loss, weight, is_last, results[dummies:])
             if is_last:  # Where a rank that does not split syncs its logs.
-                adapter.publish_logs(results[dummies:], schedule.weights)
+                adapter.publish_logs(results[dummies:], schedule.weights, len(schedule.whole.rows))
 
         def run_calls(count: int, sign: int, on_loss: OnLoss) -> None:
             sharing = self.chance.sharing()

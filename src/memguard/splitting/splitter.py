@@ -28,7 +28,7 @@ from memguard.rescue.overflows import Overflows
 from memguard.rescue.stage import Stage, Step
 from memguard.splitting.microbatches import Rows, UsersRows
 from memguard.splitting.runner import Runner, Schedule
-from memguard.splitting.step import CannotSplitError, Result, StepAdapter, is_constant, is_scalar, leaves, output_name
+from memguard.splitting.step import CannotSplitError, Result, StepAdapter, is_constant, is_scalar, output_name
 from memguard.splitting.strategy import Strategy, needs_lockstep
 from memguard.splitting.training import TrainingSplitter, tell_whole
 from memguard.units import counted
@@ -217,8 +217,8 @@ class EvaluationSplitter:
         with self._runner.planner.calls.measuring(signature):
             result, size = adapter.run(batch, lambda _: None), signature.batch_size
         has_sent, edits = counts != collective_count(), finder.since(before)
-        adapter.publish_logs([], lambda _: [1.0])
-        values = dict(leaves(result.outputs, size)) | adapter.logged_values(result)
+        adapter.publish_logs([], lambda _: [1.0], size)
+        values = adapter.values(result, size)
         losses = [name for name in values if adapter.follows_loss_reduction and self._is_loss(name, values[name])]
         others = [name for name, value in values.items() if name not in losses and not is_constant(value)]
         if has_sent:

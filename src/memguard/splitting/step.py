@@ -92,8 +92,12 @@ class StepAdapter(ABC):
         """By name, the logged numbers for which the step has not said how they are reduced."""
         return {}
 
-    def publish_logs(self, earlier: Sequence[Result], weigh: Weigh) -> None:  # noqa: B027
-        """Log once, for the whole batch, what its ``earlier`` micro-batches and the call in hand have logged."""
+    def values(self, result: Result, size: int) -> dict[str, Any]:
+        """By name, all that a call on ``size`` examples returned or logged, but for rows and stated reductions."""
+        return dict(leaves(result.outputs, size)) | self.logged_values(result)
+
+    def publish_logs(self, earlier: Sequence[Result], weigh: Weigh, size: int) -> None:  # noqa: B027
+        """Log once, for a batch of ``size``, what its ``earlier`` micro-batches and the call in hand have logged."""
 
 
 @contextmanager

@@ -5,19 +5,22 @@
 2. A new verdict takes a check of all of a batch's rows. Later it is confirmed on a sample, ever more rarely.
 3. It holds only for losses with an *outline* that it has seen, while the step makes no edit, and for batches that
    differ in no way that the checked one did not.
-4. Each loss is looked at before its backward. If the verdict does not hold for it, the batch is taken back and a new
+4. No verdict holds for a *novelty*, which no checked batch has had: a kind of operation anywhere in the graph, a place
+   at which torch draws, or an output or a logged number that has so far been absent or zero.
+5. Each loss is looked at before its backward. If the verdict does not hold for it, the batch is taken back and a new
    schedule is chosen.
 """
 
+import gc
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 
 from memguard.diagnostics.notices import Notices
 from memguard.options import Options
@@ -25,9 +28,9 @@ from memguard.private.torch import BatchNorm, result_shapes, saved_by, without_m
 from memguard.rescue.state import State
 from memguard.splitting.chance import Chance
 from memguard.splitting.check import GradientCheck, Verdict
-from memguard.splitting.microbatches import REDUCTIONS, Microbatch, Rows, described, differ, weights_of
+from memguard.splitting.microbatches import REDUCTIONS, Microbatch, Reduction, Rows, described, differ, weights_of
 from memguard.splitting.runner import Runner, Schedule, StepChangedError
-from memguard.splitting.step import CannotSplitError, Result, StepAdapter
+from memguard.splitting.step import CannotSplitError, Result, StepAdapter, is_scalar
 from memguard.splitting.trials import TrialRunner, nodes_of
 
 _MOST_SCHEDULES = 3  # By the verdict in force, by one for the same outline, and by a new check.
@@ -39,8 +42,6 @@ _SEVERAL_TERMS = (
 
 Outline = frozenset[Hashable]
 _MEAN, _SUM = 1, 2  # A loss function's reduction.
-#: The names of autograd's nodes that can bring one row into another begin so.
-_MIXING = ("Index", "Gather", "Roll", "Flip")
 #: The nodes that can switch a term on and off, and what they save of that.
 _MASKS = {"MulBackward0": ("self", "other"), "WhereBackward0": ("condition",), "MaskedFillBackward0": ("mask",)}
 
@@ -64,7 +65,8 @@ class TrainingSplitter:
             if (schedule := self._schedule(rows, adapter)) is None:
                 break
             try:
-                return self._run(schedule, adapter)
+                with _keeping_objects_young():
+                    return self._run(schedule, adapter)
             except StepChangedError:
                 continue
             except CannotSplitError as error:  # Such as a metric that is synced now and then. The verdict stands.
@@ -104,8 +106,12 @@ class TrainingSplitter:
         before = self._runner.edits.snapshot()
         outliner = Outliner(self._runner.chance, counts_tokens=str(schedule.reduction).startswith("token"))
 
-        def on_loss(loss: Tensor | None, weight: float, is_last: bool) -> None:
-            outline = outliner.outline(loss, weight, is_last=is_last) if is_split and loss is not None else None
+        def on_loss(loss: Tensor | None, weight: float, is_last: bool, earlier: Sequence[Result]) -> None:
+            outline = None
+            if is_split and loss is not None:
+                given = zip(earlier if is_last else (), schedule.parts, strict=False)  # Reading them may wait.
+                outline = outliner.outline(loss, weight, is_last=is_last)
+                verdicts.meet(loss, outline, [adapter.values(result, len(part.rows)) for result, part in given])
             has_changed = is_split and not verdicts.holds_for(outline, before, is_last=is_last)
             if self._strategy.on_any_rank(has_changed):
                 raise StepChangedError
@@ -129,6 +135,9 @@ class Verdicts:
         self._runner, self._options, self._notices = runner, options, notices
         self._accepts_errors = options.on_oom == "split"
         self._by_outline: dict[Outline, Verdict] = {}
+        #: All that is no longer a novelty, and how the step's numbers are reduced.
+        self._known: set[Hashable] = set()
+        self._values: dict[str, Reduction] = {}
         self._trimming_fault: str | None = None
         self._is_ruled_out = False
         #: A check has covered the batch in hand.
@@ -177,7 +186,7 @@ class Verdicts:
         with TrialRunner(runner, adapter, rows) as trials:
             if not is_due:
                 return None
-            check = GradientCheck(trials, rows, runner, accepts_errors=self._accepts_errors)
+            check = GradientCheck(trials, rows, runner, self._values, accepts_errors=self._accepts_errors)
             if earlier is not None:
                 again = check.verdict(earlier.reductions[:1], [earlier.trims], covers=False)
                 if again.is_deferred or not again.fault:
@@ -194,6 +203,7 @@ class Verdicts:
 
     def adopt(self, verdict: Verdict) -> None:
         self.current, self._is_fresh = verdict, True
+        self._values |= verdict.values
         if verdict.is_deferred:
             self._due_at = self._batches + self._deferred_gap
             self._deferred_gap = min(2 * self._deferred_gap, _LONGEST_GAP)
@@ -203,8 +213,21 @@ class Verdicts:
             self._is_ruled_out |= not verdict.is_deferred
             is_measured = bool(verdict.reductions) and not verdict.has_edit
             tell_whole(self._notices, str(verdict.fault), is_for_now=verdict.is_deferred, has_terms=is_measured)
-        elif not verdict.fault:
-            self._trimming_fault = self._trimming_fault or verdict.trimming_fault
+        elif verdict.trimming_fault and not verdict.fault:
+            self._trimming_fault = verdict.trimming_fault
+            self._by_outline.clear()
+
+    def meet(self, loss: Tensor, outline: Outline, values: Sequence[dict[str, Any]]) -> None:
+        """Looks for a novelty, before ``holds_for``. ``values`` are those that other micro-batches have given."""
+        met = {*(kind.__name__ for kind in set(map(type, nodes_of(loss)))), *self._runner.chance.sites_used}
+        unknown = (item for each in values for item in each.items() if item[0] not in self._known)
+        met.update(name for name, value in unknown if is_scalar(value) and value)
+        if self._is_fresh:
+            self._known |= met
+        elif (met - self._known) & self._values.keys():  # Every verdict has guessed how that number is reduced.
+            self._by_outline.clear()
+        elif met - self._known:
+            self._by_outline.pop(outline, None)
 
     def holds_for(self, outline: Outline | None, before: State, *, is_last: bool) -> bool:
         """For one call of the step, which has no outline without a loss. If not, the verdict is replaced or dropped."""
@@ -257,6 +280,20 @@ def tell_whole(notices: Notices, fault: str, *, is_for_now: bool = False, has_te
     notices.notice("whole", headline, detail, *remedy, once_for=is_for_now)
 
 
+@contextmanager
+def _keeping_objects_young() -> Iterator[None]:
+    """A batch's snapshot has thousands. If they reached the oldest generation, every few batches would set off a full
+    garbage collection, which takes as long as a step."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        if gc.isenabled():
+            gc.collect(1)
+
+
 def _batch_norm_in(module: nn.Module) -> str | None:
     """The name of a layer that normalises by its batch's statistics."""
     layers = (item for item in module.named_modules() if isinstance(item[1], BatchNorm))
@@ -272,12 +309,10 @@ class Outliner:
     """Outlines how one batch's losses were put together, which shows cheaply that the step has changed. An outline has:
 
     1. The operations on single numbers that end in the loss, from the reductions on, and their factors' magnitudes.
-    2. From anywhere in the graph, the kinds of operations that can mix rows, and the functions that are written in
-       Python. Those may change a gradient by the batch's statistics in some steps only, as Zipformer's do.
-    3. The random generators that were drawn on, since what mixes the inputs is not in the graph.
-    4. For the last loss, the *uneven* divisors. What a mean divides by should follow its micro-batch's weight, or else
+    2. The random generators that were drawn on, since what mixes the inputs is not in the graph.
+    3. For the last loss, the *uneven* divisors. What a mean divides by should follow its micro-batch's weight, or else
        be the same in all. A rare class's weight breaks that, and so does a row that the loss leaves out.
-    5. For the last loss, whether each mask on a term has been on, off or both. No check can vouch for a term that was
+    4. For the last loss, whether each mask on a term has been on, off or both. No check can vouch for a term that was
        masked throughout.
     """
 
@@ -289,9 +324,7 @@ class Outliner:
         self._masks: dict[Hashable, list[Tensor | bool]] = defaultdict(list)
 
     def outline(self, loss: Tensor, weight: float, *, is_last: bool) -> Outline:
-        kinds = set(map(type, nodes_of(loss)))
-        telling = (kind for kind in kinds if issubclass(kind, BackwardCFunction) or kind.__name__.startswith(_MIXING))
-        found: set[Hashable] = {self._chance.generators_used(), *(kind.__name__ for kind in telling)}
+        found: set[Hashable] = {self._chance.generators_used()}
         for place, node in enumerate(nodes_of(loss, _is_scalar)):
             scalars = [child for child, _ in node.next_functions if child is not None and _is_scalar(child)]
             found.add((_name(node), tuple(map(_name, scalars)), _magnitude(node)))

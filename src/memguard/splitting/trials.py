@@ -27,7 +27,7 @@ from memguard.splitting.chance import Choices, Drawn
 from memguard.splitting.microbatches import Microbatch, Rows
 from memguard.splitting.planner import Floats
 from memguard.splitting.runner import EDITS_GRADIENTS, Runner, gradient_marks, must_propagate
-from memguard.splitting.step import CannotSplitError, RowsError, StepAdapter, is_scalar, leaves, part_of
+from memguard.splitting.step import CannotSplitError, RowsError, StepAdapter, is_scalar, part_of
 from memguard.splitting.strategy import HOLDS_COLLECTIVE
 
 _PROJECTIONS, _WHOLE_ELEMENTS = 32, 4096
@@ -177,7 +177,7 @@ class TrialRunner:
             watching.enter_context(mode)
             result = self._adapter.run(batch, backward)
             check_gradients()
-        values = dict(leaves(result.outputs, len(part.rows))) | self._adapter.logged_values(result)
+        values = self._adapter.values(result, len(part.rows))
         numbers = {name: v.item() if hasattr(v, "item") else v for name, v in values.items() if is_scalar(v)}
         zeros = partial(torch.zeros, device=self._loop.device)
         each = [projected[n] if n in projected else zeros(_sketch_size(p)) for n, p in self._parameters.items()]
