@@ -93,6 +93,16 @@ def test_no_micro_batch_is_without_tokens(tmp_path):
     assert all(min(map(int, ids)) < 8 for ids in run.calls[0])
 
 
+def test_a_later_batch_without_any_tokens_is_not_weighed_by_them(tmp_path):
+    def step(model, batch, _):
+        return model(batch) / batch["token_lens"].sum().clamp(min=1)
+
+    data = batches(3)
+    data[1]["tokens"].zero_()
+    data[1]["token_lens"].zero_()
+    assert same_updates(tmp_path, lambda: small("ctc_sum"), data, step).stats.splits == 3
+
+
 def test_micro_batches_grow_to_the_budget(tmp_path):
     run = train(tmp_path, small(), batches(5, size=96), limit="3MiB", **KEEP)
     shares = [step["batch_peak_bytes"] / (3 * 2**20) for step in events(tmp_path, "step")]

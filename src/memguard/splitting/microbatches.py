@@ -56,7 +56,7 @@ class Rows(Microbatch):
         self.batch, self._reader, self.least_rows = batch, reader, 1
         self.can_keep_padding = reader is not None and reader.can_keep_padding
         self._has: list[set[Hashable]] = [each.sources | ({"tokens"} if each.tokens else set()) for each in examples]
-        self._needed: set[Hashable] = set().union(*self._has)
+        self.contents: frozenset[Hashable] = frozenset().union(*self._has)
         self._sizes = np.array([each.sizes for each in examples], dtype=np.float64)
 
     @property
@@ -119,7 +119,7 @@ class Rows(Microbatch):
 
     def _lack(self, rows: Sequence[int], times: int = 1) -> int:
         """How much ``rows`` lack of what ``times`` micro-batches need."""
-        counts = (sum(need in self._has[row] for row in rows) for need in self._needed)
+        counts = (sum(need in self._has[row] for row in rows) for need in self.contents)
         return sum(max(times - count, 0) for count in counts) + max(times * self.least_rows - len(rows), 0)
 
     def _halvable(self, rows: list[int]) -> list[int]:
@@ -177,7 +177,7 @@ class UsersRows(Rows):
                 own_rows = tuple(next(rows) for _ in examples)
                 signature = self._measurer.signature(batch)
                 parts.append(Microbatch(own_rows, examples, signature, partial(copy_batch, batch)))
-            if not self._needed or all(child.signature.tokens for child in parts):
+            if not self.contents or all(child.signature.tokens for child in parts):
                 return parts
         return [part]
 

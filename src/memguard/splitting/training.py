@@ -104,7 +104,7 @@ class TrainingSplitter:
     def _run(self, schedule: Schedule, adapter: StepAdapter) -> Result:
         verdicts, is_split = self._verdicts, len(schedule.parts) > 1
         before = self._runner.edits.snapshot()
-        outliner = Outliner(self._runner.chance, counts_tokens=str(schedule.reduction).startswith("token"))
+        outliner = Outliner(self._runner.chance, schedule)
 
         def on_loss(loss: Tensor | None, weight: float, is_last: bool, earlier: Sequence[Result]) -> None:
             outline = None
@@ -309,22 +309,24 @@ class Outliner:
     """Outlines how one batch's losses were put together, which shows cheaply that the step has changed. An outline has:
 
     1. The operations on single numbers that end in the loss, from the reductions on, and their factors' magnitudes.
-    2. The random generators that were drawn on, since what mixes the inputs is not in the graph.
+    2. The random generators that were drawn on, since what mixes the inputs is not in the graph. Also which inputs
+       the batch has, and whether it has tokens: a mean over none of them is no longer a mean.
     3. For the last loss, the *uneven* divisors. What a mean divides by should follow its micro-batch's weight, or else
        be the same in all. A rare class's weight breaks that, and so does a row that the loss leaves out.
     4. For the last loss, whether each mask on a term has been on, off or both. No check can vouch for a term that was
        masked throughout.
     """
 
-    def __init__(self, chance: Chance, *, counts_tokens: bool) -> None:
-        #: With ``counts_tokens`` the layout has counted the labels, so there is no need to wait for the device's count.
-        self._chance, self._counts_tokens = chance, counts_tokens
+    def __init__(self, chance: Chance, schedule: Schedule) -> None:
+        self._chance, self._contents = chance, schedule.whole.contents
+        #: The layout has counted the labels, so there is no need to wait for the device's count.
+        self._counts_tokens = str(schedule.reduction).startswith("token")
         #: By their place in the graph: each divisor with its micro-batch's weight, and each mask's any() and all().
         self._divisors: dict[Hashable, list[tuple[Tensor | float, float]]] = defaultdict(list)
         self._masks: dict[Hashable, list[Tensor | bool]] = defaultdict(list)
 
     def outline(self, loss: Tensor, weight: float, *, is_last: bool) -> Outline:
-        found: set[Hashable] = {self._chance.generators_used()}
+        found: set[Hashable] = {self._chance.generators_used(), self._contents}
         for place, node in enumerate(nodes_of(loss, _is_scalar)):
             scalars = [child for child, _ in node.next_functions if child is not None and _is_scalar(child)]
             found.add((_name(node), tuple(map(_name, scalars)), _magnitude(node)))
