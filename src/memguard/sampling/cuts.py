@@ -257,8 +257,7 @@ def stand_in_for(sampler: DynamicBucketingSampler | DynamicCutSampler, *, keep_s
     config.drops_loaded_state = lhotse.has_loaded_state(sampler)
     for pipeline in stand_in.source.pipelines:
         pipeline.pins_random_seeds = is_shared
-    if sampler.epoch:  # Otherwise it may never have been set.
-        stand_in.set_epoch(sampler.epoch)
+    stand_in.set_epoch(sampler.epoch)
     stand_in.filter(lhotse.filter_of(sampler))
     for transform in lhotse.transforms_of(sampler):
         stand_in.map(transform)
