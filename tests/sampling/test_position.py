@@ -78,3 +78,17 @@ def test_a_loop_that_saved_after_its_pass_gets_no_more_of_that_epoch(tmp_path, k
     passes, state = train([saved_epoch], state)  # It is stopped a second time, in the same validation.
     assert passes == [[]]
     assert train(range(saved_epoch, 3), state)[0] == [[], *whole[saved_epoch + 1 :]]
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loop_that_saves_only_its_stateful_loader_resumes_a_sampler_inside_the_dataset(tmp_path, workers):
+    loader_class = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    optimizer, rows, state = sgd(model := Net()), [], {}
+    for steps in (3, 2, None):
+        data = loader_class(wrapped(workers).dataset, batch_size=None, num_workers=workers)
+        data.load_state_dict(state)
+        with guarded(tmp_path, model, optimizer) as guard:
+            rows += trained_rows(guard, model, optimizer, islice(guard.batches(data), steps))
+            state = data.state_dict()
+    assert sorted(rows) == list(range(len(SIZES)))

@@ -66,6 +66,7 @@ class SamplerChannel:
             folder = patches.enter_context(TemporaryDirectory(prefix="memguard-", ignore_cleanup_errors=True))
             for index, core in enumerate(self.cores):
                 core.steering.orders_file = Path(folder, f"orders-{index}")
+                core.resume(None)  # Each worker has a place of its own, from its orders or a StatefulDataLoader.
         collate_fn = loader.collate_fn
         self._beside_training = {"collate_fn": collate_fn, "persistent_workers": False}
         self._for_training = {

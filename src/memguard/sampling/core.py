@@ -307,7 +307,7 @@ class SamplerCore:
         self.steering.receive_orders()
         orders, worker = self.steering.orders, get_worker_info()
         if orders is not None and worker is not None:
-            self._plan, self.epoch, self._resume_at = orders.plan, max(self.epoch, orders.epoch), None
+            self._plan, self.epoch = orders.plan, max(self.epoch, orders.epoch)
         start = orders.starts.get(worker.id if worker else 0) if orders else None
         self._scheduled.clear()
         self.draws.clear()

@@ -182,7 +182,7 @@ class MemoryBucketingSampler(ResumableSampler, CutSampler):  # type: ignore[misc
             self._side_pass = map(self._make_batch, side)
             return self._side_pass
         self._side_pass = None
-        if "torchdata.stateful_dataloader" in sys.modules and not self.core.steering.is_on:
+        if "torchdata.stateful_dataloader" in sys.modules:
             _WrapperState.attach(calling_wrappers().values())
         self.core.start()
         self.world_size, self.rank = self.core.placement()
