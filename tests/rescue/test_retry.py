@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 import memguard
 from memguard import Guard
 from memguard.rescue.retry import RetryOperators
-from tests.rescue.rig import GIB, MIB, ROOM, Net, batch_of, compare, helps, reserve_of, train
+from tests.rescue.rig import GIB, MIB, ROOM, Block, Net, batch_of, compare, helps, reserve_of, train
 from tests.rescue.test_promise import events, with_burst
 from tests.toy import Toy, fit, lengths, loader
 
@@ -162,6 +162,59 @@ def test_the_steps_after_layers_are_unfrozen_are_watched(tmp_path):
         model.front.requires_grad_(index >= 6 or index == 0) if index != 1 else None
 
     assert watched_steps(tmp_path, [0.5] * 12, before) == [0, 1, 2, 6, 7, 8, 9]
+
+
+@pytest.mark.parametrize("first_scale", [0.5, 3])
+def test_layers_that_are_frozen_for_a_few_steps_are_rescued_when_they_thaw(tmp_path, first_scale):
+    class Freezing(torch.optim.SGD):
+        steps = 0
+
+        def step(self):
+            super().step()
+            self.steps += 1
+            for parameter in self.param_groups[0]["params"]:
+                parameter.requires_grad_(len(parameter) == 5 or self.steps not in (17, 18, 19))  # All but the head.
+
+    trained = compare(tmp_path, Net, [first_scale] * 17 + [3] * 4, optimizer=Freezing)
+    assert events(tmp_path, "step")[-1]["needed_bytes"] > 1.5 * ROOM["cpu"]
+    assert trained.stats.recomputes > 0
+
+
+@pytest.mark.parametrize("last_scales", [[3], [0.1] * 12 + [3]])
+def test_an_encoder_that_leaves_no_grad_late_is_rescued(tmp_path, last_scales):
+    class Late(Net):
+        steps = 0
+
+        def forward(self, batch):
+            self.steps += 1
+            with torch.set_grad_enabled(self.steps > 10):
+                hidden = self.encode(self.front(batch["features"]))
+            return self.loss(hidden, batch)
+
+    compare(tmp_path, Late, [3] * 10 + last_scales)
+    assert events(tmp_path, "step")[-1]["needed_bytes"] > 1.5 * ROOM["cpu"]
+
+
+def test_a_layer_that_stays_under_no_grad_keeps_no_step_watched_and_no_block_from_being_recomputed(tmp_path):
+    class Taught(Block):
+        def __init__(self, width):
+            super().__init__(width)
+            self.teacher = nn.Linear(width, width)
+
+        def forward(self, hidden):
+            with torch.no_grad():
+                target = self.teacher(hidden)
+            return super().forward(hidden) - target / 8
+
+    def step(model, batch):
+        seen.append(is_watched())
+        return model(batch)
+
+    seen = []
+    trained = compare(tmp_path, partial(Net, block=Taught), [0.6, 1, 0.8, 1, 1, 3, 1, 3], step=step)
+    assert [index for index, watched in enumerate(seen) if watched] == [0, 1, 2, 5]
+    assert helps(trained) == (0, 2, 0)
+    assert not any("_compiled_call_impl" in vars(layer) for layer in trained.model.modules())
 
 
 @pytest.mark.parametrize(("options", "count"), [({"offload": "always"}, 6), ({"on_oom": "raise"}, 0)])

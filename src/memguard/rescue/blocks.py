@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.jit import ScriptModule
 from torch.nn.utils import parametrize
@@ -25,6 +26,7 @@ from memguard.private.torch import (
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _MOST_STAGES = 4  # So few like modules, each with more blocks inside, are a network's stages or whole networks.
+_LASTING_WIRES = 8  # About so many, since each costs a step a few calls.
 
 
 class _Interception(partial[Any]):
@@ -38,11 +40,16 @@ class Tripwires:
 
     A discriminator that starts late has such layers, as has a second decoder that only some batches use. Each wire
     calls ``on_trip`` once and is gone. Until then its layer is not called, so that it costs nothing.
+
+    A recipe may freeze an encoder for its first updates by calling it under ``no_grad``. So a few wires outlast such
+    calls, and trip again, with ``is_unfrozen``, at the first that has gradients.
     """
 
-    def __init__(self, on_trip: Callable[[], None]) -> None:
+    def __init__(self, on_trip: Callable[..., None]) -> None:
         self._on_trip = on_trip
-        self._wired: set[nn.Module] = set()
+        #: Whether each has been called.
+        self._wired: dict[nn.Module, bool] = {}
+        self._lasting: set[nn.Module] = set()
 
     def set(self, module: nn.Module) -> None:
         """Call after a backward. Layers without a gradient are wired, and one that is only frozen trips at once."""
@@ -50,18 +57,22 @@ class Tripwires:
             parameters = [each for each in own_parameters(layer).values() if each is not None]
             is_idle = parameters and all(each.grad is None for each in parameters)
             if is_idle and _is_torchs_layer(layer) and getattr(layer, CALL_OVERRIDE) is None:  # So it is no block.
-                self._wired.add(layer)
+                self._wired[layer] = False
                 vars(layer)[CALL_OVERRIDE] = intercept(layer, partial(self._trip, layer))
+        trainable = [layer for layer in self._wired if any(each.requires_grad for each in layer.parameters())]
+        self._lasting.update(trainable[:: max(len(trainable) // _LASTING_WIRES, 1)])
 
     def clear(self) -> None:
+        self._lasting.clear()
         while self._wired:
-            vars(self._wired.pop()).pop(CALL_OVERRIDE, None)
+            vars(self._wired.popitem()[0]).pop(CALL_OVERRIDE, None)
 
     def _trip(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if layer in self._wired:
-            self._wired.remove(layer)
-            del vars(layer)[CALL_OVERRIDE]
-            self._on_trip()
+        if layer in self._wired and ((has_gradients := torch.is_grad_enabled()) or not self._wired[layer]):
+            was_called, self._wired[layer] = self._wired[layer], True
+            if has_gradients or layer not in self._lasting:
+                del self._wired[layer], vars(layer)[CALL_OVERRIDE]
+            self._on_trip(is_unfrozen=was_called)
         return plain_call(layer)(*args, **kwargs)
 
 

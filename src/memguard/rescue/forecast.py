@@ -62,7 +62,9 @@ class Forecaster:
         self._latest: tuple[Signature | None, float, float] = None, math.inf, math.inf
         self._parameters: list[Tensor] = []
         self._frozen: list[Tensor] = []
-        self._trained_count, self._foreign_bytes = 0, tracker.budget.gpu.foreign_bytes
+        #: How many of them are trained, and the step at which that was last counted.
+        self._trained_count = self._reviewed_at = 0
+        self._foreign_bytes = tracker.budget.gpu.foreign_bytes
 
     @property
     def is_wary(self) -> bool:
@@ -79,19 +81,15 @@ class Forecaster:
         if gpu.foreign_bytes > self._foreign_bytes + _NEIGHBOUR_SHARE * gpu.capacity_bytes:
             self.beware()
         self._foreign_bytes = gpu.foreign_bytes
-        if self._trained is None:
-            return
-        if tracker.steps <= self._wary_until:
-            self._parameters = parameters_of(self._trained)
-        elif tracker.steps % _REVIEW_STEPS and not any(map(_requires_grad, self._frozen)):
-            return
-        self._frozen = list(filterfalse(_requires_grad, self._parameters))
-        count = len(self._parameters) - len(self._frozen)
-        if count > self._trained_count and tracker.steps > 1:  # Earlier steps bound nothing now.
-            self._needs, self._recomputed = Bounds(), Bounds()
-            self.beware(_FIRST_STEPS)
-            tracker.let_go()
-        self._trained_count = count
+        is_due = tracker.steps <= self._wary_until or not tracker.steps % _REVIEW_STEPS
+        if is_due or any(map(_requires_grad, self._frozen)):
+            self._review_frozen()
+
+    def forget(self) -> None:
+        """More layers are trained, so earlier steps bound nothing."""
+        self._needs, self._recomputed = Bounds(), Bounds()
+        self.beware(_FIRST_STEPS)
+        self._tracker.let_go()
 
     def let_go(self) -> None:
         self._parameters, self._frozen = [], []
@@ -105,6 +103,8 @@ class Forecaster:
         """``size`` stands in for a batch whose layout is unread. ``held_bytes`` lie beside a micro-batch."""
         tracker, self._latest = self._tracker, (size, *self._needs.bound(size.terms))
         room_bytes, predicted_bytes = tracker.room_bytes - held_bytes, tracker.predict(signature)
+        if self._latest[1] > room_bytes and self._reviewed_at != tracker.steps:
+            self._review_frozen()
         forecast = self._judge(predicted_bytes, size, room_bytes)
         if forecast.drop_bytes and self._may_yet_fit(predicted_bytes, size, room_bytes):
             forecast.is_hopeless, forecast.is_watched, forecast.drop_bytes, forecast.spill_bytes = False, True, 0, 0
@@ -122,8 +122,7 @@ class Forecaster:
             most_bytes, factor = self._needs.bound(size.terms)
         if need_bytes > most_bytes + _SURPRISE * room_bytes:
             self.beware()
-        # A bound that already shows that such a batch fits is tightened only now and then.
-        may_tighten = most_bytes > room_bytes or not self._measured % _REVIEW_STEPS or self.is_wary
+        may_tighten = self._reviewed_at == tracker.steps
         if need_bytes > most_bytes or (may_tighten and (factor > 1 or need_bytes < 0.97 * most_bytes)):
             self._needs.add(size.terms, need_bytes)
         if tracker.spilled_bytes:
@@ -131,6 +130,19 @@ class Forecaster:
                 self._recomputed = Bounds()
         elif was_recomputed:
             self._recomputed.add(size.terms, 1)
+
+    def _review_frozen(self) -> None:
+        """Only a step that has had this may tighten the bounds, which would not hold once its frozen layers thaw.
+
+        Where they already show that a batch fits, that is every few steps.
+        """
+        if self._trained is not None and self.is_wary:
+            self._parameters = parameters_of(self._trained)
+        self._frozen, self._reviewed_at = list(filterfalse(_requires_grad, self._parameters)), self._tracker.steps
+        count = len(self._parameters) - len(self._frozen)
+        if count > self._trained_count and self._tracker.steps > 1:
+            self.forget()
+        self._trained_count = count
 
     def _judge(self, predicted_bytes: int | None, size: Signature, room_bytes: int) -> Forecast:
         tracker, (_, most_bytes, factor) = self._tracker, self._latest

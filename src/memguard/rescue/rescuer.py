@@ -52,6 +52,8 @@ class Rescuer:
         self.frames, self.largest_elements = "", 0
         #: Likewise, the largest request that the allocator refused.
         self.refused_bytes = 0
+        #: Likewise, whether a layer has been called with gradients that earlier steps called without.
+        self.has_unfrozen = False
         self._loop, self._options, self._meter = loop, options, meter
         self._headroom = meter.headroom
         self.before_operator = meter.headroom.check
@@ -92,7 +94,7 @@ class Rescuer:
 
     def reset(self) -> None:
         self.frames, self.largest_elements, self.refused_bytes = "", 0, 0
-        self.keeper.is_host_full = self.keeper.was_cramped = False
+        self.keeper.is_host_full = self.keeper.was_cramped = self.has_unfrozen = False
 
     def has_work(self, forecast: Forecast) -> bool:
         """False for a usual step, which can go without ``helping``."""
@@ -240,6 +242,7 @@ class Rescuer:
         self._headroom.keep(0)
         return tries == 0 and needed_bytes < usable_bytes
 
-    def _on_new_layer(self) -> None:
+    def _on_new_layer(self, *, is_unfrozen: bool) -> None:
+        self.has_unfrozen |= is_unfrozen
         if self._mode.is_on or not self._is_in_pass:
             self.watch()

@@ -124,6 +124,8 @@ class Stage:
         self._step = None
         is_whole = not (step.microbatches or step.is_skipped)
         tracker.close_step(signature if is_whole else None, has_used_host=step.has_used_host)
+        if self._rescuer.has_unfrozen:
+            self.forecaster.forget()
         if not is_whole:
             return
         need_bytes = tracker.batch_need_bytes
