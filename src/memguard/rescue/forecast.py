@@ -116,15 +116,18 @@ class Forecaster:
         tracker, (forecast_size, most_bytes, factor) = self._tracker, self._latest
         need_bytes, room_bytes = need_bytes - tracker.resting_bytes, tracker.room_bytes
         self._measured += 1
-        if not tracker.is_usual and tracker.steps > 1:  # The next will have its gradients to begin with.
-            need_bytes += tracker.model.fixed_bytes
         if forecast_size is not size:
             most_bytes, factor = self._needs.bound(size.terms)
         if need_bytes > most_bytes + _SURPRISE * room_bytes:
             self.beware()
-        may_tighten = self._reviewed_at == tracker.steps
-        if need_bytes > most_bytes or (may_tighten and (factor > 1 or need_bytes < 0.97 * most_bytes)):
+        # A step that began without its gradients may need so much when it has them. That is a guess, so it can only
+        # tighten the bounds, and never shows that a batch which fitted is too large.
+        usual_bytes = need_bytes + tracker.model.fixed_bytes * (not tracker.is_usual and tracker.steps > 1)
+        may_tighten = self._reviewed_at == tracker.steps and not need_bytes <= room_bytes < usual_bytes
+        if need_bytes > most_bytes:
             self._needs.add(size.terms, need_bytes)
+        elif may_tighten and usual_bytes <= (1 if factor > 1 else 0.97) * most_bytes:
+            self._needs.add(size.terms, usual_bytes)
         if tracker.spilled_bytes:
             if self._recomputed.bound(size.terms)[1] <= _NEAR:
                 self._recomputed = Bounds()
