@@ -98,6 +98,16 @@ def test_under_a_cap_the_reserve_does_not_count_against_it(tmp_path, whose):
     assert (guard.stats.ooms, guard.stats.offloads) == (1, 1)
 
 
+def test_the_reserve_grows_although_a_segment_from_before_the_guard_is_past_its_limit(tmp_path):
+    model = Net(512).cuda()
+    torch.cuda.empty_cache()
+    torch.empty(6 * GIB, dtype=torch.uint8, device="cuda")
+    holder = torch.empty(GIB // 4, dtype=torch.uint8, device="cuda")  # It keeps all of that segment.
+    with Guard(model, dump_dir=tmp_path, memory_limit=4 * GIB) as guard:
+        guard.backward(batch_of(0.1, "cuda"), lambda batch: model(batch) + holder.new_ones(7 * GIB)[0])
+    assert guard.stats.offloads == 1
+
+
 @pytest.mark.parametrize("settings", ["expandable_segments:False", "max_split_size_mb:128"])
 def test_with_the_users_own_allocator_settings(tmp_path, settings):
     configure_allocator(settings)

@@ -115,10 +115,10 @@ class CudaMeter(Meter):
         return self._gpu
 
     @contextmanager
-    def _resizing(self, added_bytes: int) -> Iterator[None]:
+    def _resizing(self, is_growing: bool) -> Iterator[None]:
         """Around a change of the reserve, which torch takes for the GPU's memory."""
         reading = self.read()
-        self._set_cap(added_bytes and added_bytes + _SPARE_BYTES)  # The cache may be a little past the cap.
+        self._set_cap(is_lifted=is_growing)  # The cache may be past the cap, by segments from before there was one.
         try:
             yield
         finally:
@@ -131,9 +131,9 @@ class CudaMeter(Meter):
         self._is_frozen = is_frozen
         self._set_cap()
 
-    def _set_cap(self, added_bytes: int = 0) -> None:
-        fraction = min((self._allowed_bytes + self._pooled_bytes + added_bytes) / self._total_bytes, 1.0)
-        fraction = _FROZEN_FRACTION if self._is_frozen and not added_bytes else fraction
+    def _set_cap(self, *, is_lifted: bool = False) -> None:
+        fraction = min((self._allowed_bytes + self._pooled_bytes) / self._total_bytes, 1.0)
+        fraction = 1.0 if is_lifted else _FROZEN_FRACTION if self._is_frozen else fraction
         # Before torch 2.10, setting even 1 would cap the GPU and the reserve together.
         if fraction != min(torch.cuda.get_per_process_memory_fraction(self._index), 1.0):
             torch.cuda.set_per_process_memory_fraction(fraction, self._index)

@@ -130,10 +130,10 @@ def pooled_bytes(index: int) -> int:
 class HostReserve:
     """Pinned host memory in which an allocation succeeds that the GPU cannot serve. ``Reserve`` describes the methods.
 
-    ``resizing(added_bytes)`` is entered around each change of the pools, for the meter to keep its cap and its peaks.
+    ``resizing(is_growing)`` is entered around each change of the pools, for the meter to keep its cap and its peaks.
     """
 
-    def __init__(self, index: int, resizing: Callable[[int], AbstractContextManager[object]]) -> None:
+    def __init__(self, index: int, resizing: Callable[[bool], AbstractContextManager[object]]) -> None:
         self.obstacle = _obstacle(index)
         self._index, self._resizing, self._pools = index, resizing, _pools[index]
         self.driver = Driver(index) if self.obstacle is None else None
@@ -223,7 +223,7 @@ class HostReserve:
         empty = [pool for pool in self._pools if pool.mark()]
         for pool in empty if _CAN_DELETE_POOLS else ():
             if pool not in self._standing:
-                with self._resizing(0):
+                with self._resizing(False):
                     self._pools.remove(pool)
                     pool.close()
         self._homes = {pool: size_bytes for pool, size_bytes in self._homes.items() if pool not in empty}
@@ -255,7 +255,7 @@ class HostReserve:
         sizes = [min(most_bytes, large_bytes - start) for start in range(0, large_bytes, most_bytes)]
         sizes = [size for size in sizes if size >= _LEAST_LARGE_BYTES] + [_SEGMENT_BYTES] * _SMALL_SEGMENTS
         segments += [(stream, size) for stream in streams for size in sizes]
-        with self._resizing(pool.size_bytes), torch.cuda.device(self._index):
+        with self._resizing(True), torch.cuda.device(self._index):
             self._pools.append(pool)
             try:
                 pool.fill(segments)
