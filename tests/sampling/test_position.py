@@ -10,7 +10,7 @@ from tests.loops.parts import Net, guarded, ids_of, sgd, summed
 from tests.loops.test_steering import make
 from tests.sampling.test_guarded import index_loader
 from tests.sampling.test_iterators import SIZES, times, wrapped
-from tests.toy import Toy, events, fit
+from tests.toy import Toy, Utterances, events, fit
 
 
 def trained_rows(guard, model, optimizer, batches):
@@ -92,3 +92,29 @@ def test_a_loop_that_saves_only_its_stateful_loader_resumes_a_sampler_inside_the
             rows += trained_rows(guard, model, optimizer, islice(guard.batches(data), steps))
             state = data.state_dict()
     assert sorted(rows) == list(range(len(SIZES)))
+
+
+@pytest.mark.parametrize(("kind", "workers"), [("indices", 0), ("cuts", 2), ("wrapped", 1), ("adopted", 0)])
+def test_a_loop_that_catches_its_loaders_error_gets_the_rest_of_the_epoch(tmp_path, monkeypatch, kind, workers):
+    bad, load = ids_of(list(make(kind, workers=workers)[0])[2]), Utterances.__getitem__
+
+    def load_unless_corrupt(self, index):
+        if index == bad[0]:
+            raise OSError("a corrupt file")
+        return load(self, index)
+
+    monkeypatch.setattr(Utterances, "__getitem__", load_unless_corrupt)
+    optimizer = sgd(model := Net())
+    with guarded(tmp_path, model, optimizer) as guard:
+        batches = guard.batches(make(kind, workers=workers)[0])
+        rows = trained_rows(guard, model, optimizer, islice(batches, 2))
+        with pytest.raises(OSError, match="a corrupt file"):
+            next(batches)
+        rows += trained_rows(guard, model, optimizer, islice(batches, 2))
+        state = guard.state_dict()
+        rest = trained_rows(guard, model, optimizer, batches)
+    assert sorted(rows + rest + bad) == list(range(36))
+    if kind != "adopted":  # Lhotse's own sampler is not steered here.
+        with guarded(tmp_path, model, optimizer) as guard:
+            guard.load_state_dict(state)
+            assert trained_rows(guard, model, optimizer, guard.batches(make(kind, workers=workers)[0])) == rest

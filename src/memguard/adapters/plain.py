@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from memguard.adapters.base import BaseGuard
-from memguard.adapters.plain_loop import Passes, PlainLoop, checked_optimizers, device_of
+from memguard.adapters.plain_loop import Passes, PlainLoop, checked_optimizers, device_of, fetches, unless_failed
 from memguard.diagnostics.reporter import BatchFacts
 from memguard.errors import MemGuardError
 from memguard.options import checked_options
@@ -66,8 +66,11 @@ class Guard(BaseGuard):
 
     def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         """One pass over the training DataLoader. If it has a memguard sampler, that is steered."""
+        return map(unless_failed, self._batches(loader))
+
+    def _batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         if (session := self._resume()) is None:
-            yield from loader
+            yield from fetches(loader)
         elif not self._passes.can_steer(loader, self.options.adopt_sampler):
             yield from self._passes.unsteered(loader)
         else:

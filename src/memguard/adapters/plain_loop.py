@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -231,7 +231,7 @@ class Passes:
 
     def unsteered(self, loader: Iterable[Any]) -> Iterator[Any]:
         session, first_idx = self.session, self._loop.batch_idx
-        for batch in loader:
+        for batch in fetches(loader):
             session.batch_fetched("train", batch)
             yield batch
             if not session.is_in_step:
@@ -251,7 +251,7 @@ class Passes:
         self.loader, self._thread = loader, threading.get_ident()
         try:
             with data.fetching(is_new_pass=True):
-                iterator = iter(loader)
+                iterator = fetches(loader)
             while not self._is_closed:
                 with data.fetching():
                     try:
@@ -300,6 +300,35 @@ class Passes:
         self._is_closed, self._thread = True, None
         self.waiting.drain()
         self._loop.let_go()
+
+
+@dataclass(frozen=True)
+class _FailedFetch:
+    """A loop may catch its DataLoader's error and go on, but the error would end each generator on its way, and so the
+    epoch. It travels through them as a batch that no step trains."""
+
+    error: Exception
+
+
+def fetches(loader: Iterable[Any]) -> Iterator[Any]:
+    """A pass whose errors wait for ``unless_failed``."""
+
+    def fetch(iterator: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            try:
+                yield next(iterator)
+            except StopIteration:
+                return
+            except Exception as error:
+                yield _FailedFetch(error)
+
+    return fetch(iter(loader))
+
+
+def unless_failed(batch: Any) -> Any:
+    if isinstance(batch, _FailedFetch):
+        raise batch.error
+    return batch
 
 
 def checked_optimizers(optimizer: Any) -> list[Optimizer]:

@@ -22,6 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.hooks import RemovableHandle
 
+from memguard.adapters.plain_loop import unless_failed
 from memguard.adapters.protect_steps import Batches, ScriptLoop, Source, Steps
 from memguard.batches.tensors import tensors_in
 from memguard.patches import Patches
@@ -226,7 +227,7 @@ class TorchHooks:
         if (steps := self.steps) is not None and not is_steerable:
             steps.session.data.name_unsteered(loader)
         elif steps is not None and (self._steered() is loader or steps.may_begin_to_steer):
-            return self._steered_pass(steps, loader)
+            return map(unless_failed, self._steered_pass(steps, loader))
         return iterate(loader)
 
     def _steered_pass(self, steps: Steps, loader: DataLoader[Any]) -> Iterator[Any]:

@@ -100,7 +100,8 @@ class SamplerChannel:
             self._report_set_aside()
             return batch, self.core.draws.popleft() if self.core.draws else None
         batch, wrapped = _unpack(batch)
-        if wrapped is None:
+        if wrapped is None:  # It failed to load, and some worker's count of batches will have a gap.
+            self._last_received.clear()
             return batch, None
         for draw in wrapped.info.draws:
             self._check_draw(wrapped.info.worker, draw)
