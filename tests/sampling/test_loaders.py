@@ -1,14 +1,13 @@
 """The samplers, without a guard, in the DataLoaders of torchdata, Accelerate and Fabric."""
 
 import pickle
-import re
 
 import pytest
 import torch
 from lhotse.dataset import IterableDatasetWrapper
 from torch.utils.data import DataLoader
 
-from memguard import MemoryBatchSampler, MemoryBucketingSampler
+from memguard import MemGuardError, MemoryBatchSampler, MemoryBucketingSampler
 from tests.ranks import run_ranks
 from tests.sampling.data import WorkersShare, row_of
 from tests.toy import lengths
@@ -16,8 +15,6 @@ from tests.toy import lengths
 SIZES = lengths(120)
 EVERY = list(range(120))
 WAYS = ["batch_sampler", "sampler", "wrapper"]
-#: ``prepare`` drops a DataLoader's ``sampler=``, and then fails on the Dataset, as it does with Lhotse's own samplers.
-WITHOUT_SAMPLER = "has no len|not iterable"
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "error:.*cannot find its place")
 
 
@@ -108,10 +105,8 @@ def test_accelerate_on_two_ranks_is_refused_with_the_fix(tmp_path):
     pytest.importorskip("accelerate")
     (first, first_alone), (second, second_alone) = (outcome.value for outcome in run_ranks(_accelerate_rank, tmp_path))
     for (way, options), text in [*first.items(), *second.items()]:
-        if "split_batches" in options:
-            assert "split_batches==True" in text
-        else:
-            assert re.search(WITHOUT_SAMPLER if way == "sampler" else r"Leave the DataLoader out of prepare\(\)", text)
+        is_its_own_error = way != "batch_sampler" and "split_batches" in options  # It never looks at the sampler.
+        assert ("split_batches==True" if is_its_own_error else "Leave the DataLoader out of prepare()") in text
     for way in WAYS:
         assert set(first_alone[way] + second_alone[way]) == set(EVERY)
 
@@ -124,8 +119,14 @@ def test_accelerate_in_one_process():
             first, second = rows(loader), rows(loader)
             assert sorted(first) == sorted(second) == EVERY
             assert first != second
-    with pytest.raises(TypeError, match=WITHOUT_SAMPLER):
-        next(iter(_prepared(make("sampler")[0], {})))
+
+
+def test_accelerate_is_refused_where_it_would_drop_the_sampler_or_split_its_batches():
+    pytest.importorskip("accelerate")
+    by_lists = DataLoader(torch.tensor(EVERY), sampler=make("batch_sampler")[1], batch_size=None)
+    for loader, options in [(make("sampler")[0], {}), (by_lists, {}), (make("batch_sampler")[0], OPTIONS[-1])]:
+        with pytest.raises(MemGuardError, match="Leave the DataLoader out of prepare"):
+            _prepared(loader, options)
 
 
 def _set_up(fabric, loader, is_distributed):

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -45,6 +46,12 @@ def calling_wrappers() -> dict[str, Any]:
             found[type(wrapper).__name__] = wrapper
         frame = frame.f_back
     return found
+
+
+def _loader_being_prepared() -> object:
+    """For a property of a sampler: the DataLoader, if it is ``accelerator.prepare`` that reads the property."""
+    reader = sys._getframe(2)
+    return reader.f_locals.get("dataloader") if reader.f_code.co_name == "prepare_data_loader" else None
 
 
 class ResumableSampler:
@@ -103,11 +110,21 @@ class ResumableSampler:
 
     def _refuse_second_sharding(self) -> None:
         if (has_peers() or self.core.placement()[0] > 1) and calling_wrappers().keys() & _SHARDING_WRAPPERS:
-            raise MemGuardError(
-                f"A DataLoader with a {self.core.config.name} was given to accelerator.prepare(), which would divide "
-                "its batches among the ranks a second time, and lose examples. Leave the DataLoader out of prepare(), "
-                "and move each batch to accelerator.device yourself: the sampler gives each rank its share."
-            )
+            raise self._prepare_error("would divide its batches among the ranks a second time, and lose examples")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """``accelerator.prepare`` drops a ``sampler=`` in silence, and its ``isinstance`` is the only sign of that."""
+        if getattr(_loader_being_prepared(), "sampler", None) is self:
+            raise self._prepare_error("would replace the sampler with one that gives single indices")
+        return type(self)
+
+    def _prepare_error(self, consequence: str) -> MemGuardError:
+        return MemGuardError(
+            f"A DataLoader with a {self.core.config.name} was given to accelerator.prepare(), which {consequence}. "
+            "Leave the DataLoader out of prepare(), and move each batch to accelerator.device yourself: the sampler "
+            "gives each rank its share."
+        )
 
 
 class SamplerIterator:
@@ -191,6 +208,13 @@ class MemoryBatchSampler(ResumableSampler, Sampler[list[int]]):
     def sampler(self) -> "MemoryBatchSampler":
         """Lightning calls ``set_epoch`` on a batch sampler's ``sampler``, not on the batch sampler."""
         return self
+
+    @property
+    def batch_size(self) -> int:
+        """There is none. ``accelerator.prepare`` asks for it under ``split_batches``."""
+        if _loader_being_prepared() is not None:
+            raise self._prepare_error("cannot split batches whose size varies")
+        raise AttributeError(f"The batches of a {type(self).__name__} vary in size, so it has no batch_size.")
 
     def __iter__(self) -> Iterator[list[int]]:
         self._refuse_second_sharding()
