@@ -186,3 +186,24 @@ def test_one_step_above_the_floor_does_not_make_those_on_it_look_large():
     model.observe(Signature(20, 34, 6), int(1.06 * floor_bytes), 0)
     assert model.fit.floor_bytes == floor_bytes
     assert max(map(model.predict, hidden)) < 1.1 * floor_bytes
+
+
+@pytest.mark.filterwarnings("error")
+def test_steps_that_need_nothing_leave_the_fit_finite_through_a_shift():
+    model, signature = MemoryModel(), Signature(8, 100, 10)
+    for step_bytes in [0, *[10 * GIB] * 20, *[4 * GIB] * 24]:
+        model.observe(signature, GIB + step_bytes, GIB)
+        model.predict(signature)
+    assert model.shifts == 1
+    assert model.predict(signature) == pytest.approx(5 * GIB, rel=0.02)
+
+
+@pytest.mark.parametrize(("gradient_bytes", "light_bytes"), [(0, GIB // 2), (3 * GIB, 3 * GIB)])
+def test_skipped_batches_are_left_out_until_they_last(gradient_bytes, light_bytes):
+    model, signature = MemoryModel(), Signature(8, 100, 10)
+    model.fixed_bytes, predicted = gradient_bytes, []
+    for step_bytes in [*[10 * GIB] * 20, *[light_bytes] * 24]:
+        model.observe(signature, step_bytes)
+        predicted.append(model.predict(signature))
+    assert predicted[35] == pytest.approx(10 * GIB, rel=0.02)
+    assert predicted[-1] == pytest.approx(light_bytes, rel=0.02)

@@ -289,3 +289,14 @@ def test_many_ranks_reach_one_plan_that_the_smallest_can_hold(ranks):
     for frames, tokens in feed.buckets.usual:
         step_bytes = real.fit.step_bytes(Signature(plan.batch_size(frames, tokens), frames, tokens))
         assert 0.85 < step_bytes / planners[37].budget.room_bytes <= 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("skipped", "odd_bytes"), [([2], 0), ([7], 2**20), ([30], -GIB), (range(3, 80, 10), 2**24), (range(30, 40), GIB)]
+)
+def test_batches_that_the_module_skips_do_not_make_others_grow(skipped, odd_bytes):
+    needs, steps = model_of(measured_steps("speechlm")).fit.step_bytes, iter(range(80))
+    history, _ = simulate(steps=80, needs=lambda shape: odd_bytes if next(steps) in skipped else needs(shape))
+    assert max(step.budget_use for step in history) <= 1
+    assert use(history[64:73]) > 0.9

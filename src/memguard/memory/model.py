@@ -22,6 +22,8 @@ _LEVEL = 1.01  # Peaks within this factor are alike.
 _NOISE = 0.04  # A step may miss its prediction by this share, and twice the margin, without being a surprise.
 _LONGEST_FIT_STEPS = 1024
 _STEPS_FOR_A_SHIFT = 3
+_LIGHT_FACTOR = 10  # Freezing layers saves less than that.
+_MOST_LIGHT_STEPS = 16  # In a row. After these, it is the model that has changed.
 _USUAL_SPREAD = 2  # Up to this many times the median of a term, for each byte measured, a step is like any other.
 _ODD_TOKENS = 3  # Times the median for its frames.
 
@@ -37,12 +39,15 @@ class Observation:
     """One measured step."""
 
     signature: Signature
-    #: The peak, less the memory that the step started with.
+    #: The peak, less the memory that the step started with. At least 1, since the fit divides by it.
     step_bytes: int
     #: Measured in other conditions than a usual step, or only a lower bound.
     rough: bool = False
     #: It began without the gradients that a usual step begins with, as the first of an accumulation does.
     is_opening: bool = False
+
+    def __post_init__(self) -> None:
+        self.step_bytes = max(self.step_bytes, 1)
 
     def to_row(self) -> list[int]:
         signature = self.signature
@@ -101,6 +106,7 @@ class MemoryModel:
         self._fitted = 0
         self._steps, self._surprised_at, self._fit_due_at = 0, 0, 1
         self._has_seen_several = False
+        self._light_steps = 0
 
     def observe(
         self,
@@ -112,8 +118,8 @@ class MemoryModel:
         oom: bool = False,
         rough: bool = False,
         is_opening: bool = False,
-    ) -> None:
-        """Learn from one step.
+    ) -> bool:
+        """Learn from one step. Returns False if it needed too little to have trained its batch, and was left out.
 
         Args:
             signature: The batch's padded sizes.
@@ -130,15 +136,18 @@ class MemoryModel:
             self.start_bytes = int(start_bytes)
         if optimizer_peak_bytes is not None:
             self.optimizer_bytes = int(optimizer_peak_bytes) - self.start_bytes
-        step_bytes, fit = max(int(peak_bytes) - self.start_bytes, 1), self._fit
-        observation = Observation(signature, step_bytes, rough or oom, is_opening)
+        observation = Observation(signature, int(peak_bytes) - self.start_bytes, rough or oom, is_opening)
+        step_bytes, fit = observation.step_bytes, self._fit
+        self._light_steps = self._light_steps + 1 if not oom and self._is_light(observation) else 0
+        if 0 < self._light_steps <= _MOST_LIGHT_STEPS:
+            return False
         if not self._has_seen_several and signature.batch_size > 1 and not is_opening:
             # What a larger batch would have needed may be estimated from singles. A pair has been tried.
             self._has_seen_several = not rough or (self.has_usual_steps and (oom or signature.batch_size == 2))
         predicted_bytes = fit.step_bytes(signature)
         miss_bytes, noise_bytes = step_bytes - predicted_bytes, (_NOISE + 2 * fit.margin) * predicted_bytes
         if is_opening and self._by_size and -self.fixed_bytes - noise_bytes <= miss_bytes <= noise_bytes:
-            return  # It lacks only its gradients, which is no news.
+            return True  # It lacks only its gradients, which is no news.
         is_surprise = abs(miss_bytes) > noise_bytes
         if not oom:
             if is_surprise:
@@ -151,6 +160,7 @@ class MemoryModel:
         self._steps += 1
         if is_surprise:
             self._surprised_at = self._fit_due_at = self._steps
+        return True
 
     def predict(self, signature: Signature) -> int:
         """The best estimate of the step's peak in bytes, with no margin."""
@@ -218,6 +228,22 @@ class MemoryModel:
 
     def _usual(self) -> Iterator[Observation]:
         return chain.from_iterable(self._by_size.values())
+
+    def _is_light(self, new: Observation) -> bool:
+        """Whether it needed far less than the fit and earlier steps say, as when a module skips a batch.
+
+        A batch that is at least a k-th of another in every term needs at least a k-th of its memory.
+        """
+        step_bytes = new.step_bytes + new.is_opening * self.fixed_bytes
+        # A zero loss still makes all gradients.
+        far_bytes = max(_LIGHT_FACTOR * (step_bytes - self.fixed_bytes), 2 * step_bytes)
+        if far_bytes >= self._fit.step_bytes(new.signature) or not (usual := list(self._usual())):
+            return False
+        sizes = np.array([old.signature.terms for old in usual], dtype=np.float64)
+        shares = np.divide(new.signature.terms, sizes, out=np.ones_like(sizes), where=sizes > 0).min(axis=1)
+        least_bytes = np.minimum(shares, 1) * [old.step_bytes for old in usual]
+        # One step alone may have had a spike.
+        return int((far_bytes < least_bytes).sum()) >= min(len(usual), _STEPS_FOR_A_SHIFT)
 
     def _keep(self, observation: Observation) -> None:
         if observation.rough:
@@ -314,7 +340,7 @@ def _solve(observations: list[Observation], fixed_bytes: int) -> Fit:
     weights = weights / np.sqrt(measured)
     # Two weak priors settle what the data leave open. Batches packed to one budget all peak alike, and a constant
     # alone would explain them, so it leans to the fixed part. Terms that have moved together share their slope.
-    priors = np.array([0.01, *[0.001] * 6]) * weights.max()
+    priors = np.array([0.01, *[0.001] * 6]) * (weights / leverage).max()
     expected = np.array([min(fixed_bytes / unit, measured.min()), *[0.0] * 6])
 
     trust = 1 / leverage**2  # Or the first fit would pass through the odd steps, and they would never look odd.

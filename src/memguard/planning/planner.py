@@ -274,18 +274,16 @@ class Planner:
     def _learn(self) -> None:
         unlearned, self._unlearned, model = self._unlearned, [], self.model
         for shape, measured, is_over in unlearned:
-            step_bytes, shifts, is_rough = (
-                measured.step_bytes,
-                model.shifts,
-                measured.is_estimate or measured.is_opening,
-            )
+            step_bytes, shifts = max(measured.step_bytes, 0), model.shifts
+            is_rough = measured.is_estimate or measured.is_opening
             if measured.is_estimate:  # One under every measurement would pass for what every step needs.
                 step_bytes = max(step_bytes, model.least_bytes)
-            elif self._is_growing and measured.forward_bytes:
+            model.fixed_bytes = measured.gradient_bytes
+            if not model.observe(shape, step_bytes, rough=is_rough, is_opening=measured.is_opening):
+                continue
+            if self._is_growing and measured.forward_bytes and not measured.is_estimate:
                 self._held_gradient_bytes = measured.held_gradient_bytes or self._held_gradient_bytes
                 self._forward.observe(shape, max(measured.forward_bytes - measured.held_gradient_bytes, 0))
-            model.fixed_bytes = measured.gradient_bytes
-            model.observe(shape, step_bytes, rough=is_rough, is_opening=measured.is_opening)
             if model.shifts > shifts:
                 self._failures.clear()
                 for recent in self._recent:
