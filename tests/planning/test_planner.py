@@ -142,6 +142,26 @@ def test_forward_shows_what_batches_cost_that_hide_under_the_gradients(gradient_
     assert sum(change.after != change.before for step, change in changes if step > 170) <= 2
 
 
+@pytest.mark.parametrize(
+    ("lengths", "gradient_gib", "most_over"), [("librispeech", 0, 0), ("ami", 0, 0), ("ami", 4, 1)]
+)
+@pytest.mark.parametrize(("frame_bytes", "joint_bytes", "backward_factor"), [(40_000, 1500, 1.5), (100_000, 300, 3)])
+def test_a_backward_that_multiplies_only_the_joint_does_not_pass_the_budget(
+    lengths, gradient_gib, most_over, frame_bytes, joint_bytes, backward_factor
+):
+    def batch_bytes(shape, factor=1):
+        return shape.batch_size * shape.frames * (frame_bytes + factor * joint_bytes * shape.tokens)
+
+    def needs(shape):
+        return max(batch_bytes(shape, backward_factor), gradient_gib * GIB) + 2**20
+
+    options = {"needs": needs, "forward": batch_bytes, "fixed_bytes": gradient_gib * GIB}
+    history, _ = simulate("ctc", lengths, steps=80, count=20_000, **options)
+    assert all(step.fits for step in history)
+    assert sum(step.budget_use > 1 for step in history) <= most_over
+    assert use(history[40:]) > 0.9
+
+
 def test_it_grows_as_fast_where_two_thirds_of_a_step_are_gradients():
     def batch_bytes(shape):
         return shape.batch_size * shape.frames * 500_000

@@ -340,12 +340,16 @@ class Planner:
             (seen.step_bytes - constant_bytes) / max(forward.batch_bytes(seen.signature), 1)
             for seen in self.model.observations
         )
-        slopes = min(max(shown, 1), _BACKWARD_FACTOR) * np.array(forward.slopes)
+        factor = min(max(shown, 1), _BACKWARD_FACTOR)
+        slopes = factor * np.array(forward.slopes)
         forward = replace(forward, constant_bytes=constant_bytes, slopes=tuple(slopes.tolist()))
-        peak_costs, forward_costs = (self._usual_terms @ fit.slopes for fit in (peak, forward))
+        frames, tokens = np.array(self.buckets.usual).T
+        peak_costs, forward_costs = (terms(1, frames, [tokens, 2 * tokens]) @ fit.slopes for fit in (peak, forward))
         peak_room, forward_room = (self.budget.room_bytes - fit.constant_bytes for fit in (peak, forward))
-        is_hidden = peak_costs * forward_room < (1 - forward.margin) * forward_costs * peak_room
-        return forward if is_hidden.any() else peak
+        peak_needs, forward_needs = peak_costs * forward_room, (1 - forward.margin) * forward_costs * peak_room
+        # The factor is a guess, and differs from shape to shape. Without it, forward's need is a certain lower bound.
+        is_hidden = (peak_needs < forward_needs).mean() > 0.5 or (factor * peak_needs < forward_needs).any()
+        return forward if is_hidden else peak
 
     def _limit_bytes(self, bucket: int, fit: Fit, room_bytes: int, base_bytes: float) -> float:
         """What a batch may cost by ``fit``. ``base_bytes`` is about the least that any step has needed."""
