@@ -135,7 +135,8 @@ def test_the_recipe_fills_the_budget_and_explains_a_cache_and_an_outlier(tmp_pat
         step["batch_peak_bytes"] / step["capacity_bytes"] for step in events(folder, "step") if not was_rescued(step)
     ]
     assert shares[0] < 0.2
-    assert 0.8 <= max(shares[10:20]) <= max(shares) < 0.87
+    assert max(shares[:8]) >= 0.9 * 0.85
+    assert 0.8 <= max(shares[:25]) <= max(shares) < 0.87
     assert max(shares[-8:]) >= 0.8
     [oom], [end] = events(folder, "oom"), events(folder, "end")
     assert (oom["cause"], oom["step"] > 30, "talk-560" in oom["evidence"]) == ("outlier", True, True)
