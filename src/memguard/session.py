@@ -2,12 +2,12 @@
 
 1. ``batch_fetched``: the DataLoader has given it, and it is still on the host.
 2. ``begin_step``: it is ready for the step. Its need is predicted.
-3. ``run_step``: around the user's step, which is called once. Inside, ``backward_started``. A step that
-   ``may_split`` is given to ``splitter.run`` instead.
-4. ``update_started``: the optimizers' hooks tell this by themselves, and when the update has finished.
+3. ``run_step``: the adapter calls the user's step once inside it, and tells ``backward_started`` on the way. For a
+   step that ``may_split`` it calls ``splitter.run`` there instead, and for one that ``is_skipped`` nothing.
+4. ``update_started``: an optimizer is about to step. ``updates`` sees that, and its end, through the optimizer's hooks.
 5. ``end_step``: the step is learned from and logged, and the sampler's batches are resized.
 
-Then come ``epoch_ended``, and at last ``close``.
+``epoch_ended`` follows each pass over the data. The run ends with ``finish`` and then ``close``, after an error too.
 """
 
 from collections.abc import Callable, Iterator
@@ -40,7 +40,7 @@ from memguard.splitting.splitter import Splitter
 from memguard.units import format_compared
 from memguard.updates import UpdateWatcher
 
-GROWN = 1.15  # Times the largest batch so far.
+GROWN = 1.15  # A batch with this many times the elements of the largest so far is watched.
 _IDLE_STEPS = 4  # A stage that has waited for more steps of others begins a new pass over its data.
 
 
@@ -87,8 +87,9 @@ class Session:
         self.patches.callback(self.data.close)
         self.updates = UpdateWatcher(self._before_update, self._after_update)
 
-        #: The training step that has begun and is not yet recorded, and the latest for which no plan was made.
+        #: The training step that has begun and is not yet recorded.
         self.step: Step | None = None
+        #: The same step, kept past ``record_step`` until ``end_step`` has let the sampler plan again.
         self._unplanned: Step | None = None
         #: An optimizer has stepped since the latest training step began.
         self.has_updated = False
@@ -108,7 +109,7 @@ class Session:
     # The loop.
 
     def training_started(self) -> None:
-        """The model is wrapped and the optimizers exist."""
+        """Call once the model is wrapped and the optimizers exist."""
         if not self._has_started:
             self._has_started = True
             self._enter(self._training)
@@ -119,7 +120,7 @@ class Session:
                     self._rescuer.keeper.clear_spill()
 
     def batch_fetched(self, stage: str, batch: Any) -> None:
-        """Moving it, and whatever hooks make of it, is watched if it is the largest so far."""
+        """Watches the batch's way to the device, with the hooks around that, if it is by far the largest yet."""
         previous, most = self._stage, self._most_elements.get(stage, 0)
         if previous is not None:
             self._check_outside(previous)
@@ -135,8 +136,9 @@ class Session:
     def begin_step(
         self, facts: BatchFacts, arrival: FetchedBatch, *, opens_accumulation: bool = False, inputs: Any = None
     ) -> Step:
-        """``arrival`` has the batch as it was fetched. A step that ``opens_accumulation`` drops the last gradients.
+        """Reads the batch's signature, starts measuring, and forecasts whether the step will fit.
 
+        ``arrival`` has the batch as it was fetched. A step that ``opens_accumulation`` drops the last gradients.
         With no batch, the step's size is judged by the model's ``inputs``.
         """
         stage = self._stage_of(facts)
@@ -165,8 +167,9 @@ class Session:
 
     @contextmanager
     def run_step(self, step: Step, *, is_continued: bool = False) -> Iterator[None]:
-        """A memory error that ends the step all the same is dumped and explained.
+        """Around the user's step, which gets the help that its forecast asks for.
 
+        A step that did not fit is dumped and explained, whether it was rescued or raised.
         A training step ``is_continued`` for each further forward and backward on its batch.
         """
         stage, self.is_in_step, had_recomputed = step.stage, True, step.recomputed_blocks > 0
@@ -198,7 +201,7 @@ class Session:
 
     def backward_started(self) -> None:
         if self.step is not None and self.is_in_step:
-            # Only a step that needs help gets a notice, which names the phase. Growth goes by the forward's peak.
+            # The forward's own peak is read only for a helped step's notice, or for a sampler that is growing.
             self._training.tracker.open_backward(is_apart=self._rescuer.watch_if_spilling() or self.data.fills_budget)
 
     def update_started(self, optimizer: Any) -> None:
@@ -219,7 +222,7 @@ class Session:
         self._rescuer.watch_if_spilling()
 
     def end_step(self) -> None:
-        """The optimizers have had their turn. All ranks call this together, once for each batch."""
+        """Records the step and lets the sampler plan again. All ranks call it together, after the optimizers' turn."""
         step, self._unplanned = self._unplanned, None
         self.record_step()
         if step is not None:
@@ -231,7 +234,7 @@ class Session:
             return
         self.step, controller = None, self.data.controller
         self._update_scope.close()
-        try:  # As under ``best_effort``, without its calls.
+        try:  # This is ``best_effort``, written out since every step pays for its calls.
             self._learn(step)
             self.data.learn(step, self._recorder.leak_rate, self._rescuer.largest_elements)
         except Exception as error:
@@ -345,7 +348,7 @@ class Session:
     # The parts of the above.
 
     def _stage_of(self, facts: BatchFacts) -> Stage:
-        """Each DataLoader has its own, since the step may do other work for each."""
+        """Each DataLoader has its own ``Stage``, since the step may do other work for each."""
         if (key := (facts.stage, facts.dataloader_idx or 0)) not in self._stages:
             tracker = PeakTracker(self._meter, self._options.memory_fraction)
             self._stages[key] = Stage(facts.stage, tracker, self._rescuer, None)

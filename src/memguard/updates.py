@@ -19,9 +19,11 @@ _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class UpdateWatcher:
-    """Half-way through an update the weights neither hold the batch nor lack it, so no checkpoint of them is right.
+    """Calls ``before`` and ``after`` around each optimizer's update, and holds signals back meanwhile.
 
-    Signals wait from ``before`` until ``after`` returns True, or ``release_signals`` is called.
+    Half-way through an update the weights neither hold the batch nor lack it, so no checkpoint of them is right.
+    Signals wait until ``after`` returns True, or ``release_signals`` is called. An update begins once its closure, if
+    it has one, has run.
     """
 
     def __init__(self, before: Callable[[Any], None], after: Callable[[Any], bool]) -> None:
@@ -115,7 +117,7 @@ class UpdateWatcher:
 
 
 def innermost(optimizer: Any) -> Any:
-    """Lightning, Fabric, Accelerate and NeMo wrap an optimizer, and keep it under this name."""
+    """The optimizer inside the wrappers of Lightning, Fabric, Accelerate and NeMo."""
     while (inner := getattr(optimizer, "optimizer", optimizer)) is not optimizer and hasattr(inner, "param_groups"):
         optimizer = inner
     return optimizer

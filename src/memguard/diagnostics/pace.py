@@ -79,7 +79,7 @@ class Pace:
 
 
 class AttentionTuner:
-    """cuDNN's attention kernel plans anew for each shape, which can take longer than the step itself.
+    """Finds out whether cuDNN's attention kernel, which plans anew for each shape, slows the steps.
 
     With ``is_on``, steps with the kernel and without take turns, since a run's first steps warm up and grow, and the
     faster way stays. Otherwise it only advises. A kernel that the user turned off is left alone.

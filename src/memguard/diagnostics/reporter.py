@@ -57,7 +57,7 @@ class BatchFacts:
     dataloader_idx: int | None = None
     #: Tells apart the losses of a loop that has several, such as a GAN's.
     loss: Hashable = None
-    #: The loop's count of optimizer steps when its step began. A rescued step is reported after its update.
+    #: The loop's count of optimizer steps when its step began. A rescued step may be reported after its update.
     step: int | None = None
     #: A shallow copy of a dict batch. The step may pop its labels, and the dump is written afterwards.
     as_given: dict[Any, Any] | None = None
@@ -78,7 +78,7 @@ class Failure:
 
 
 def examine(exception: Exception, tracker: PeakTracker, predicted_bytes: int | None = None) -> Failure | None:
-    """Call while ``exception`` is being handled. None if it has nothing to do with memory."""
+    """The ``Failure`` behind ``exception``, which is being handled. None if it has nothing to do with memory."""
     kind, reading = classify(exception), tracker.fold()
     gpu = tracker.meter.gpu(reading.reserved_bytes)
     message = error_text(exception)
@@ -191,7 +191,7 @@ class OOMReporter:
     def report(
         self, failure: Failure, facts: BatchFacts, history: Sequence[PastStep], model: MemoryModel, *outcome: str
     ) -> Diagnosis:
-        """``outcome`` says what became of the batch, in whole sentences."""
+        """Diagnoses, dumps, logs and tells one failure. ``outcome`` says what became of the batch, in sentences."""
         batch, notices = facts.as_given or facts.batch, self._notices
         diagnosis = Diagnosis("unknown", "memguard could not diagnose it.", "The dump has the figures.")
         with notices.best_effort("diagnosing"):
@@ -216,7 +216,7 @@ class OOMReporter:
         return diagnosis
 
     def name_place(self, frames: str, phase: str) -> None:
-        """The standing reserve shows no place. The steps after it are watched, and do."""
+        """Tells where an overflow outside a step recurred. The first was not watched, and so had no traceback."""
         if not self._guessed_remedy or phase not in OUTSIDE_PHASES:
             return
         if place := place_in(frames) or caller_in(frames):

@@ -1,1 +1,1 @@
-"""Reading a device's memory."""
+"""Measuring and predicting a device's memory, and the host reserve behind it."""

@@ -1,7 +1,8 @@
 """Bounds from measured steps, which hold whatever the memory model says.
 
-Memory, and the size of any one tensor, is a non-negative sum of a batch's terms. So a batch that is at most k times a
-measured one in every term needs at most k times as much, and one that is at least a k-th of it at least a k-th.
+Memory, and the size of any one tensor, is a non-negative sum of a batch's six terms (``Signature.terms``). So a batch
+that is at most k times a measured one in every term needs at most k times as much, and one that is at least a k-th of
+it at least a k-th.
 """
 
 import math
@@ -20,7 +21,7 @@ _NOISE = 1.25  # Steps of one shape differ by less than this, as under LayerDrop
 
 
 class Bounds:
-    """Some measured batches, each as its ``terms`` and a value that grows with them."""
+    """Bounds a value that grows with a batch. Each row holds a measured batch's six ``terms``, and its value."""
 
     def __init__(self, rows: Sequence[Sequence[float]] = ()) -> None:
         self._rows: Floats = np.array(rows, np.float64).reshape(-1, 7)
@@ -50,7 +51,7 @@ class Bounds:
         return bool(((ratios.max(axis=1) <= factor) & (ratios.min(axis=1) >= 1 / factor)).any())
 
     def add(self, terms: Sequence[float], value: float) -> None:
-        """Those that it proves wrong are forgotten, since the training has changed."""
+        """Adds a measured batch, and forgets the rows that it proves wrong, since the training has changed."""
         row = np.array([*terms, value], np.float64).clip(min=1)
         bounds = np.maximum((row[:6] / self._rows[:, :6]).max(axis=1), 1) * self._rows[:, 6]
         stand = (bounds >= value) & (self._lower_bounds(terms) <= _NOISE * value)

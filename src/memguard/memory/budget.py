@@ -1,4 +1,4 @@
-"""How much memory a step may use."""
+"""How much memory a sampler sizes its batches for. A step may pass that, and is rescued only on a full GPU."""
 
 from collections import deque
 
@@ -35,7 +35,7 @@ class Budget:
 
     @property
     def room_bytes(self) -> int:
-        """What a step should stay under, above its resting memory."""
+        """What a step should stay under, above its resting memory. ``PeakTracker.room_bytes`` is the hard limit."""
         return self.target_bytes - self.most_foreign_bytes - self.most_resting_bytes
 
     @property
@@ -67,7 +67,7 @@ class Budget:
         self._resting.clear()
 
     def note_step(self, *, retried: bool) -> None:
-        """A retry is the allocator emptying its cache to find room. Now and then it is cheap; often, it is not."""
+        """Lowers the budget while the allocator often retries, that is, empties its cache to find room."""
         self._retried.append(retried)
         self._calm_steps = 0 if retried else self._calm_steps + 1
         if retried and sum(self._retried) >= _TOO_MANY_RETRIES and len(self._retried) == _RETRY_WINDOW:

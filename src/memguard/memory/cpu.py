@@ -191,6 +191,8 @@ class _Reserve:
 
 
 class _Stopwatch:
+    """Times by the clock, since the CPU does its work at once."""
+
     def __init__(self) -> None:
         self._started = time.perf_counter()
         self._seconds: float | None = None
@@ -203,6 +205,8 @@ class _Stopwatch:
 
 
 class _CountOutputs(LastingMode):
+    """Charges the meter for each operator's results, after the operator has run."""
+
     def __init__(self, meter: CpuMeter) -> None:
         super().__init__()
         self._meter = meter

@@ -202,7 +202,7 @@ class CudaMeter(Meter):
 
 
 class _Stopwatch:
-    """Events in the stream, since the host runs ahead of the device and its clock would time the wrong step."""
+    """Times by CUDA events, since the host runs ahead of the device and its clock would time the wrong step."""
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream = stream

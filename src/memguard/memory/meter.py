@@ -107,12 +107,12 @@ class Reserve(Protocol):
         """Call between steps. What has been pinned meanwhile is handed to the allocator."""
 
     def grow(self, size_bytes: int, request_bytes: int = 0) -> bool:
-        """For the current stream, and with room for one request of ``request_bytes``. Returns whether it could."""
+        """Add this much for the current stream, with room for one ``request_bytes``. Returns whether it could."""
 
     def holds(self, tensor: "Tensor") -> bool: ...
 
     def was_used(self) -> bool:
-        """Since ``forget_use`` or ``shrink``. It does not wait for the device, and so may tell a step late."""
+        """Whether anything spilled since ``forget_use`` or ``shrink``. It does not wait, and so may be a step late."""
 
     def forget_use(self) -> None: ...
 
@@ -127,10 +127,10 @@ class Reserve(Protocol):
 
 
 class Headroom:
-    """Memory of the device that is kept from torch's allocator, for libraries and for loading kernels. Here, none."""
+    """Keeps some of the device from torch's allocator, for libraries and for loading kernels. This base keeps none."""
 
     def keep(self, size_bytes: int) -> None:
-        """From now on, and about this much. It has to be followed by calls of ``check``."""
+        """Keep about this much from now on. It has to be followed by calls of ``check``."""
 
     def check(self, new_elements: float = math.inf) -> bool:
         """Call before each operator, with the size of the last one's results.

@@ -47,9 +47,9 @@ class PeakTracker:
         self.resting_bytes = self.retries = 0
         #: The allocator's count of OOMs, as far as they have been dealt with, and as it was last read.
         self.known_ooms = self.ooms = self._opening.ooms
-        #: Whether the step is a usual one to learn from.
+        #: False for the first step, and for one that starts without the gradients that the last one started with.
         self.is_usual = False
-        #: The whole batch, which stays on the device while its micro-batches run.
+        #: The batch on the device, which stays there while its micro-batches run.
         self.held_bytes = 0
         self._gradients = None if trained is None else _Gradients(trained)
         #: The gradients that the step began with.
@@ -85,7 +85,7 @@ class PeakTracker:
         return self.ooms > self.known_ooms or max(self.needs.values(), default=0) > self.usable_bytes
 
     def open_step(self, batch_bytes: int, reading: Reading) -> None:
-        """``reading`` is from just now."""
+        """Starts measuring a step, and updates the budget. ``reading`` is from just now."""
         self.steps += 1
         if self._is_mend_due:
             self._mend_cache()
@@ -95,7 +95,7 @@ class PeakTracker:
         self.peak_allocated_bytes = self.peak_reserved_bytes = self.dropped_bytes = 0
         self.known_ooms = self.ooms = reading.ooms
         self.resting_bytes = self._resting(reading)
-        # A step that starts without the gradients that the last one started with needs less than a usual one.
+        # Without those gradients it needs less than its shape will at other times.
         self.is_usual = self.steps > 1 and self._gradient_bytes >= self.opening_gradient_bytes
         self.opening_gradient_bytes = self._gradient_bytes
         resting_bytes = self.resting_bytes if self.is_usual or self.steps == 1 else self.budget.resting_bytes
@@ -117,7 +117,7 @@ class PeakTracker:
         return reading
 
     def switch(self, phase: str) -> None:
-        """What the loop did outside the step, just before a phase, counts towards that phase."""
+        """Ends the phase in hand and begins ``phase``, which also takes any stretch outside the step before it."""
         if self.phase not in (OUTSIDE, phase):
             self.fold()
             self.meter.reset_peak()
@@ -141,7 +141,7 @@ class PeakTracker:
         self.meter.reset_peak()
 
     def close_step(self, signature: Signature | None, *, has_used_host: bool = False) -> None:
-        """``signature`` is that of the batch if it ran whole, for the model to learn from."""
+        """Ends the step, and teaches the memory model if the batch ran whole and so has a ``signature``."""
         self.switch(OUTSIDE)
         if not self.is_usual:  # The optimizer's state may be new, and the plan must not wait a step for it.
             self.update_resting()

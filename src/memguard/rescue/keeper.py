@@ -3,7 +3,8 @@
 1. A standing part is kept for steps that look usual. It follows the host's free RAM, and is given up by a run that it
    would only slow.
 2. A watched step adds to it, up to ``host_bytes``. That is given back once a step has done without.
-3. What was born on the host is brought back after the step, unless it is optimizer state for which there is no room.
+3. A tensor that was allocated in the reserve and outlives the step is brought back to the GPU, unless it is optimizer
+   state for which there is no room.
 """
 
 import time
@@ -21,22 +22,25 @@ from memguard.rescue.resident import ResidentState
 _STANDING_SHARE, _MOST_SHARE = 1 / 8, 1 / 2
 _HOST_CHECK_SECONDS = 5.0
 _GROWTH_SHARE = 1 / 4  # Of the GPU: what the reserve grows by, beyond the request that failed.
-_FULL, _FRAGILE = 0.9, 0.7  # Of the room.
+# Of the room. One needless spill of a step this full ends the standing reserve. After that, a step past the second
+# share may be watched.
+_FULL, _FRAGILE = 0.9, 0.7
 _MOST_NEEDLESS_SPILLS, _CALM_STEPS, _TRIAL_STEPS = 3, 64, 8
 
 
 class ReserveKeeper:
-    """Decides how large the reserve is. It is made with the training's ``tracker``, and given that of each step."""
+    """Decides how large the reserve is. It is made with the training's ``tracker``, and methods take the step's."""
 
     def __init__(self, loop: Loop, options: Options, meter: Meter, tracker: PeakTracker, notices: Notices) -> None:
         self.state = ResidentState(loop, meter, tracker, notices)
-        #: The most that the reserve may hold, and whether the step in hand has asked for more.
+        #: The most that the reserve may hold, and whether the step in hand was refused more.
         self.host_bytes, self.is_host_full = 0, False
         #: Room was kept free for libraries in the step in hand, which may be all that made it spill or fail.
         self.was_cramped = False
         self._loop, self._options, self._meter, self._notices = loop, options, meter, notices
         self._reserve, self._training = meter.reserve, tracker
         self._wants_host = options.on_oom != "raise" and options.offload != "never"
+        #: The run gave up its standing reserve, since steps that fit spilled into it.
         self._is_near_the_top = False
         #: Near the top a step that fits may fail for want of one gap. The first few are watched, to find that out.
         self._is_fragile, self._on_trial_until = False, 0
@@ -61,7 +65,7 @@ class ReserveKeeper:
     # During a step.
 
     def grow(self, tracker: PeakTracker, request_bytes: int | None, tries: int) -> bool:
-        """An error that does not give its request is answered by doubling."""
+        """Adds a pool for a request that failed, if it can. If its size is unknown, each try doubles it."""
         if not self.can_use_host:
             return False
         self._measure_the_host()
@@ -77,6 +81,7 @@ class ReserveKeeper:
         return has_grown
 
     def top_up(self, tracker: PeakTracker, free_bytes: int) -> None:
+        """Grows the reserve ahead of a failure, until ``free_bytes`` of it are unused."""
         reserve = self._reserve
         spilled_bytes = max(self._meter.read().allocated_bytes - tracker.usable_bytes, 0)
         missing_bytes = free_bytes - (reserve.size_bytes - reserve.resident_bytes - spilled_bytes)
@@ -123,7 +128,7 @@ class ReserveKeeper:
         self._meter.reset_peak()
 
     def give_up(self) -> None:
-        """The standing part too, until the next step has ended."""
+        """Gives back the whole reserve, the standing part too, until the next step has ended."""
         self._reserve.shrink(keeps_standing=False)
         self._host_checked_at = float("-inf")
 

@@ -17,7 +17,7 @@ from memguard.memory.peaks import PeakTracker
 from memguard.rescue.forecast import Forecast, Forecaster
 from memguard.rescue.rescuer import Rescuer
 
-_UNSEEN_GROWTH = 3  # What a batch is allowed for of which nothing can be seen, against the largest so far.
+_UNSEEN_GROWTH = 3  # A batch that shows no tensors is taken to be this many times the largest so far.
 
 
 @dataclass
@@ -44,14 +44,15 @@ class Step:
     has_used_host: bool = False
     #: It needed more than the GPU has, and that was not predicted.
     is_oom: bool = False
-    #: Once the user has been told that it did not fit.
+    #: Set once it has been reported as not fitting, so that this happens only once.
     diagnosis: Diagnosis | None = None
 
 
 class Stage:
     """Takes one stage's steps from their forecast to what is learned from them.
 
-    Each stage has a memory model of its own, since a step without gradients needs far less.
+    Each stage has a memory model of its own, since a step without gradients needs far less. ``trained`` is the model,
+    if this stage trains it.
     """
 
     def __init__(self, name: str, tracker: PeakTracker, rescuer: Rescuer, trained: nn.Module | None) -> None:
@@ -62,7 +63,7 @@ class Stage:
         self._step: Step | None = None
 
     def begin(self, facts: BatchFacts, elements: int, number: int, count: int) -> Step:
-        """Call once the tracker has opened the step. ``elements`` are those of all the batch's tensors."""
+        """Makes the ``Step`` and its forecast, once the tracker has opened it. ``elements`` counts all its tensors."""
         self.forecaster.notice_changes()
         size = facts.signature or Signature(1, elements)
         seen = size if facts.signature or elements else Signature(_UNSEEN_GROWTH, 0)
@@ -98,7 +99,7 @@ class Stage:
             with self.running(step, self.forecast(signature, held_bytes=tracker.held_bytes)):
                 yield
             tracker.fold()
-            # The usual one runs on top of the gradients of those before it.
+            # Learn what it needs on top of all the gradients, as any micro-batch but the first has them.
             gradient_bytes = max(start_bytes - tracker.held_bytes - tracker.resting_bytes, 0)
             need_bytes = tracker.batch_need_bytes - tracker.held_bytes
             need_bytes += max(tracker.model.fixed_bytes - gradient_bytes, 0)
@@ -120,6 +121,7 @@ class Stage:
         tracker.needs, tracker.peak_allocated_bytes = kept
 
     def learn(self, step: Step) -> None:
+        """Closes the step. If it ran whole, its need goes to the memory model, the bounds and the history."""
         tracker, signature = self.tracker, step.facts.signature
         self._step = None
         is_whole = not (step.microbatches or step.is_skipped)
@@ -176,7 +178,7 @@ class Stage:
 
     @contextmanager
     def _apart(self) -> Iterator[int]:
-        """The tracker's needs are those of what runs inside, and afterwards the step's highest again."""
+        """Measures what runs inside on its own, then merges it into the step's needs. Yields the opening bytes."""
         tracker = self.tracker
         start_bytes = tracker.fold().allocated_bytes
         tracker.meter.reset_peak()
