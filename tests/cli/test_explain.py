@@ -2,6 +2,7 @@ import gzip
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -28,6 +29,11 @@ def test_text(log):
     assert result.exit_code == OK
     assert "train.log:4, rank 3: fragmentation" in result.stdout
     assert "expandable_segments:True" in result.stdout
+
+
+def test_the_guards_own_log_is_not_taken_for_a_run_without_ooms():
+    result = explain(str(Path(__file__).parents[1] / "data/release-0.1/run-rank0.jsonl"))
+    assert "`memguard report` lists its OOMs" in result.stderr
 
 
 def test_json_of_a_file_and_standard_input(log):

@@ -5,10 +5,12 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import nullcontext
+from pathlib import Path
 
 from memguard.cli.output import BAD_INPUT, NOTHING_FOUND, OK, complain, show, show_facts
 from memguard.diagnostics.explain import LoggedError, explain_log
 from memguard.errors import FileFormatError
+from memguard.formats.runlog import PATTERN
 from memguard.log import plain
 
 
@@ -36,6 +38,8 @@ def _read(logs: list[str], unreadable: list[str]) -> Iterator[tuple[str, LoggedE
     """A log that cannot be read is added to ``unreadable``, and does not keep the others from being read."""
     for log in logs:
         name = "<stdin>" if log == "-" else log
+        if Path(log).match(PATTERN):
+            complain(f"{log} is the guard's run log, which holds no error messages. `memguard report` lists its OOMs.")
         try:
             with nullcontext(sys.stdin.buffer) if log == "-" else open(log, "rb") as stream:
                 yield from ((name, error) for error in explain_log(stream, name, warn=complain))

@@ -148,7 +148,7 @@ def _example_table(dump: Dump, top: int) -> Iterator[RenderableType]:
         yield table
     note = "The cost is the memory model's, unpadded." if any(dump.incident.slopes) else "Ranked by frames x tokens."
     if alone := dump.incident.failed_alone:
-        note += f" Failed even alone: row {', '.join(map(str, alone[:_MOST_LINES]))}."
+        note += f" Too large to train: row {', '.join(map(str, alone[:_MOST_LINES]))}."
     if len(shown) < len(examples):
         note += f" {len(examples) - len(shown)} more not shown: raise --top."
     yield Text(note, "dim")

@@ -32,7 +32,7 @@ class _Commands(TyperGroup):
 
 app = typer.Typer(
     cls=_Commands,
-    help="Find out why a training run ran out of memory, and what fits.",
+    help="Keep a training run from running out of memory, or find out why one did.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
