@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -50,8 +49,9 @@ def calling_wrappers() -> dict[str, Any]:
 
 def _loader_being_prepared() -> object:
     """For a property of a sampler: the DataLoader, if it is ``accelerator.prepare`` that reads the property."""
-    reader = sys._getframe(2)
-    return reader.f_locals.get("dataloader") if reader.f_code.co_name == "prepare_data_loader" else None
+    frame = inspect.currentframe()
+    reader = frame and frame.f_back and frame.f_back.f_back
+    return reader.f_locals.get("dataloader") if reader and reader.f_code.co_name == "prepare_data_loader" else None
 
 
 class ResumableSampler:
