@@ -1,5 +1,6 @@
 """Schedules over ``max_epochs``, where nobody knows how many steps an epoch will take."""
 
+from importlib import import_module
 from itertools import accumulate
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from memguard import Guard, MemGuard, MemGuardError
 from tests.sampling.test_guarded import index_loader
-from tests.toy import ROOMY, Toy, fit, lengths, trainer
+from tests.toy import ROOMY, Toy, fit, lengths, pl, trainer
 
 SIZES = lengths(300)
 
@@ -58,6 +59,27 @@ def test_it_resumes_where_it_was_with_the_total_that_it_had(tmp_path):
     assert second.places[-1] == second.total == first.total
     done = [count / 600 * first.total for count in accumulate(map(len, first.batches + second.batches))]
     assert first.places + second.places == pytest.approx(done, abs=1)
+
+
+def test_lr_find_sweeps_its_whole_range_and_the_fit_after_it_follows_the_data(tmp_path):
+    def sweep(fitter):
+        tuner = import_module(f"{pl.__name__}.tuner").Tuner(fitter)
+        options = {"num_training": 8, "max_lr": 0.01, "early_stop_threshold": None, "update_attr": False}
+        return tuner.lr_find(model, data(), **options).results["lr"]
+
+    model, fitter = OneCycle(), trainer(tmp_path, MemGuard(memory_limit="3MiB"), max_epochs=2)
+    assert sweep(trainer(tmp_path, max_steps=100)) == sweep(fitter)
+    fitter.fit(model, data())
+    assert model.places[0] <= 1
+    assert model.places[-1] == model.total == 2 * data().batch_sampler.num_batches(0)
+
+
+def test_a_further_fit_steps_its_new_scheduler_from_the_start_as_lightning_does(tmp_path):
+    (fitter := trainer(tmp_path, MemGuard(memory_limit="3MiB"))).fit(model := OneCycle(), data())
+    epoch_steps, fitter.fit_loop.max_epochs = model.total, 2
+    fitter.fit(model, data())
+    assert model.places[0] <= 1
+    assert (model.places[-1], model.total) == (epoch_steps, 2 * epoch_steps)
 
 
 @pytest.mark.parametrize("setting", [{"interval": "epoch"}, {"automatic_optimization": False}])

@@ -115,6 +115,8 @@ class EpochLength:
         self._loop, self._session, self._data = loop, session, session.data
         self._trainer: Any = loop.trainer
         self._is_paced = False
+        #: Those of this Trainer's last fit, if any. They stay until ``configure_optimizers`` has returned.
+        self._old_optimizers = self._trainer.optimizers
         loop.epoch_steps = loop.scheduler_steps = 0
         trainer, patches = self._trainer, session.patches
         cls: Any = type(trainer)  # A property can be patched only on its class.
@@ -151,7 +153,8 @@ class EpochLength:
 
     def _estimate(self, steps: float) -> float:
         """In place of Lightning's ``steps``."""
-        trainer, core, is_configuring = self._trainer, self._sized_core, not self._trainer.optimizers
+        trainer, core = self._trainer, self._sized_core
+        is_configuring = not trainer.optimizers or trainer.optimizers is self._old_optimizers
         if steps != -1 or (position := self._data.position) is None:
             can_count = trainer.max_epochs != -1 and math.isfinite(trainer.num_training_batches)
             return self._counted_steps(core) if core is not None and can_count else steps
@@ -183,7 +186,8 @@ class EpochLength:
             return
         if not trainer.ckpt_path:  # A resumed scheduler has the total that it was made with.
             batches = min(core.count_own_steps(), self._most_batches)
-            loop.epoch_steps, loop.scheduler_steps = math.ceil(batches / trainer.accumulate_grad_batches), 0
+            loop.epoch_steps = math.ceil(batches / trainer.accumulate_grad_batches)
+            loop.scheduler_steps = loop.epoch * loop.epoch_steps  # A further fit's scheduler begins at its start.
         if loop.epoch_steps > 0:
             self._is_paced = True
             self._session.patches.wrap(trainer.fit_loop, "on_run_start", self._start)
@@ -206,7 +210,8 @@ class EpochLength:
 
     def _step_schedulers(self, step: Original, interval: str, update_plateau_schedulers: bool) -> None:
         loop, position, count = self._loop, self._data.position, 1
-        if position is not None and interval == "step" and not update_plateau_schedulers:
+        is_search = self._trainer.max_steps != -1  # lr_find sets that, and steps a scheduler of its own.
+        if position is not None and interval == "step" and not (update_plateau_schedulers or is_search):
             batches = self._trainer.fit_loop.batch_idx + 1
             share = 1 if loop.is_last_batch else max(position.share or 0, batches / self._most_batches)
             due = min(int((loop.epoch + share) * loop.epoch_steps), self._paced_steps)
