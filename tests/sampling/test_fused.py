@@ -1,5 +1,6 @@
 """Samplers inside other samplers, and DataLoaders inside wrappers: each is steered, or named."""
 
+from functools import partial
 from itertools import chain
 
 import pytest
@@ -102,6 +103,18 @@ def test_zipped_samplers_resume_in_the_middle_of_a_divided_batch(tmp_path, steps
     fitter.save_checkpoint(tmp_path / "last.ckpt")
     trainer(tmp_path, MemGuard(memory_limit="8MiB")).fit(second, short_and_long(), ckpt_path=tmp_path / "last.ckpt")
     assert (first.times_trained + second.times_trained).tolist() == trained_with_room(tmp_path).times_trained.tolist()
+
+
+@pytest.mark.parametrize("wrap", [ZipSampler, partial(RoundRobinSampler, stop_early=True), RoundRobinSampler])
+def test_the_progress_of_unequal_samplers_rises_evenly_to_the_epochs_end(tmp_path, wrap):
+    batches, model = loader_of(wrap(sampler(CUTS[:40], max_duration=4), sampler(CUTS[40:200], max_duration=4))), Toy()
+    shares = []
+    with Guard(model, memory_limit=ROOMY, dump_dir=tmp_path) as guard:
+        for batch in guard.batches(batches):
+            guard.backward(batch, model.loss)
+            shares.append(guard.epoch_progress)
+    assert shares[-1] == 1
+    assert shares == pytest.approx([(step + 1) / len(shares) for step in range(len(shares))], abs=0.2)
 
 
 def _zipped_on_a_rank(rank, folder, limits):

@@ -246,6 +246,9 @@ class DataPosition:
         # Workers each read a part of their sampler's data, or all of it: only a whole epoch shows which.
         if (size := self._epoch_size) is None and self.location.workers <= 1 and not self._cores[0].reads_its_own:
             sizes = [core.source.size for core in self._cores]
+            if self.location.ends_with_first and None not in sizes:
+                shares = (1.0 if at.done else at.consumed / (sizes[slot] or 1) for slot, at in place.cursors.items())
+                return min(max(shares, default=0.0), 1.0)
             size = None if None in sizes else sum(filter(None, sizes))
         return min(place.consumed / size, 1.0) if size else None
 
