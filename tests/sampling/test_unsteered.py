@@ -7,7 +7,7 @@ import pytest
 from memguard import MemGuardError
 from tests.loops.parts import Net, guarded, ids_of, sgd, summed
 from tests.sampling.test_guarded import index_loader
-from tests.toy import lengths
+from tests.toy import events, lengths
 
 SIZES = lengths(120)
 
@@ -28,7 +28,7 @@ def train(folder, batches, state=None, **options):
         return rows, guard.state_dict()
 
 
-@pytest.mark.parametrize(("workers", "steps"), [(0, 1), (0, 6), (1, 6), (1, -1)])
+@pytest.mark.parametrize(("workers", "steps"), [(0, 1), (0, 6), (2, 1), (1, 6), (1, -1)])
 def test_resuming_is_refused_before_anything_is_repeated(tmp_path, workers, steps):
     _, state = train(tmp_path, islice(data(workers), steps % data().batch_sampler.num_batches()))
     with pytest.raises(MemGuardError, match=r"guard\.batches\(loader\).*resume_data=False"):
@@ -36,14 +36,23 @@ def test_resuming_is_refused_before_anything_is_repeated(tmp_path, workers, step
     assert sorted(train(tmp_path, data(workers), state, resume_data=False)[0]) == list(range(120))
 
 
-@pytest.mark.parametrize("way", ["the sampler's state", "skipping"])
-def test_a_loop_that_finds_its_own_place_goes_on(tmp_path, way):
-    first, second = data(), data()
+@pytest.mark.parametrize(("way", "workers"), [("the sampler's state", 0), ("skipping", 0), ("skipping", 2)])
+def test_a_loop_that_finds_its_own_place_goes_on(tmp_path, way, workers):
+    first, second = data(workers), data(workers)
     rows, state = train(tmp_path, islice(first, 6))
     if way != "skipping":
         second.batch_sampler.load_state_dict(first.batch_sampler.state_dict())
     rows += train(tmp_path, islice(second, 6 * (way == "skipping"), None), state)[0]
     assert sorted(rows) == list(range(120))
+    assert not events(tmp_path, "notice")
+
+
+def test_one_whose_samplers_state_is_past_prefetched_batches_is_told(tmp_path):
+    first, second = data(2), data(2)
+    _, state = train(tmp_path, islice(first, 6))
+    second.batch_sampler.load_state_dict(first.batch_sampler.state_dict())
+    train(tmp_path, second, state)
+    assert "is 4 batches past the last that was trained" in events(tmp_path, "notice")[-1]["text"]
 
 
 @pytest.mark.parametrize(("steps", "epoch"), [(None, 0), (6, 1)])
