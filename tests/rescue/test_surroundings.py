@@ -9,7 +9,7 @@ import pickle
 import sys
 import weakref
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -40,6 +40,35 @@ class Slotted:
     losses: list
 
 
+class Recorder:
+    def save(self, loss):
+        LOSSES.append(loss)
+
+
+class Saver:
+    def __call__(self, loss):
+        LOSSES.append(loss)
+
+
+class Router(nn.Module):
+    def route(self, loss):
+        LOSSES.append(loss)
+
+
+def saves_first(function):
+    @wraps(function)
+    def wrapper(loss):
+        LOSSES.append(loss)
+        return function(loss)
+
+    return wrapper
+
+
+@saves_first
+def decorated(loss):
+    return loss
+
+
 def with_saved_losses(model, batch):
     """As a mixture of experts collects its routers' losses."""
     loss = model(batch) + sum(LOSSES)
@@ -55,14 +84,23 @@ SAVES = {
     "partial": lambda block, loss: block.partial(loss),
     "slots": lambda block, loss: block.slotted.losses.append(loss),
     "weak reference": lambda block, loss: block.weak().save(loss),
+    "method of a held object": lambda block, loss: block.recorder.save(loss),
+    "method of a global object": lambda _, loss: RECORDER.save(loss),
+    "callable object": lambda block, loss: block.saver(loss),
+    "method of a part": lambda block, loss: block.router.route(loss),
+    "decorator": lambda _, loss: decorated(loss),
+    "default argument": lambda _, loss, losses=LOSSES: losses.append(loss),
 }
 HELD = {
     "bound method": {"bound": lambda: LOSSES.append},
     "partial": {"partial": lambda: partial(list.append, LOSSES)},
     "slots": {"slotted": lambda: Slotted(LOSSES)},
     "weak reference": {"weak": lambda: weakref.ref(Tracker)},
+    "method of a held object": {"recorder": Recorder},
+    "callable object": {"saver": Saver},
+    "method of a part": {"router": Router},
 }
-THIS = sys.modules[__name__]
+THIS, RECORDER = sys.modules[__name__], Recorder()
 
 
 @pytest.mark.parametrize("how", SAVES)
@@ -174,6 +212,11 @@ def hooks_its_activations(block, hidden):
     return block.kept
 
 
+def counts_in_a_parameter(block, hidden):
+    block.count.data += 1
+    return hidden
+
+
 def routes(block, hidden):
     block.balance = hidden.softmax(-1).square().mean()
     return hidden
@@ -190,6 +233,10 @@ REPLAYED = {
     "variables set around the model": (make_block(lambda _, x: x * SCALE * SCALE_IN_CONTEXT.get()), sets_variables),
     "frozen for the forward": (Net, freezes_for_the_forward),
     "data of a buffer swapped": (make_block(swaps_a_buffers_data, buffer=lambda: torch.ones(1)), None),
+    "counter in a parameter": (
+        make_block(counts_in_a_parameter, count=lambda: nn.Parameter(torch.tensor(0), requires_grad=False)),
+        None,
+    ),
     "list handed over": (make_block(lambda _, x: x, history=list), hands_its_history_over),
     "hooks on activations": (make_block(hooks_its_activations), None),
     "loss in an attribute": (make_block(routes), lambda m, batch: m(batch) + sum(b.balance for b in m.blocks)),

@@ -5,7 +5,7 @@ It starts from a few roots, such as a module or a call's arguments, and keeps fo
 1. The attributes of every module that it reaches, and the values of their buffers and other small tensors.
 2. The objects that those hold, a few levels deep: lists, dicts, sets, arrays and instances of plain classes.
 3. The random generators: the global ones, and any among the above.
-4. With ``follows_code``, the variables that the code of its modules and functions names, and what those hold.
+4. With ``follows_code``, the variables that the code of its objects and functions names, and what those hold.
 
 Parameters and large tensors are not copied. An edit of one is seen, and cannot be put back.
 """
@@ -29,7 +29,7 @@ from torch import Tensor, nn
 
 from memguard.private.torch import CALL_OVERRIDE, MODULE_TABLES, version_of
 from memguard.rescue.generators import RandomSource, as_source, random_sources
-from memguard.rescue.variables import Variable, slots_of, variables_of
+from memguard.rescue.variables import CodeReader, Variable, slots_of
 from memguard.units import MIB
 
 _MOST_COPIED_BYTES = 4 * MIB
@@ -76,8 +76,11 @@ class State:
         self._sources: list[RandomSource] = [] if device is None else random_sources((), device)
         #: The ``id`` of each object that can be reached without being looked into, as that of a bound method can.
         self._reached: list[int | None] = []
+        self._code = CodeReader()
         for root in roots:
             self._add(root, root, "", 0)
+        while variables := self._code.read():
+            self._add_variables(variables)
         #: With ``follows_code``: it has met no callback, iterator or other state that it cannot put back.
         self.is_complete = self._seen.issuperset(self._reached)
         self._take()
@@ -188,25 +191,26 @@ class State:
 
     def _add_code(self, value: Any, depth: int) -> None:
         """What can be reached through ``value``, beside its attributes."""
-        variables, cls = slots_of(value), type(value)
-        if issubclass(cls, nn.Module) and hasattr(cls, "forward") and id(cls.forward) not in self._seen:
-            self._seen.add(id(cls.forward))
-            variables += variables_of(cls.forward, cls)
-        elif cls is FunctionType:
-            variables += variables_of(value)
+        self._code.add_class(cls := type(value))
+        if cls is FunctionType:
+            self._code.add_function(value)
         elif cls is partial:
             for each in (value.func, *value.args, *value.keywords.values()):
                 self._add(each, value, "", depth)
         elif cls in (MethodType, BuiltinMethodType):
             if not isinstance(bound := value.__self__, type | ModuleType | None):
                 self._reached.append(id(bound))
-            variables += variables_of(getattr(value, "__func__", None), bound if isinstance(bound, type) else None)
+            function = getattr(value, "__func__", None)
+            self._code.add_function(function, bound if isinstance(bound, type) else None)
         elif issubclass(cls, weakref.ref):
             self._reached.append(id(value()))
         elif cls is ContextVar:
             self._add(value.get(None), value, "", depth)
         elif issubclass(cls, _CLOSED):
             self._reached.append(None)
+        self._add_variables(slots_of(value))
+
+    def _add_variables(self, variables: list[Variable]) -> None:
         for variable in variables:
             self._variables.append((variable, None))
             self._add(variable.get(), None, variable.name, 0)
@@ -226,7 +230,10 @@ class State:
     def _add_tensor(self, tensor: Tensor, owner: object, name: str) -> None:
         if nn.parameter.is_lazy(tensor) or tensor.is_inference():
             return
-        is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.requires_grad
+        is_counter = type(tensor) is nn.Parameter and tensor.dtype in (torch.int32, torch.int64, torch.bool)
+        is_plain = is_counter or (
+            type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.requires_grad
+        )
         # A constant may be an expanded view, which cannot be written.
         if is_plain and tensor.is_contiguous() and tensor.nbytes <= _MOST_COPIED_BYTES and isinstance(owner, nn.Module):
             self._copied.append((tensor, (tensor, tensor), owner, name))

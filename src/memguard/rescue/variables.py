@@ -1,17 +1,19 @@
-"""The variables outside a function that its code names: globals, class attributes and closure variables."""
+"""The variables outside a function that its code names: globals, class attributes, closure variables and defaults."""
 
 import inspect
 import sys
+from collections.abc import Set
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 #: Their code is taken to keep no state but the random generators.
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy"})
+_CODE = FunctionType, classmethod, staticmethod, property
 
 
 class Variable(NamedTuple):
-    """``holder`` is a module's globals, a class, a closure's cell or an instance with slots."""
+    """``holder`` is a module's globals, a class, a function, a closure's cell or an instance with slots."""
 
     holder: Any
     name: str
@@ -31,28 +33,61 @@ def slots_of(value: object) -> list[Variable]:
     return [Variable(value, name) for name, member in members if inspect.ismemberdescriptor(member)]
 
 
-def variables_of(function: Any, cls: type | None = None) -> list[Variable]:
-    """Also those of the functions and methods that it names. ``cls`` is the class whose method it is."""
-    variables, seen, pending = [], set(), [(inspect.unwrap(function), cls)]
-    while pending:
-        function, cls = pending.pop()
-        if type(function) is not FunctionType or function in seen or _is_library(function.__globals__.get("__name__")):
-            continue
-        seen.add(function)
-        variables += [Variable(cell, "cell_contents") for cell in function.__closure__ or ()]
-        names, scopes = _names_in(function.__code__), [function.__globals__, cls]
+class CodeReader:
+    """Follows code by its names. Of an instance, any method may run that any of the code names."""
+
+    def __init__(self) -> None:
+        self._names, self._seen = {"__call__", "forward"}, set[FunctionType]()
+        #: For each class, the names that have been looked up in it.
+        self._classes: dict[type, set[str]] = {}
+        self._pending: list[tuple[Any, type | None]] = []
+
+    def add_class(self, cls: type) -> None:
+        """That of an instance."""
+        if cls not in self._classes and not _is_library(cls.__module__):
+            self._classes[cls] = set()
+
+    def add_function(self, function: Any, cls: type | None = None) -> None:
+        """``cls`` is the class whose method it is."""
+        self._pending.append((function, cls))
+
+    def read(self) -> list[Variable]:
+        """The variables that no earlier call has given, also of the functions that the code wraps or names."""
+        variables: list[Variable] = []
+        while True:
+            for cls, known in self._classes.items():
+                variables += self._look_up(self._names - known, [cls])
+                known |= self._names
+            if not self._pending:
+                return variables
+            while self._pending:
+                variables += self._read_function(*self._pending.pop())
+
+    def _read_function(self, function: Any, cls: type | None) -> list[Variable]:
+        if hasattr(function, "__wrapped__"):
+            self.add_function(function.__wrapped__, cls)
+        is_new = type(function) is FunctionType and function not in self._seen
+        if not is_new or _is_library(function.__globals__.get("__name__")):
+            return []
+        self._seen.add(function)
+        self._names |= (names := _names_in(function.__code__))
+        cells = [Variable(cell, "cell_contents") for cell in function.__closure__ or ()]
+        defaults = [Variable(function, name) for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
+        return cells + defaults + self._look_up(names, [function.__globals__, cls])
+
+    def _look_up(self, names: Set[str], scopes: list[Any]) -> list[Variable]:
+        variables = []
         for scope in scopes:  # It grows by the modules and classes that are named.
             for holder, table in _tables_of(scope):
                 for name in names & table.keys():
-                    value = table[name]
+                    value, cls = table[name], scope if isinstance(scope, type) else None
                     if issubclass(type(value), type | ModuleType):
                         scopes += [value] * all(value is not each for each in scopes)
-                    elif issubclass(type(value), FunctionType | classmethod | staticmethod | property):
-                        inner = value.fget if isinstance(value, property) else inspect.unwrap(value)
-                        pending.append((inner, scope if isinstance(scope, type) else None))
+                    elif issubclass(type(value), _CODE) or (cls and name == "forward"):  # However it is decorated.
+                        self.add_function(value.fget if isinstance(value, property) else value, cls)
                     else:
                         variables.append(Variable(holder, name))
-    return variables
+        return variables
 
 
 def _tables_of(scope: Any) -> list[tuple[Any, Any]]:
