@@ -1,8 +1,9 @@
 """Operator retry, and which steps get it."""
 
 import itertools
+import math
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -236,6 +237,39 @@ def test_a_step_is_watched_from_where_it_calls_a_layer_that_no_step_has(tmp_path
     assert helps(trained) == (1, 0, 1)
     assert events(tmp_path, "step")[-1]["needed_bytes"] > 2 * 3 * MIB
     assert "_compiled_call_impl" not in vars(trained.model.critic)
+
+
+def calls_a_critic(model, batch):
+    return model(batch) + model.critic(batch["features"]).tanh().mean()
+
+
+def hooks_the_blocks(model, batch):
+    with ExitStack() as stack:
+        for block in model.blocks[2:]:
+            stack.enter_context(block.linear.register_forward_hook(lambda *_: None))
+        return model(batch)
+
+
+@pytest.mark.parametrize("change", [calls_a_critic, hooks_the_blocks, lambda model, batch: model(batch) + model(batch)])
+def test_a_recomputed_step_that_outgrows_its_plan_is_watched_from_there_on(tmp_path, change):
+    """A block's replay is watched only if its call was, since some operators then take another path."""
+
+    class Branches(Block):
+        def forward(self, hidden):
+            return super().forward(hidden.clamp(min=-math.inf) if is_watched() else hidden)
+
+    def make(width):
+        model = Net(width, Branches)
+        model.critic, model.watched = nn.Linear(8, 40 * width), []
+        return model
+
+    def step(model, batch):
+        model.watched.append(is_watched())
+        return change(model, batch) if len(model.watched) == 16 else model(batch)
+
+    trained = compare(tmp_path, make, [4] * 16, step=step)
+    assert not trained.model.watched[-1]
+    assert (trained.stats.recomputes, trained.stats.offloads) == (16, 1)
 
 
 def test_a_usual_step_that_outgrows_the_standing_reserve_stops_and_says_what_would_have_saved_it(tmp_path):

@@ -158,6 +158,11 @@ def takes_numbers_for_tensors(operator: Any) -> bool:
     return bool(torch._C._should_allow_numbers_as_tensors(operator._opname))
 
 
+def dispatch_modes() -> list[Any]:
+    """This thread's. The innermost is last."""
+    return [torch._C._get_dispatch_stack_at(index) for index in range(torch._C._len_torch_dispatch_stack())]
+
+
 def reorder_modes(reorder: Callable[[list[Any]], Sequence[Any]]) -> None:
     """Replace this thread's dispatch modes by what ``reorder`` makes of them. The innermost is last."""
     for mode in reorder([_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())][::-1]):

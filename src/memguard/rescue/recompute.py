@@ -28,14 +28,15 @@ class Recomputer:
     """Records the calls of a model's blocks in one forward and backward, and drops their activations as needed.
 
     It drops the oldest calls until ``planned_bytes`` are saved, and all of them once it is plain that the step does not
-    fit. So with nothing planned, a step that fits recomputes nothing.
+    fit. So with nothing planned, a step that fits recomputes nothing. ``on_overflow`` is called before each block that
+    is not going to fit.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, on_overflow: Callable[[], None]) -> None:
         #: Of the latest pass: how many calls were dropped, and about the most that dropping could have saved, if known.
         self.dropped_calls = self._kept_bytes = 0
         self.droppable_bytes: int | None = None
-        self._device = device
+        self._device, self._on_overflow = device, on_overflow
         #: Classes of blocks that a watched step has seen to edit their parameters through ``.data``.
         self._editing = set[type]()
         self._calls: list[weakref.ref[BlockCall]] = []
@@ -74,19 +75,21 @@ class Recomputer:
 
     def _run(self, group: int, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Hooks that are set already are the user's own checkpointing or offloading.
-        is_differentiated = torch.is_grad_enabled() and not is_in_backward() and saved_tensor_hooks() is None
-        is_allowed = are_saved_tensor_hooks_allowed() and type(block) not in self._editing
-        # A step that is not watched has been measured, so the plan is all that it needs.
-        is_wanted = self._is_watched or self._tracker.dropped_bytes < self._planned_bytes
-        if not (is_differentiated and is_allowed and is_wanted and can_be_called_again(block)):
+        if not torch.is_grad_enabled() or is_in_backward() or saved_tensor_hooks() is not None:
             return forward(*args, **kwargs)
         meter, usable_bytes = self._tracker.meter, self._tracker.usable_bytes
         given_bytes = size_of([each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)][:1])
         like_bytes, kept_bytes = self._latest.get(group, (0, 0))
         before_bytes = meter.read().allocated_bytes
-        if self.can_drop and before_bytes + kept_bytes * (like_bytes == given_bytes) > usable_bytes:
-            self.drop_all()
-            before_bytes = meter.read().allocated_bytes
+        if before_bytes + kept_bytes * (like_bytes == given_bytes) > usable_bytes:
+            self._on_overflow()
+            if self.drop_all():
+                before_bytes = meter.read().allocated_bytes
+        is_allowed = are_saved_tensor_hooks_allowed() and type(block) not in self._editing
+        # A step that is not watched has been measured, so the plan is all that it needs.
+        is_wanted = self._is_watched or self._tracker.dropped_bytes < self._planned_bytes
+        if not (is_allowed and is_wanted and can_be_called_again(block)):
+            return forward(*args, **kwargs)
 
         call = BlockCall(block, forward, meter, self._device, self._note_replay, checks_values=self._is_watched)
         outstanding_bytes = self._tracker.dropped_bytes

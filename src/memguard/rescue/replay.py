@@ -6,8 +6,8 @@
 2. It can be dropped only if it was seen to change nothing that a replay cannot put back or would do twice: a
    parameter, an object that the block holds, a variable that its code names, an input tensor, a tensor's hooks, a
    gradient, or the count of collectives. One that can call a method of an object outside it is never dropped.
-3. A replay starts from the attributes, buffers, variables, arguments, generators and kernel choices that the call
-   found, and leaves all of them as it found them itself.
+3. A replay starts from the attributes, buffers, variables, arguments, generators, kernel choices and modes that the
+   call found, and leaves all of them as it found them itself.
 4. A replay whose weights differ from the call's, or whose results do beyond rounding, stops the run before the
    backward returns.
 """
@@ -31,9 +31,11 @@ from memguard.private.torch import (
     after_backward,
     backward_keeps_graph,
     collective_count,
+    dispatch_modes,
     hook_count,
     is_in_backward,
     norms_of,
+    reorder_modes,
     saved_tensor_hooks,
     version_of,
     without_saved_tensor_hooks,
@@ -118,12 +120,13 @@ class BlockCall:
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
             for kind in {"cpu", self._device.type}
         ]
+        self._modes = dispatch_modes()
         self._norms_before = self._norms() if self._checks_values else None
         counts, self.can_drop = self._counts(), self.can_drop and self._own.is_complete and self._given.is_complete
         with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack), self._yielding_to_transforms():
             outputs = self._forward(*args, **kwargs)
         has_edited = self._has_edited_inputs() or counts != self._counts() or any(self._own.lasting_edits())
-        if has_edited or not (self.can_drop and self._saved):
+        if has_edited or not (self.can_drop and self._saved and self._modes == dispatch_modes()):
             self.keep()
             return outputs
         # What it has replaced, such as the last step's attention, is held for a replay alone, as an input is.
@@ -282,6 +285,10 @@ class BlockCall:
                 put(value)
             for autocast in self._autocasts:
                 stack.enter_context(torch.autocast(*autocast))
+            # Under a mode, such as that of a step which has since become watched, some operators take another path.
+            if (modes := dispatch_modes()) != self._modes:
+                stack.callback(reorder_modes, lambda _: modes)
+                reorder_modes(lambda _: [mode for mode in modes if mode in self._modes])
             yield
 
     @contextmanager

@@ -45,7 +45,7 @@ class Rescuer:
 
     def __init__(self, loop: Loop, options: Options, meter: Meter, tracker: PeakTracker, notices: Notices) -> None:
         self.tracker, self.reserve = tracker, meter.reserve
-        self.recomputer = Recomputer(loop.device)
+        self.recomputer = Recomputer(loop.device, self._watch_the_rest)
         self.keeper = ReserveKeeper(loop, options, meter, tracker, notices)
         self.may_recompute = options.recompute and options.on_oom != "raise"
         #: Since ``reset``: where memory first ran out, and the largest activation.
@@ -135,11 +135,9 @@ class Rescuer:
 
         Returns whether the step is being helped.
         """
-        # A replay must find the dispatcher as the call did, or composite operators may take another path.
-        is_helped = self._mode.is_on or self._is_in_pass
-        if is_spilling := not is_helped and self.reserve.was_used():
+        if is_spilling := not self._mode.is_on and self.reserve.was_used():
             self.watch()
-        return is_helped or is_spilling
+        return is_spilling or self._mode.is_on or self._is_in_pass
 
     # What the operators ask for.
 
@@ -244,5 +242,8 @@ class Rescuer:
 
     def _on_new_layer(self, *, is_unfrozen: bool) -> None:
         self.has_unfrozen |= is_unfrozen
-        if self._mode.is_on or not self._is_in_pass:
+        self.watch()
+
+    def _watch_the_rest(self) -> None:
+        if not self._mode.is_on:
             self.watch()
