@@ -219,6 +219,9 @@ class Session:
             self._rescuer.expect_only_these_layers()
             if not self._loop.steps_optimizers_itself:
                 self._reporter.note_gradients()
+        elif (forecaster := self._training.forecaster).has_lightened:  # The layers that it left out may come back.
+            forecaster.has_lightened = False
+            self._rescuer.expect_only_these_layers()
         self._rescuer.watch_if_spilling()
 
     def end_step(self) -> None:

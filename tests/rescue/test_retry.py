@@ -239,6 +239,37 @@ def test_a_step_is_watched_from_where_it_calls_a_layer_that_no_step_has(tmp_path
     assert "_compiled_call_impl" not in vars(trained.model.critic)
 
 
+class TakesTurns(Net):
+    """Its critic has a turn in every ``period`` steps."""
+
+    def __init__(self, width, period):
+        super().__init__(width)
+        self.critic, self.period, self.watched = nn.Linear(width, 100 * width), period, []
+
+    def loss(self, hidden, batch):
+        self.watched.append(is_watched())
+        has_turn = len(self.watched) % self.period == 0
+        return super().loss(hidden, batch) + (self.critic(hidden).tanh().mean() if has_turn else 0)
+
+
+def test_a_layer_that_comes_back_after_many_steps_is_watched_each_time(tmp_path):
+    trained = compare(tmp_path, partial(TakesTurns, period=14), [1] * 42, room_bytes=3 * MIB)
+    assert (trained.stats.ooms, trained.stats.offloads) == (3, 3)
+    assert events(tmp_path, "step")[-1]["needed_bytes"] > 1.5 * 3 * MIB
+
+
+def test_light_and_heavy_steps_that_take_turns_and_fit_are_soon_not_watched(tmp_path):
+    make = partial(TakesTurns, period=3)
+    peak_bytes = train(make, [1] * 6, "cpu", tmp_path / "roomy", room_bytes=GIB).stats.peak_allocated_bytes
+    trained = compare(tmp_path, make, [1] * 32, room_bytes=int(peak_bytes / 0.95))
+    assert (helps(trained), any(trained.model.watched[16:])) == ((0, 0, 0), False)
+
+
+def test_layers_that_are_frozen_in_every_other_step_keep_no_step_watched(tmp_path):
+    watched = watched_steps(tmp_path, [0.5] * 24, lambda model, index: model.blocks.requires_grad_(index % 2 == 0))
+    assert max(watched) < 16
+
+
 def calls_a_critic(model, batch):
     return model(batch) + model.critic(batch["features"]).tanh().mean()
 

@@ -17,6 +17,7 @@ _FIRST_STEPS = 3  # The optimizer makes its state, and DDP its buckets a second 
 _WARY_STEPS = 8
 _TRUSTED_STEPS = 4
 _REVIEW_STEPS = 8  # What a usual step can do without is done so often.
+_TURN_STEPS = 128  # A heavy step that comes back within so many takes turns with the light ones.
 _NEIGHBOUR_SHARE = 0.02  # Of the GPU.
 _NEAR = 1.15  # A batch within this factor of a measured one is not a new shape.
 _SURPRISE = 0.1  # Of the room.
@@ -52,18 +53,22 @@ class Forecaster:
     def __init__(self, tracker: PeakTracker, keeper: ReserveKeeper, trained: nn.Module | None = None) -> None:
         #: Of a step's need, the share that recomputing can save.
         self.droppable_share = 0.0
+        #: A step has needed far less than those before it, perhaps since it left layers out.
+        self.has_lightened = False
         self._tracker, self._keeper, self._trained = tracker, keeper, trained
         self._needs = Bounds()
         #: The batches for which recomputing was enough.
         self._recomputed = Bounds()
         self._wary_until = _FIRST_STEPS
         self._measured = 0
+        #: When that last was, and until when light and heavy steps are taken to take turns.
+        self._lightened_at, self._turns_until = -_TURN_STEPS, 0
         #: The latest batch that was forecast, and its ``Bounds.bound``.
         self._latest: tuple[Signature | None, float, float] = None, math.inf, math.inf
         self._parameters: list[Tensor] = []
         self._frozen: list[Tensor] = []
-        #: How many of them are trained, and the step at which that was last counted.
-        self._trained_count = self._reviewed_at = 0
+        #: How many of them are trained, for how many the bounds hold, and the step at which that was last counted.
+        self._trained_count = self._bounded_count = self._reviewed_at = 0
         self._foreign_bytes = tracker.budget.gpu.foreign_bytes
 
     @property
@@ -89,6 +94,7 @@ class Forecaster:
         """More layers are trained, so earlier steps bound nothing."""
         self._needs, self._recomputed = Bounds(), Bounds()
         self.beware(_FIRST_STEPS)
+        self._note_heavy_step()
         self._tracker.let_go()
 
     def let_go(self) -> None:
@@ -120,6 +126,9 @@ class Forecaster:
             most_bytes, factor = self._needs.bound(size.terms)
         if need_bytes > most_bytes + _SURPRISE * room_bytes:
             self.beware()
+            self._note_heavy_step()
+        elif tracker.steps <= self._turns_until and need_bytes > 0.97 * most_bytes:
+            self._turns_until = tracker.steps + _TURN_STEPS
         # A step that began without its gradients may need so much when it has them. That is a guess, so it can only
         # tighten the bounds, and never shows that a batch which fitted is too large.
         usual_bytes = need_bytes + tracker.model.fixed_bytes * (not tracker.is_usual and tracker.steps > 1)
@@ -127,12 +136,26 @@ class Forecaster:
         if need_bytes > most_bytes:
             self._needs.add(size.terms, need_bytes)
         elif may_tighten and usual_bytes <= (1 if factor > 1 else 0.97) * most_bytes:
-            self._needs.add(size.terms, usual_bytes)
+            self._tighten(size, usual_bytes, room_bytes)
         if tracker.spilled_bytes:
             if self._recomputed.bound(size.terms)[1] <= _NEAR:
                 self._recomputed = Bounds()
         elif was_recomputed:
             self._recomputed.add(size.terms, 1)
+
+    def _note_heavy_step(self) -> None:
+        if self._tracker.steps <= self._lightened_at + _TURN_STEPS:
+            self._turns_until = self._tracker.steps + _TURN_STEPS
+
+    def _tighten(self, size: Signature, need_bytes: int, room_bytes: int) -> None:
+        """Where light steps take turns with heavy ones that fit, as a GAN's may, the bounds stay those of the heavy."""
+        least_bytes = self._needs.least(size.terms)
+        if self._trained_count < self._bounded_count or need_bytes < least_bytes - _SURPRISE * room_bytes:
+            if self._tracker.steps <= self._turns_until and 0 < least_bytes <= room_bytes:
+                return
+            self.has_lightened, self._lightened_at = True, self._tracker.steps
+        self._needs.add(size.terms, need_bytes)
+        self._bounded_count = self._trained_count
 
     def _review_frozen(self) -> None:
         """Only a step that has had this may tighten the bounds, which would not hold once its frozen layers thaw.
@@ -142,10 +165,14 @@ class Forecaster:
         if self._trained is not None and self.is_wary:
             self._parameters = parameters_of(self._trained)
         self._frozen, self._reviewed_at = list(filterfalse(_requires_grad, self._parameters)), self._tracker.steps
-        count = len(self._parameters) - len(self._frozen)
-        if count > self._trained_count and self._tracker.steps > 1:
+        self._trained_count = len(self._parameters) - len(self._frozen)
+        if self._trained_count > self._bounded_count and self._tracker.steps > 1:
             self.forget()
-        self._trained_count = count
+        elif self._trained_count < self._bounded_count:
+            if self._tracker.steps <= self._turns_until:
+                return
+            self._lightened_at = self._tracker.steps
+        self._bounded_count = self._trained_count
 
     def _judge(self, predicted_bytes: int | None, size: Signature, room_bytes: int) -> Forecast:
         tracker, (_, most_bytes, factor) = self._tracker, self._latest
