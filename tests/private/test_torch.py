@@ -92,9 +92,9 @@ def test_transforms():
 
 def test_hooks():
     layer = nn.Linear(1, 1)
-    assert (private.has_module_hooks(layer), private.has_global_module_hooks()) == (False, False)
+    assert (private.module_hooks(layer), private.has_global_module_hooks()) == ([], False)
     with layer.register_forward_hook(print), nn.modules.module.register_module_forward_hook(print):
-        assert private.has_module_hooks(layer)
+        assert private.module_hooks(layer) == [print]
         assert private.has_global_module_hooks()
     with parametrize.cached():
         assert private.are_parametrizations_cached()

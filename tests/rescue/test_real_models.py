@@ -57,6 +57,24 @@ def test_batches_of_two_and_a_half_times_the_gpu(tmp_path, make):
     assert (stats.offloads, stats.recomputes) == (4, 0) if make is checkpointed else stats.recomputes == 4
 
 
+@pytest.mark.parametrize("output", ["hidden_states", "attentions"])
+def test_a_loss_on_what_transformers_records_by_hooks(tmp_path, output):
+    """The hooks stay on each attention for good. A replay must not add to what one of them has recorded."""
+
+    def make(width):
+        (model := llama(width)).set_attn_implementation("eager")
+        return model
+
+    def distils(model, batch):
+        labels = (batch["features"][:, :, 0].abs() * 5).long().clamp(1, 19)
+        outputs = model(labels, labels=labels, **{f"output_{output}": True})
+        return outputs.loss + sum(each.square().mean() for each in outputs[output])
+
+    roomy = train(make, [4], "cpu", tmp_path / "roomy", room_bytes=GIB, step=distils).stats
+    stats = compare(tmp_path, make, [4] * 3, step=distils, room_bytes=roomy.peak_allocated_bytes // 2).stats
+    assert stats.recomputes == 3 if output == "hidden_states" else (stats.recomputes, stats.offloads) == (0, 3)
+
+
 def test_whisper_needs_no_host_for_it(tmp_path):
     roomy = train(whisper, [8], "cpu", tmp_path / "roomy", room_bytes=GIB, step=step).stats
     trained = compare(

@@ -116,8 +116,8 @@ def is_saved_buffer(module: nn.Module, name: str) -> bool:
     return name in module._buffers and name not in module._non_persistent_buffers_set
 
 
-def has_module_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_hooks.values(), *module._forward_pre_hooks.values(), *module._backward_hooks.values()]
 
 
 def has_global_module_hooks() -> bool:

@@ -16,13 +16,14 @@ from memguard.private.torch import (
     are_parametrizations_cached,
     children_of,
     has_global_module_hooks,
-    has_module_hooks,
     is_compiled,
     is_compiler_active,
+    module_hooks,
     never_compile,
     own_parameters,
     plain_call,
 )
+from memguard.private.transformers import is_output_recorder
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _MOST_STAGES = 4  # So few like modules, each with more blocks inside, are a network's stages or whole networks.
@@ -108,9 +109,12 @@ def can_be_called_again(block: nn.Module) -> bool:
         # cuDNN keeps the state of an RNN's dropout outside the generator.
         if isinstance(part, nn.SyncBatchNorm) or (isinstance(part, nn.RNNBase) and part.dropout and part.training):
             return False
-        if part is not block and has_module_hooks(part):
-            return False
-    return True
+    return all(map(is_output_recorder, hooks_inside(block)))
+
+
+def hooks_inside(block: nn.Module) -> list[Callable[..., Any]]:
+    """Those that a replay would call."""
+    return [hook for part in block.modules() if part is not block for hook in module_hooks(part)]
 
 
 def intercept(module: nn.Module, call: Callable[..., Any]) -> Callable[..., Any]:

@@ -40,6 +40,7 @@ from memguard.private.torch import (
     version_of,
     without_saved_tensor_hooks,
 )
+from memguard.rescue.blocks import hooks_inside
 from memguard.rescue.state import State
 
 _SAMPLED_ELEMENTS = 2039  # A prime, so that the sample does not follow the rows of a tensor.
@@ -111,7 +112,7 @@ class BlockCall:
         self._inputs: list[tuple[Tensor, int]] = []
         self._arguments = _map_tensors((args, kwargs), self._note_input, objects.append)
         with self._meter.unwatched():  # Next to a GPU these copies have no size, and next to the CPU meter they have.
-            self._own = State([self.block], self._device, follows_code=True)
+            self._own = State([self.block, *hooks_inside(self.block)], self._device, follows_code=True)
             self._given = State(objects, follows_code=True)
         weights = set(map(id, [*self.block.parameters(), *self.block.buffers()]))
         self._weights = [each for each in self._own.uncopied_tensors if id(each) in weights and each.grad_fn is None]
