@@ -100,7 +100,7 @@ HELD = {
     "callable object": {"saver": Saver},
     "method of a part": {"router": Router},
 }
-THIS, RECORDER = sys.modules[__name__], Recorder()
+THIS, RECORDER, STREAM = sys.modules[__name__], Recorder(), sys.stderr
 
 
 @pytest.mark.parametrize("how", SAVES)
@@ -217,6 +217,13 @@ def counts_in_a_parameter(block, hidden):
     return hidden
 
 
+class Logger:
+    """As NeMo's, it holds streams, which a block that does not log leaves alone."""
+
+    def warning(self, text):
+        print(text, file=STREAM)
+
+
 def routes(block, hidden):
     block.balance = hidden.softmax(-1).square().mean()
     return hidden
@@ -237,6 +244,7 @@ REPLAYED = {
         make_block(counts_in_a_parameter, count=lambda: nn.Parameter(torch.tensor(0), requires_grad=False)),
         None,
     ),
+    "logger": (make_block(lambda block, x: x if len(x) else block.log.warning("empty"), log=Logger), None),
     "list handed over": (make_block(lambda _, x: x, history=list), hands_its_history_over),
     "hooks on activations": (make_block(hooks_its_activations), None),
     "loss in an attribute": (make_block(routes), lambda m, batch: m(batch) + sum(b.balance for b in m.blocks)),

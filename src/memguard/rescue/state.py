@@ -79,10 +79,10 @@ class State:
         self._code = CodeReader()
         for root in roots:
             self._add(root, root, "", 0)
-        while variables := self._code.read():
-            self._add_variables(variables)
+        self._read_code(with_methods=False)
         #: With ``follows_code``: it has met no callback, iterator or other state that it cannot put back.
         self.is_complete = self._seen.issuperset(self._reached)
+        self._read_code(with_methods=True)  # Most of those never run, so only an edit counts against them.
         self._take()
 
     @property
@@ -192,7 +192,9 @@ class State:
     def _add_code(self, value: Any, depth: int) -> None:
         """What can be reached through ``value``, beside its attributes."""
         self._code.add_class(cls := type(value))
-        if cls is FunctionType:
+        if issubclass(cls, nn.Module):
+            self._code.add_function(getattr(cls, "forward", None), cls)
+        elif cls is FunctionType:
             self._code.add_function(value)
         elif cls is partial:
             for each in (value.func, *value.args, *value.keywords.values()):
@@ -209,6 +211,10 @@ class State:
         elif issubclass(cls, _CLOSED):
             self._reached.append(None)
         self._add_variables(slots_of(value))
+
+    def _read_code(self, *, with_methods: bool) -> None:
+        while variables := self._code.read(with_methods=with_methods):
+            self._add_variables(variables)
 
     def _add_variables(self, variables: list[Variable]) -> None:
         for variable in variables:

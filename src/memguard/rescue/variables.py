@@ -8,7 +8,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 #: Their code is taken to keep no state but the random generators.
-_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy"})
+_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "omegaconf"})
 _CODE = FunctionType, classmethod, staticmethod, property
 
 
@@ -34,10 +34,10 @@ def slots_of(value: object) -> list[Variable]:
 
 
 class CodeReader:
-    """Follows code by its names. Of an instance, any method may run that any of the code names."""
+    """Follows code by its names."""
 
     def __init__(self) -> None:
-        self._names, self._seen = {"__call__", "forward"}, set[FunctionType]()
+        self._names, self._seen = {"__call__"}, set[FunctionType]()
         #: For each class, the names that have been looked up in it.
         self._classes: dict[type, set[str]] = {}
         self._pending: list[tuple[Any, type | None]] = []
@@ -51,11 +51,14 @@ class CodeReader:
         """``cls`` is the class whose method it is."""
         self._pending.append((function, cls))
 
-    def read(self) -> list[Variable]:
-        """The variables that no earlier call has given, also of the functions that the code wraps or names."""
+    def read(self, *, with_methods: bool) -> list[Variable]:
+        """The variables that no earlier call has given, also of the functions that the code wraps or names.
+
+        ``with_methods`` adds each method of an instance whose name is anywhere in the code.
+        """
         variables: list[Variable] = []
         while True:
-            for cls, known in self._classes.items():
+            for cls, known in self._classes.items() if with_methods else ():
                 variables += self._look_up(self._names - known, [cls])
                 known |= self._names
             if not self._pending:
@@ -83,7 +86,7 @@ class CodeReader:
                     value, cls = table[name], scope if isinstance(scope, type) else None
                     if issubclass(type(value), type | ModuleType):
                         scopes += [value] * all(value is not each for each in scopes)
-                    elif issubclass(type(value), _CODE) or (cls and name == "forward"):  # However it is decorated.
+                    elif issubclass(type(value), _CODE):
                         self.add_function(value.fget if isinstance(value, property) else value, cls)
                     else:
                         variables.append(Variable(holder, name))
