@@ -57,6 +57,22 @@ def test_an_outlier_in_a_batch_of_its_own_leaves_no_step(tmp_path, make, accumul
     assert (stats.skipped_examples, stats.examples) == (1, 48)
 
 
+@pytest.mark.parametrize(("rows", "tokens"), [(8, 900), (1, 4000)])
+def test_an_example_that_fits_is_left_alone_though_no_earlier_batch_told_tokens_from_frames(tmp_path, rows, tokens):
+    class Ctc(torch.nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch["features"]).tanh().square().mean()
+
+    sizes = [(20 * each, each) for each in (1, 2, 3, 4, 5, 6) * 4]
+    data = list(loader([*sizes, (40, tokens)], batch_sampler=[*([row] * 8 for row in range(24)), [24] * rows]))
+    model = Ctc(data[0]["features"].shape[-1], 32)
+    with Guard(model, memory_limit="2MiB", dump_dir=tmp_path / "memguard", **TIGHT) as guard:
+        losses = [guard.backward(batch, model).loss for batch in data]
+    assert events(tmp_path, "step")[-1]["predicted_bytes"] > 4 * 2**20
+    assert losses[-1] == model(data[-1])
+    assert (guard.stats.skipped_examples, guard.stats.splits, guard.stats.ooms) == (0, 0, 0)
+
+
 def test_a_scaler_can_step_after_such_a_batch(tmp_path):
     optimizer, scaler = torch.optim.SGD((model := small()).parameters(), lr=0.01), torch.amp.GradScaler("cpu")
     options = {"backward": lambda loss: scaler.scale(loss).backward(), "dump_dir": tmp_path, **TIGHT}

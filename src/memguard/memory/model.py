@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import nnls
+from scipy.optimize import linprog, nnls
 
 from memguard.batches.signature import Signature, batch_terms
 
@@ -20,6 +20,7 @@ _KEPT_PER_SIZE = 128  # Observations are kept by order of magnitude, so that a l
 _ROUGH_WEIGHT = 0.02
 _LEVEL = 1.01  # Peaks within this factor are alike.
 _NOISE = 0.04  # A step may miss its prediction by this share, and twice the margin, without being a surprise.
+_MOST_CONSTRAINTS = 64
 _LONGEST_FIT_STEPS = 1024
 _STEPS_FOR_A_SHIFT = 3
 _LIGHT_FACTOR = 10  # Freezing layers saves less than that.
@@ -167,6 +168,24 @@ class MemoryModel:
         if not (self.has_measurements or self._bounds):
             raise ValueError("The memory model has seen no step yet. Call observe() before predict().")
         return self.start_bytes + round(max(self.fit.step_bytes(signature), self.optimizer_bytes))
+
+    def least_step_bytes(self, signature: Signature) -> float:
+        """The lowest prediction of any fit that agrees with this one, within its margin, on the measured shapes.
+
+        Where tokens have followed frames, say, nothing has shown which of the two takes the memory. Frames take some
+        in any model, so the terms without them may only lose.
+        """
+        fit, seen = self.fit, [each.signature for each in self.observations]
+        seen = seen[:: len(seen) // _MOST_CONSTRAINTS + 1]
+        predicted = np.array([max(fit.step_bytes(each), 1) for each in seen])
+        sizes = np.array([each.terms for each in seen]) / predicted[:, None]
+        shares = np.array([fit.batch_bytes(each) for each in seen]) / predicted
+        scale, unit = np.maximum(sizes.max(axis=0), 1e-30), max(fit.step_bytes(signature), 1)
+        costs = np.where(sizes.any(axis=0), signature.terms / scale / unit, 0)
+        most = np.where(terms(1, 0, 1), fit.slopes * scale, np.inf)
+        limits = np.vstack([sizes, -sizes]) / scale, np.append(shares, -shares) + fit.margin
+        found = linprog(costs, *limits, bounds=[(0, each) for each in most])
+        return fit.constant_bytes + unit * float(found.fun or 0)
 
     @property
     def has_usual_steps(self) -> bool:

@@ -112,7 +112,9 @@ class Forecaster:
         if self._latest[1] > room_bytes and self._reviewed_at != tracker.steps:
             self._review_frozen()
         forecast = self._judge(predicted_bytes, size, room_bytes)
-        if forecast.drop_bytes and self._may_yet_fit(predicted_bytes, size, room_bytes):
+        if forecast.drop_bytes and (
+            self._is_guess(size, room_bytes) or self._may_yet_fit(predicted_bytes, size, room_bytes)
+        ):
             forecast.is_hopeless, forecast.is_watched, forecast.drop_bytes, forecast.spill_bytes = False, True, 0, 0
         forecast.is_watched |= self._keeper.lacks_net(tracker, predicted_bytes)
         return forecast
@@ -205,6 +207,11 @@ class Forecaster:
             spill_bytes=max(math.ceil(need_bytes * (1 - self.droppable_share) - room_bytes), 0) * is_sure,
             most_excess_bytes=most_bytes - room_bytes,
         )
+
+    def _is_guess(self, size: Signature, room_bytes: int) -> bool:
+        """Whether the measured steps would have been the same if this new shape did fit."""
+        is_new = self._latest[2] > _NEAR and self._needs.least(size.terms) <= room_bytes
+        return is_new and self._tracker.model.least_step_bytes(size) <= room_bytes
 
     def _may_yet_fit(self, predicted_bytes: int | None, size: Signature, room_bytes: int) -> bool:
         """A forecast counts memory that the step may do without.
