@@ -54,7 +54,7 @@ def test_each_row_of_a_packed_batch_is_an_example(seed):
     batch = collator(examples)
     rows = draw_rows(rng, len(sizes))
 
-    assert str(signature_of(batch)) == f"{len(sizes)} x 16 tokens x 16 tokens"
+    assert str(signature_of(batch)) == f"{len(sizes)} x 16 tokens x 16 labels"
     assert [e.tokens for e in examples_of(batch)] == [sum(row) - len(row) for row in sizes]
     assert_same_but_for_empty_sequences(take(batch, rows), collator([examples[row] for row in rows]))
 

@@ -146,7 +146,7 @@ class Signature:
 
     def __str__(self) -> str:
         text = f"{self.batch_size} x {self.frames} {self.unit}"
-        return f"{text} x {self.tokens} tokens" if self.tokens else text
+        return f"{text} x {self.tokens} {'labels' if self.unit == 'tokens' else 'tokens'}" if self.tokens else text
 
 
 def _make_ints(record: object, *names: str) -> None:

@@ -177,7 +177,8 @@ class Overflows:
             allocator_retries=reading.retries,
         )
         needed, usable = format_compared(need_bytes, gpu.usable_bytes)
-        message = f"Averted. The step needed {needed}, and the device had {usable} for it."
+        verb = "needed" if has_run else "was predicted to need"
+        message = f"Averted. The step {verb} {needed}, and the device had {usable} for it."
         error = ErrorRecord("OutOfMemoryError", ErrorKind.OOM.value, message, frames)
         return Failure(ErrorKind.OOM, phase, error, memory, "rescued" if is_oom else "foreseen")
 
