@@ -162,6 +162,15 @@ def test_a_dataset_that_crops_keeps_its_long_examples_and_its_batches(tmp_path, 
     assert statistics.median(map(len, model.batches[-20:])) > 7
 
 
+@pytest.mark.parametrize("seed", [0, 2])
+def test_cropped_recordings_do_not_enlarge_the_batches_of_others_in_their_bucket(tmp_path, seed):
+    sizes = lengths(1200, seed)
+    given = [(60_000, 20) if row % 37 == 5 else size for row, size in enumerate(sizes)]
+    sampler = MemoryBatchSampler(*zip(*given, strict=True), shuffle=True, seed=seed)
+    fit(tmp_path, Toy(), loader(sizes, batch_sampler=sampler), "4MiB", max_steps=80)
+    assert 0.7 < max(shares(tmp_path, 20)) < 0.87
+
+
 def test_an_example_that_is_hopeless_as_loaded_is_left_out(tmp_path):
     sizes, model = [*SIZES[:600], (110, 90_000)], Toy()
     data = cut_loader(lazy_cuts(sizes, tmp_path), sizes, buffer_size=200)

@@ -359,7 +359,7 @@ class Planner:
         if not own and self.is_young and not self._is_growing:
             return np.inf  # Too early to take the user's batches away on a guess.
         limit_bytes = room_bytes / (1 + fit.margin) - fit.constant_bytes
-        if usual := [observation for observation in own if not observation.rough]:
+        if usual := [seen for seen in own if not seen.rough and self._speaks_for(bucket, seen, fit)]:
             # k times the batch needs at most k times the memory, whatever other buckets have done to the fit.
             proven = min(fit.batch_bytes(observation.signature) / observation.step_bytes for observation in usual)
             limit_bytes = max(limit_bytes, proven * room_bytes / (1.01 + fit.margin / len(usual)))
@@ -373,6 +373,11 @@ class Planner:
                 scale = (0.995 * room_bytes - fit.constant_bytes) / measured_bytes
                 limit_bytes = min(limit_bytes, batch_bytes * scale)
         return max(limit_bytes, 1.0)
+
+    def _speaks_for(self, bucket: int, seen: Observation, fit: Fit) -> bool:
+        """A long recording that the Dataset crops costs little, which says nothing of its bucket's shorter ones."""
+        is_cropped = fit.batch_bytes(seen.signature) > 2 * seen.step_bytes
+        return not is_cropped or seen.signature.frames <= 2 * (0, *self.buckets.edges)[bucket]
 
     @property
     def _rescuable_bytes(self) -> float:
@@ -405,13 +410,12 @@ class Planner:
         return sizes * usual[:, 1], reach_tokens, float(whole(vouched[:, 0].max()))
 
     def _sizes(self, plan: Plan) -> Floats:
-        """Each bucket's batch size by memory alone, not rounded."""
-        limits = zip(self.buckets.usual, plan.limit_bytes, plan.reach_frames, strict=True)
-        sizes = [
-            min(limit_bytes * COST_SCALE / plan.cost(*shape), reach_frames / shape[0], plan.indexable_size(*shape))
-            for shape, limit_bytes, reach_frames in limits
-        ]
-        return np.maximum(np.minimum(sizes, plan.reach_size), 1e-3)
+        """Each bucket's batch size by memory alone, not rounded. Under 1 it still limits the bucket's shorter ones."""
+        sizes = []
+        for shape, limit_bytes, frames in zip(self.buckets.usual, plan.limit_bytes, plan.reach_frames, strict=True):
+            cap = min(frames / shape[0], plan.indexable_size(*shape), plan.reach_size)
+            sizes.append(min(max(limit_bytes, 1) * COST_SCALE / plan.cost(*shape), max(cap, 1)))
+        return np.array(sizes, dtype=np.float64)
 
     def _with_sizes(self, plan: Plan, sizes: Floats) -> Plan:
         cost_bytes = np.array([plan.cost(*shape) / COST_SCALE for shape in self.buckets.usual])
