@@ -212,9 +212,9 @@ def hooks_its_activations(block, hidden):
     return block.kept
 
 
-def counts_in_a_parameter(block, hidden):
+def counts_through_data(block, hidden):
     block.count.data += 1
-    return hidden
+    return hidden * (1 + block.count.sum() / 1e6)
 
 
 class Logger:
@@ -222,6 +222,16 @@ class Logger:
 
     def warning(self, text):
         print(text, file=STREAM)
+
+
+def hooks_after_the_forward(model, batch):
+    loss, calls = model(batch), vars(model).setdefault("calls", [])
+    for handle in vars(model).pop("handles", ()):
+        handle.remove()
+    if not hasattr(model, "has_hooked"):
+        model.has_hooked = True
+        model.handles = [block.linear.register_forward_hook(lambda *_: calls.append(1)) for block in model.blocks]
+    return loss * (1 + len(calls) / 99)
 
 
 def routes(block, hidden):
@@ -241,10 +251,12 @@ REPLAYED = {
     "frozen for the forward": (Net, freezes_for_the_forward),
     "data of a buffer swapped": (make_block(swaps_a_buffers_data, buffer=lambda: torch.ones(1)), None),
     "counter in a parameter": (
-        make_block(counts_in_a_parameter, count=lambda: nn.Parameter(torch.tensor(0), requires_grad=False)),
+        make_block(counts_through_data, count=lambda: nn.Parameter(torch.tensor(0), requires_grad=False)),
         None,
     ),
     "logger": (make_block(lambda block, x: x if len(x) else block.log.warning("empty"), log=Logger), None),
+    "transposed tensor": (make_block(counts_through_data, count=lambda: torch.zeros(2, 3).t()), None),
+    "hook that is added after the forward": (Net, hooks_after_the_forward),
     "list handed over": (make_block(lambda _, x: x, history=list), hands_its_history_over),
     "hooks on activations": (make_block(hooks_its_activations), None),
     "loss in an attribute": (make_block(routes), lambda m, batch: m(batch) + sum(b.balance for b in m.blocks)),

@@ -27,7 +27,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memguard.private.torch import CALL_OVERRIDE, MODULE_TABLES, version_of
+from memguard.private.torch import CALL_OVERRIDE, MODULE_TABLES, forward_hook_tables, version_of
 from memguard.rescue.generators import RandomSource, as_source, random_sources
 from memguard.rescue.variables import CodeReader, Variable, slots_of
 from memguard.units import MIB
@@ -224,6 +224,8 @@ class State:
     def _add_module(self, module: nn.Module) -> None:
         attributes = vars(module)
         self._tables.append((attributes, {}, module))
+        if self._follows_code:
+            self._tables += [(table, {}, module) for table in forward_hook_tables(module)]
         items = [item for item in attributes.items() if item[0] not in _MODULE_MACHINERY]
         for table in (attributes[name] for name in MODULE_TABLES):
             items += table.items()
@@ -241,7 +243,8 @@ class State:
             type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.requires_grad
         )
         # A constant may be an expanded view, which cannot be written.
-        if is_plain and tensor.is_contiguous() and tensor.nbytes <= _MOST_COPIED_BYTES and isinstance(owner, nn.Module):
+        is_writable = is_plain and (tensor.is_contiguous() or (not tensor.is_nested and 0 not in tensor.stride()))
+        if is_writable and tensor.nbytes <= _MOST_COPIED_BYTES and isinstance(owner, nn.Module):
             self._copied.append((tensor, (tensor, tensor), owner, name))
         else:
             self._versions.append((tensor, version_of(tensor), owner, name))
