@@ -1,11 +1,13 @@
 """A plain loop that iterates its DataLoader itself, so that the guard's state holds no place in the data."""
 
-from itertools import islice
+from itertools import islice, product
 
 import pytest
+from torch.utils.data import DataLoader
 
-from memguard import MemGuardError
+from memguard import MemGuardError, MemoryBucketingSampler
 from tests.loops.parts import Net, guarded, ids_of, sgd, summed
+from tests.sampling.data import FromCuts, make_cuts
 from tests.sampling.test_guarded import index_loader
 from tests.toy import events, lengths
 
@@ -36,7 +38,7 @@ def test_resuming_is_refused_before_anything_is_repeated(tmp_path, workers, step
     assert sorted(train(tmp_path, data(workers), state, resume_data=False)[0]) == list(range(120))
 
 
-@pytest.mark.parametrize(("way", "workers"), [("the sampler's state", 0), ("skipping", 0), ("skipping", 2)])
+@pytest.mark.parametrize(("way", "workers"), product(["the sampler's state", "skipping"], [0, 2]))
 def test_a_loop_that_finds_its_own_place_goes_on(tmp_path, way, workers):
     first, second = data(workers), data(workers)
     rows, state = train(tmp_path, islice(first, 6))
@@ -47,12 +49,20 @@ def test_a_loop_that_finds_its_own_place_goes_on(tmp_path, way, workers):
     assert not events(tmp_path, "notice")
 
 
-def test_one_whose_samplers_state_is_past_prefetched_batches_is_told(tmp_path):
-    first, second = data(2), data(2)
-    _, state = train(tmp_path, islice(first, 6))
-    second.batch_sampler.load_state_dict(first.batch_sampler.state_dict())
-    train(tmp_path, second, state)
-    assert "is 4 batches past the last that was trained" in events(tmp_path, "notice")[-1]["text"]
+@pytest.mark.parametrize("kind", ["indices", "cuts"])
+@pytest.mark.parametrize("steps", [0, 1, 6, -2, -1])
+def test_the_samplers_own_state_is_not_past_what_workers_prefetched(kind, steps):
+    def make_one(workers):
+        if kind == "indices":
+            return (loader := data(workers)), loader.batch_sampler
+        sampler = MemoryBucketingSampler(make_cuts(SIZES), max_duration=6, shuffle=True)
+        return DataLoader(FromCuts(SIZES), None, sampler=sampler, num_workers=workers), sampler
+
+    (first, saved), (second, resumed) = make_one(2), make_one(0)
+    rows = [row for batch in islice(first, steps % (saved.num_batches() + 1)) for row in ids_of(batch)]
+    resumed.load_state_dict(saved.state_dict())
+    rest = [row for batch in second for row in ids_of(batch)]
+    assert sorted(rows + rest) == list(range(120))
 
 
 @pytest.mark.parametrize(("steps", "epoch"), [(None, 0), (6, 1)])

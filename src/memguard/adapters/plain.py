@@ -136,7 +136,7 @@ class Guard(BaseGuard):
         loop = self._loop
         session.end_step()
         if session.data.controller is None:
-            loop.repeats.note_step(session.notices, resumes_data=self.options.resume_data)
+            loop.repeats.note_step(resumes_data=self.options.resume_data)
         if not self._has_trained:
             if (device := device_of(loop.model)) != loop.device:
                 raise MemGuardError(

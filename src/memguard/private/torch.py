@@ -260,6 +260,16 @@ def drop_iterator(loader: torch.utils.data.DataLoader[Any]) -> None:
     loader._iterator = None
 
 
+def prefetch_depth(iterator: object) -> int:
+    """How many batches torch's iterator over workers asks its sampler for ahead. It then asks once for each it gives.
+
+    It is 0 for any other, such as torchdata's, which keeps track of them itself.
+    """
+    if not isinstance(iterator, torch.utils.data.dataloader._MultiProcessingDataLoaderIter):
+        return 0
+    return iterator._num_workers * (iterator._prefetch_factor or 0)
+
+
 def hold_prefetching(
     loader: torch.utils.data.DataLoader[Any], batches: int, is_held: Callable[[], bool], wrap: Callable[..., None]
 ) -> None:

@@ -135,6 +135,8 @@ class SamplerCore:
         self.set_aside: list[Example] = []
         #: Set by a guard: from the state after the last draw, that after the last batch that the weights hold.
         self.trained_state: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+        #: With no guard to steer it: the place after the last batch that the loop got, and after each request since.
+        self.prefetched: deque[Cursor | None] = deque(maxlen=0)
         #: The newest plan, the one that the next batch obeys, and those that wait for their step.
         self._plan: Plan | None = None
         self._plan_in_force: Plan | None = None
@@ -288,6 +290,11 @@ class SamplerCore:
         cursor = self._resume_at or (self._stream.cursor if self._stream else None)
         return cursor if cursor and cursor.epoch == self.epoch and cursor.num_packings >= 0 else None
 
+    @property
+    def given_cursor(self) -> Cursor | None:
+        """The same, but for the draws that a DataLoader's workers have only prefetched."""
+        return self.prefetched[0] if self.prefetched and self.cursor else self.cursor
+
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch and self._stream is None:
             self._resume_at = None
@@ -296,7 +303,7 @@ class SamplerCore:
     def resume(self, cursor: Cursor | None) -> None:
         """End the open pass, and make the next go on from ``cursor``."""
         self._resume_at, self._stream, self._step_counts = cursor, None, {}
-        self.epoch = cursor.epoch if cursor else self.epoch
+        self.epoch, self.prefetched = cursor.epoch if cursor else self.epoch, deque(maxlen=0)
 
     def side_pass(self) -> Iterator[list[Any]] | None:
         """The epoch on a stream of its own, if a pass that began now would disturb the training loop's."""
@@ -311,6 +318,7 @@ class SamplerCore:
         start = orders.starts.get(worker.id if worker else 0) if orders else None
         self._scheduled.clear()
         self.draws.clear()
+        self.prefetched = deque(maxlen=0)
         recent = [draw.info.cursor for draw in self._recent]
         if self._stream is not None and start is not None and start in recent:
             self._again = deque(list(self._recent)[recent.index(start) + 1 :])

@@ -321,18 +321,18 @@ class RepeatCheck:
         self._saved: dict[str, Any] | None = None
         UnsteeredPass.latest = None
 
-    def note_step(self, notices: Notices, *, resumes_data: bool) -> None:
+    def note_step(self, *, resumes_data: bool) -> None:
         """A step begins on a batch that no steered sampler drew."""
         now, UnsteeredPass.latest = UnsteeredPass.latest or self._pass, None
         saved, self._pass = self._saved, now
         if now and saved and now.cursor.epoch == saved["epoch"] and resumes_data:
-            self._check_place(now, saved, notices)
+            self._check_place(now, saved)
         self._saved = None
         if now is not None:
             now.trained = min(now.trained + 1, now.cursor.step)
 
     @staticmethod
-    def _check_place(now: UnsteeredPass, saved: dict[str, Any], notices: Notices) -> None:
+    def _check_place(now: UnsteeredPass, saved: dict[str, Any]) -> None:
         """At the first step. Workers draw ahead, so a loop that skips to its place is past what was drawn then."""
         drawn = saved["trained"] if now.cursor.done else saved.get("drawn", saved["trained"])
         if now.trained < saved["trained"] and now.cursor.step <= drawn:
@@ -341,14 +341,6 @@ class RepeatCheck:
                 f"{now.name} is giving them again: the state holds a place in the data only if the loop iterates "
                 "guard.batches(loader). Do that from now on, and pass resume_data=False this once to start the epoch "
                 "again; or load the sampler's own state."
-            )
-        if (lost := now.trained - saved["trained"]) > 0:
-            notices.notice(
-                "resume",
-                f"warning: {now.name}'s state is {counted(lost, 'batch', 'batches')} past the last that was trained, "
-                "as when DataLoader workers prefetch. This epoch goes on without them.",
-                "Iterate guard.batches(loader), and both states hold the place after the last trained batch.",
-                by_all_ranks=True,
             )
 
     def state_dict(self) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from memguard.planning.buckets import Buckets
 from memguard.planning.cursor import Bookmark, Cursor
 from memguard.planning.plan import UNLIMITED, Ceiling
 from memguard.private.lightning import FABRIC_LOADER_CLASS
+from memguard.private.torch import prefetch_depth
 from memguard.sampling.core import SamplerConfig, SamplerCore, has_peers
 from memguard.sampling.reader import Bucketing, Ints, RowReader, Rows, Source, compact, shuffled_indices
 from memguard.sampling.stream import Settings
@@ -47,11 +49,12 @@ def calling_wrappers() -> dict[str, Any]:
     return found
 
 
-def _loader_being_prepared() -> object:
-    """For a property of a sampler: the DataLoader, if it is ``accelerator.prepare`` that reads the property."""
+def _callers_locals(name: str | None = None) -> dict[str, Any]:
+    """Of the function that called the sampler's method, if it has that ``name``."""
     frame = inspect.currentframe()
-    reader = frame and frame.f_back and frame.f_back.f_back
-    return reader.f_locals.get("dataloader") if reader and reader.f_code.co_name == "prepare_data_loader" else None
+    caller = frame and frame.f_back and frame.f_back.f_back
+    del frame  # It would hold itself, and so the DataLoader's workers, until the next collection.
+    return caller.f_locals if caller and name in (None, caller.f_code.co_name) else {}
 
 
 class ResumableSampler:
@@ -96,8 +99,8 @@ class ResumableSampler:
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        """The plan, and the position after the last batch given out, or under a guard the last that was trained."""
-        drawn = self.core.state_at(self.core.cursor)
+        """The plan, and the position after the last batch that the loop got, or under a guard that it trained."""
+        drawn = self.core.state_at(self.core.given_cursor)
         return self.core.trained_state(drawn) if self.core.trained_state else drawn
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -115,7 +118,7 @@ class ResumableSampler:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """``accelerator.prepare`` drops a ``sampler=`` in silence, and its ``isinstance`` is the only sign of that."""
-        if getattr(_loader_being_prepared(), "sampler", None) is self:
+        if getattr(_callers_locals("prepare_data_loader").get("dataloader"), "sampler", None) is self:
             raise self._prepare_error("would replace the sampler with one that gives single indices")
         return type(self)
 
@@ -137,7 +140,11 @@ class SamplerIterator:
         return self
 
     def __next__(self) -> Any:
-        if self._has_ended or (batch := self._next_batch()) is None:
+        if not ((core := self._core).prefetched or core.steering.is_on):
+            core.prefetched = deque([core.cursor], maxlen=1 + prefetch_depth(_callers_locals().get("self")))
+        batch = None if self._has_ended else self._next_batch()
+        core.prefetched.append(core.cursor)
+        if batch is None:
             self._has_ended = True
             raise StopIteration
         return batch
@@ -212,7 +219,7 @@ class MemoryBatchSampler(ResumableSampler, Sampler[list[int]]):
     @property
     def batch_size(self) -> int:
         """There is none. ``accelerator.prepare`` asks for it under ``split_batches``."""
-        if _loader_being_prepared() is not None:
+        if _callers_locals("prepare_data_loader"):
             raise self._prepare_error("cannot split batches whose size varies")
         raise AttributeError(f"The batches of a {type(self).__name__} vary in size, so it has no batch_size.")
 
