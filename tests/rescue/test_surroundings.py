@@ -6,11 +6,13 @@ import gc
 import itertools
 import os
 import pickle
+import queue
 import sys
 import weakref
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import cache, partial, wraps
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -89,6 +91,7 @@ SAVES = {
     "callable object": lambda block, loss: block.saver(loss),
     "method of a part": lambda block, loss: block.router.route(loss),
     "decorator": lambda _, loss: decorated(loss),
+    "deep in a held object": lambda block, loss: block.deep[0][0][0][0].append(loss),
     "default argument": lambda _, loss, losses=LOSSES: losses.append(loss),
 }
 HELD = {
@@ -99,6 +102,7 @@ HELD = {
     "method of a held object": {"recorder": Recorder},
     "callable object": {"saver": Saver},
     "method of a part": {"router": Router},
+    "deep in a held object": {"deep": lambda: [[[[LOSSES]]]]},
 }
 THIS, RECORDER, STREAM = sys.modules[__name__], Recorder(), sys.stderr
 
@@ -164,6 +168,8 @@ LEFT_ALONE = {
     "backward in forward": make_block(has_a_loss_of_its_own),
     "hook on a parameter": make_block(hooks_a_parameter),
     "iterator": make_block(lambda block, x: x * (1 + next(block.count) / 1e5), count=itertools.count),
+    "queue": make_block(lambda block, x: block.sent.put(1) or x, sent=queue.SimpleQueue),
+    "large array": make_block(lambda block, x: np.add.at(block.seen, 0, 1) or x, seen=lambda: np.zeros(2**20)),
 }
 
 
@@ -304,6 +310,12 @@ def test_an_edit_through_data_that_no_watched_step_has_shown_stops_the_run(tmp_p
 
     with pytest.raises(MemGuardError, match=r"weights.*recompute=False"):
         train(make_block(edits_late, calls=int), [3] * 16, "cpu", tmp_path)
+
+
+def test_a_loss_that_is_saved_where_no_snapshot_reaches_stops_the_run(tmp_path):
+    losses = cache(list)
+    with pytest.raises(MemGuardError, match=r"such as a loss.*recompute=False"):
+        train(make_block(lambda _, x: losses().append(x.square().mean()) or x), [8], "cpu", tmp_path)
 
 
 def test_noise_that_no_generator_gives_is_noticed_beside_a_large_residual(tmp_path):

@@ -8,11 +8,12 @@
    gradient, or the count of collectives. One that can call a method of an object outside it is never dropped.
 3. A replay starts from the attributes, buffers, variables, arguments, generators, kernel choices and modes that the
    call found, and leaves all of them as it found them itself.
-4. A replay whose weights differ from the call's, or whose results do beyond rounding, stops the run before the
-   backward returns.
+4. A replay whose weights differ from the call's, whose results do beyond rounding, or whose graph outlives it, stops
+   the run before the backward returns.
 """
 
 import contextvars
+import gc
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -239,19 +240,22 @@ class BlockCall:
     def _replay(self) -> None:
         self._on_replay(self)
         tensors: list[Tensor] = []
+        graph: weakref.WeakSet[Callable[[], Tensor]] = weakref.WeakSet()  # What the replay's own graph holds.
 
-        def keep(tensor: Tensor) -> Tensor:
-            tensors.append(_without_graph(tensor))
-            return tensors[-1]
+        def keep(tensor: Tensor) -> Callable[[], Tensor]:
+            tensors.append(kept := _without_graph(tensor))
+            graph.add(get := lambda: kept)
+            return get
 
         if self._has_edited_inputs():
             raise self._differs("the step has since edited one of its inputs in place")
-        with self._as_it_was(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda same: same):
+        with self._as_it_was(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda get: get()):
             args, kwargs, replaced = _map_tensors(self._arguments, self._input_again)
             for (table, name), tensor in zip(self._places, replaced, strict=True):
                 table[name] = tensor
             sample = _sample(tensors_in(self._context.copy().run(self._forward, *args, **kwargs)))
             norms = self._norms()
+        del args, kwargs  # It may have put its results into them.
         if list(map(_kind, tensors)) != self._kinds or sample.shape != self._sample.shape:
             raise self._differs("it ran other operations the second time")
         for index, saved in self._living().items():
@@ -267,6 +271,10 @@ class BlockCall:
                 raise self._differs("its weights had changed since the first time")
             if is_off:
                 raise self._differs("it gave another output the second time")
+            if graph:
+                gc.collect()
+            if graph:
+                raise self._differs("it stored a tensor of its graph, such as a loss, a second time")
 
         if is_in_backward():  # Reading the answer now would wait for the device once for each block.
             after_backward(check)

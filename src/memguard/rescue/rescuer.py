@@ -142,6 +142,7 @@ class Rescuer:
     # What the operators ask for.
 
     def make_room(self, error: RuntimeError, tries: int) -> bool:
+        """Drop blocks, grow the reserve or lend a library room. Returns whether the operator should be tried again."""
         kind, text, ooms = classify(error), str(error), self._meter.read().ooms
         is_counted, self._known_ooms = ooms > self._known_ooms, ooms
         is_allocators = is_counted or isinstance(error, torch.OutOfMemoryError) or _NO_NVML in text

@@ -82,7 +82,7 @@ def _effects_of(operator: Any) -> _Effects:
 
 
 class RetryOperators(LastingMode):
-    """Collectives, and operators that may have edited an input, are not retried."""
+    """Calls an operator again once its helper has made room, unless it is a collective or may have edited an input."""
 
     level = 1
 

@@ -11,6 +11,7 @@ Parameters and large tensors are not copied. An edit of one is seen, and cannot 
 """
 
 import logging
+import queue
 import threading
 import weakref
 from collections import deque
@@ -38,7 +39,7 @@ _MOST_OPENED = 1000  # A container with more items holds data, such as a vocabul
 _MODULE_MACHINERY = frozenset(vars(nn.Module())) | {CALL_OVERRIDE}
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 #: They have state that cannot be put back, or that the thread of a backward would not find.
-_CLOSED: tuple[type, ...] = (Iterator, threading.local, *weakref.ProxyTypes)
+_CLOSED: tuple[type, ...] = (Iterator, queue.SimpleQueue, threading.local, *weakref.ProxyTypes)
 
 
 @dataclass(frozen=True)
@@ -178,16 +179,20 @@ class State:
         elif isinstance(value, np.ndarray):
             if value.nbytes <= _MOST_COPIED_BYTES and value.flags.writeable:
                 self._held.append((value, None, owner, name))
+            elif value.flags.writeable:
+                self._reached.append(None)
         elif (contents := _contents(value)) is not None:
             if not isinstance(contents, tuple):
                 self._held.append((contents, None, owner, name))
-            if depth < _DEEPEST and len(contents) <= _MOST_OPENED:
-                count = len(self._reached)
-                for item in list(contents.values() if isinstance(contents, dict) else contents):
-                    if type(item) not in _SCALARS:
-                        self._add(item, owner, name, depth + 1)
-                if type(value).__module__.partition(".")[0] in ("torch", "logging"):  # FSDP's hooks, a log's stream.
-                    del self._reached[count:]
+            count = len(self._reached)
+            items = contents.values() if isinstance(contents, dict) else contents
+            for item in list(items) if len(contents) <= _MOST_OPENED else ():
+                if depth < _DEEPEST:
+                    self._add(item, owner, name, depth + 1)
+                elif not isinstance(item, tuple) and _contents(item) is not None:
+                    self._reached.append(id(item))
+            if type(value).__module__.partition(".")[0] in ("torch", "logging"):  # FSDP's hooks, a log's stream.
+                del self._reached[count:]
 
     def _add_code(self, value: Any, depth: int) -> None:
         """What can be reached through ``value``, beside its attributes."""

@@ -117,6 +117,8 @@ class UnsteeredPass:
 
 
 class _Draw(NamedTuple):
+    """One batch as the sampler drew it, with its metadata."""
+
     items: list[Any]
     info: BatchInfo
     #: What was set aside on the way to this draw.
