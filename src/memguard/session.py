@@ -155,7 +155,7 @@ class Session:
             self._overflows.check_outside(stage, reading, facts, self._loop.phase_before_step)
         self._rescuer.reset()
         tracker.open_step(size_of([each for each in tensors if each.device.type == self._device_type]), reading)
-        tracker.is_usual &= not opens_accumulation
+        tracker.has_usual_start &= not opens_accumulation
         if self.data.wants_watching(facts.info):
             stage.forecaster.beware(0)
         step = stage.begin(facts, sum([each.numel() for each in tensors]), facts.step, self._ledger.stats.steps)

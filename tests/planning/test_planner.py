@@ -279,7 +279,7 @@ def test_when_steps_come_to_need_far_less_it_grows_again():
         planner.observe(Signature(50, 1000, 60), Measurement(50 * example_bytes // 8))
     planner.adopt(planner.propose())
     assert planner.model.shifts == 1
-    assert 0.8 < planner.plan.batch_size(1000, 60) * example_bytes / 8 / budget.room_bytes <= 1
+    assert 0.8 < planner.plan.batch_size(1000, 60) * example_bytes / 8 / budget.target_room_bytes <= 1
 
 
 @pytest.mark.slow
@@ -308,7 +308,7 @@ def test_many_ranks_reach_one_plan_that_the_smallest_can_hold(ranks):
     (plan,) = {planner.adopt(agreed).plan for planner in planners}
     for frames, tokens in feed.buckets.usual:
         step_bytes = real.fit.step_bytes(Signature(plan.batch_size(frames, tokens), frames, tokens))
-        assert 0.85 < step_bytes / planners[37].budget.room_bytes <= 1
+        assert 0.85 < step_bytes / planners[37].budget.target_room_bytes <= 1
 
 
 @pytest.mark.filterwarnings("error")

@@ -302,6 +302,8 @@ class _Entries:
 
 
 class _Entry:
+    """Stands in for a module's call, and hands it to ``around`` unless it is being compiled."""
+
     def __init__(self, module: nn.Module, inner: Callable[..., Any] | None, around: Callable[..., Any]) -> None:
         self._module, self._around = weakref.ref(module), around
         #: What ``module.compile()`` had put there.

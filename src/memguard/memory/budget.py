@@ -34,7 +34,7 @@ class Budget:
         return int(self.gpu.capacity_bytes * max(self.fraction - self.backoff, self.fraction / 2))
 
     @property
-    def room_bytes(self) -> int:
+    def target_room_bytes(self) -> int:
         """What a step should stay under, above its resting memory. ``PeakTracker.room_bytes`` is the hard limit."""
         return self.target_bytes - self.most_foreign_bytes - self.most_resting_bytes
 

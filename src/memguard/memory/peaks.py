@@ -48,7 +48,7 @@ class PeakTracker:
         #: The allocator's count of OOMs, as far as they have been dealt with, and as it was last read.
         self.known_ooms = self.ooms = self._opening.ooms
         #: False for the first step, and for one that starts without the gradients that the last one started with.
-        self.is_usual = False
+        self.has_usual_start = False
         #: The batch on the device, which stays there while its micro-batches run.
         self.held_bytes = 0
         self._gradients = None if trained is None else _Gradients(trained)
@@ -96,10 +96,10 @@ class PeakTracker:
         self.known_ooms = self.ooms = reading.ooms
         self.resting_bytes = self._resting(reading)
         # Without those gradients it needs less than its shape will at other times.
-        self.is_usual = self.steps > 1 and self._gradient_bytes >= self.opening_gradient_bytes
+        self.has_usual_start = self.steps > 1 and self._gradient_bytes >= self.opening_gradient_bytes
         self.opening_gradient_bytes = self._gradient_bytes
-        resting_bytes = self.resting_bytes if self.is_usual or self.steps == 1 else self.budget.resting_bytes
-        if self.is_usual and self.steps % _GPU_STEPS and time.monotonic() < self._gpu_due_at:
+        resting_bytes = self.resting_bytes if self.has_usual_start or self.steps == 1 else self.budget.resting_bytes
+        if self.has_usual_start and self.steps % _GPU_STEPS and time.monotonic() < self._gpu_due_at:
             self.budget.update(self.budget.gpu, resting_bytes)
         else:
             self._update_budget(reading, resting_bytes)
@@ -143,7 +143,7 @@ class PeakTracker:
     def close_step(self, signature: Signature | None, *, has_used_host: bool = False) -> None:
         """Ends the step, and teaches the memory model if the batch ran whole and so has a ``signature``."""
         self.switch(OUTSIDE)
-        if not self.is_usual:  # The optimizer's state may be new, and the plan must not wait a step for it.
+        if not self.has_usual_start:  # The optimizer's state may be new, and the plan must not wait a step for it.
             self.update_resting()
         has_fitted = self.need_bytes <= self.usable_bytes
         self.budget.note_step(retried=self.retries > 0 and has_fitted)
@@ -153,9 +153,9 @@ class PeakTracker:
             self.model.observe(
                 signature,
                 self.batch_need_bytes,
-                optimizer_peak_bytes=self.needs.get("optimizer") if self.is_usual else None,
-                rough=not self.is_usual,
-                is_opening=not self.is_usual,
+                optimizer_peak_bytes=self.needs.get("optimizer") if self.has_usual_start else None,
+                rough=not self.has_usual_start,
+                is_opening=not self.has_usual_start,
             )
 
     def update_resting(self) -> None:

@@ -178,7 +178,7 @@ class Planner:
 
     def observe(self, shape: Signature, measured: Measurement) -> None:
         """Note a step. The models learn of it at the next proposal, which keeps that work off the usual step."""
-        is_over = measured.step_bytes > self.budget.room_bytes and shape.batch_size > 1
+        is_over = measured.step_bytes > self.budget.target_room_bytes and shape.batch_size > 1
         self._steps += 1
         self._unlearned.append((shape, measured, is_over))
         # A batch drawn under an earlier plan says nothing against this one.
@@ -198,7 +198,7 @@ class Planner:
         self._learn()
         if not self.model.has_measurements:
             return None
-        room = 256 * self.budget.room_bytes // self.budget.gpu.capacity_bytes  # Coarse, since it always drifts.
+        room = 256 * self.budget.target_room_bytes // self.budget.gpu.capacity_bytes  # Coarse, since it always drifts.
         basis = self.model.fit, self.index_limit.caps, room, tuple(self._over)
         if basis != self._proposed[0] or self._steps < self._moved_at + _RESTING_STEPS:
             self._proposed = basis, self._propose(leads)
@@ -298,7 +298,7 @@ class Planner:
         fit, observations, budget = self._fit(), self.model.observations, self.budget
         measured = np.array([observation.to_row()[:5] for observation in observations], dtype=np.float64)
         _, frames, tokens, step_bytes, is_rough = measured.T
-        buckets, room_bytes, base_bytes = range(len(self.buckets)), budget.room_bytes, _ALIKE * step_bytes.min()
+        buckets, room_bytes, base_bytes = range(len(self.buckets)), budget.target_room_bytes, _ALIKE * step_bytes.min()
         cost_bytes = np.maximum(self._usual_terms @ fit.slopes, 1 / COST_SCALE)
         limit_bytes = np.array([self._limit_bytes(bucket, fit, room_bytes, base_bytes) for bucket in buckets])
         if self.model.knows_only_singles and not self.is_young:
@@ -345,7 +345,7 @@ class Planner:
         forward = replace(forward, constant_bytes=constant_bytes, slopes=tuple(slopes.tolist()))
         frames, tokens = np.array(self.buckets.usual).T
         peak_costs, forward_costs = (terms(1, frames, [tokens, 2 * tokens]) @ fit.slopes for fit in (peak, forward))
-        peak_room, forward_room = (self.budget.room_bytes - fit.constant_bytes for fit in (peak, forward))
+        peak_room, forward_room = (self.budget.target_room_bytes - fit.constant_bytes for fit in (peak, forward))
         peak_needs, forward_needs = peak_costs * forward_room, (1 - forward.margin) * forward_costs * peak_room
         # The factor is a guess, and differs from shape to shape. Without it, forward's need is a certain lower bound.
         is_hidden = (peak_needs < forward_needs).mean() > 0.5 or (factor * peak_needs < forward_needs).any()
@@ -391,14 +391,16 @@ class Planner:
         more than one bucket, so that a pair is drawn soon. It has few batches in flight, should they not fit.
         """
         is_short = np.arange(len(cost_bytes)) <= self._is_growing * len(cost_bytes) // 3
-        has_room = fit.constant_bytes + cost_bytes <= self.budget.room_bytes
+        has_room = fit.constant_bytes + cost_bytes <= self.budget.target_room_bytes
         is_safe = fit.constant_bytes + _PAIR * cost_bytes <= self._rescuable_bytes
         return np.where(is_short & has_room & is_safe, _PAIR * cost_bytes, 0)
 
     def _reach(self, observations: list[Observation], measured: Floats) -> tuple[Floats, Floats, float]:
         """The limits on growth, by rules 2 and 3: in frames and in tokens for each bucket, and in examples."""
         # Later on sizes are rounded up, or a batch of one or two could never grow.
-        most_bytes, whole = (self.budget.room_bytes, np.floor) if self.is_young else (self._rescuable_bytes, np.ceil)
+        most_bytes, whole = (
+            (self.budget.target_room_bytes, np.floor) if self.is_young else (self._rescuable_bytes, np.ceil)
+        )
         # The same batch later in an accumulation has the gradients beside it.
         lacks = np.array([observation.is_opening for observation in observations])
         factors = np.clip((most_bytes - lacks * self.model.fixed_bytes) / measured[:, 3], 1.0, _MOST_GROWTH)

@@ -133,7 +133,7 @@ class Forecaster:
             self._turns_until = tracker.steps + _TURN_STEPS
         # A step that began without its gradients may need so much when it has them. That is a guess, so it can only
         # tighten the bounds, and never shows that a batch which fitted is too large.
-        usual_bytes = need_bytes + tracker.model.fixed_bytes * (not tracker.is_usual and tracker.steps > 1)
+        usual_bytes = need_bytes + tracker.model.fixed_bytes * (not tracker.has_usual_start and tracker.steps > 1)
         may_tighten = self._reviewed_at == tracker.steps and not need_bytes <= room_bytes < usual_bytes
         if need_bytes > most_bytes:
             self._needs.add(size.terms, need_bytes)
@@ -220,7 +220,7 @@ class Forecaster:
         attention, which it may replace.
         """
         tracker = self._tracker
-        room_bytes += tracker.model.fixed_bytes * (not tracker.is_usual)
+        room_bytes += tracker.model.fixed_bytes * (not tracker.has_usual_start)
         if self._judge(predicted_bytes, size, room_bytes + tracker.resting_bytes).drop_bytes:
             return False  # However large those tensors are, which takes long to find out.
         modules = () if self._trained is None else self._trained.modules()

@@ -13,6 +13,8 @@ from torch import nn
 
 @dataclass(frozen=True)
 class RandomSource:
+    """One random generator, as the functions that save and restore its state."""
+
     get_state: Callable[[], Any]
     set_state: Callable[[Any], Any]
     #: For one of torch's, the type of device on which it draws.

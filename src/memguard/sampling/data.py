@@ -172,7 +172,7 @@ class TrainingData:
             gradient_bytes=tracker.model.fixed_bytes,
             elements=largest_elements,
             is_estimate=step.microbatches > 0,
-            is_opening=not tracker.is_usual and not step.microbatches,
+            is_opening=not tracker.has_usual_start and not step.microbatches,
             is_oom=cause not in _NOT_THE_BUCKET and need_bytes > tracker.budget.gpu.usable_bytes,
         )
         self.controller.observe(info, measured)

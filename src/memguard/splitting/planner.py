@@ -279,7 +279,9 @@ class MicrobatchPlanner:
         trained = [p for p in parameters_of(self._module) if p.requires_grad] if self._stage.name == "train" else []
         measured = self.trials if self.trials.has_measurements and not self.calls.has_measurements else self.calls
         limits, fit = measured.limits(whole, self._room_bytes(size_of(trained))), tracker.model.fit
-        most_bytes = (tracker.budget.room_bytes - tracker.held_bytes) / (1 + min(fit.margin, 0.1)) - fit.constant_bytes
+        most_bytes = (tracker.budget.target_room_bytes - tracker.held_bytes) / (
+            1 + min(fit.margin, 0.1)
+        ) - fit.constant_bytes
         is_model_usable = tracker.model.has_usual_steps and not tracker.model.knows_only_singles and any(fit.slopes)
         if not is_model_usable or most_bytes <= 0:
             return limits
@@ -290,7 +292,11 @@ class MicrobatchPlanner:
         budget, taken_bytes = self._stage.tracker.budget, self._stage.tracker.held_bytes + gradient_bytes
         # The model and the batch may be past the budget by themselves, and then single rows would not help.
         least_bytes = max((budget.hard_room_bytes - taken_bytes) // 2, budget.gpu.usable_bytes // 16)
-        return budget.room_bytes - taken_bytes if budget.room_bytes - taken_bytes > least_bytes // 2 else least_bytes
+        return (
+            budget.target_room_bytes - taken_bytes
+            if budget.target_room_bytes - taken_bytes > least_bytes // 2
+            else least_bytes
+        )
 
 
 def _share(limits: Sequence[_Limit], sizes: Floats, frames: Floats, tokens: Floats) -> Floats:
