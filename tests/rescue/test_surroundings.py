@@ -15,6 +15,7 @@ from functools import cache, partial, wraps
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch import nn
 
 from memguard import Guard, MemGuardError
@@ -23,6 +24,7 @@ from tests.rescue.test_replay import SCALES, make_block
 
 LOSSES, SCALE = [], 1.0
 SCALE_IN_CONTEXT = contextvars.ContextVar("scale", default=1.0)
+CONFIG = OmegaConf.create({"encoder": {"layer": {"gain": 1.0001}}})
 
 
 def save_loss(loss):
@@ -254,6 +256,7 @@ def parametrized(width):
 
 REPLAYED = {
     "variables set around the model": (make_block(lambda _, x: x * SCALE * SCALE_IN_CONTEXT.get()), sets_variables),
+    "nested config, as NeMo's": (make_block(lambda _, x: x * CONFIG.encoder.layer.gain), None),
     "frozen for the forward": (Net, freezes_for_the_forward),
     "data of a buffer swapped": (make_block(swaps_a_buffers_data, buffer=lambda: torch.ones(1)), None),
     "counter in a parameter": (

@@ -40,6 +40,8 @@ _MODULE_MACHINERY = frozenset(vars(nn.Module())) | {CALL_OVERRIDE}
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 #: They have state that cannot be put back, or that the thread of a backward would not find.
 _CLOSED: tuple[type, ...] = (Iterator, queue.SimpleQueue, threading.local, *weakref.ProxyTypes)
+#: What their objects lead to is no state of a step: FSDP's hooks, a log's stream, the deeper nodes of a config.
+_TRUSTED_LIBRARIES = ("torch", "logging", "omegaconf")
 
 
 @dataclass(frozen=True)
@@ -191,7 +193,7 @@ class State:
                     self._add(item, owner, name, depth + 1)
                 elif not isinstance(item, tuple) and _contents(item) is not None:
                     self._reached.append(id(item))
-            if type(value).__module__.partition(".")[0] in ("torch", "logging"):  # FSDP's hooks, a log's stream.
+            if type(value).__module__.partition(".")[0] in _TRUSTED_LIBRARIES:
                 del self._reached[count:]
 
     def _add_code(self, value: Any, depth: int) -> None:
