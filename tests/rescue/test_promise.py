@@ -45,6 +45,7 @@ class Joint(Net):
 
 
 def test_a_run_that_fits_is_left_alone(tmp_path, device):
+    train(Net, [1.3], device)  # Libraries that load after the ballast would take a twelfth of the room that it leaves.
     assert helps(compare(tmp_path, Net, [1.3, *USUAL, 1.3], device)) == (0, 0, 0)
     assert not list(tmp_path.glob("*.pt"))
 
