@@ -1,10 +1,13 @@
 import gc
 import os
+import sys
 from unittest import mock
 
 import pytest
 import torch
 from hypothesis import settings
+
+from memguard.private.torch import MODES_SUIT_COMPILED
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -21,6 +24,14 @@ def _own_environment():
     """Lightning's launchers leave their variables behind."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _own_compiler():
+    """With torch 2.8 a process that has loaded Inductor has no watched steps, which later tests need."""
+    yield
+    if not MODES_SUIT_COMPILED:
+        sys.modules.pop("torch._inductor.compile_fx", None)
 
 
 @pytest.fixture

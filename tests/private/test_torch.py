@@ -42,7 +42,7 @@ def test_what_the_graph_keeps():
     assert private.saved_by(tensor.mean().grad_fn, "self_sym_numel") == 3
     assert private.result_shapes((tensor / divisor).grad_fn) == [[3]]
     with torch.autograd.graph.save_on_cpu():
-        assert private.saved_by((tensor / divisor).grad_fn, "other") is None
+        assert (private.saved_by((tensor / divisor).grad_fn, "other") is None) == private.SHOWS_SAVED_HOOKS
     assert not private.has_accumulation_hooks(tensor)
     tensor.register_post_accumulate_grad_hook(print)
     assert private.has_accumulation_hooks(tensor)

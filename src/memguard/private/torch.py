@@ -68,9 +68,17 @@ def without_saved_tensor_hooks() -> Iterator[None]:
         yield
 
 
+#: torch 2.8 does not say whether a saved tensor has hooks.
+SHOWS_SAVED_HOOKS = torch.__version__ >= "2.11" or hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+
+
 def saved_by(node: Any, name: str) -> Any:
-    """What a node of the graph keeps for backward. None for a tensor that checkpointing would have to compute again."""
-    is_hooked = hasattr(node, f"_raw_saved_{name}") and getattr(node, f"_raw_saved_{name}").unpack_hook is not None
+    """What a node of the graph keeps for backward.
+
+    None for a tensor that checkpointing would have to compute again. Without ``SHOWS_SAVED_HOOKS`` it is computed.
+    """
+    raw = f"_raw_saved_{name}"
+    is_hooked = SHOWS_SAVED_HOOKS and hasattr(node, raw) and getattr(node, raw).unpack_hook is not None
     return None if is_hooked else getattr(node, f"_saved_{name}")
 
 
