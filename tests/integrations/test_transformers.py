@@ -10,6 +10,7 @@ import pytest
 import torch
 from lhotse.dataset import IterableDatasetWrapper
 from lhotse.testing.dummies import dummy_cut, dummy_supervision
+from packaging.version import Version
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
@@ -469,10 +470,13 @@ class Prepared(Steered):
     [(Steered, 1, "steps"), (Prepared, 3, "steps"), (Steered, 3, "epoch"), (FromCuts, 2, "steps")],
 )
 def test_a_steered_run_resumes_exactly_from_every_checkpoint(cls, accumulation, strategy, tmp_path):
+    # An older Trainer saves at an epoch's end with a gradient pending. Its batches come again, and draw other masks.
+    dropout = 0.0 if strategy == "epoch" and Version(transformers.__version__) < Version("5.27.1") else 0.2
+
     def train(checkpoint=None):
         options = {"save_strategy": "no" if checkpoint else strategy, "save_steps": 1, "data": rows(10)}
         options |= {"max_steps": 6 if accumulation == 1 else 4, "gradient_accumulation_steps": accumulation}
-        trainer = make(tmp_path, llama(attention_dropout=0.2), cls, **options)
+        trainer = make(tmp_path, llama(attention_dropout=dropout), cls, **options)
         guard_trainer(trainer, memory_limit=LIMIT)
         trainer.train(checkpoint and str(checkpoint))
         return trainer

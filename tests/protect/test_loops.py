@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 
 import memguard
 from memguard import Guard, MemoryBatchSampler, load_dump, protect
+from memguard.private.torch import MODES_SUIT_COMPILED
 from tests.deep import BATCH_SIZE, LONG_AT, Block, Deep, Network, sizes_with_a_long_batch
 from tests.sampling.data import FromCuts, make_cuts
 from tests.toy import FEATURES, ROOMY, dumps, events, lengths, loader, trainer
@@ -469,6 +470,7 @@ def test_a_script_that_looks_for_its_batch_size_ends_with_a_run_that_works(tmp_p
     assert guard.stats.recomputes >= 1
 
 
+@pytest.mark.skipif(not MODES_SUIT_COMPILED, reason="this torch compiles again under the CPU meter")
 @pytest.mark.parametrize("is_function", [False, True])
 def test_a_compiled_model_is_not_compiled_again_and_again(tmp_path, is_function):
     graphs = []

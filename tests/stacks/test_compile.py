@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from memguard import MemGuard, MemoryBatchSampler
+from memguard.private.torch import MODES_SUIT_COMPILED
 from tests.toy import Toy, lengths, loader, trainer
 
 
@@ -11,6 +12,7 @@ class Plain(Toy):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not MODES_SUIT_COMPILED, reason="this torch compiles again under the CPU meter")
 def test_growing_batches_are_compiled_a_few_times_and_then_no_more(tmp_path):
     model, sizes, compiled_at = Plain(), lengths(1500), []
 
