@@ -20,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader
 
 from benchmarks.ballast import ballast
+from benchmarks.workloads import require_gpu
 from memguard import protect
 from memguard.memory.choose import default_device
 from memguard.units import GIB, parse_bytes
@@ -66,12 +67,16 @@ def train(arguments: argparse.Namespace) -> tuple[float, list[int], int]:
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--room", type=parse_bytes, default=24 * GIB)
+    parser.add_argument("--room", type=parse_bytes, help="by default 24GiB, and with --tiny 5MiB")
     parser.add_argument("--optimizer", choices=["fused", "foreach"], default="fused")
-    parser.add_argument("--tokens", type=int, default=512)
+    parser.add_argument("--tokens", type=int, help="by default 512, and with --tiny 8")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--tiny", action="store_true", help="a model of 1.6 MiB, for the CPU meter")
     arguments, is_cuda = parser.parse_args(argv), default_device().type == "cuda"
+    if not arguments.tiny:
+        require_gpu(parser, "--tiny")
+    arguments.room = arguments.room or parse_bytes("5MiB" if arguments.tiny else "24GiB")
+    arguments.tokens = arguments.tokens or (8 if arguments.tiny else 512)
     torch.set_float32_matmul_precision("high")
 
     roomy_seconds, expected, count = train(arguments)

@@ -16,9 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.commands import positive, run_command
 from benchmarks.isolation import Isolation
-from benchmarks.rescue import MODELS, Bench
+from benchmarks.rescue import MODELS, Bench, add_size_options, room_bytes
 from benchmarks.store import Row, Store, markdown, print_tables, provenance
-from memguard.units import GIB, parse_bytes
+from memguard.units import GIB
 
 MEMGUARD, CHECKPOINTING, SAVE_ON_CPU = ARMS = ("memguard", "checkpointing", "save_on_cpu")
 
@@ -29,7 +29,7 @@ def measure(model: str, arm: str, args: argparse.Namespace) -> Row:
     """A *round* is nine usual batches and the large one."""
     if arm == SAVE_ON_CPU:  # By default torch takes about a second to pin a GiB.
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
-    bench = Bench(model, args.room, is_tiny=args.tiny)
+    bench = Bench(model, room_bytes(args), is_tiny=args.tiny)
     usual, large = bench.batch(_USUAL_SHARE), bench.batch(args.times)
     each_round = [*[usual] * 9, large]
     if arm == CHECKPOINTING:
@@ -71,8 +71,8 @@ def tables(store: Store) -> dict[str, str]:
 def run(args: argparse.Namespace) -> None:
     store = Store(args.out)
     isolation = Isolation(torch.device("cpu" if args.tiny else "cuda"), store.log)
-    about = {"room_gib": args.room / GIB, "times": args.times, "gpu": isolation.gpu, "torch": str(torch.__version__)}
-    about |= provenance()
+    about = {"room_gib": room_bytes(args) / GIB, "times": args.times, "gpu": isolation.gpu}
+    about |= {"torch": str(torch.__version__), **provenance()}
     for arm in args.arms:  # The slowest comes last, in case time runs out.
         for model in args.models:
             store.report("one_in_ten", {"model": model, "arm": arm, **isolation.run(measure, model, arm, args)} | about)
@@ -84,10 +84,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, required=True, help="the folder for results")
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS)
-    parser.add_argument("--room", type=parse_bytes, default="16GiB", help="what the ballast leaves of the GPU")
     parser.add_argument("--times", type=float, default=1.5, help="the large batch's need, as a multiple of the room")
     parser.add_argument("--rounds", type=positive, default=3)
-    parser.add_argument("--tiny", action="store_true", help="small models, which the CPU meter can run")
+    add_size_options(parser)
     run_command(parser, run, argv)
 
 

@@ -219,24 +219,34 @@ def _error(gradient: Tensor, reference: Tensor) -> float:
     return float(f"{(gradient - reference).norm() / reference.norm():.2g}")
 
 
+def add_size_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tiny", action="store_true", help="small models, which the CPU meter can run")
+    parser.add_argument(
+        "--room", type=parse_bytes, help="what the ballast leaves of the GPU: by default 16GiB, and with --tiny 24MiB"
+    )
+
+
+def room_bytes(options: argparse.Namespace) -> int:
+    return options.room or parse_bytes("24MiB" if options.tiny else "16GiB")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--interfaces", nargs="+", choices=INTERFACES, default=["plain"])
-    parser.add_argument("--room", type=parse_bytes, default="16GiB", help="what the ballast leaves of the GPU")
     parser.add_argument("--multiples", nargs="*", type=float, default=[1.2, 2, 4])
     parser.add_argument("--shares", nargs="*", type=float, default=[0.95])
     parser.add_argument("--repeats", type=positive, default=3)
     parser.add_argument("--steps", type=positive, default=40, help="of a run that fits")
-    parser.add_argument("--tiny", action="store_true", help="small models, which the CPU meter can run")
+    add_size_options(parser)
     options = parser.parse_args(arguments)
     if not options.tiny:
-        require_gpu(parser, "--tiny --room 32MiB")
+        require_gpu(parser, "--tiny")
     logging.getLogger("memguard").setLevel(logging.ERROR)
     for name in options.models:
-        bench = Bench(name, options.room, is_tiny=options.tiny)
+        bench = Bench(name, room_bytes(options), is_tiny=options.tiny)
         device = torch.cuda.get_device_name() if bench.device.type == "cuda" else "CPU meter"
-        about = {"model": name, "device": device, "torch": torch.__version__, "room_gib": options.room / GIB}
+        about = {"model": name, "device": device, "torch": torch.__version__, "room_gib": bench.room_bytes / GIB}
         for interface in options.interfaces:
             about["interface"] = interface
             for found in too_large(bench, interface, options.multiples, options.repeats) if options.multiples else ():

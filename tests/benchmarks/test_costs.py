@@ -2,14 +2,14 @@ import json
 
 import pytest
 
-from benchmarks import keep_batches, loss_curves, padding, sampler_scale, sampler_speed
+from benchmarks import keep_batches, large_model, loss_curves, padding, rescue, sampler_scale, sampler_speed
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
     ("benchmark_module", "argv"),
-    [(keep_batches, []), (loss_curves, ["a.png"])],
+    [(keep_batches, []), (large_model, []), (loss_curves, ["a.png"]), (rescue, [])],
 )
 def test_a_full_size_benchmark_is_refused_without_a_gpu(benchmark_module, argv, capsys, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)

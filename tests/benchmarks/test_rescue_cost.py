@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*use of fork
 
 
 def run(capsys, options):
-    rescue.main(f"--tiny --room 24MiB --repeats 1 --steps 2 {options}".split())
+    rescue.main(f"--tiny --repeats 1 --steps 2 {options}".split())
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
@@ -29,7 +29,7 @@ def test_a_run_that_fits_gets_no_help(capsys, model):
 
 
 def test_memguard_recomputes_one_batch_in_ten(tmp_path, capsys):
-    one_in_ten.main(f"--tiny --room 24MiB --rounds 1 --models conformer --out {tmp_path}".split())
+    one_in_ten.main(f"--tiny --rounds 1 --models conformer --out {tmp_path}".split())
     ours, checkpointing, _ = Store(tmp_path).read("one_in_ten")
     assert (ours["recomputes"], ours["offloads"]) == (1, 0)
     assert f"**{checkpointing['round_seconds'] / ours['round_seconds']:.2f}**" in capsys.readouterr().out
