@@ -18,7 +18,7 @@ from memguard.batches.tensors import map_tensors
 from tests.cli.evidence import run
 from tests.loops.parts import Net, crowded, guarded, ids_of, sgd, summed, times_trained
 from tests.ranks import run_ranks
-from tests.sampling.data import FromCuts, make_cuts
+from tests.sampling.data import FromCuts, make_cuts, resumable_cuts
 from tests.toy import dumps, events, lengths, loader
 
 SIZES = [(8, 1), (16, 2), (16, 2)] * 12  # Nine batches of four.
@@ -282,7 +282,8 @@ def test_a_loader_that_is_not_trained_is_pointed_out(tmp_path, capsys):
 
 
 def test_the_state_of_lhotses_own_sampler_gets_a_notice(tmp_path, capsys):
-    old, model, (data, sampler) = make("adopted")[1], Net(), make("cuts")
+    old = DynamicBucketingSampler(resumable_cuts(SIZES, tmp_path), max_cuts=4, max_duration=100, num_buckets=2)
+    model, (data, sampler) = Net(), make("cuts")
     old.set_epoch(3)
     next(iter(old))
     sampler.load_state_dict(old.state_dict())

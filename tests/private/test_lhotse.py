@@ -1,13 +1,12 @@
 """Each of Lhotse's undeclared names is used once, so that a release which moves one fails here, and not in a run."""
 
-import lhotse.lazy
 import pytest
 from lhotse import CutSet
 from lhotse.dataset import DynamicCutSampler, IterableDatasetWrapper, ZipSampler
 from lhotse.testing.dummies import dummy_cut
 
 from memguard.private import lhotse as private
-from tests.sampling.data import make_cuts, row_of
+from tests.sampling.data import make_cuts, needs_indexes, resumable_cuts, row_of
 from tests.toy import lengths
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using Dynamic", "ignore:create_index")
@@ -39,10 +38,10 @@ def test_filters_and_transforms():
     assert len(next(iter(zipped))) == 1
 
 
-def test_a_loaded_state():
-    fresh = sampler()
+def test_a_loaded_state(tmp_path):
+    fresh, other = (DynamicCutSampler(resumable_cuts(lengths(40), tmp_path), max_cuts=4) for _ in range(2))
     assert not private.has_loaded_state(fresh)
-    fresh.load_state_dict(sampler().state_dict())
+    fresh.load_state_dict(other.state_dict())
     assert private.has_loaded_state(fresh)
 
 
@@ -76,7 +75,18 @@ def test_the_count_of_passes_sets_the_order(tmp_path, kind):
     assert epoch(0) != epoch(1) == epoch(1)
 
 
-@pytest.mark.skipif(not hasattr(lhotse.lazy, "LazyIndexedManifestIterator"), reason="needs Lhotse 2: tests/lhotse2.sh")
+@needs_indexes
+def test_a_loaded_place_is_forgotten(tmp_path):
+    read, loaded = (resumable_cuts(lengths(40), tmp_path).data for _ in range(2))
+    next(iter(read))
+    for count in (39, 40):
+        loaded.load_state_dict(read.state_dict())
+        if count == 40:
+            private.forget_loaded_place(loaded)
+        assert sum(1 for _ in loaded) == count
+
+
+@needs_indexes
 def test_a_chain_resumes_in_its_second_pass(tmp_path):
     def chain():
         first, second = (CutSet.from_file(path, indexed=True) for path in paths[:2])

@@ -2,10 +2,15 @@
 
 import copy
 
+import lhotse.lazy
+import pytest
 import torch
 from lhotse import CutSet, MonoCut, SupervisionSegment
 
 from tests.toy import Utterances, collate
+
+HAS_INDEXES = hasattr(lhotse.lazy, "LazyIndexedManifestIterator")
+needs_indexes = pytest.mark.skipif(not HAS_INDEXES, reason="needs Lhotse 2")
 
 
 def make_cuts(sizes):
@@ -19,6 +24,12 @@ def make_cuts(sizes):
 def lazy_cuts(sizes, folder):
     make_cuts(sizes).to_file(folder / "cuts.jsonl")
     return CutSet.from_jsonl_lazy(folder / "cuts.jsonl")
+
+
+def resumable_cuts(sizes, folder):
+    """Those over which Lhotse's own samplers have a state. From Lhotse 2 on, that takes an index."""
+    make_cuts(sizes).to_file(folder / "cuts.jsonl")
+    return CutSet.from_file(folder / "cuts.jsonl", **({"indexed": True} if HAS_INDEXES else {}))
 
 
 def row_of(cut):

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from memguard import Guard, MemGuard, MemGuardError, MemoryBucketingSampler
 from tests.cli.evidence import run
 from tests.ranks import ddp, run_ranks
-from tests.sampling.data import FromCuts, make_cuts, was_rescued
+from tests.sampling.data import FromCuts, make_cuts, resumable_cuts, was_rescued
 from tests.toy import ROOMY, Toy, events, fit, lengths, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using Dynamic", "error:.*cannot find its place")
@@ -266,7 +266,7 @@ def test_a_sampler_that_is_not_steered_is_named(tmp_path, make, words):
 
 @pytest.mark.parametrize("is_loaded", [False, True])
 def test_adopting_a_sampler_that_loaded_its_own_state_says_that_the_epoch_starts_again(tmp_path, is_loaded):
-    earlier, later = sampler(cls=DynamicBucketingSampler), sampler(cls=DynamicBucketingSampler)
+    earlier, later = (sampler(resumable_cuts(SIZES, tmp_path), DynamicBucketingSampler) for _ in range(2))
     next(iter(earlier))
     if is_loaded:
         later.load_state_dict(earlier.state_dict())

@@ -8,7 +8,6 @@ import random
 import threading
 from pathlib import Path
 
-import lhotse.lazy
 import numpy as np
 import pytest
 import torch
@@ -19,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from memguard import MemGuardError, MemoryBucketingSampler
 from memguard.sampling.cuts import stand_in_for
-from tests.sampling.data import FromCuts, WorkersShare
+from tests.sampling.data import FromCuts, WorkersShare, needs_indexes
 from tests.sampling.test_resume import SIZES, counts, interrupted, resumed
 
 pytestmark = pytest.mark.filterwarnings(
@@ -188,7 +187,7 @@ def test_a_shuffles_own_seed_counts(corpus):
     assert len(orders) == len(seeds)
 
 
-@pytest.mark.skipif(not hasattr(lhotse.lazy, "LazyIndexedManifestIterator"), reason="needs Lhotse 2")
+@needs_indexes
 def test_indexed_manifests(tmp_path):
     def rank(number):
         seed_process(number)
@@ -197,6 +196,44 @@ def test_indexed_manifests(tmp_path):
 
     corpus = Corpus(tmp_path)
     assert sorted(rank(0) + rank(1)) == list(range(COUNT))
+
+
+INDEXED = {
+    "file": lambda c: CutSet.from_file(c.folder / "all.jsonl", indexed=True),
+    "chain": lambda c: CutSet.from_files(c.paths, indexed=True, shuffle_iters=False),
+    "mux": lambda c: CutSet.mux(*(CutSet.from_file(path, indexed=True) for path in c.paths), seed=1),
+    "shuffle": lambda c: INDEXED["chain"](c).shuffle(random.Random(1), buffer_size=120),
+}
+
+
+@needs_indexes
+@pytest.mark.parametrize("name", INDEXED)
+@pytest.mark.parametrize("peeked_batches", [0, 1])
+def test_a_place_that_lhotses_sampler_loaded_shortens_no_epoch(corpus, name, peeked_batches):
+    options = {"max_duration": 40, "num_buckets": 3, "buffer_size": 30}
+    earlier, later = (DynamicBucketingSampler(INDEXED[name](corpus), **options) for _ in range(2))
+    rows(earlier, 5)
+    later.load_state_dict(earlier.state_dict())
+    rows(iter(later), peeked_batches)
+    adopted = stand_in_for(later, keep_sizes=True)
+    for epoch in range(2):
+        adopted.set_epoch(epoch)
+        assert sorted(rows(adopted)) == list(range(COUNT))
+
+
+@needs_indexes
+@pytest.mark.parametrize("name", INDEXED)
+def test_repeated_indexed_manifests_resume_from_any_bookmark(corpus, name, monkeypatch):
+    def sampler():
+        return make(INDEXED[name](corpus).repeat(2, preserve_id=True))
+
+    monkeypatch.setattr("memguard.sampling.pipelines._BOOKMARK_EVERY", 16)
+    first = sampler()
+    steps = [(rows([batch]), first.state_dict()) for batch in first]
+    for taken in range(1, len(steps), 3):
+        later = sampler()
+        later.load_state_dict(steps[taken - 1][1])
+        assert rows(later) == [row for batch, _ in steps[taken:] for row in batch]
 
 
 def test_a_random_filter_on_the_sampler(corpus):

@@ -4,7 +4,6 @@ import json
 import random
 from itertools import islice
 
-import lhotse.lazy
 import pytest
 from lhotse import CutSet
 from lhotse.dataset import DynamicBucketingSampler
@@ -12,7 +11,7 @@ from lhotse.dataset import DynamicBucketingSampler
 from memguard import MemoryBatchSampler, MemoryBucketingSampler
 from memguard.sampling import pipelines, reader
 from memguard.sampling.cuts import stand_in_for
-from tests.sampling.data import lazy_cuts, make_cuts
+from tests.sampling.data import lazy_cuts, make_cuts, needs_indexes
 from tests.toy import lengths
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot find its place")
@@ -92,7 +91,7 @@ def test_indices_resume_on_many_ranks_with_nothing_lost():
     assert len(set(rest)) == len(rest) == 20_000 - first.core.cursor.consumed < 12_000
 
 
-@pytest.mark.skipif(not hasattr(lhotse.lazy, "LazyIndexedManifestIterator"), reason="needs Lhotse 2: tests/lhotse2.sh")
+@needs_indexes
 @pytest.mark.parametrize(
     "build",
     [

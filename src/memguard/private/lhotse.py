@@ -49,6 +49,14 @@ def set_pass_count(layer: Any, epoch: int, seed: int) -> None:
         values.get("iterators", []).sort(key=lambda inner: str(getattr(inner, "path", "")))
 
 
+def forget_loaded_place(layer: Any) -> None:
+    """After a ``load_state_dict``, a lazy iterator of Lhotse 2 starts its next pass there, and so would each copy."""
+    if hasattr(type(layer), "is_checkpointable"):
+        for holder in (layer, vars(layer).get("_iter_state")):
+            if hasattr(holder, "_restored"):
+                holder._restored = False
+
+
 def without_stale_parts(state: Any) -> Any:
     """A chain's state also says where its later parts ended in its last pass, and restoring that would skip them."""
     if not isinstance(state, dict):

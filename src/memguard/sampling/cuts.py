@@ -83,6 +83,7 @@ class MemoryBucketingSampler(ResumableSampler, CutSampler):  # type: ignore[misc
             read with each batch.
         consistent_ids: Check that paired cuts have the same id.
         strict: No effect, as in Lhotse.
+        compact_state: No effect, since the state lists no buffered cuts.
         constraint: Any ``SamplingConstraint``, in place of ``max_duration`` and ``max_cuts``. It measures the examples,
             ``duration_bins`` are in its unit, and no batch exceeds it.
     """
@@ -110,6 +111,7 @@ class MemoryBucketingSampler(ResumableSampler, CutSampler):  # type: ignore[misc
         concurrent: bool = False,
         consistent_ids: bool = True,
         strict: bool | None = None,
+        compact_state: bool = False,
         constraint: SamplingConstraint | None = None,
     ) -> None:
         for given in (cuts, *paired_cuts):

@@ -104,6 +104,7 @@ class Pipeline:
         for shuffler, given in shufflers:
             shuffler.rng = rngs[id(given)]
         for index, layer in enumerate(layers):
+            lhotse.forget_loaded_place(layer)
             self._set_epoch(layer, index, seed)
         for index, (layer, name, value) in enumerate(list(_seed_options(layers)) if self.pins_random_seeds else ()):
             if isinstance(value, str):

@@ -1,9 +1,9 @@
 #!/bin/sh
-# Runs the sampler tests on Lhotse 2, laid over the active environment.
+# Runs the sampler tests on Lhotse 1, laid over the active environment.
 # Arguments go to pytest, in place of the quick selection.
 set -eu
 cd "$(dirname "$0")/.."
-version=2.0.0a7
+version=1.33.0
 overlay="${TMPDIR:-/tmp}/memguard-lhotse-$version"
 
 if [ ! -e "$overlay/ready" ]; then
@@ -16,4 +16,5 @@ export PYTHONPATH="$overlay${PYTHONPATH:+:$PYTHONPATH}"
 exec python -m pytest -q tests/batches/test_k2.py tests/sampling/test_samplers.py tests/sampling/test_pipelines.py \
     tests/sampling/test_loaders.py tests/sampling/test_iterators.py tests/sampling/test_resume.py \
     tests/sampling/test_constraints.py tests/sampling/test_scale.py tests/sampling/test_guarded.py tests/private/test_lhotse.py \
+    tests/sampling/test_fused.py tests/loops/test_steering.py \
     -k 'not two_ranks and (not test_guarded or adopt)'
