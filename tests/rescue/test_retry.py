@@ -4,6 +4,7 @@ import itertools
 import math
 import sys
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -144,6 +145,31 @@ def test_a_watched_step_that_fits_and_spills_near_the_top_gives_the_reserve_up(t
     trained = compare(tmp_path, Net, [2] * 6, "cpu", step=step, room_bytes=int(peak_bytes / 0.95))
     assert trained.stats.recomputes == 0
     assert "near_the_top" in [event["kind"] for event in events(tmp_path, "notice")]
+
+
+@pytest.mark.parametrize(("retry_at", "back_at"), [(None, 139), (60, 189)])
+def test_the_standing_reserve_comes_back_once_the_run_is_calm(tmp_path, retry_at, back_at):
+    """Step 10 spills without need, and so does the first that has the reserve back."""
+    model, stands = Net(32, layers=2), []
+    with Guard(model, memory_limit=64 * MIB, dump_dir=tmp_path) as roomy:
+        roomy.backward(batch_of(2, "cpu"), model)
+    model.zero_grad()
+    with Guard(model, memory_limit=int(roomy.stats.peak_allocated_bytes / 0.95), dump_dir=tmp_path) as guard:
+        meter, retries = guard._session._meter, 0
+        meter.read = lambda read=meter.read: replace(read(), retries=retries)
+
+        def step(batch):
+            nonlocal retries
+            retries += len(stands) == retry_at
+            reserve_of(guard).is_used |= len(stands) in (10, back_at)
+            stands.append(reserve_of(guard).standing_bytes > 0)
+            return model(batch)
+
+        for _ in range(back_at + 260):
+            guard.backward(batch_of(2, "cpu"), step)
+            model.zero_grad()
+    lacking = [index for index, has_stood in enumerate(stands) if not has_stood]
+    assert lacking == [*range(11, back_at), *range(back_at + 1, back_at + 257)]
 
 
 def test_no_step_is_watched_where_that_would_compile_it_again(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 """Sizing the host reserve, and tidying it between steps.
 
-1. A standing part is kept for steps that look usual. It follows the host's free RAM, and is given up by a run that it
-   would only slow.
+1. A standing part is kept for steps that look usual. It follows the host's free RAM, and is given up for as long as
+   it would only slow the run.
 2. A watched step adds to it, up to ``host_bytes``. That is given back once a step has done without.
 3. A tensor that was allocated in the reserve and outlives the step is brought back to the GPU, unless it is optimizer
    state for which there is no room.
@@ -26,6 +26,7 @@ _GROWTH_SHARE = 1 / 4  # Of the GPU: what the reserve grows by, beyond the reque
 # share may be watched.
 _FULL, _FRAGILE = 0.9, 0.7
 _MOST_NEEDLESS_SPILLS, _CALM_STEPS, _TRIAL_STEPS = 3, 64, 8
+_FIRST_RETURN_STEPS = 128  # So many calm steps bring the standing reserve back. It doubles each time.
 
 
 class ReserveKeeper:
@@ -46,6 +47,7 @@ class ReserveKeeper:
         self._is_fragile, self._on_trial_until = False, 0
         self._may_shrink_at, self._shrink_wait_seconds = 0.0, _HOST_CHECK_SECONDS
         self._needless_spills: list[int] = []
+        self._calm_steps, self._return_steps = 0, _FIRST_RETURN_STEPS
         self._follow_the_host(tracker)
 
     @property
@@ -99,6 +101,8 @@ class ReserveKeeper:
         reserve, now = self._reserve, time.monotonic()
         if tracker.need_bytes > tracker.usable_bytes and tracker is self._training:
             self.move_state_out()
+        if self._is_near_the_top and tracker is self._training:
+            self._count_calm(is_calm=not (has_used_host or tracker.retries))
         if has_used_host:
             self._after_spill(tracker)
         elif reserve.size_bytes > reserve.standing_bytes + reserve.resident_bytes and now > self._may_shrink_at:
@@ -156,9 +160,16 @@ class ReserveKeeper:
             self._notices.notice(
                 "near_the_top",
                 f"{self._notices.who}runs so near the top of the GPU that the host reserve slowed steps that fit.",
-                "From now on only watched steps have one. A step that needs far more than its shape suggests would "
-                "end the run. Smaller batches avoid that.",
+                "While that lasts, only watched steps have one. A step that needs far more than its shape suggests "
+                "would end the run. Smaller batches avoid that.",
             )
+
+    def _count_calm(self, *, is_calm: bool) -> None:
+        """A step is calm if the allocator never had to empty its cache, and so would have left a reserve alone."""
+        self._calm_steps = self._calm_steps + 1 if is_calm else 0
+        if self._calm_steps >= self._return_steps:
+            self._is_near_the_top = self._is_fragile = False
+            self._calm_steps, self._return_steps, self._host_checked_at = 0, 2 * self._return_steps, float("-inf")
 
     def _follow_the_host(self, tracker: PeakTracker) -> None:
         """The reserve is sized by the RAM that would be free without it, and yields when others need that."""
