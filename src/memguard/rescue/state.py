@@ -86,6 +86,7 @@ class State:
         #: With ``follows_code``: it has met no callback, iterator or other state that it cannot put back.
         self.is_complete = self._seen.issuperset(self._reached)
         self._read_code(with_methods=True)  # Most of those never run, so only an edit counts against them.
+        self._trained = [(each, True) for each in self.uncopied_tensors if isinstance(each, nn.Parameter)]
         self._take()
 
     @property
@@ -96,7 +97,7 @@ class State:
     def restore(self) -> None:
         """Put everything back, in place. It can be done more than once."""
         for table, copy, _ in self._tables:
-            if not _is_same(table, copy):
+            if (table or copy) and not _is_same(table, copy):
                 table.clear()
                 table.update(copy)
         for held, copy, _, _ in self._held:
@@ -121,7 +122,7 @@ class State:
     def give_up_replaced(self) -> list[tuple[dict[str, Any], str, Tensor]]:
         """Forget the uncopied tensors that are no longer attributes. Returns each after its table and its name."""
         uncopied, replaced = {id(each) for each in self.uncopied_tensors if type(each) is Tensor}, []
-        for table, copy, _ in self._tables:
+        for table, copy, _ in self._tables if uncopied else ():
             for name in [name for name, old in copy.items() if id(old) in uncopied and table.get(name) is not old]:
                 replaced.append((table, name, copy.pop(name)))
         gone = {id(tensor) for *_, tensor in replaced}
@@ -159,11 +160,11 @@ class State:
                 yield Edit("tensor", owner, name)
 
     def _take(self) -> None:
-        self._tables = [(table, dict(table), module) for table, _, module in self._tables]
+        self._tables = [(table, dict(table) if table else {}, module) for table, _, module in self._tables]
         self._held = [(held, _copy(held), owner, name) for held, _, owner, name in self._held]
         self._copied = [(each, (each.data, each.clone()), owner, name) for each, _, owner, name in self._copied]
         self._variables = [(variable, variable.get()) for variable, _ in self._variables]
-        self._trained = [(each, each.requires_grad) for each in self.uncopied_tensors if isinstance(each, nn.Parameter)]
+        self._trained = [(each, each.requires_grad) for each, _ in self._trained]
         self._random = [source.get_state() for source in self._sources]
 
     def _add(self, value: Any, owner: object, name: str, depth: int) -> None:

@@ -29,8 +29,7 @@ class Variable(NamedTuple):
 
 
 def slots_of(value: object) -> list[Variable]:
-    members = (item for _, table in _tables_of(type(value)) if "__slots__" in table for item in table.items())
-    return [Variable(value, name) for name, member in members if inspect.ismemberdescriptor(member)]
+    return [Variable(value, name) for name in _slot_names(type(value).__mro__)]
 
 
 class CodeReader:
@@ -59,8 +58,9 @@ class CodeReader:
         variables: list[Variable] = []
         while True:
             for cls, known in self._classes.items() if with_methods else ():
-                variables += self._look_up(self._names - known, [cls])
-                known |= self._names
+                if names := self._names - known:
+                    variables += self._look_up(names, [cls])
+                    known |= names
             if not self._pending:
                 return variables
             while self._pending:
@@ -95,9 +95,21 @@ class CodeReader:
 
 def _tables_of(scope: Any) -> list[tuple[Any, Any]]:
     if issubclass(type(scope), type):
-        return [(base, vars(base)) for base in scope.__mro__ if not _is_library(base.__module__)]
+        return _class_tables(scope.__mro__)
     table = object.__getattribute__(scope, "__dict__") if issubclass(type(scope), ModuleType) else scope
     return [] if table is None or _is_library(table.get("__name__")) else [(table, table)]
+
+
+@lru_cache(maxsize=4096)
+def _class_tables(bases: tuple[type, ...]) -> list[tuple[Any, Any]]:
+    """Each is a view, which follows its class."""
+    return [(base, vars(base)) for base in bases if not _is_library(base.__module__)]
+
+
+@lru_cache(maxsize=4096)
+def _slot_names(bases: tuple[type, ...]) -> list[str]:
+    members = (item for _, table in _class_tables(bases) if "__slots__" in table for item in table.items())
+    return [name for name, member in members if inspect.ismemberdescriptor(member)]
 
 
 @lru_cache(maxsize=4096)
