@@ -78,10 +78,12 @@ def test_it_recovers_and_settles(tmp_path, machine):
     steered = loader(sizes, batch_sampler=MemoryBatchSampler(*zip(*sizes, strict=True), num_buckets=3, shuffle=True))
     model, guard = train(machine, steered, tmp_path / "steered", memory_limit=machine.limit_bytes())
     assert (times_trained(model, len(sizes)), guard.stats.ooms) == ([1] * len(sizes), 0)
-    # CUDA's allocator asks the reserve before it empties its cache, so a batch that fits may use the host.
-    assert guard.stats.offloads <= (3 if machine.device == "cuda" else 0)
     steps = events(tmp_path / "steered", "step")
     shares = [(step["batch_peak_bytes"] + step["outside_bytes"]) / step["target_bytes"] for step in steps]
     print(f"{len(shares)} steps, as shares of the budget:", *(f"{share:.2f}" for share in shares))
     assert statistics.median(shares[len(shares) // 2 :]) > 0.75
     assert max(shares) < 1.05
+    # CUDA's allocator asks the reserve before it empties its cache, so a batch that fits may use the host.
+    assert guard.stats.offloads <= (3 if machine.device == "cuda" else 0), [
+        (step["count"], step["retries"], step["offloaded_bytes"]) for step in steps if step["offloaded_bytes"]
+    ]

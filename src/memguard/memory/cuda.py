@@ -18,8 +18,8 @@ from memguard.units import GIB, GPUS, MIB, format_compared
 # Without NVML, memory outside the allocator counts as this process's own against a limit only up to this.
 _USUAL_CONTEXT_BYTES = int(1.5 * GIB)
 _NOTABLE_BYTES = 16 * MIB
-# Reserving memory ahead leaves this much of the cap for small tensors.
-# Reserving up to the cap also leaves this share of the GPU for NCCL, cuFFT and the like.
+# Reserving memory ahead leaves this share of the cap for small tensors, up to this size. It leaves the same share of
+# the GPU for NCCL, cuFFT and the like.
 _SPARE_BYTES, _SPARE_SHARE = 512 * MIB, 0.05
 _FROZEN_FRACTION = 1e-6
 
@@ -181,8 +181,9 @@ class CudaMeter(Meter):
             return
         self.release_cache()
         reserved_bytes = self.read().reserved_bytes
+        usable_bytes = self.gpu(reserved_bytes).usable_bytes
         size_bytes = min(
-            self.gpu(reserved_bytes).usable_bytes - reserved_bytes - _SPARE_BYTES,
+            usable_bytes - reserved_bytes - min(_SPARE_BYTES, int(_SPARE_SHARE * usable_bytes)),
             torch.cuda.mem_get_info(self._index)[0] - int(_SPARE_SHARE * self._total_bytes),
         )
         with suppress(torch.OutOfMemoryError):  # Another process took it first.

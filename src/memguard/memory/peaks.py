@@ -147,8 +147,9 @@ class PeakTracker:
             self.update_resting()
         has_fitted = self.need_bytes <= self.usable_bytes
         self.budget.note_step(retried=self.retries > 0 and has_fitted)
-        # The allocator turns to the host reserve where it would have retried.
-        self._is_mend_due = (self.retries > 0 or has_used_host) and has_fitted and self.steps >= self._may_mend_at
+        # The allocator turns to the host reserve where it would have retried. The cache is then emptied in any case,
+        # and one that grew again step by step would spill at each new peak.
+        self._is_mend_due = has_fitted and (has_used_host or (self.retries > 0 and self.steps >= self._may_mend_at))
         if signature is not None:
             self.model.observe(
                 signature,
