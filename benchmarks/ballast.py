@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from memguard.memory.nvidia import Driver
+from memguard.memory.reserve import pooled_bytes
 
 
 @contextmanager
@@ -14,7 +15,7 @@ def ballast(leave_bytes: int) -> Iterator[None]:
     """Take all of the GPU outside torch, but for ``leave_bytes``, which include what torch holds now."""
     gc.collect()
     torch.cuda.empty_cache()
-    held_bytes = sum(each["total_size"] for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] == (0, 0))
+    held_bytes = torch.cuda.memory_reserved() - pooled_bytes(torch.cuda.current_device())
     size_bytes = torch.cuda.mem_get_info()[0] + held_bytes - leave_bytes
     driver = Driver(torch.cuda.current_device())
     if size_bytes <= 0 or (address := driver.allocate(size_bytes)) is None:

@@ -257,8 +257,10 @@ def test_the_plan_makes_way_for_another_process_and_moves_back(tmp_path):
     class Crowded(Toy):
         def loss(self, batch):
             size, frames, _ = batch["features"].shape
-            held = torch.empty(size * frames * total_bytes // 2000, dtype=torch.uint8, device=self.device)
-            return super().loss(batch) + 0 * held.ndim
+            held = [
+                torch.empty(frames * total_bytes // 2000, dtype=torch.uint8, device=self.device) for _ in range(size)
+            ]
+            return super().loss(batch) + 0 * len(held)
 
         def on_train_batch_start(self, batch, batch_idx):
             if self.global_step == 60:

@@ -1,5 +1,6 @@
 """Training a model with all the memory that it wants and with too little, to compare the two to the bit."""
 
+import gc
 import random
 import time
 from contextlib import ExitStack, contextmanager
@@ -88,6 +89,9 @@ def room(device, size_bytes):
 def train(make, scales, device="cpu", folder=None, *, room_bytes=None, step=None, optimizer=None, **options):
     """With a ``folder``, under a guard. ``step(model, batch)`` gives the loss."""
     torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    if device == "cuda":  # Or the weights could hold on to a large segment that an earlier test has left.
+        gc.collect()
+        torch.cuda.empty_cache()
     model = make(WIDTH[device]).to(device)
     optimizer = (optimizer or torch.optim.SGD)(model.parameters(), lr=0.01)
     losses, calls, guard = [], [], None
