@@ -203,7 +203,7 @@ class Forecaster:
             is_too_large=True,
             is_hopeless=is_hopeless,
             is_watched=self.is_wary or not is_sure or self._recomputed.bound(size.terms)[1] > _NEAR,
-            drop_bytes=math.ceil(min(need_bytes * (1 + margin / 2), most_bytes) - _AIM * room_bytes) * is_sure,
+            drop_bytes=math.ceil(need_bytes * (1 + margin / 2) - _AIM * room_bytes) * is_sure,
             spill_bytes=max(math.ceil(need_bytes * (1 - self.droppable_share) - room_bytes), 0) * is_sure,
             most_excess_bytes=most_bytes - room_bytes,
         )
