@@ -152,6 +152,11 @@ CASES = {
         "outside_allocator",
         "11.0 GiB of the GPU's 32.0 GiB",
     ),
+    "a library that leaves no room for the model": (
+        incident(memory={"outside": 30, "allocated": 1.5, "reserved": 1.5, "requested": 1, "resting": 1}, history=()),
+        "outside_allocator",
+        "30.0 GiB of the GPU's 32.0 GiB",
+    ),
     "RAM": (incident(message="DefaultCPUAllocator: can't allocate memory"), "host", "RAM"),
     "a timeout": (incident(message="CUDA error: the launch timed out and was terminated"), "not_oom", "watchdog"),
     "a batch that fitted before": (incident(), "unknown", "a batch as large has fitted before"),

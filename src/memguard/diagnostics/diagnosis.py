@@ -397,9 +397,14 @@ def _static(case: Case, lead: str = "") -> Diagnosis:
     return static_diagnosis(case.footprint, case.memory, is_sharded=case.setup.is_sharded, lead=lead)
 
 
+def is_model_too_large(footprint: Footprint, gpu: GpuMemory) -> bool:
+    """Where a library has taken much of the GPU for itself, as JAX does, that is not held against the model."""
+    is_taken = gpu.outside_bytes - _USUAL_OUTSIDE_BYTES >= _FOREIGN_SHARE * gpu.capacity_bytes
+    return footprint.total_bytes > gpu.capacity_bytes - (_USUAL_OUTSIDE_BYTES if is_taken else gpu.outside_bytes)
+
+
 def _model_too_large(case: Case) -> Diagnosis | None:
-    is_too_large = case.footprint.total_bytes > case.memory.capacity_bytes - case.memory.outside_bytes
-    return _static(case) if is_too_large else None
+    return _static(case) if is_model_too_large(case.footprint, case.memory) else None
 
 
 def _outlier(case: Case) -> Diagnosis | None:

@@ -20,7 +20,7 @@ from memguard._version import __version__
 from memguard.batches.registry import Measurer
 from memguard.batches.signature import Example, Signature
 from memguard.batches.tensors import tensors_in
-from memguard.diagnostics.diagnosis import OUTSIDE_PHASES, Setup, diagnose, static_diagnosis
+from memguard.diagnostics.diagnosis import OUTSIDE_PHASES, Setup, diagnose, is_model_too_large, static_diagnosis
 from memguard.diagnostics.examples import with_ids
 from memguard.diagnostics.ledger import Ledger, Recorder
 from memguard.diagnostics.notices import Notices
@@ -172,7 +172,7 @@ class OOMReporter:
         may_use_host &= self._meter.reserve.obstacle is None
         if may_use_host and 0 < footprint.total_bytes - gpu.usable_bytes < footprint.optimizer_bytes:
             return  # Some of the optimizer's state will stay on the host, which has a notice of its own.
-        if footprint.total_bytes > gpu.capacity_bytes - gpu.outside_bytes:
+        if is_model_too_large(footprint, gpu):
             diagnosis = static_diagnosis(footprint, gpu, is_sharded=self._is_sharded)
             headline = f"warning: the model cannot fit (static): {diagnosis.evidence}"
             doubt = "That counts all the optimizer's parameters. Give those that run under no_grad requires_grad=False."
