@@ -24,7 +24,7 @@ from tests.batches.helpers import assert_same, utterances
 from tests.batches.lookalikes import PaddedBatch
 from tests.batches.test_microbatches import alternating, named
 from tests.ranks import run_ranks
-from tests.rescue.rig import Net, train
+from tests.rescue.rig import Net, compare
 from tests.toy import Toy, dumps, events, fit, lengths, loader, too_many, trainer
 
 pytestmark = pytest.mark.cuda
@@ -96,11 +96,11 @@ def test_segments_stay_fixed_if_the_first_expandable_one_fails(monkeypatch):
 
 def recovers_under_cuda_malloc_async(folder):
     assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
-    guarded = train(Net, [1, 1.1, 0.9, 1, 1, 4], "cuda", folder, room_bytes=16 * GIB, memory_limit=4 * GIB)
-    torch.testing.assert_close(guarded.state, train(Net, [1, 1.1, 0.9, 1, 1, 4], "cuda").state, rtol=0, atol=0)
-    assert (guarded.stats.recomputes, guarded.stats.offloads) == (1, 0)
-    assert "there is no host reserve" in (folder / "run-rank0.jsonl").read_text()
-    torch.empty(5 * GIB, dtype=torch.uint8, device=DEVICE)  # The limit is lifted.
+    for options in ({"memory_limit": 5 * GIB}, {"room_bytes": 4 * GIB}):  # Under a cap, and on a GPU that is full.
+        stats = compare(folder, Net, [1, 1.1, 0.9, 1, 1, 4], "cuda", **options).stats
+        assert (stats.recomputes, stats.offloads) == (1, 0), options
+        assert "there is no host reserve" in (folder / "run-rank0.jsonl").read_text()
+        torch.empty(6 * GIB, dtype=torch.uint8, device=DEVICE)  # The limit is lifted.
 
 
 def test_cuda_malloc_async_has_no_reserve_and_still_recomputes(tmp_path):

@@ -102,7 +102,7 @@ def train(make, scales, device="cpu", folder=None, *, room_bytes=None, step=None
 
     with ExitStack() as stack:
         if folder is not None:
-            limit = stack.enter_context(room(device, room_bytes or ROOM[device]))
+            limit = {} if "memory_limit" in options else stack.enter_context(room(device, room_bytes or ROOM[device]))
             guard = stack.enter_context(Guard(model, optimizer, dump_dir=folder, **limit, **options))
         for index, scale in enumerate(scales):
             batch = batch_of(scale, device, index)
