@@ -121,6 +121,13 @@ def test_micro_batches_stay_under_the_kernels_index_limit(tmp_path, monkeypatch)
     assert 15 <= max(len(ids) for calls in run.calls for ids in calls) <= 30
 
 
+def test_long_examples_near_the_index_limit_do_not_keep_the_groups_of_short_ones_small(tmp_path, monkeypatch):
+    monkeypatch.setattr(IndexLimit, "most_elements", 16 * 400 * 512)  # Sixteen long rows of the model's widest tensor.
+    run = train(tmp_path, small(width=512), loader([(400, 4)] * 8 + [(10, 2)] * 120, 128), limit="1GiB", **KEEP)
+    assert run.trials[0] <= 21
+    assert run.counts[0] <= 6
+
+
 def test_like_examples_go_together_and_a_batch_that_is_fastest_whole_runs_whole(tmp_path):
     data = loader([*[(40, 4)] * 16 * 4, *[(30, 4)] * 15, (1200, 4)], 16)
     run = train(tmp_path, small(), data, limit="8MiB", **KEEP)

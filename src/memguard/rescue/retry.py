@@ -32,7 +32,8 @@ class Helper(Protocol):
     def before_only_try(self, operator: Any, args: Any) -> None:
         """This operator cannot be tried again, so any room that it needs must be made now."""
 
-    def note_result(self, tensor: Tensor) -> None: ...
+    def note_result(self, tensor: Tensor) -> None:
+        """It is new, or expanded. Any other view may be one of a whole batch that is being split."""
 
 
 def retrying(recover: Recover, run: Callable[[], Any], undo: Callable[[], None] | None = None, tries: int = 0) -> Any:
@@ -125,7 +126,7 @@ class RetryOperators(LastingMode):
         else:
             result = retrying(self._recover, partial(func, *args, **kwargs), self._snapshot(effects, args, kwargs))
         self._new_elements = _elements_of(result)
-        if type(result) is Tensor:
+        if type(result) is Tensor and not (func.is_view and result.numel() <= args[0].numel()):
             self._helper.note_result(result)
         return result
 

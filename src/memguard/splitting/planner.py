@@ -215,15 +215,18 @@ class GrowthLimit:
         self._forward.observe(signature, max(forward_bytes, 0))
         self._needs.add(signature.terms, need_bytes)
         self._latest.append((max(forward_bytes, 0), need_bytes, signature))
-        if (elements := self._stage.largest_elements) > tracker.held_bytes / 2:  # Or it may be a view of the batch.
+        if elements := self._stage.largest_elements:
             self._index_limit.observe(signature, elements)
         self._most_rows = max(self._most_rows, signature.batch_size)
 
-    def has_held(self, signature: Signature) -> bool:
-        """Whether a call that was at least as large in every way would fit now, with room to spare."""
+    def is_usual(self, signature: Signature) -> bool:
+        """Whether a call that was at least as large in every way would fit now, with room to spare.
+
+        One that the index limit may have held back is not: only a watched call shows how much larger it could be.
+        """
         tracker, (most_bytes, factor) = self._stage.tracker, self._needs.bound(signature.terms)
         free_bytes = tracker.budget.gpu.usable_bytes - tracker.meter.read().allocated_bytes
-        return factor <= 1 and most_bytes <= _SAFE_SHARE * free_bytes
+        return factor <= 1 and most_bytes <= _SAFE_SHARE * free_bytes and not self._index_limit.is_unsure(signature)
 
     def step_bytes(self, signature: Signature) -> float:
         """What a call is expected to add, gradients aside."""

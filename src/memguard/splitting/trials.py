@@ -159,7 +159,7 @@ class TrialRunner:
             watching.enter_context(mode)
 
         with (
-            runner.stage.trial(is_watched=not self._growth.has_held(part.signature)),
+            runner.stage.trial(is_watched=not self._growth.is_usual(part.signature)),
             self._growth.measuring(part.signature),
             part_of(self._rows.batch, is_trial=True),
             torch.compiler.set_stance("force_eager"),
