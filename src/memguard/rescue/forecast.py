@@ -61,8 +61,8 @@ class Forecaster:
         self._recomputed = Bounds()
         self._wary_until = _FIRST_STEPS
         self._measured = 0
-        #: When that last was, and until when light and heavy steps are taken to take turns.
-        self._lightened_at, self._turns_until = -_TURN_STEPS, 0
+        #: When that last was, and since and until when light and heavy steps are taken to take turns.
+        self._lightened_at, self._turns_since, self._turns_until = -_TURN_STEPS, 0, 0
         #: The latest batch that was forecast, and its ``Bounds.bound``.
         self._latest: tuple[Signature | None, float, float] = None, math.inf, math.inf
         self._parameters: list[Tensor] = []
@@ -126,11 +126,12 @@ class Forecaster:
         self._measured += 1
         if forecast_size is not size:
             most_bytes, factor = self._needs.bound(size.terms)
-        if need_bytes > most_bytes + _SURPRISE * room_bytes:
+        if is_surprise := need_bytes > most_bytes + _SURPRISE * room_bytes:
             self.beware()
+        if is_surprise or most_bytes <= room_bytes < need_bytes:
             self._note_heavy_step()
-        elif tracker.steps <= self._turns_until and need_bytes > 0.97 * most_bytes:
-            self._turns_until = tracker.steps + _TURN_STEPS
+        if tracker.steps <= self._turns_until and need_bytes > 0.97 * most_bytes:
+            self._expect_turns()
         # A step that began without its gradients may need so much when it has them. That is a guess, so it can only
         # tighten the bounds, and never shows that a batch which fitted is too large.
         usual_bytes = need_bytes + tracker.model.fixed_bytes * (not tracker.has_usual_start and tracker.steps > 1)
@@ -142,20 +143,34 @@ class Forecaster:
         if tracker.spilled_bytes:
             if self._recomputed.bound(size.terms)[1] <= _NEAR:
                 self._recomputed = Bounds()
-        elif was_recomputed:
+        elif was_recomputed and not self._is_light(size, need_bytes, room_bytes):
             self._recomputed.add(size.terms, 1)
 
     def _note_heavy_step(self) -> None:
         if self._tracker.steps <= self._lightened_at + _TURN_STEPS:
-            self._turns_until = self._tracker.steps + _TURN_STEPS
+            self._expect_turns()
+
+    def _expect_turns(self) -> None:
+        """For as long again as they have lasted, since chance leaves ever longer gaps between heavy steps."""
+        steps = self._tracker.steps
+        self._turns_since = self._turns_since or steps
+        self._turns_until = steps + max(steps - self._turns_since, _TURN_STEPS)
+
+    def _is_light(self, size: Signature, need_bytes: int, room_bytes: int) -> bool:
+        """Whether it needed far less than measured steps say that it must, or fitted where they say that it cannot."""
+        least_bytes = self._needs.least(size.terms)
+        return need_bytes < least_bytes - _SURPRISE * room_bytes or need_bytes <= room_bytes < least_bytes
 
     def _tighten(self, size: Signature, need_bytes: int, room_bytes: int) -> None:
-        """Where light steps take turns with heavy ones that fit, as a GAN's may, the bounds stay those of the heavy."""
-        least_bytes = self._needs.least(size.terms)
-        if self._trained_count < self._bounded_count or need_bytes < least_bytes - _SURPRISE * room_bytes:
-            if self._tracker.steps <= self._turns_until and 0 < least_bytes <= room_bytes:
+        """Where light and heavy steps take turns, as a GAN's or those of LayerDrop do, the bounds stay the heavy's."""
+        tracker, least_bytes = self._tracker, self._needs.least(size.terms)
+        if (has_frozen := self._trained_count < self._bounded_count) or self._is_light(size, need_bytes, room_bytes):
+            if tracker.steps <= self._turns_until and least_bytes > 0:
                 return
-            self.has_lightened, self._lightened_at = True, self._tracker.steps
+            excess_bytes = least_bytes - max(need_bytes, room_bytes)
+            if not has_frozen and excess_bytes > 0.75 * tracker.meter.reserve.standing_bytes:
+                self.beware(_TURN_STEPS)  # The standing reserve might not catch the heavy one's first return.
+            self.has_lightened, self._lightened_at = True, tracker.steps
         self._needs.add(size.terms, need_bytes)
         self._bounded_count = self._trained_count
 
