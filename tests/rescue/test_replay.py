@@ -1,6 +1,8 @@
 """Whatever a block does, it is either replayed without a trace, or seen not to be replayable and left alone."""
 
+import gc
 import random
+import weakref
 from functools import partial
 from types import SimpleNamespace
 
@@ -294,3 +296,16 @@ def test_blocks_in_a_compiled_region_are_not_found():
     assert sizes_of(torch.compile(model)) == []
     model.blocks[0].compile()
     assert sizes_of(model) == [11]
+
+
+def test_nothing_keeps_a_recomputed_model_whose_layers_have_classes_of_their_own(tmp_path):
+    def block(width):
+        torch.nn.utils.parametrizations.weight_norm((made := Block(width)).linear)
+        return made
+
+    trained = train(lambda width: Net(width, block), [3], "cpu", tmp_path)
+    assert trained.stats.recomputes == 1
+    layer = weakref.ref(trained.model.blocks[0].linear)
+    del trained
+    gc.collect()
+    assert layer() is None

@@ -29,7 +29,9 @@ class Variable(NamedTuple):
 
 
 def slots_of(value: object) -> list[Variable]:
-    return [Variable(value, name) for name in _slot_names(type(value).__mro__)]
+    tables = _tables_of(type(value)) if hasattr(type(value), "__slots__") else ()
+    members = (item for _, table in tables if "__slots__" in table for item in table.items())
+    return [Variable(value, name) for name, member in members if inspect.ismemberdescriptor(member)]
 
 
 class CodeReader:
@@ -95,21 +97,9 @@ class CodeReader:
 
 def _tables_of(scope: Any) -> list[tuple[Any, Any]]:
     if issubclass(type(scope), type):
-        return _class_tables(scope.__mro__)
+        return [(base, vars(base)) for base in scope.__mro__ if not _is_library(base.__module__)]
     table = object.__getattribute__(scope, "__dict__") if issubclass(type(scope), ModuleType) else scope
     return [] if table is None or _is_library(table.get("__name__")) else [(table, table)]
-
-
-@lru_cache(maxsize=4096)
-def _class_tables(bases: tuple[type, ...]) -> list[tuple[Any, Any]]:
-    """Each is a view, which follows its class."""
-    return [(base, vars(base)) for base in bases if not _is_library(base.__module__)]
-
-
-@lru_cache(maxsize=4096)
-def _slot_names(bases: tuple[type, ...]) -> list[str]:
-    members = (item for _, table in _class_tables(bases) if "__slots__" in table for item in table.items())
-    return [name for name, member in members if inspect.ismemberdescriptor(member)]
 
 
 @lru_cache(maxsize=4096)
