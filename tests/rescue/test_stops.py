@@ -1,4 +1,4 @@
-"""What the other ranks say when one stops the run."""
+"""What a run that stops leaves behind, and what the other ranks say."""
 
 from contextlib import suppress
 
@@ -9,6 +9,8 @@ from torch import nn
 
 from memguard import Guard
 from tests.ranks import run_ranks
+from tests.rescue.rig import MIB, ROOM, Net, batch_of
+from tests.rescue.test_promise import events
 
 
 def stop_and_then_fail(rank, folder):
@@ -33,3 +35,18 @@ def test_a_ranks_reason_is_given_for_its_own_run_and_no_later_one(tmp_path):
     run_ranks(stop_and_then_fail, tmp_path)
     assert "rank 1 stopped the run" in (tmp_path / "first/run-rank0.jsonl").read_text()
     assert "stopped the run" not in (tmp_path / "second/run-rank0.jsonl").read_text()
+
+
+def test_rescues_do_not_crowd_out_the_dump_of_a_stop_which_is_told_once(tmp_path):
+    model = Net(32)
+    with Guard(model, memory_limit=ROOM["cpu"], dump_dir=tmp_path, max_dumps=1, max_offload_bytes=2 * MIB) as guard:
+        guard.backward(batch_of(3, "cpu"), model)
+        for _ in range(2):
+            with pytest.raises(torch.OutOfMemoryError):
+                guard.backward(batch_of(1, "cpu"), lambda batch: [torch.ones(MIB // 16) for _ in range(64)])
+    assert [(event["phase"], event["dump"] is not None) for event in events(tmp_path, "oom")] == [
+        ("forward", True),
+        ("forward", True),
+        ("forward", False),
+    ]
+    assert guard.stats.ooms == 3

@@ -145,6 +145,8 @@ class OOMReporter:
         self._ledger, self._notices, self._recorder = ledger, notices, recorder
         self._folder = DumpFolder(notices.log.path.parent, options.max_dumps, options.max_dump_bytes)
         self._folder.sweep()
+        #: A failure was raised. The loop may have caught it, and gone on.
+        self._has_stopped = False
         #: The ids of the parameters that the first backward left without a gradient.
         self._unused: set[int] | None = None
         #: The count of batches, and the optimizers' state, when training began.
@@ -198,7 +200,10 @@ class OOMReporter:
             incident = self._incident(failure, facts, batch, history, model)
             with notices.best_effort("diagnosing"):
                 diagnosis = diagnose(incident, setup=self._setup(failure, facts.stage, batch))
-            path, saved, lack = self._dump(incident, diagnosis, batch)
+            is_first_stop = failure.how == "raised" and not self._has_stopped
+            self._has_stopped |= is_first_stop
+            folder = self._folder.allowing_any_count() if is_first_stop else self._folder
+            path, saved, lack = self._dump(folder, incident, diagnosis, batch)
             event = OomEvent(
                 count=self._ledger.stats.steps,
                 step=incident.step,
@@ -306,14 +311,16 @@ class OOMReporter:
             has_blocking_launches=os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
         )
 
-    def _dump(self, incident: Incident, diagnosis: Diagnosis, batch: Any) -> tuple[Path | None, str, str]:
+    def _dump(
+        self, folder: DumpFolder, incident: Incident, diagnosis: Diagnosis, batch: Any
+    ) -> tuple[Path | None, str, str]:
         """The file, a sentence about it, and what it lacks, if anything."""
         options, meter = self._options, self._meter
         if options.dump_contents == "metadata":
             incident = replace(incident, error=replace(incident.error, message=without_quotes(incident.error.message)))
         try:
             with meter.unwatched():
-                free_bytes, tensors, lack = self._folder.free_bytes(), tensors_in(batch), ""
+                free_bytes, tensors, lack = folder.free_bytes(), tensors_in(batch), ""
                 wants_batch = options.dump_contents == "batch" and batch is not None
                 if wants_batch and not meter.is_alive() and any(tensor.device.type != "cpu" for tensor in tensors):
                     lack = " without the batch, which can no longer be read from the device"
@@ -322,12 +329,12 @@ class OOMReporter:
                 snapshot = meter.snapshot() if options.dump_snapshot else None
                 with_batch = wants_batch and not lack
                 document = dump_document(incident, diagnosis, batch, with_batch=with_batch, snapshot=snapshot)
-                self._folder.write(document, path := self._folder.new_path(incident.step, incident.rank))
+                folder.write(document, path := folder.new_path(incident.step, incident.rank))
                 shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
         except NoRoomError as error:
             return None, f"No dump: {error}.", "no room"
         except Exception as error:  # A full disk is a RuntimeError in torch.save.
-            return None, f"Warning: could not write the dump to {self._folder.path} ({error}).", "not written"
+            return None, f"Warning: could not write the dump to {folder.path} ({error}).", "not written"
         return path, f"Saved {shown}{lack}.", lack
 
     def _tell(self, failure: Failure, incident: Incident, found: Diagnosis, outcome: Sequence[str], lack: str) -> None:

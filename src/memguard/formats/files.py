@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -52,6 +53,10 @@ class DumpFolder:
     def __init__(self, path: Path, max_dumps: int, max_bytes: int) -> None:
         self.path = path
         self._max_dumps, self._max_bytes = max_dumps, max_bytes
+
+    def allowing_any_count(self) -> "DumpFolder":
+        """For the failure that stops a run, which rescues must not crowd out. A count of 0 still allows none."""
+        return DumpFolder(self.path, self._max_dumps and sys.maxsize, self._max_bytes)
 
     def free_bytes(self, path: Path | None = None) -> int:
         """The room for one more dump, or for the one at ``path``."""

@@ -49,6 +49,8 @@ class Overflows:
         self._recorder, self._ledger, self._notices = recorder, ledger, notices
         #: For each phase that is no batch's own, the count of batches when it last overflowed.
         self._overflowed_at: dict[str, int] = {}
+        #: The count of batches when a step last failed. Its error held its tensors past its end.
+        self._failed_at: int | None = None
         if notices.world_size > 1:
             forget_stop(notices.rank)
 
@@ -89,6 +91,10 @@ class Overflows:
         spilled_bytes = need_bytes - max(tracker.usable_bytes, reading.allocated_bytes)
         if spilled_bytes <= 0:
             return
+        if self._failed_at == self._ledger.stats.steps:
+            self._failed_at = None
+            self._rescuer.keeper.clear_spill()
+            return
         self._ledger.stats.offloads += 1
         stage.forecaster.beware()
         if not self._is_habit(phase):
@@ -100,6 +106,7 @@ class Overflows:
 
     def explain(self, error: Exception, stage: Stage, step: Step, *, is_mid_update: bool) -> None:
         """For an error that ends a step."""
+        self._failed_at = self._ledger.stats.steps
         predicted_bytes = step.forecast.predicted_bytes if stage.tracker.model.has_usual_steps else None
         if (failure := self._examine(error, stage, predicted_bytes)) is not None:
             self._stop(failure, stage, step.facts, *[_MID_UPDATE] * is_mid_update)
