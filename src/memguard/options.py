@@ -116,10 +116,6 @@ class Options(BaseModel):
     signature_fn: Annotated[Function | None, _option(_function, optional=True)] = None
     split_fn: Annotated[Function | None, _option(_function, optional=True)] = None
 
-    @property
-    def limit_bytes(self) -> int | None:
-        return self.memory_limit
-
 
 #: The keywords that ``checked_options`` takes.
 OPTION_NAMES = tuple(name for name, field in Options.model_fields.items() if field.validation_alias is None)

@@ -90,7 +90,7 @@ class BaseGuard:
         _guards.add(self)
         options = self.options
         self._was_mid_update &= name != "fit"
-        meter = open_meter(loop.device, options.limit_bytes, tune_allocator=options.allocator == "auto")
+        meter = open_meter(loop.device, options.memory_limit, tune_allocator=options.allocator == "auto")
         if meter is None:
             if loop.rank == 0 and not self._has_said_idle:
                 self._has_said_idle = True

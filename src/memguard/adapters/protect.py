@@ -80,7 +80,7 @@ class ScriptGuard(BaseGuard):
     def _choose(self, device: torch.device, *known: nn.Module, trains: bool = False) -> None:
         """The script uses a device that no run is open on. If it ``trains`` on one that is not measured, it is told."""
         steps = self._hooks.steps
-        is_measured = device.type == "cuda" or (device.type == "cpu" and self.options.limit_bytes is not None)
+        is_measured = device.type == "cuda" or (device.type == "cpu" and self.options.memory_limit is not None)
         is_free = steps is None or steps.loop.has_lost_model or steps.loop.device.type == "cpu"
         if not (is_free and (is_measured or trains)) or self._is_worker(trains=trains):
             return
