@@ -312,6 +312,7 @@ class Session:
             "resting_bytes": tracker.budget.resting_bytes,
             "backoff": tracker.budget.backoff,
             "model": tracker.model.state_dict(),
+            "erratic_gap": self._training.forecaster.erratic.longest_gap,
             "sampler": self.data.state_dict(),
             "loop": self._loop.state_dict(),
         }
@@ -319,6 +320,7 @@ class Session:
     def load_state_dict(self, state: dict[str, Any], *, saved_by: str = "checkpoint") -> None:
         budget = self._training.tracker.budget
         self._training.tracker.model.load_state_dict(state["model"])
+        self._training.forecaster.erratic.resume(state.get("erratic_gap"), self._training.tracker.steps)
         self.data.load_state_dict(state["sampler"], saved_by=saved_by)
         self._loop.load_state_dict(state.get("loop", {}))
         budget.update(budget.gpu, state["resting_bytes"])

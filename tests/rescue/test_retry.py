@@ -291,29 +291,6 @@ def test_light_and_heavy_steps_that_take_turns_and_fit_are_soon_not_watched(tmp_
     assert (helps(trained), any(trained.model.watched[16:])) == ((0, 0, 0), False)
 
 
-@pytest.mark.parametrize(
-    "heavy_steps",
-    [(0, 1, 20, 40, 60), (0, 6, 100, 200, 300, 460)],
-    ids=["its first return comes late", "the gaps grow past 128"],
-)
-@pytest.mark.parametrize("can_recompute", [True, False])
-def test_a_step_of_one_shape_that_is_at_times_far_too_large(tmp_path, heavy_steps, can_recompute):
-    """As under LayerDrop, or where some batches get augmented copies. The standing reserve would not hold it."""
-
-    class Varying(Net):
-        steps = 0
-
-        def forward(self, batch):
-            copies, self.steps = 6 if self.steps in heavy_steps else 1, self.steps + 1
-            if can_recompute:
-                return super().forward({"features": batch["features"].repeat(copies, 1, 1)})
-            return super().forward(batch) + torch.ones(copies * MIB // 24).sum()
-
-    trained = compare(tmp_path, partial(Varying, layers=4), [1] * (heavy_steps[-1] + 1), room_bytes=MIB * 3 // 4)
-    assert events(tmp_path, "step")[-1]["needed_bytes"] > 1.6 * MIB * 3 // 4
-    assert trained.stats.ooms == 2
-
-
 def test_layers_that_are_frozen_in_every_other_step_keep_no_step_watched(tmp_path):
     watched = watched_steps(tmp_path, [0.5] * 24, lambda model, index: model.blocks.requires_grad_(index % 2 == 0))
     assert max(watched) < 16

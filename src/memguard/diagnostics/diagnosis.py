@@ -488,7 +488,7 @@ def _not_the_batch(case: Case) -> Diagnosis | None:
     rise_bytes = memory.resting_bytes - earlier.resting_bytes
     if earlier.step and rise_bytes >= _SMALL_SHARE * memory.capacity_bytes:
         evidence += f" {format_bytes(rise_bytes)} more is held between steps than at step {earlier.step}."
-    remedy = "Look for what changed: layers unfrozen, or a rare branch of the model."
+    remedy = "Look for what changed: layers unfrozen, random augmentation, or a rare branch of the model."
     return Diagnosis("unknown", evidence, remedy, candidates=("static", "leak", "fragmentation", "other_process"))
 
 

@@ -18,6 +18,8 @@ _WARY_STEPS = 8
 _TRUSTED_STEPS = 4
 _REVIEW_STEPS = 8  # What a usual step can do without is done so often.
 _TURN_STEPS = 128  # A heavy step that comes back within so many takes turns with the light ones.
+_ERRATIC = 4 / 3  # A full batch that needs more times its forecast may outgrow the standing reserve.
+_ERRATIC_STEPS, _LONGEST_GAP = 256, 512
 _NEIGHBOUR_SHARE = 0.02  # Of the GPU.
 _NEAR = 1.15  # A batch within this factor of a measured one is not a new shape.
 _SURPRISE = 0.1  # Of the room.
@@ -44,6 +46,27 @@ class Forecast:
     most_excess_bytes: float = 0
 
 
+class ErraticSteps:
+    """Remembers that steps which did not fit needed far more than their shapes said, as with random augmentation.
+
+    No forecast can then be trusted, until there has been none for four times the longest gap between them.
+    """
+
+    def __init__(self) -> None:
+        #: None until there has been one.
+        self.longest_gap: int | None = None
+        self.until = self._latest = 0
+
+    def note(self, step: int) -> None:
+        self.longest_gap = 0 if self.longest_gap is None else max(self.longest_gap, step - self._latest)
+        self._latest, self.until = step, step + _ERRATIC_STEPS + 4 * min(self.longest_gap, _LONGEST_GAP)
+
+    def resume(self, longest_gap: int | None, step: int) -> None:
+        self.longest_gap, self._latest = longest_gap, step
+        if longest_gap is not None:
+            self.note(step)
+
+
 class Forecaster:
     """Keeps what one stage's steps have shown. Sizes are above resting memory, and the *room* is what the GPU has.
 
@@ -55,14 +78,16 @@ class Forecaster:
         self.droppable_share = 0.0
         #: A step has needed far less than those before it, perhaps since it left layers out.
         self.has_lightened = False
+        self.erratic = ErraticSteps()
         self._tracker, self._keeper, self._trained = tracker, keeper, trained
         self._needs = Bounds()
         #: The batches for which recomputing was enough.
         self._recomputed = Bounds()
         self._wary_until = _FIRST_STEPS
         self._measured = 0
-        #: When that last was, and since and until when light and heavy steps are taken to take turns.
-        self._lightened_at, self._turns_since, self._turns_until = -_TURN_STEPS, 0, 0
+        #: When that last was, until when light and heavy steps are taken to take turns, and when one last did not fit.
+        self._lightened_at, self._turns_until, self._overflowed_at = -_TURN_STEPS, 0, 0
+        self._predicted_bytes: float = math.inf
         #: The latest batch that was forecast, and its ``Bounds.bound``.
         self._latest: tuple[Signature | None, float, float] = None, math.inf, math.inf
         self._parameters: list[Tensor] = []
@@ -117,6 +142,10 @@ class Forecaster:
         ):
             forecast.is_hopeless, forecast.is_watched, forecast.drop_bytes, forecast.spill_bytes = False, True, 0, 0
         forecast.is_watched |= self._keeper.lacks_net(tracker, predicted_bytes)
+        self._predicted_bytes = math.inf
+        if tracker.steps <= self.erratic.until:
+            forecast.is_watched, forecast.most_excess_bytes = True, max(forecast.most_excess_bytes, room_bytes)
+            self._predicted_bytes = (predicted_bytes or math.inf) - tracker.resting_bytes
         return forecast
 
     def learn(self, size: Signature, need_bytes: int, *, was_recomputed: bool) -> None:
@@ -130,8 +159,13 @@ class Forecaster:
             self.beware()
         if is_surprise or most_bytes <= room_bytes < need_bytes:
             self._note_heavy_step()
-        if tracker.steps <= self._turns_until and need_bytes > 0.97 * most_bytes:
-            self._expect_turns()
+        elif tracker.steps <= self._turns_until and need_bytes > 0.97 * most_bytes:
+            self._turns_until = tracker.steps + _TURN_STEPS
+        if need_bytes > room_bytes:
+            self._overflowed_at = tracker.steps
+            # The bounds soon follow such steps, and the memory model does not.
+            if need_bytes > _ERRATIC * min(most_bytes, self._predicted_bytes):
+                self.erratic.note(tracker.steps)
         # A step that began without its gradients may need so much when it has them. That is a guess, so it can only
         # tighten the bounds, and never shows that a batch which fitted is too large.
         usual_bytes = need_bytes + tracker.model.fixed_bytes * (not tracker.has_usual_start and tracker.steps > 1)
@@ -148,13 +182,7 @@ class Forecaster:
 
     def _note_heavy_step(self) -> None:
         if self._tracker.steps <= self._lightened_at + _TURN_STEPS:
-            self._expect_turns()
-
-    def _expect_turns(self) -> None:
-        """For as long again as they have lasted, since chance leaves ever longer gaps between heavy steps."""
-        steps = self._tracker.steps
-        self._turns_since = self._turns_since or steps
-        self._turns_until = steps + max(steps - self._turns_since, _TURN_STEPS)
+            self._turns_until = self._tracker.steps + _TURN_STEPS
 
     def _is_light(self, size: Signature, need_bytes: int, room_bytes: int) -> bool:
         """Whether it needed far less than measured steps say that it must, or fitted where they say that it cannot."""
@@ -165,11 +193,11 @@ class Forecaster:
         """Where light and heavy steps take turns, as a GAN's or those of LayerDrop do, the bounds stay the heavy's."""
         tracker, least_bytes = self._tracker, self._needs.least(size.terms)
         if (has_frozen := self._trained_count < self._bounded_count) or self._is_light(size, need_bytes, room_bytes):
-            if tracker.steps <= self._turns_until and least_bytes > 0:
+            is_current = 0 < least_bytes <= room_bytes or tracker.steps <= self._overflowed_at + _TURN_STEPS
+            if tracker.steps <= self._turns_until and least_bytes and is_current:
                 return
-            excess_bytes = least_bytes - max(need_bytes, room_bytes)
-            if not has_frozen and excess_bytes > 0.75 * tracker.meter.reserve.standing_bytes:
-                self.beware(_TURN_STEPS)  # The standing reserve might not catch the heavy one's first return.
+            if not has_frozen and least_bytes > _ERRATIC * max(need_bytes, room_bytes):
+                self.erratic.note(tracker.steps)
             self.has_lightened, self._lightened_at = True, tracker.steps
         self._needs.add(size.terms, need_bytes)
         self._bounded_count = self._trained_count
