@@ -26,9 +26,9 @@ GIB = 2**30
 FORMS = [
     *[("memory_fraction", text, "memory_fraction", 0.8) for text in ("0.8", "80%", "8e-1")],
     ("memory_fraction", "1", "memory_fraction", 1.0),
-    *[("memory_limit", text, "limit_bytes", 24 * GIB) for text in ("24GB", "'24 GiB'", str(24 * GIB))],
-    ("memory_limit", "V100-32GB", "limit_bytes", int(31.75 * GIB)),
-    ("memory_limit", "null", "limit_bytes", None),
+    *[("memory_limit", text, "memory_limit", 24 * GIB) for text in ("24GB", "'24 GiB'", str(24 * GIB))],
+    ("memory_limit", "V100-32GB", "memory_limit", int(31.75 * GIB)),
+    ("memory_limit", "null", "memory_limit", None),
     ("adopt_sampler", "true", "adopt_sampler", "shrink"),
     ("adopt_sampler", "no", "adopt_sampler", "no"),
     ("loss_reduction", "sum", "loss_reduction", "sum"),

@@ -37,9 +37,9 @@ GIB = 2**30
     [
         *[({"memory_fraction": v}, "memory_fraction", 0.8) for v in (0.8, "0.8", "80%", " 80 % ", "8e-1")],
         ({"memory_fraction": 1}, "memory_fraction", 1.0),
-        *[({"memory_limit": v}, "limit_bytes", 24 * GIB) for v in ("24GiB", "24GB", "24 GiB", "24g", 24.0 * GIB)],
-        *[({"memory_limit": v}, "limit_bytes", int(31.75 * GIB)) for v in ("v100-32gb", "V100-32GB", "V100 32GB")],
-        ({"memory_limit": "h100-80gb"}, "limit_bytes", int(79.1 * GIB)),
+        *[({"memory_limit": v}, "memory_limit", 24 * GIB) for v in ("24GiB", "24GB", "24 GiB", "24g", 24.0 * GIB)],
+        *[({"memory_limit": v}, "memory_limit", int(31.75 * GIB)) for v in ("v100-32gb", "V100-32GB", "V100 32GB")],
+        ({"memory_limit": "h100-80gb"}, "memory_limit", int(79.1 * GIB)),
         ({"max_dumps": 3.0}, "max_dumps", 3),
         ({"on_oom": "Raise"}, "on_oom", "raise"),
         ({"resume_data": "false"}, "resume_data", False),
