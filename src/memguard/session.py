@@ -312,7 +312,7 @@ class Session:
             "resting_bytes": tracker.budget.resting_bytes,
             "backoff": tracker.budget.backoff,
             "model": tracker.model.state_dict(),
-            "erratic_gap": self._training.forecaster.erratic.longest_gap,
+            "erratic_gap": self._training.forecaster.erratic.saved_gap(tracker.steps),
             "sampler": self.data.state_dict(),
             "loop": self._loop.state_dict(),
         }

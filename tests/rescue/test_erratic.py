@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from memguard import Guard
-from tests.rescue.rig import MIB, Net, compare
+from tests.rescue.rig import MIB, Net, batch_of, compare
 from tests.rescue.test_promise import events
 from tests.rescue.test_retry import is_watched
 
@@ -73,3 +73,27 @@ def test_a_resumed_run_knows_that_its_steps_are_erratic(tmp_path):
     assert helped[-1] == [True, True]
     with pytest.raises(torch.OutOfMemoryError):
         train_with_copies(tmp_path / "anew", shapes, lambda index: index == 13)
+
+
+def test_a_checkpoint_forgets_them_when_the_run_does(tmp_path):
+    state, _ = train_with_copies(tmp_path / "first", [(4, 28)] * 270, lambda index: index == 0)
+    _, helped = train_with_copies(tmp_path, [(4, 28)] * 8, lambda index: False, state)
+    assert helped[-1] == [False, False]
+
+
+def test_layers_that_are_frozen_thawed_and_frozen_again_are_not_erratic(tmp_path):
+    model, helped = Net(32), []
+
+    def step(batch):
+        helped.append(is_watched())
+        return model(batch)
+
+    with Guard(model, memory_limit=2 * MIB, dump_dir=tmp_path) as guard:
+        for is_trained in [True] * 12 + [False] * 12 + [True] * 12 + [False] * 24:
+            model.requires_grad_(is_trained).head.requires_grad_(True)
+            recomputes = guard.stats.recomputes
+            guard.backward(batch_of(3, "cpu"), step)
+            helped[-1] |= guard.stats.recomputes > recomputes
+            model.zero_grad()
+    assert all(helped[24:36])
+    assert not any(helped[-12:])

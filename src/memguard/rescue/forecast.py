@@ -61,6 +61,10 @@ class ErraticSteps:
         self.longest_gap = 0 if self.longest_gap is None else max(self.longest_gap, step - self._latest)
         self._latest, self.until = step, step + _ERRATIC_STEPS + 4 * min(self.longest_gap, _LONGEST_GAP)
 
+    def saved_gap(self, step: int) -> int | None:
+        """For ``resume``. A checkpoint forgets them when the run does."""
+        return self.longest_gap if step <= self.until else None
+
     def resume(self, longest_gap: int | None, step: int) -> None:
         self.longest_gap, self._latest = longest_gap, step
         if longest_gap is not None:
@@ -86,7 +90,10 @@ class Forecaster:
         self._wary_until = _FIRST_STEPS
         self._measured = 0
         #: When that last was, until when light and heavy steps are taken to take turns, and when one last did not fit.
-        self._lightened_at, self._turns_until, self._overflowed_at = -_TURN_STEPS, 0, 0
+        self._lightened_at, self._turns_until, self._overflowed_at = -_TURN_STEPS, 0, -_TURN_STEPS
+        #: When layers were last frozen, which explains lighter steps.
+        self._frozen_at = -_TURN_STEPS
+        #: Of the latest batch, while steps are erratic.
         self._predicted_bytes: float = math.inf
         #: The latest batch that was forecast, and its ``Bounds.bound``.
         self._latest: tuple[Signature | None, float, float] = None, math.inf, math.inf
@@ -148,7 +155,7 @@ class Forecaster:
             self._predicted_bytes = (predicted_bytes or math.inf) - tracker.resting_bytes
         return forecast
 
-    def learn(self, size: Signature, need_bytes: int, *, was_recomputed: bool) -> None:
+    def learn(self, size: Signature, need_bytes: int, *, was_recomputed: bool, is_microbatch: bool = False) -> None:
         """Call after the forward and backward of a batch, with their whole need."""
         tracker, (forecast_size, most_bytes, factor) = self._tracker, self._latest
         need_bytes, room_bytes = need_bytes - tracker.resting_bytes, tracker.room_bytes
@@ -161,7 +168,9 @@ class Forecaster:
             self._note_heavy_step()
         elif tracker.steps <= self._turns_until and need_bytes > 0.97 * most_bytes:
             self._turns_until = tracker.steps + _TURN_STEPS
-        if need_bytes > room_bytes:
+        if is_microbatch:  # Its need is partly a guess, which makes like ones seem to differ.
+            self._overflowed_at = -_TURN_STEPS
+        elif need_bytes > room_bytes:
             self._overflowed_at = tracker.steps
             # The bounds soon follow such steps, and the memory model does not.
             if need_bytes > _ERRATIC * min(most_bytes, self._predicted_bytes):
@@ -192,11 +201,12 @@ class Forecaster:
     def _tighten(self, size: Signature, need_bytes: int, room_bytes: int) -> None:
         """Where light and heavy steps take turns, as a GAN's or those of LayerDrop do, the bounds stay the heavy's."""
         tracker, least_bytes = self._tracker, self._needs.least(size.terms)
-        if (has_frozen := self._trained_count < self._bounded_count) or self._is_light(size, need_bytes, room_bytes):
-            is_current = 0 < least_bytes <= room_bytes or tracker.steps <= self._overflowed_at + _TURN_STEPS
-            if tracker.steps <= self._turns_until and least_bytes and is_current:
+        if self._trained_count < self._bounded_count or self._is_light(size, need_bytes, room_bytes):
+            # A thaw is seen before its step, so a heavy step that it brings need not be expected.
+            may_return = self._frozen_at < tracker.steps - _TURN_STEPS <= self._overflowed_at
+            if tracker.steps <= self._turns_until and least_bytes and (least_bytes <= room_bytes or may_return):
                 return
-            if not has_frozen and least_bytes > _ERRATIC * max(need_bytes, room_bytes):
+            if may_return and least_bytes > _ERRATIC * max(need_bytes, room_bytes):
                 self.erratic.note(tracker.steps)
             self.has_lightened, self._lightened_at = True, tracker.steps
         self._needs.add(size.terms, need_bytes)
@@ -214,6 +224,7 @@ class Forecaster:
         if self._trained_count > self._bounded_count and self._tracker.steps > 1:
             self.forget()
         elif self._trained_count < self._bounded_count:
+            self._frozen_at = self._tracker.steps
             if self._tracker.steps <= self._turns_until:
                 return
             self._lightened_at = self._tracker.steps

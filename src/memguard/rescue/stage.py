@@ -104,7 +104,8 @@ class Stage:
             need_bytes = tracker.batch_need_bytes - tracker.held_bytes
             need_bytes += max(tracker.model.fixed_bytes - gradient_bytes, 0)
             tracker.model.observe(signature, max(need_bytes, 0), rough=tracker.steps == 1)
-            self.forecaster.learn(signature, need_bytes, was_recomputed=self._rescuer.recomputer.dropped_calls > 0)
+            was_recomputed = self._rescuer.recomputer.dropped_calls > 0
+            self.forecaster.learn(signature, need_bytes, was_recomputed=was_recomputed, is_microbatch=True)
 
     @contextmanager
     def trial(self, *, is_watched: bool) -> Iterator[None]:
