@@ -15,12 +15,12 @@ ROOM_BYTES = MIB * 3 // 4
 
 
 @pytest.mark.parametrize(
-    "heavy_steps",
-    [(0, 1, 20, 40, 60), (0, 6, 100, 200, 300, 460)],
+    ("heavy_steps", "unforeseen"),
+    [((0, 1, 20, 40, 60), 2), ((0, 6, 100, 200, 300, 460), 3)],
     ids=["its first return comes late", "the gaps grow past 128"],
 )
 @pytest.mark.parametrize("can_recompute", [True, False])
-def test_a_step_of_one_shape_that_is_at_times_far_too_large(tmp_path, heavy_steps, can_recompute):
+def test_a_step_of_one_shape_that_is_at_times_far_too_large(tmp_path, heavy_steps, unforeseen, can_recompute):
     """As under LayerDrop, or where some batches get augmented copies. The standing reserve would not hold it."""
 
     class Varying(Net):
@@ -34,7 +34,7 @@ def test_a_step_of_one_shape_that_is_at_times_far_too_large(tmp_path, heavy_step
 
     trained = compare(tmp_path, partial(Varying, layers=4), [1] * (heavy_steps[-1] + 1), room_bytes=ROOM_BYTES)
     assert events(tmp_path, "step")[-1]["needed_bytes"] > 1.6 * ROOM_BYTES
-    assert 2 <= trained.stats.ooms <= 3  # The others are foreseen.
+    assert trained.stats.ooms == unforeseen
 
 
 def train_with_copies(folder, shapes, is_heavy, state=None):

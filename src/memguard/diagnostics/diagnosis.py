@@ -398,7 +398,7 @@ def _static(case: Case, lead: str = "") -> Diagnosis:
 
 
 def is_model_too_large(footprint: Footprint, gpu: GpuMemory) -> bool:
-    """Where a library has taken much of the GPU for itself, as JAX does, that is not held against the model."""
+    """Whether it cannot fit even with no batch. A large share that a library such as JAX has taken counts as free."""
     is_taken = gpu.outside_bytes - _USUAL_OUTSIDE_BYTES >= _FOREIGN_SHARE * gpu.capacity_bytes
     return footprint.total_bytes > gpu.capacity_bytes - (_USUAL_OUTSIDE_BYTES if is_taken else gpu.outside_bytes)
 

@@ -145,7 +145,7 @@ class OOMReporter:
         self._ledger, self._notices, self._recorder = ledger, notices, recorder
         self._folder = DumpFolder(notices.log.path.parent, options.max_dumps, options.max_dump_bytes)
         self._folder.sweep()
-        #: A failure was raised. The loop may have caught it, and gone on.
+        #: A failure has been raised. Only the first is dumped past max_dumps, since a loop may catch them and go on.
         self._has_stopped = False
         #: The ids of the parameters that the first backward left without a gradient.
         self._unused: set[int] | None = None

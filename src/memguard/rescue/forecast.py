@@ -18,7 +18,8 @@ _WARY_STEPS = 8
 _TRUSTED_STEPS = 4
 _REVIEW_STEPS = 8  # What a usual step can do without is done so often.
 _TURN_STEPS = 128  # A heavy step that comes back within so many takes turns with the light ones.
-_ERRATIC = 4 / 3  # A full batch that needs more times its forecast may outgrow the standing reserve.
+# A batch that should fill the GPU, and needs over this many times as much, may outgrow the standing reserve.
+_ERRATIC_FACTOR = 4 / 3
 _ERRATIC_STEPS, _LONGEST_GAP = 256, 512
 _NEIGHBOUR_SHARE = 0.02  # Of the GPU.
 _NEAR = 1.15  # A batch within this factor of a measured one is not a new shape.
@@ -47,26 +48,29 @@ class Forecast:
 
 
 class ErraticSteps:
-    """Remembers that steps which did not fit needed far more than their shapes said, as with random augmentation.
+    """Tracks steps that did not fit and needed far more than their shapes suggested, as with random augmentation.
 
-    No forecast can then be trusted, until there has been none for four times the longest gap between them.
+    After one, more are expected for ``_ERRATIC_STEPS`` steps plus four times the longest gap between two of them.
     """
 
     def __init__(self) -> None:
         #: None until there has been one.
-        self.longest_gap: int | None = None
-        self.until = self._latest = 0
+        self._longest_gap: int | None = None
+        self._until = self._latest = 0
+
+    def are_expected(self, step: int) -> bool:
+        return step <= self._until
 
     def note(self, step: int) -> None:
-        self.longest_gap = 0 if self.longest_gap is None else max(self.longest_gap, step - self._latest)
-        self._latest, self.until = step, step + _ERRATIC_STEPS + 4 * min(self.longest_gap, _LONGEST_GAP)
+        self._longest_gap = 0 if self._longest_gap is None else max(self._longest_gap, step - self._latest)
+        self._latest, self._until = step, step + _ERRATIC_STEPS + 4 * min(self._longest_gap, _LONGEST_GAP)
 
     def saved_gap(self, step: int) -> int | None:
-        """For ``resume``. A checkpoint forgets them when the run does."""
-        return self.longest_gap if step <= self.until else None
+        """What a checkpoint keeps for ``resume``: the longest gap, or None if no more are expected."""
+        return self._longest_gap if self.are_expected(step) else None
 
     def resume(self, longest_gap: int | None, step: int) -> None:
-        self.longest_gap, self._latest = longest_gap, step
+        self._longest_gap, self._latest = longest_gap, step
         if longest_gap is not None:
             self.note(step)
 
@@ -93,7 +97,7 @@ class Forecaster:
         self._lightened_at, self._turns_until, self._overflowed_at = -_TURN_STEPS, 0, -_TURN_STEPS
         #: When layers were last frozen, which explains lighter steps.
         self._frozen_at = -_TURN_STEPS
-        #: Of the latest batch, while steps are erratic.
+        #: The latest batch's predicted need while erratic steps are expected, and otherwise infinite.
         self._predicted_bytes: float = math.inf
         #: The latest batch that was forecast, and its ``Bounds.bound``.
         self._latest: tuple[Signature | None, float, float] = None, math.inf, math.inf
@@ -150,7 +154,7 @@ class Forecaster:
             forecast.is_hopeless, forecast.is_watched, forecast.drop_bytes, forecast.spill_bytes = False, True, 0, 0
         forecast.is_watched |= self._keeper.lacks_net(tracker, predicted_bytes)
         self._predicted_bytes = math.inf
-        if tracker.steps <= self.erratic.until:
+        if self.erratic.are_expected(tracker.steps):
             forecast.is_watched, forecast.most_excess_bytes = True, max(forecast.most_excess_bytes, room_bytes)
             self._predicted_bytes = (predicted_bytes or math.inf) - tracker.resting_bytes
         return forecast
@@ -168,12 +172,12 @@ class Forecaster:
             self._note_heavy_step()
         elif tracker.steps <= self._turns_until and need_bytes > 0.97 * most_bytes:
             self._turns_until = tracker.steps + _TURN_STEPS
-        if is_microbatch:  # Its need is partly a guess, which makes like ones seem to differ.
+        if is_microbatch:  # Its need is partly estimated, so steady micro-batches could look erratic.
             self._overflowed_at = -_TURN_STEPS
         elif need_bytes > room_bytes:
             self._overflowed_at = tracker.steps
-            # The bounds soon follow such steps, and the memory model does not.
-            if need_bytes > _ERRATIC * min(most_bytes, self._predicted_bytes):
+            # The bounds soon rise to erratic steps, so further ones show only against the memory model.
+            if need_bytes > _ERRATIC_FACTOR * min(most_bytes, self._predicted_bytes):
                 self.erratic.note(tracker.steps)
         # A step that began without its gradients may need so much when it has them. That is a guess, so it can only
         # tighten the bounds, and never shows that a batch which fitted is too large.
@@ -202,11 +206,11 @@ class Forecaster:
         """Where light and heavy steps take turns, as a GAN's or those of LayerDrop do, the bounds stay the heavy's."""
         tracker, least_bytes = self._tracker, self._needs.least(size.terms)
         if self._trained_count < self._bounded_count or self._is_light(size, need_bytes, room_bytes):
-            # A thaw is seen before its step, so a heavy step that it brings need not be expected.
+            # The heavy step may return if one has lately overflowed, and no freezing of layers explains this one.
             may_return = self._frozen_at < tracker.steps - _TURN_STEPS <= self._overflowed_at
             if tracker.steps <= self._turns_until and least_bytes and (least_bytes <= room_bytes or may_return):
                 return
-            if may_return and least_bytes > _ERRATIC * max(need_bytes, room_bytes):
+            if may_return and least_bytes > _ERRATIC_FACTOR * max(need_bytes, room_bytes):
                 self.erratic.note(tracker.steps)
             self.has_lightened, self._lightened_at = True, tracker.steps
         self._needs.add(size.terms, need_bytes)

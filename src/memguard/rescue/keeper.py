@@ -25,7 +25,7 @@ _GROWTH_SHARE = 1 / 4  # Of the GPU: what the reserve grows by, beyond the reque
 # Of the room. One needless spill of a step this full ends the standing reserve. After that, a step past the second
 # share may be watched.
 _FULL, _FRAGILE = 0.9, 0.7
-_MOST_NEEDLESS_SPILLS, _CALM_STEPS, _TRIAL_STEPS = 3, 64, 8
+_MOST_NEEDLESS_SPILLS, _SPILL_WINDOW, _TRIAL_STEPS = 3, 64, 8
 _FIRST_RETURN_STEPS = 128  # So many calm steps bring the standing reserve back. It doubles each time.
 
 
@@ -151,7 +151,7 @@ class ReserveKeeper:
         if need_bytes > room_bytes or self.was_cramped or not self._reserve.standing_bytes:
             return
         # The allocator asks the reserve before it empties its cache, which would have made room.
-        self._needless_spills = [step for step in self._needless_spills if step > tracker.steps - _CALM_STEPS]
+        self._needless_spills = [step for step in self._needless_spills if step > tracker.steps - _SPILL_WINDOW]
         self._needless_spills.append(tracker.steps)
         if need_bytes > _FULL * room_bytes or len(self._needless_spills) >= _MOST_NEEDLESS_SPILLS:
             self._is_near_the_top, self._is_fragile = True, not self._meter.has_expandable_segments

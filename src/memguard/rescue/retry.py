@@ -33,7 +33,7 @@ class Helper(Protocol):
         """This operator cannot be tried again, so any room that it needs must be made now."""
 
     def note_result(self, tensor: Tensor) -> None:
-        """It is new, or expanded. Any other view may be one of a whole batch that is being split."""
+        """Called with each new or expanded result. Other views are left out: one may span a batch that is split."""
 
 
 def retrying(recover: Recover, run: Callable[[], Any], undo: Callable[[], None] | None = None, tries: int = 0) -> Any:

@@ -86,7 +86,7 @@ class State:
         #: With ``follows_code``: it has met no callback, iterator or other state that it cannot put back.
         self.is_complete = self._seen.issuperset(self._reached)
         self._read_code(with_methods=True)  # Most of those never run, so only an edit counts against them.
-        self._trained = [(each, True) for each in self.uncopied_tensors if isinstance(each, nn.Parameter)]
+        self._parameters = [each for each in self.uncopied_tensors if isinstance(each, nn.Parameter)]
         self._take()
 
     @property
@@ -164,7 +164,7 @@ class State:
         self._held = [(held, _copy(held), owner, name) for held, _, owner, name in self._held]
         self._copied = [(each, (each.data, each.clone()), owner, name) for each, _, owner, name in self._copied]
         self._variables = [(variable, variable.get()) for variable, _ in self._variables]
-        self._trained = [(each, each.requires_grad) for each, _ in self._trained]
+        self._trained = [(each, each.requires_grad) for each in self._parameters]
         self._random = [source.get_state() for source in self._sources]
 
     def _add(self, value: Any, owner: object, name: str, depth: int) -> None:
