@@ -72,6 +72,7 @@ def test_modules():
     model = nn.Sequential(layer)
     assert private.children_of(model) == {"0": layer}
     assert list(private.own_parameters(layer)) == ["weight", "bias"]
+    assert list(map(id, private.own_weights(layer))) == list(map(id, [*layer.parameters(), *layer.buffers()]))
     assert [len(vars(layer)[name]) for name in private.MODULE_TABLES] == [2, 3, 0]
     assert getattr(torch.compile(model, backend="eager"), private.COMPILED_CHILD) is model
     assert private.FSDP_CHILD == FSDP_WRAPPED_MODULE

@@ -122,6 +122,15 @@ def edits_a_parameter_unseen(block, hidden):
     return hidden
 
 
+def rolls_a_parameter(block, hidden):
+    block.queue.data = block.queue.data.roll(1, 0)
+    return hidden
+
+
+def a_queue():
+    return nn.Parameter(torch.arange(48.0).view(12, 4), requires_grad=False)
+
+
 class Logs(Block):
     def forward(self, hidden):
         LOG.append(1)
@@ -146,6 +155,7 @@ LEFT_ALONE = {
     "held list": make_block(appends, history=list),
     "parameter": make_block(edits_a_parameter),
     "parameter through data": make_block(edits_a_parameter_unseen),
+    "parameter reordered": make_block(rolls_a_parameter, queue=a_queue),
     "input": partial(
         Net, block=type("InPlace", (PlainBlock,), {"forward": lambda b, x: PlainBlock.forward(b, x.mul_(0.9))})
     ),

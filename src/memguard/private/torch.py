@@ -124,6 +124,11 @@ def is_saved_buffer(module: nn.Module, name: str) -> bool:
     return name in module._buffers and name not in module._non_persistent_buffers_set
 
 
+def own_weights(module: nn.Module) -> list[Tensor | None]:
+    """Its parameters and buffers, several times as fast as by the public iterators."""
+    return [*module._parameters.values(), *module._buffers.values()]
+
+
 def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_hooks.values(), *module._forward_pre_hooks.values(), *module._backward_hooks.values()]
 

@@ -194,7 +194,9 @@ class Overflows:
 
     def _cost_of(self, step: Step) -> str:
         tracker = step.stage.tracker
-        tracker.meter.is_alive()  # It waits for the device, so that the clock is right.
+        # This waits for the device, so that the clock is right. The check of a replay has waited for nearly all.
+        if self._rescuer.is_watching or step.has_used_host or not step.recomputed_blocks:
+            tracker.meter.is_alive()
         helps = [f"{counted(step.recomputed_blocks, 'block')} recomputed"] * (step.recomputed_blocks > 0)
         helps += [f"{format_bytes(tracker.spilled_bytes)} on the host"] * (tracker.spilled_bytes > 0)
         is_training = step.stage.name == "train"

@@ -36,6 +36,7 @@ from memguard.private.torch import (
     hook_count,
     is_in_backward,
     norms_of,
+    own_weights,
     reorder_modes,
     saved_tensor_hooks,
     version_of,
@@ -44,7 +45,8 @@ from memguard.private.torch import (
 from memguard.rescue.blocks import hooks_inside
 from memguard.rescue.state import State
 
-_SAMPLED_ELEMENTS = 2039  # A prime, so that the sample does not follow the rows of a tensor.
+# Of an output and of a weight. They are primes, so that a sample does not follow the rows of a tensor.
+_SAMPLED_ELEMENTS, _SAMPLED_WEIGHTS = 2039, 509
 _TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 3e-2
 _backends = torch.backends.cuda
 #: What a step may set around the model, and chooses kernels that save other tensors.
@@ -115,7 +117,7 @@ class BlockCall:
         with self._meter.unwatched():  # Next to a GPU these copies have no size, and next to the CPU meter they have.
             self._own = State([self.block, *hooks_inside(self.block)], self._device, follows_code=True)
             self._given = State(objects, follows_code=True)
-        weights = set(map(id, [*self.block.parameters(), *self.block.buffers()]))
+        weights = {id(each) for part in self.block.modules() for each in own_weights(part)}
         self._weights = [each for each in self._own.uncopied_tensors if id(each) in weights and each.grad_fn is None]
         self._switches, self._context = [get() for get, _ in _SWITCHES], contextvars.copy_context()
         self._autocasts = [
@@ -123,7 +125,7 @@ class BlockCall:
             for kind in {"cpu", self._device.type}
         ]
         self._modes = dispatch_modes()
-        self._norms_before = self._norms() if self._checks_values else None
+        self._weights_before = self._weights_now() if self._checks_values else None
         counts, self.can_drop = self._counts(), self.can_drop and self._own.is_complete and self._given.is_complete
         with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack), self._yielding_to_transforms():
             outputs = self._forward(*args, **kwargs)
@@ -135,7 +137,7 @@ class BlockCall:
         replaced = self._own.give_up_replaced()
         self._places = [(table, name) for table, name, _ in replaced]
         self._arguments += ([self._note_input(tensor) for *_, tensor in replaced],)
-        self._norms_after = self._norms()
+        self._weights_after = self._weights_now()
         with self._meter.unwatched():
             self._sample, self._residual = _sample(tensors_in(outputs)), _sample([each for each, _ in self._inputs[:1]])
         return outputs
@@ -163,8 +165,8 @@ class BlockCall:
     def drop(self, copies: Copies) -> bool:
         """Returns whether it did."""
         could, self.can_drop = self.can_drop, False
-        if could and self._norms_before is not None:
-            self.has_edited_values = not torch.equal(self._norms_before, self._norms_after)
+        if could and self._weights_before is not None:
+            self.has_edited_values = not torch.equal(self._weights_before, self._weights_after)
         if not could or self.has_edited_values or self._has_edited_inputs():
             return False
         living = self._living().values()
@@ -230,9 +232,9 @@ class BlockCall:
         tensors = self._own.uncopied_tensors + self._given.uncopied_tensors
         return collective_count() + list(map(hook_count, tensors))
 
-    def _norms(self) -> Tensor:
+    def _weights_now(self) -> Tensor:
         with self._meter.unwatched():
-            return _norms(self._weights)
+            return _fingerprint(self._weights)
 
     def _input_again(self, tensor: Tensor) -> Tensor:
         return _copy(tensor, self._parked[id(tensor)]) if id(tensor) in self._parked else _detached(tensor)
@@ -254,22 +256,26 @@ class BlockCall:
             for (table, name), tensor in zip(self._places, replaced, strict=True):
                 table[name] = tensor
             sample = _sample(tensors_in(self._context.copy().run(self._forward, *args, **kwargs)))
-            norms = self._norms()
+            weights = self._weights_now()
         del args, kwargs  # It may have put its results into them.
-        if list(map(_kind, tensors)) != self._kinds or sample.shape != self._sample.shape:
+        shapes = (sample.shape, weights.shape), (self._sample.shape, self._weights_after.shape)
+        if list(map(_kind, tensors)) != self._kinds or shapes[0] != shapes[1]:
             raise self._differs("it ran other operations the second time")
         for index, saved in self._living().items():
             saved.tensor = tensors[index]
         is_rounded = any(is_on for _, _, is_on, _ in self._autocasts) or any(t.element_size() == 2 for t in tensors)
         tensors.clear()
-        is_off = _is_off(sample, self._sample, self._residual, _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE)
+        with self._meter.unwatched():
+            have_weights_changed = _read_later(weights.ne(self._weights_after).any())
+        tolerance = _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE
+        is_output_off = _read_later(_is_off(sample, self._sample, self._residual, tolerance))
         if is_in_backward() and not backward_keeps_graph():
             self.keep()  # A part of the graph that no loss uses would hold it, and through it the step before.
 
         def check() -> None:
-            if not torch.equal(norms, self._norms_after):
+            if have_weights_changed():
                 raise self._differs("its weights had changed since the first time")
-            if is_off:
+            if is_output_off():
                 raise self._differs("it gave another output the second time")
             if graph:
                 gc.collect()
@@ -398,8 +404,29 @@ def _is_off(sample: Tensor, first: Tensor, residual: Tensor, tolerance: float) -
 
 
 @torch.no_grad()
-def _norms(tensors: list[Tensor]) -> Tensor:
+def _fingerprint(tensors: list[Tensor]) -> Tensor:
+    """Their norms, which show an edit of any one element, and some of their elements, which show a reordering."""
     plain = [each for each in tensors if type(each) in (Tensor, nn.Parameter) and each.layout is torch.strided]
     if not (floats := [each for each in plain if each.is_floating_point() and each.untyped_storage().nbytes()]):
         return torch.zeros(0)
-    return torch.stack([norm.to(floats[0].device) for norm in norms_of(floats)]).nan_to_num()
+    device = floats[0].device
+    parts = [torch.stack([norm.to(device) for norm in norms_of(floats)])]
+    dense = [each for each in floats if each.is_contiguous() and each.device == device]
+    strides = [(each, each.numel() // _SAMPLED_WEIGHTS | 1) for each in dense]
+    if samples := [each.as_strided((each.numel() // stride,), (stride,)) for each, stride in strides]:
+        parts.append(torch.cat(samples))  # Apart from the norms, since tensors of one dtype take one kernel.
+    return torch.cat(parts).nan_to_num()
+
+
+def _read_later(flag: Tensor) -> Callable[[], bool]:
+    """Reading it waits only for the work that is queued now. The GPU has the rest to do while the update is launched."""
+    if not flag.is_cuda:
+        return flag.__bool__
+    copy, copied = flag.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record(torch.cuda.current_stream(flag.device))
+
+    def read() -> bool:
+        copied.synchronize()
+        return bool(copy)
+
+    return read
