@@ -494,6 +494,99 @@ def test_a_steered_run_resumes_exactly_from_every_checkpoint(cls, accumulation, 
         assert torch.equal(weights(resumed), weights(whole)), checkpoint.name
 
 
+def assert_examples_per_second(metrics, examples):
+    assert metrics["train_samples_per_second"] == round(examples / metrics["train_runtime"], 3)
+
+
+def epochs_by_step(trainer):
+    return {entry["step"]: entry["epoch"] for entry in trainer.state.log_history if "loss" in entry}
+
+
+class Counting(transformers.TrainerCallback):
+    """How many batches a ``Steered`` had trained at each update."""
+
+    def __init__(self, trainer):
+        self.trainer, self.batches = trainer, {}
+        trainer.add_callback(self)
+
+    def on_step_end(self, args, state, control, **_):
+        self.batches[state.global_step] = len(self.trainer.seen)
+
+
+@pytest.mark.parametrize(("cls", "accumulation"), [(Steered, 1), (Steered, 3), (FromCuts, 2)])
+def test_the_logged_epoch_and_speed_count_examples_from_every_checkpoint(cls, accumulation, tmp_path):
+    def train(checkpoint=None):
+        options = {"save_strategy": "no" if checkpoint else "steps", "save_steps": 1, "data": rows(10)}
+        options |= {"max_steps": 6 if accumulation == 1 else 4, "gradient_accumulation_steps": accumulation}
+        trainer = make(tmp_path, llama(), cls, eval_on_start=True, **options)
+        counts = Counting(trainer).batches
+        guard_trainer(trainer, memory_limit=LIMIT)
+        metrics = trainer.train(checkpoint and str(checkpoint)).metrics
+        assert_examples_per_second(metrics, sum(map(len, trainer.seen)))
+        assert logged(trainer, "train_samples_per_second") == [metrics["train_samples_per_second"]]
+        return trainer, metrics, {step: sum(map(len, trainer.seen[:count])) / 10 for step, count in counts.items()}
+
+    whole, metrics, expected = train()
+    *earlier, last = expected
+    assert expected[last] > 1
+    assert epochs_by_step(whole) == pytest.approx(expected)
+    assert [metrics["epoch"], whole.evaluate()["epoch"]] == pytest.approx([expected[last]] * 2)
+    for step in earlier:
+        resumed, *_ = train(tmp_path / f"checkpoint-{step}")
+        assert epochs_by_step(resumed) == pytest.approx(expected), step
+        at_start = [entry["epoch"] for entry in resumed.state.log_history if "eval_loss" in entry][-1]
+        assert at_start == pytest.approx(expected[step])
+
+
+class OneBucket(Steered):
+    """A pass over eight rows of one length has three batches."""
+
+    sampler_options = (("max_batch_size", 3), ("max_frames", 1000), ("num_buckets", 1))
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_an_evaluation_after_each_pass_logs_whole_epochs(accumulation, tmp_path):
+    options = {"data": rows(8, (6, 6)), "max_steps": 7, "gradient_accumulation_steps": accumulation}
+    trainer = make(tmp_path, llama(), OneBucket, eval_strategy="epoch", **options)
+    guard_trainer(trainer, memory_limit=LIMIT)
+    for _ in range(2):
+        trainer.seen.clear()
+        assert_examples_per_second(trainer.train().metrics, examples := sum(map(len, trainer.seen)))
+        *epochs, last = [entry["epoch"] for entry in trainer.state.log_history if "eval_loss" in entry]
+        assert (epochs, last) == (list(range(1, -(-examples // 8))), examples / 8)
+
+
+def test_the_examples_of_a_batch_without_padding_are_counted(tmp_path):
+    options = {"collate": transformers.DataCollatorWithFlattening(), "max_steps": 3}
+    data = [{"input_ids": row["input_ids"]} for row in rows(8, (6, 6))]
+    trainer = make(tmp_path, llama(), OneBucket, data=data, **options)
+    guard_trainer(trainer, memory_limit=LIMIT)
+    assert_examples_per_second(trainer.train().metrics, 8)
+
+
+def test_the_trainer_decides_by_its_own_count_of_epochs(tmp_path):
+    class Watching(transformers.TrainerCallback):
+        def on_epoch_end(self, args, state, control, **_):
+            decisions.append((state.global_step, state.epoch, control.should_evaluate, control.should_save))
+
+    options = {"eval_strategy": "epoch", "save_strategy": "epoch", "eval_delay": 1, "max_steps": 6}
+    trainer, decisions = make(tmp_path, llama(), OneBucket, data=rows(8, (6, 6)), **options), []
+    trainer.add_callback(Watching())
+    guard_trainer(trainer, memory_limit=LIMIT)
+    trainer.train()
+    assert decisions == [(3, 0.5, False, True), (6, 1.5, True, True)]
+
+
+def test_without_a_sampler_the_epoch_and_speed_are_the_trainers_own(tmp_path):
+    def call(trainer):
+        metrics = trainer.train().metrics
+        # It takes the short batch for a full one. Its runtime is rounded only after the division.
+        assert round(metrics["train_samples_per_second"] * metrics["train_runtime"]) == 16
+        return logged(trainer, "epoch"), sorted(metrics), trainer.state.epoch
+
+    compare(tmp_path, llama, call=call, data=rows(10), max_steps=4)
+
+
 def test_checkpoints_work_with_and_without_the_guard(tmp_path):
     def train(folder, is_guarded, checkpoint=None):
         trainer = make(tmp_path / folder, llama(), save_strategy="steps", save_steps=2)
@@ -563,6 +656,38 @@ def test_two_ranks(tmp_path):
     assert first == second
     order = [index for pair in zip(batches, others, strict=True) for batch in pair for index in batch]
     assert sorted(order[:24]) == list(range(24))
+
+
+def _logs_of_two_ranks(rank, folder):
+    class Chatty(Steered):
+        def training_step(self, *args):
+            if rank == 0:
+                self.log({"train_samples_per_second": 1.0, "train_runtime": 1.0})
+            return super().training_step(*args)
+
+    options = {"ddp_backend": "gloo", "ddp_timeout": 60, "data": rows(21), "gradient_accumulation_steps": 2}
+    options |= {"max_steps": 3, "save_strategy": "steps", "save_steps": 1}
+    results = []
+    for name, checkpoint in (("whole", None), ("resumed", str(folder / "whole/checkpoint-1"))):
+        trainer = make(folder / name, llama(), Chatty, **options)
+        counts = Counting(trainer).batches
+        guard_trainer(trainer, memory_limit=LIMIT)
+        metrics = trainer.train(checkpoint).metrics
+        examples = {step: sum(map(len, trainer.seen[:count])) for step, count in counts.items()}
+        results.append((metrics, examples, epochs_by_step(trainer)))
+        torch.distributed.barrier()
+    return results
+
+
+@pytest.mark.slow
+def test_the_logs_count_the_examples_of_all_ranks_and_one_rank_may_log_alone(tmp_path):
+    first, second = (outcome.value for outcome in run_ranks(_logs_of_two_ranks, tmp_path))
+    assert first[0][1] != second[0][1]
+    expected = {step: (first[0][1][step] + second[0][1][step]) / 21 for step in (1, 2, 3)}
+    for both in zip(first, second, strict=True):
+        for metrics, _, epochs in both:
+            assert_examples_per_second(metrics, sum(examples[3] for _, examples, _ in both))
+            assert epochs == pytest.approx(expected)
 
 
 # What cannot work.

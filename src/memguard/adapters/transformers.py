@@ -213,6 +213,8 @@ class TrainerGuard(Guard):
         for callback in handler.callbacks:
             if any(base.__name__ in ("ProgressCallback", "PrinterCallback") for base in type(callback).__mro__):
                 session.patches.wrap(callback, "on_log", _print_without_metrics)
+        if loop.has_sampler:
+            tell(handler, "on_train_end", SamplerLogs(trainer, self, loop, session.patches).keep_epoch)
         self._start_training(session)
 
     def _training_step(self, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -336,6 +338,45 @@ class SteeredLoader:
                 yield batch
 
 
+class SamplerLogs:
+    """Corrects the epoch and the examples a second, which the Trainer works out from batches of one size."""
+
+    def __init__(self, trainer: Any, guard: Guard, loop: TransformersLoop, patches: Patches) -> None:
+        self._trainer, self._guard, self._loop = trainer, guard, loop
+        #: This rank's count before this call of ``train()``, and that of all ranks since.
+        self._examples_before, self._examples = guard.stats.examples, 0
+        patches.wrap(trainer, "store_flos", self._sum_examples)
+        patches.wrap(trainer, "log", self._log)
+        patches.wrap(trainer, private.SAVE_CHECKPOINT, self._with_epoch)
+
+    def keep_epoch(self) -> None:
+        """For an evaluation after training."""
+        self._trainer.state.epoch = self._epoch()
+
+    def _epoch(self) -> float | None:
+        if self._guard.stats.examples == self._examples_before:
+            saved: float | None = self._trainer.state.epoch  # A checkpoint's, if there is one.
+            return saved
+        return self._loop.epoch + (self._guard.epoch_progress or 0.0)
+
+    def _with_epoch(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        """Only for this call, since the Trainer and its callbacks also decide by ``state.epoch``."""
+        with Patches() as patches:
+            patches.set(self._trainer.state, "epoch", self._epoch())
+            return original(*args, **kwargs)
+
+    def _sum_examples(self, original: Method) -> None:
+        """``store_flos`` is a collective itself, just before the last log. One rank may call ``log`` alone."""
+        original()
+        own = torch.tensor(self._guard.stats.examples - self._examples_before, device=self._loop.device)
+        self._examples = int(self._trainer.accelerator.reduce(own, "sum"))
+
+    def _log(self, original: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+        if "train_samples_per_second" in logs and logs.get("train_runtime"):
+            logs["train_samples_per_second"] = round(self._examples / logs["train_runtime"], 3)
+        return self._with_epoch(original, logs, *args, **kwargs)
+
+
 def _location_of(loader: Any, guard: Guard) -> SamplerLocation | None:
     with Patches() as patches:
         return find_sampler(loader, guard.options.adopt_sampler, patches)
@@ -343,8 +384,11 @@ def _location_of(loader: Any, guard: Guard) -> SamplerLocation | None:
 
 def _print_without_metrics(original: Method, *args: Any, logs: dict[str, Any], **kwargs: Any) -> Any:
     """The guard's metrics are for the loggers, and would fill each of the console's lines."""
-    shown = {name: value for name, value in logs.items() if not name.startswith("memguard/")}
-    return original(*args, logs=shown, **kwargs)
+    hidden = {name: logs.pop(name) for name in list(logs) if name.startswith("memguard/")}
+    try:
+        return original(*args, logs=logs, **kwargs)  # Not a copy: it takes total_flos out, for the caller too.
+    finally:
+        logs.update(hidden)
 
 
 def _get_train_sampler(original: Method, *args: Any, **kwargs: Any) -> Any:
