@@ -36,9 +36,9 @@ def check_is_alone(*gpus: GpuMemory) -> None:
 
 
 def loss_of(model: Workload, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    """In the precision of the benchmarks' Trainers."""
+    """Under the autocast of the benchmarks' Trainers. Under another, they would compile a model again."""
     device = model.device
-    with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+    with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda", cache_enabled=False):
         return model.training_step({name: tensor.to(device) for name, tensor in batch.items()}, 0)
 
 
