@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import NamedTuple
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ from memguard.batches.layout import unknown_layout
 from memguard.errors import UnknownLayoutError
 
 Ints = NDArray[np.int64]
+Values = Tensor | NDArray[Any]
 _Axis = tuple[Field, int]
 
 _USUAL_PADDING = (0, 1, -1, -100)
@@ -130,7 +132,9 @@ def bounds_of(real: NDArray[np.bool_]) -> tuple[Ints, Ints]:
 def _match_axis(field: Field, batch_axis: int, axis: int, hint: LengthHint) -> AxisMatch | None:
     """How ``hint`` best matches ``axis``: from the left or the right, with or without a shift."""
     size, lengths = field.shape[axis], hint.lengths
-    rows = field.data.detach().movedim((batch_axis, axis), (0, 1))
+    moved = field.data.detach().movedim((batch_axis, axis), (0, 1))
+    # On the host numpy is several times faster, and wakes no threads that would compete with the loader's workers.
+    rows: Values = moved.numpy() if moved.is_cpu and moved.dtype is not torch.bfloat16 else moved
     if hint.starts is not None:
         if size != hint.size:
             return None
@@ -152,24 +156,24 @@ def _match_axis(field: Field, batch_axis: int, axis: int, hint: LengthHint) -> A
     return AxisMatch(field, hint, Span(axis, starts, starts + kept, np.minimum(lengths, size)), evidence, slack)
 
 
-def _check_padding(rows: Tensor, starts: Ints, ends: Ints) -> tuple[PaddingEvidence, bool]:
+def _check_padding(rows: Values, starts: Ints, ends: Ints) -> tuple[PaddingEvidence, bool]:
     """How much the values outside the bounds look like padding, and whether they have a usual padding value."""
     padded = np.flatnonzero((starts > 0) | (ends < rows.shape[1]))
-    if not len(padded) or not rows.numel():
+    if not len(padded) or 0 in rows.shape:
         return PaddingEvidence.NONE, False
     # One cell of each padded row rules out most wrong guesses without a pass over the tensor.
     probes = rows[padded.tolist(), np.where(starts > 0, 0, ends)[padded].tolist()]
     pad = probes[0]
     if not (probes == pad).all():
         return PaddingEvidence.NONE, False
-    if rows.ndim > 2 and rows.numel() > _MOST_COMPARED:
+    if rows.ndim > 2 and prod(rows.shape) > _MOST_COMPARED:
         # Every row has been probed, so some of them will do. A pass over all takes as long as a small step.
         some = padded[np.argsort((ends - starts)[padded])][:: -(-len(padded) // _COMPARED_ROWS)]
         rows, starts, ends, padded = rows[some.tolist()], starts[some], ends[some], np.arange(len(some))
     positions = np.arange(rows.shape[1])
     outside = (positions < starts[:, None]) | (positions >= ends[:, None])
     is_pad = _equals(rows, pad)
-    usual = bool((pad == pad.flatten()[0]).all()) and (pad.numel() > 1 or pad.item() in _USUAL_PADDING)
+    usual = bool((pad == pad.flatten()[0]).all()) and (prod(pad.shape) > 1 or pad.item() in _USUAL_PADDING)
     if not is_pad[outside].all() or (outside.sum() == 1 and not usual):
         return PaddingEvidence.NONE, False
     # A BOS or EOS that every row has in the same column is as constant as padding.
@@ -182,13 +186,11 @@ def _check_padding(rows: Tensor, starts: Ints, ends: Ints) -> tuple[PaddingEvide
     return PaddingEvidence.EXACT if exact else PaddingEvidence.CONSTANT, usual
 
 
-def _equals(rows: Tensor, cell: Tensor) -> NDArray[np.bool_]:
+def _equals(rows: Values, cell: Values) -> NDArray[np.bool_]:
     """For each row and position, whether all features there equal those of ``cell``."""
-    features = tuple(range(2, rows.ndim))
-    # On the host numpy is several times faster at this, but it has no bfloat16.
-    if rows.is_cpu and rows.dtype is not torch.bfloat16:
-        return np.asarray((rows.numpy() == cell.numpy()).all(axis=features))
-    return (rows == cell).reshape(*rows.shape[:2], -1).all(dim=2).cpu().numpy()
+    is_equal: Any = rows == cell
+    is_equal = is_equal.reshape(*rows.shape[:2], -1).all(2)
+    return np.asarray(is_equal.cpu() if isinstance(is_equal, Tensor) else is_equal)
 
 
 class Axes(NamedTuple):
