@@ -19,7 +19,7 @@ class Run:
 
     def __init__(self, accumulation=1):
         self.now = {"static": 10, "kept": 0, "need": 50, "predicted": 50, "idle": 2, "outside": 1, "other": 0}
-        self.now |= {"signature": Signature(16, 1000, 50), "is_resizing": False, "retries": 0}
+        self.now |= {"signature": Signature(16, 1000, 50), "is_resizing": False, "retries": 0, "offloaded": 0}
         self.trends = Trends(lambda: self.now["static"] * GIB, accumulation)
         self.findings, self.count, self.accumulation = [], 0, accumulation
 
@@ -39,6 +39,7 @@ class Run:
                 "other_process": now["other"],
                 "capacity": 100,
                 "target": 85,
+                "offloaded": now["offloaded"],
             }
             fields = {f"{name}_bytes": round(size * GIB) for name, size in sizes.items()}
             fields["retries"] = now["retries"]
@@ -116,8 +117,9 @@ def test_resizing_does_not_hide_a_cache_that_grows_while_batches_do_not():
     assert Run().steps(40, is_resizing=True).steps(5, idle=10).kinds == ["cache"]
 
 
-def test_the_cache_that_is_mapped_after_a_retry_is_no_news():
-    run = Run().steps(40).steps(1, retries=1).steps(5, retries=0, idle=12)
+@pytest.mark.parametrize("trouble", ["retries", "offloaded"])
+def test_the_cache_that_is_mapped_after_a_retry_or_a_spill_is_no_news(trouble):
+    run = Run().steps(40).steps(1, **{trouble: 1}).steps(5, **{trouble: 0}, idle=12)
     assert run.kinds == []
     assert run.steps(5, idle=22).kinds == ["cache"]
 

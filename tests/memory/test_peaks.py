@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from memguard.memory.cpu import CpuMeter
+from memguard.memory.meter import GpuMemory
 from memguard.memory.peaks import PeakTracker
 
 
@@ -59,6 +60,18 @@ def test_the_cache_is_mended_after_a_retry_and_ever_more_rarely_if_that_does_not
         step(tracker, retries=count >= 100)
         mended_at += [count] * (meter.mends - len(mended_at))
     assert mended_at == [101, 110, 127, 160, 225, 354, 611, 868, 1125]
+
+
+def test_a_run_that_is_to_fill_the_gpu_is_mended_once_at_half_and_again_when_a_neighbour_has_left():
+    tracker, mends = PeakTracker(meter := Counted(), 0.85), []
+    for usable_mib, reserved_mib in (600, 290), (600, 310), (600, 550), (630, 600), (1000, 600), (1000, 950):
+        meter.gpu = lambda _, usable_mib=usable_mib: GpuMemory(2**30, 0, 2**30 - usable_mib * 2**20)
+        step(tracker)
+        tracker.peak_reserved_bytes = reserved_mib * 2**20
+        tracker.expect_full_gpu()
+        step(tracker)
+        mends.append(meter.mends)
+    assert mends == [0, 1, 1, 1, 2, 2]
 
 
 def test_the_retry_of_a_step_that_does_not_fit_mends_nothing():

@@ -266,9 +266,10 @@ class _Peaks:
         self._reserved_bytes = max(self._reserved_bytes, record.peak_reserved_bytes)
         idle_bytes = self._reserved_bytes - self._allocated_bytes
         rise_bytes = idle_bytes - self._idle_bytes
-        # Larger batches, rescues and the step after a retry are expected to leave a larger cache.
+        # Larger batches, rescues, and the mending after a spill or a retry are expected to leave a larger cache.
         is_expected = is_young or record.was_rescued or self._steps_since_jump < (_WARM_UP_STEPS if is_resizing else 1)
-        is_expected, self._follows_retry = is_expected or self._follows_retry, record.retries > 0
+        is_expected |= self._follows_retry
+        self._follows_retry = record.retries > 0 or record.offloaded_bytes > 0
         if is_expected or rise_bytes < 0:
             self._idle_bytes = idle_bytes
         elif rise_bytes >= _LARGE_SHARE * record.capacity_bytes:

@@ -14,6 +14,7 @@ from memguard.memory.meter import Meter, Reading
 from memguard.memory.model import MemoryModel
 
 _FIRST_MEND_WAIT, _LONGEST_MEND_WAIT = 8, 256  # In steps. Where mending does not help, it must not cost much either.
+_MORE_ROOM = 1.1  # As after a neighbour has left.
 _RECOUNT_STEPS, _RELIST_STEPS = 32, 128
 _SAMPLED_PARAMETERS = 24
 _GPU_STEPS = 4  # However short the steps are, the driver is asked about the rest of the GPU so often.
@@ -58,6 +59,8 @@ class PeakTracker:
         self._gpu_due_at = 0.0
         self._is_mend_due = False
         self._may_mend_at, self._mend_wait = 0, _FIRST_MEND_WAIT
+        #: What the allocator could hold when its cache was last mended.
+        self._mended_bytes = 0
 
     @property
     def need_bytes(self) -> int:
@@ -159,6 +162,14 @@ class PeakTracker:
                 is_opening=not self.has_usual_start,
             )
 
+    def expect_full_gpu(self) -> None:
+        """Call after each step of a run whose batches grow to the budget.
+
+        Under a cap its cache will need mending. To wait until a step has spilled for that reason would cost seconds.
+        """
+        is_half_full = self.usable_bytes < 2 * self.peak_reserved_bytes and self.need_bytes <= self.usable_bytes
+        self._is_mend_due |= is_half_full and self.usable_bytes > _MORE_ROOM * self._mended_bytes
+
     def update_resting(self) -> None:
         """Between steps, after what the model holds has changed."""
         reading = self.meter.read()
@@ -178,6 +189,7 @@ class PeakTracker:
     def _mend_cache(self) -> None:
         self._is_mend_due, self._may_mend_at = False, self.steps + self._mend_wait
         self._mend_wait = min(2 * self._mend_wait, _LONGEST_MEND_WAIT)
+        self._mended_bytes = self.usable_bytes
         self.meter.mend_cache()
 
     def _update_budget(self, reading: Reading, resting_bytes: int) -> None:

@@ -162,6 +162,8 @@ class TrainingData:
         if self.controller is None or info is None or self._options.keep_batches:
             return
         tracker.budget.leak_rate = leak_rate
+        if self.fills_budget:
+            tracker.expect_full_gpu()
         if cause == "outlier" or step.is_skipped:
             return
         need_bytes = (step.microbatches and tracker.predict(step.facts.signature)) or tracker.batch_need_bytes
