@@ -22,6 +22,22 @@ def test_tensors():
     assert [(norm.item(), norm.dtype) for norm in private.norms_of([tensor])] == [(6, torch.float64)]
 
 
+def test_an_operator_past_the_dispatch_modes():
+    seen = []
+
+    class Noting(private.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    tensor = torch.ones(2)
+    with Noting():
+        with private.without_dispatch():
+            tensor.detach()
+        tensor.neg()
+    assert seen == [torch.ops.aten.neg.default]
+
+
 @pytest.mark.parametrize("keeps_graph", [False, True])
 def test_inside_a_backward(keeps_graph):
     tensor, seen = torch.ones(1, requires_grad=True), []

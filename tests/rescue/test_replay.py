@@ -181,6 +181,16 @@ def test_what_a_block_does_outside_itself_is_done_once(tmp_path, block):
     assert len(LOG) + COUNT - before == 12 * len(SCALES)
 
 
+def test_a_variable_that_a_block_makes_in_the_first_step_is_counted_up_once(tmp_path):
+    class Tallies(Block):
+        def forward(self, hidden):
+            Tallies.calls = getattr(Tallies, "calls", 0) + 1
+            return super().forward(hidden)
+
+    assert train(partial(Net, block=Tallies), [3], "cpu", tmp_path).stats.offloads == 1
+    assert Tallies.calls == 12
+
+
 class EditsItsInputLater(Net):
     def encode(self, hidden):
         for block in self.blocks:

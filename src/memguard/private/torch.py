@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
@@ -24,6 +24,10 @@ from torch.utils._python_dispatch import _pop_mode, _push_mode
 
 #: The count of a tensor's edits in place. One through ``.data`` does not move it.
 version_of: Callable[[Tensor], int] = attrgetter("_version")
+
+
+#: Inside it no dispatch mode or subclass sees an operator. A mode takes ten times as long as a view does.
+without_dispatch: Callable[[], AbstractContextManager[None]] = torch._C._DisableTorchDispatch
 
 
 def hook_count(tensor: Tensor) -> int:

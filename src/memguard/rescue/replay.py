@@ -16,7 +16,7 @@ import contextvars
 import gc
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -40,6 +40,7 @@ from memguard.private.torch import (
     reorder_modes,
     saved_tensor_hooks,
     version_of,
+    without_dispatch,
     without_saved_tensor_hooks,
 )
 from memguard.rescue.blocks import hooks_inside
@@ -58,6 +59,8 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     CUDNN_SWITCH,
     (torch.get_default_dtype, torch.set_default_dtype),
 ]
+
+_NO_STATE = State(())
 
 #: The copies of inputs, by what they are copies of. The calls of one step share them, as they share a mask.
 Copies = MutableMapping[tuple[object, ...], Tensor]
@@ -118,7 +121,7 @@ class BlockCall:
             self._own = State([self.block, *hooks_inside(self.block)], self._device, follows_code=True)
             self._given = State(objects, follows_code=True)
         weights = {id(each) for part in self.block.modules() for each in own_weights(part)}
-        self._weights = [each for each in self._own.uncopied_tensors if id(each) in weights and each.grad_fn is None]
+        self._weights = [each for each in self._own.uncopied_tensors if id(each) in weights and _has_values(each)]
         self._switches, self._context = [get() for get, _ in _SWITCHES], contextvars.copy_context()
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
@@ -145,7 +148,7 @@ class BlockCall:
     def keep(self) -> None:
         """There will be no replay, so what one would need can go."""
         self.can_drop, self._arguments, self._inputs, self._weights = False, None, [], []
-        self._own = self._given = State(())
+        self._own = self._given = _NO_STATE
 
     def park_inputs(self, copies: Copies) -> None:
         """Move to the host those that only a replay would need, so that they cannot push over a step that fits."""
@@ -355,7 +358,10 @@ def _map_once(value: Any, fn: Callable[[Tensor], Tensor], on_other: Callable[[An
 
 def _without_graph(tensor: Tensor) -> Tensor:
     """A leaf stays itself, as it does in autograd, so that it follows an assignment to its ``.data``."""
-    return tensor if tensor.grad_fn is None else tensor.detach()
+    if tensor.grad_fn is None:
+        return tensor
+    with without_dispatch() if type(tensor) is Tensor else nullcontext():
+        return tensor.detach()
 
 
 def _detached(tensor: Tensor) -> Tensor:
@@ -403,27 +409,32 @@ def _is_off(sample: Tensor, first: Tensor, residual: Tensor, tolerance: float) -
     return allowed.lt((sample - first).float().norm())
 
 
+def _has_values(weight: Tensor) -> bool:
+    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.layout is torch.strided and weight.grad_fn is None
+    return is_plain and weight.is_floating_point()
+
+
 @torch.no_grad()
-def _fingerprint(tensors: list[Tensor]) -> Tensor:
+def _fingerprint(weights: list[Tensor]) -> Tensor:
     """Their norms, which show an edit of any one element, and some of their elements, which show a reordering."""
-    plain = [each for each in tensors if type(each) in (Tensor, nn.Parameter) and each.layout is torch.strided]
-    if not (floats := [each for each in plain if each.is_floating_point() and each.untyped_storage().nbytes()]):
+    if not (weights := [each for each in weights if each.untyped_storage().nbytes()]):
         return torch.zeros(0)
-    device = floats[0].device
-    parts = [torch.stack([norm.to(device) for norm in norms_of(floats)])]
-    dense = [each for each in floats if each.is_contiguous() and each.device == device]
-    strides = [(each, each.numel() // _SAMPLED_WEIGHTS | 1) for each in dense]
-    if samples := [each.as_strided((each.numel() // stride,), (stride,)) for each, stride in strides]:
-        parts.append(torch.cat(samples))  # Apart from the norms, since tensors of one dtype take one kernel.
-    return torch.cat(parts).nan_to_num()
+    with without_dispatch():
+        strides = [(each, each.numel() // _SAMPLED_WEIGHTS | 1) for each in weights if each.is_contiguous()]
+        samples = [each.as_strided((each.numel() // stride,), (stride,)) for each, stride in strides]
+    norms = norms_of(weights)
+    if len({each.get_device() for each in weights}) > 1:
+        norms, samples = ([each.to(weights[0].device) for each in part] for part in (norms, samples))
+    # They are joined apart, since tensors of one dtype take one kernel.
+    return torch.cat([torch.stack(list(norms)), *([torch.cat(samples)] if samples else [])]).nan_to_num()
 
 
 def _read_later(flag: Tensor) -> Callable[[], bool]:
-    """Reading it waits only for the work that is queued now. The GPU has the rest to do while the update is launched."""
-    if not flag.is_cuda:
+    """Reading waits only for the work that is queued now. The GPU has the rest to do while the update is launched."""
+    if flag.is_cpu:
         return flag.__bool__
-    copy, copied = flag.to("cpu", non_blocking=True), torch.cuda.Event()
-    copied.record(torch.cuda.current_stream(flag.device))
+    copy = flag.to("cpu", non_blocking=True)
+    copied = torch.accelerator.current_stream(flag.device).record_event()
 
     def read() -> bool:
         copied.synchronize()

@@ -141,6 +141,8 @@ class State:
         for variable, value in self._variables:
             if not _is_same_value(variable.get(), value):
                 yield Edit("object", *variable)
+        if list(map(len, self._code.tables.values())) != self._name_counts:
+            yield Edit("object", None, "a new variable")
         yield from self.edited_parameters()
 
     def edited_parameters(self) -> Iterator[Edit]:
@@ -164,6 +166,7 @@ class State:
         self._held = [(held, _copy(held), owner, name) for held, _, owner, name in self._held]
         self._copied = [(each, (each.data, each.clone()), owner, name) for each, _, owner, name in self._copied]
         self._variables = [(variable, variable.get()) for variable, _ in self._variables]
+        self._name_counts = list(map(len, self._code.tables.values()))
         self._trained = [(each, each.requires_grad) for each in self._parameters]
         self._random = [source.get_state() for source in self._sources]
 

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Set
+from collections.abc import Set, Sized
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -42,6 +42,8 @@ class CodeReader:
         #: For each class, the names that have been looked up in it.
         self._classes: dict[type, set[str]] = {}
         self._pending: list[tuple[Any, type | None]] = []
+        #: The tables in which it has looked, by their holder's ``id``. One that grows has a new variable.
+        self.tables: dict[int, Sized] = {}
 
     def add_class(self, cls: type) -> None:
         """That of an instance."""
@@ -84,6 +86,7 @@ class CodeReader:
         variables = []
         for scope in scopes:  # It grows by the modules and classes that are named.
             for holder, table in _tables_of(scope):
+                self.tables[id(holder)] = table
                 for name in names & table.keys():
                     value, cls = table[name], scope if isinstance(scope, type) else None
                     if issubclass(type(value), type | ModuleType):
