@@ -54,6 +54,38 @@ def test_a_spill_of_a_step_that_fits_has_the_cache_mended():
     assert meter.mends == 1
 
 
+def spill(tracker, share):
+    tracker.open_step(0, tracker.meter.read())
+    tracker.needs["forward"] = tracker.peak_allocated_bytes = int(share * 2**30)
+    tracker.close_step(None, has_used_host=True)
+    return tracker.budget.backoff
+
+
+def test_a_spill_within_the_budget_lowers_it_at_once_and_retries_do_not_raise_it_again():
+    tracker = PeakTracker(Counted(), 0.85)
+    assert [spill(tracker, share) for share in (1.2, 0.9, 0.83, 0.83, 0.74, 0.7, 0.5)] == [
+        0,
+        0,
+        *[0.06] * 2,
+        0.12,
+        *[0.18] * 2,
+    ]
+    for _ in range(40):
+        step(tracker, retries=1)
+    assert tracker.budget.backoff == 0.18
+    for _ in range(100):
+        step(tracker)
+    assert tracker.budget.backoff == 0.16
+
+
+def test_a_spill_that_a_new_neighbour_explains_leaves_the_budget():
+    tracker = PeakTracker(meter := Counted(), 0.85)
+    tracker.open_step(0, meter.read())
+    tracker.needs["forward"], meter.gpu = 2**29, lambda _: GpuMemory(2**30, 0, 3 * 2**28)
+    tracker.close_step(None, has_used_host=True)
+    assert tracker.budget.backoff == 0
+
+
 def test_the_cache_is_mended_after_a_retry_and_ever_more_rarely_if_that_does_not_help():
     tracker, mended_at = PeakTracker(meter := Counted(), 0.85), []
     for count in range(1200):
@@ -62,7 +94,7 @@ def test_the_cache_is_mended_after_a_retry_and_ever_more_rarely_if_that_does_not
     assert mended_at == [101, 110, 127, 160, 225, 354, 611, 868, 1125]
 
 
-def test_a_run_that_is_to_fill_the_gpu_is_mended_once_at_half_and_again_when_a_neighbour_has_left():
+def test_a_run_that_is_to_fill_the_gpu_is_mended_at_half_after_a_neighbour_and_after_a_rescue():
     tracker, mends = PeakTracker(meter := Counted(), 0.85), []
     for usable_mib, reserved_mib in (600, 290), (600, 310), (600, 550), (630, 600), (1000, 600), (1000, 950):
         meter.gpu = lambda _, usable_mib=usable_mib: GpuMemory(2**30, 0, 2**30 - usable_mib * 2**20)
@@ -72,6 +104,11 @@ def test_a_run_that_is_to_fill_the_gpu_is_mended_once_at_half_and_again_when_a_n
         step(tracker)
         mends.append(meter.mends)
     assert mends == [0, 1, 1, 1, 2, 2]
+    step(tracker, extra_bytes=2**31)
+    tracker.peak_reserved_bytes = 950 * 2**20
+    tracker.expect_full_gpu()
+    step(tracker)
+    assert meter.mends == 3
 
 
 def test_the_retry_of_a_step_that_does_not_fit_mends_nothing():

@@ -290,7 +290,7 @@ class Recorder:
             "many_rescues",
             f"{len(slow)} of the last {len(self._timed)} steps did not fit, and took {mean(slow):.3g} s each{others}.",
             parts if latest.offloaded_bytes and not latest.pieces else "",
-            "Smaller batches are faster, and a memguard sampler finds them.",
+            "" if latest.shape else "Smaller batches are faster, and a memguard sampler finds them.",
             once=True,
         )
 

@@ -8,6 +8,7 @@ _HOLD_STEPS = 32  # Memory that was taken counts as taken for this long, so that
 _LEAD_STEPS = 8  # A plan serves batches that are trained about this much later.
 _RETRY_WINDOW, _TOO_MANY_RETRIES = 32, 8
 _RETRY_BACKOFF, _MOST_RETRY_BACKOFF = 0.02, 0.06
+_SPILL_BACKOFF, _MOST_SPILL_BACKOFF = 0.06, 0.18
 _FIRST_CALM_STEPS = 100
 
 
@@ -71,9 +72,21 @@ class Budget:
         self._retried.append(retried)
         self._calm_steps = 0 if retried else self._calm_steps + 1
         if retried and sum(self._retried) >= _TOO_MANY_RETRIES and len(self._retried) == _RETRY_WINDOW:
-            self.backoff = min(self.backoff + _RETRY_BACKOFF, _MOST_RETRY_BACKOFF)
+            self._back_off(_RETRY_BACKOFF, _MOST_RETRY_BACKOFF)
             self._retried.clear()
         elif self.backoff and self._calm_steps >= self._calm_needed:
             self.backoff = max(round(self.backoff - _RETRY_BACKOFF, 4), 0.0)
             self._calm_steps = 0
             self._calm_needed *= 2  # If the trouble comes back, each try is rarer than the last.
+
+    def note_spill(self, used_bytes: int) -> None:
+        """A step has used the host, with so much on the GPU in all.
+
+        If that is within the budget, it lacked only a gap for one large tensor. That costs many steps' time, so once
+        is enough. Batches over the budget are being shrunk anyway.
+        """
+        if used_bytes <= self.target_bytes:
+            self._back_off(_SPILL_BACKOFF, _MOST_SPILL_BACKOFF)
+
+    def _back_off(self, share: float, most_share: float) -> None:
+        self.backoff, self._calm_steps = max(min(round(self.backoff + share, 4), most_share), self.backoff), 0

@@ -152,7 +152,11 @@ class PeakTracker:
         self.budget.note_step(retried=self.retries > 0 and has_fitted)
         # The allocator turns to the host reserve where it would have retried. The cache is then emptied in any case,
         # and one that grew again step by step would spill at each new peak.
-        self._is_mend_due = has_fitted and (has_used_host or (self.retries > 0 and self.steps >= self._may_mend_at))
+        is_needless = has_used_host and not self.spilled_bytes
+        self._is_mend_due = is_needless or (has_fitted and self.retries > 0 and self.steps >= self._may_mend_at)
+        if is_needless:  # Unless a neighbour has come since the step began.
+            gpu = self.meter.gpu(self.meter.read().reserved_bytes)
+            self.budget.note_spill(self.need_bytes + gpu.foreign_bytes)
         if signature is not None:
             self.model.observe(
                 signature,
@@ -167,8 +171,10 @@ class PeakTracker:
 
         Under a cap its cache will need mending. To wait until a step has spilled for that reason would cost seconds.
         """
-        is_half_full = self.usable_bytes < 2 * self.peak_reserved_bytes and self.need_bytes <= self.usable_bytes
-        self._is_mend_due |= is_half_full and self.usable_bytes > _MORE_ROOM * self._mended_bytes
+        if self.need_bytes > self.usable_bytes:  # Its rescue may have emptied the cache.
+            self._mended_bytes = 0
+        if self.usable_bytes < 2 * self.peak_reserved_bytes:
+            self._is_mend_due |= self.usable_bytes > _MORE_ROOM * self._mended_bytes
 
     def update_resting(self) -> None:
         """Between steps, after what the model holds has changed."""
