@@ -268,3 +268,21 @@ def test_subsampled_lengths_that_equal_the_number_of_features_do_not_cut_them():
 def test_tokens_without_lengths_are_counted_whatever_pads_them(pad):
     labels = torch.tensor([[7, 8, 9, 8, 2], [7, 9, 2, pad, pad], [8, 8, 7, 2, pad]])
     assert [example.tokens for example in examples_of((torch.randn(3, 20, 8), labels))] == [5, 3, 4]
+
+
+@pytest.mark.parametrize("lengths", [[30, 30, 30, 30], [30, 20, 25, 12]])
+def test_a_batch_that_was_read_can_still_be_resized(lengths):
+    features, lengths = noise(4, 30, 8), torch.tensor(lengths)
+    features[torch.arange(30) >= lengths[:, None]] = 0
+    assert [each.frames for each in examples_of({"features": features, "feature_lens": lengths})] == lengths.tolist()
+    assert features.resize_(4, 60, 8).shape == (4, 60, 8)
+
+
+@pytest.mark.parametrize(
+    "convert", [lambda x: x.to(torch.float8_e4m3fn), lambda x: (1j * x).conj(), lambda x: (1j * x).conj().imag]
+)
+def test_values_that_numpy_cannot_view_are_split_all_the_same(convert):
+    features, lengths = noise(4, 30, 8), torch.tensor([30, 20, 25, 12])
+    features[torch.arange(30) >= lengths[:, None]] = 0
+    parts = split_batch({"features": convert(features), "feature_lens": lengths}, 2)
+    assert [part["features"].shape for part in parts] == [(2, 30, 8), (2, 20, 8)]

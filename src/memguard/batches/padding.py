@@ -35,6 +35,7 @@ Ints = NDArray[np.int64]
 Values = Tensor | NDArray[Any]
 _Axis = tuple[Field, int]
 
+_NUMPY_DTYPES = (torch.float16, torch.float32, torch.float64, torch.int16, torch.int32, torch.int64)
 _USUAL_PADDING = (0, 1, -1, -100)
 _MOST_COMPARED, _COMPARED_ROWS = 2**22, 6
 # A tensor may be this much longer than its lengths say, for a BOS and an EOS.
@@ -132,9 +133,7 @@ def bounds_of(real: NDArray[np.bool_]) -> tuple[Ints, Ints]:
 def _match_axis(field: Field, batch_axis: int, axis: int, hint: LengthHint) -> AxisMatch | None:
     """How ``hint`` best matches ``axis``: from the left or the right, with or without a shift."""
     size, lengths = field.shape[axis], hint.lengths
-    moved = field.data.detach().movedim((batch_axis, axis), (0, 1))
-    # On the host numpy is several times faster, and wakes no threads that would compete with the loader's workers.
-    rows: Values = moved.numpy() if moved.is_cpu and moved.dtype is not torch.bfloat16 else moved
+    rows = _fastest_view(field.data.detach().movedim((batch_axis, axis), (0, 1)))
     if hint.starts is not None:
         if size != hint.size:
             return None
@@ -154,6 +153,15 @@ def _match_axis(field: Field, batch_axis: int, axis: int, hint: LengthHint) -> A
     kept = np.maximum(lengths + (slack if field.is_integer and slack <= _MAX_SHIFT else -least_shift), 0)
     starts = np.zeros_like(kept) if pads_right else size - kept
     return AxisMatch(field, hint, Span(axis, starts, starts + kept, np.minimum(lengths, size)), evidence, slack)
+
+
+def _fastest_view(tensor: Tensor) -> Values:
+    """On the host numpy is several times faster, and wakes no threads that would compete with the loader's workers.
+
+    After ``Tensor.numpy`` the user could never resize the tensor again.
+    """
+    is_plain = type(tensor) is Tensor and tensor.dtype in _NUMPY_DTYPES and not tensor.is_neg()
+    return np.from_dlpack(tensor) if is_plain and tensor.is_cpu else tensor
 
 
 def _check_padding(rows: Values, starts: Ints, ends: Ints) -> tuple[PaddingEvidence, bool]:
