@@ -22,6 +22,15 @@ def test_tensors():
     assert [(norm.item(), norm.dtype) for norm in private.norms_of([tensor])] == [(6, torch.float64)]
 
 
+def test_function_modes():
+    with torch.device("meta"):
+        modes = private.function_modes()
+    private.set_function_modes(modes)
+    device = torch.ones(1).device
+    private.set_function_modes([])
+    assert (device.type, torch.ones(1).device.type) == ("meta", "cpu")
+
+
 def test_an_operator_past_the_dispatch_modes():
     seen = []
 

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from memguard import MemGuardError
+from memguard.private.torch import TorchDispatchMode
 from memguard.rescue.blocks import blocks_of
 from tests.rescue.rig import Block, Net, PlainBlock, compare, train
 
@@ -127,8 +128,13 @@ def rolls_a_parameter(block, hidden):
     return hidden
 
 
-def a_queue():
-    return nn.Parameter(torch.arange(48.0).view(12, 4), requires_grad=False)
+def flips_a_parameter(block, hidden):
+    block.queue.data.copy_(block.queue.data.flip(0))
+    return hidden
+
+
+def a_queue(arrange=lambda values: values):
+    return nn.Parameter(arrange(torch.arange(48.0).view(12, 4)), requires_grad=False)
 
 
 class Logs(Block):
@@ -156,6 +162,7 @@ LEFT_ALONE = {
     "parameter": make_block(edits_a_parameter),
     "parameter through data": make_block(edits_a_parameter_unseen),
     "parameter reordered": make_block(rolls_a_parameter, queue=a_queue),
+    "transposed parameter reordered": make_block(flips_a_parameter, queue=partial(a_queue, torch.t)),
     "input": partial(
         Net, block=type("InPlace", (PlainBlock,), {"forward": lambda b, x: PlainBlock.forward(b, x.mul_(0.9))})
     ),
@@ -189,6 +196,65 @@ def test_a_variable_that_a_block_makes_in_the_first_step_is_counted_up_once(tmp_
 
     assert train(partial(Net, block=Tallies), [3], "cpu", tmp_path).stats.offloads == 1
     assert Tallies.calls == 12
+
+
+def test_a_counter_on_a_function_or_behind_getattr_is_counted_up_once(tmp_path):
+    class Tally:
+        calls = 0
+
+    def on_a_function(block, hidden):
+        on_a_function.calls += 1
+        return hidden
+
+    def by_a_string(block, hidden):
+        setattr(Tally, "calls", getattr(Tally, "calls") + 1)  # noqa: B009, B010
+        return hidden
+
+    on_a_function.calls = 0
+    for forward in on_a_function, by_a_string:
+        assert train(make_block(forward), [3, 3], "cpu", tmp_path).stats.offloads == 2
+    assert on_a_function.calls == Tally.calls == 24
+
+
+def test_a_variable_that_the_step_has_deleted_is_gone_again_after_the_replay(tmp_path):
+    class Shared:
+        pass
+
+    def step(model, batch):
+        assert not hasattr(Shared, "gain")
+        Shared.gain = 1.5
+        loss = model(batch)
+        del Shared.gain
+        return loss
+
+    assert compare(tmp_path, make_block(lambda _, x: x * Shared.gain), [3, 3], step=step).stats.recomputes == 2
+
+
+class RoundsFunctions(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return result + (result.half().float() - result).detach() if func is nn.functional.linear else result
+
+
+class RoundsOperators(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return result.half().float() if func is torch.ops.aten.addmm.default else result
+
+
+@pytest.mark.parametrize("mode", [RoundsFunctions, RoundsOperators])
+def test_a_mode_around_the_forward_is_around_the_replay(tmp_path, mode):
+    def step(model, batch):
+        with mode():
+            return model(batch)
+
+    assert compare(tmp_path, Net, [3, 3], step=step).stats.recomputes == 2
+
+
+def test_a_block_with_frozen_float8_weights_is_recomputed(tmp_path):
+    gain = partial(a_queue, lambda values: values.to(torch.float8_e4m3fn))
+    make = make_block(lambda block, x: x * block.gain.float().mean() / 20, gain=gain)
+    assert compare(tmp_path, make, [0.2, 3]).stats.recomputes == 1
 
 
 class EditsItsInputLater(Net):

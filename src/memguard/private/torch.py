@@ -190,6 +190,18 @@ def reorder_modes(reorder: Callable[[list[Any]], Sequence[Any]]) -> None:
         _push_mode(mode)
 
 
+def function_modes() -> list[Any]:
+    """This thread's ``TorchFunctionMode`` objects, among which is a default device. The innermost is last."""
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
 # The compiler.
 
 #: In torch 2.8 no guard of a compiled function holds under a mode, so each call there would compile it again.

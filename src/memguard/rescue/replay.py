@@ -33,12 +33,14 @@ from memguard.private.torch import (
     backward_keeps_graph,
     collective_count,
     dispatch_modes,
+    function_modes,
     hook_count,
     is_in_backward,
     norms_of,
     own_weights,
     reorder_modes,
     saved_tensor_hooks,
+    set_function_modes,
     version_of,
     without_dispatch,
     without_saved_tensor_hooks,
@@ -50,7 +52,7 @@ from memguard.rescue.state import State
 _SAMPLED_ELEMENTS, _SAMPLED_WEIGHTS = 2039, 509
 _TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 3e-2
 _backends = torch.backends.cuda
-#: What a step may set around the model, and chooses kernels that save other tensors.
+#: What a step may set around the model, and chooses other kernels or operators.
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (_backends.flash_sdp_enabled, _backends.enable_flash_sdp),
     (_backends.mem_efficient_sdp_enabled, _backends.enable_mem_efficient_sdp),
@@ -58,6 +60,7 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (_backends.cudnn_sdp_enabled, _backends.enable_cudnn_sdp),
     CUDNN_SWITCH,
     (torch.get_default_dtype, torch.set_default_dtype),
+    (function_modes, set_function_modes),
 ]
 
 _NO_STATE = State(())
@@ -306,7 +309,7 @@ class BlockCall:
             # Under a mode, such as that of a step which has since become watched, some operators take another path.
             if (modes := dispatch_modes()) != self._modes:
                 stack.callback(reorder_modes, lambda _: modes)
-                reorder_modes(lambda _: [mode for mode in modes if mode in self._modes])
+                reorder_modes(lambda _: self._modes)
             yield
 
     @contextmanager
@@ -382,10 +385,14 @@ def _kept(tensor: Tensor, device: torch.device, copies: Copies, *, is_parked: bo
     return copy
 
 
+def _span(tensor: Tensor) -> int:
+    """The elements of memory from its first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def _copy(tensor: Tensor, device: torch.device) -> Tensor:
     """With the same strides, so that the same kernels are chosen."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    values = tensor.detach().as_strided((span,), (1,)).to(device, copy=True)
+    values = tensor.detach().as_strided((_span(tensor),), (1,)).to(device, copy=True)
     return values.as_strided(tensor.shape, tensor.stride()).detach().requires_grad_(tensor.requires_grad)
 
 
@@ -411,7 +418,7 @@ def _is_off(sample: Tensor, first: Tensor, residual: Tensor, tolerance: float) -
 
 def _has_values(weight: Tensor) -> bool:
     is_plain = type(weight) in (Tensor, nn.Parameter) and weight.layout is torch.strided and weight.grad_fn is None
-    return is_plain and weight.is_floating_point()
+    return is_plain and weight.is_floating_point() and weight.itemsize > 1  # torch has no norm of float8.
 
 
 @torch.no_grad()
@@ -420,13 +427,19 @@ def _fingerprint(weights: list[Tensor]) -> Tensor:
     if not (weights := [each for each in weights if each.untyped_storage().nbytes()]):
         return torch.zeros(0)
     with without_dispatch():
-        strides = [(each, each.numel() // _SAMPLED_WEIGHTS | 1) for each in weights if each.is_contiguous()]
-        samples = [each.as_strided((each.numel() // stride,), (stride,)) for each, stride in strides]
+        samples = list(map(_some_of, weights))
     norms = norms_of(weights)
     if len({each.get_device() for each in weights}) > 1:
         norms, samples = ([each.to(weights[0].device) for each in part] for part in (norms, samples))
     # They are joined apart, since tensors of one dtype take one kernel.
-    return torch.cat([torch.stack(list(norms)), *([torch.cat(samples)] if samples else [])]).nan_to_num()
+    return torch.cat([torch.stack(list(norms)), torch.cat(samples)]).nan_to_num()
+
+
+def _some_of(weight: Tensor) -> Tensor:
+    """A view, in the order of memory."""
+    count = weight.numel() if weight.is_contiguous() else min(weight.numel(), _span(weight))
+    stride = count // _SAMPLED_WEIGHTS | 1
+    return weight.as_strided((count // stride,), (stride,))
 
 
 def _read_later(flag: Tensor) -> Callable[[], bool]:

@@ -1,4 +1,4 @@
-"""The variables outside a function that its code names: globals, class attributes, closure variables and defaults."""
+"""The variables outside a function that its code names: globals, attributes of classes and functions, and closures."""
 
 import inspect
 import sys
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 #: Their code is taken to keep no state but the random generators.
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "omegaconf"})
 _CODE = FunctionType, classmethod, staticmethod, property
+_BY_STRING = frozenset({"getattr", "setattr", "hasattr"})
+_UNBOUND = object()
 
 
 class Variable(NamedTuple):
@@ -21,11 +23,14 @@ class Variable(NamedTuple):
     def get(self) -> Any:
         try:
             return self.holder[self.name] if type(self.holder) is dict else getattr(self.holder, self.name)
-        except (LookupError, AttributeError, ValueError):  # It is not bound.
-            return None
+        except (LookupError, AttributeError, ValueError):
+            return _UNBOUND
 
     def set(self, value: Any) -> None:
-        self.holder.__setitem__(self.name, value) if type(self.holder) is dict else setattr(*self, value)
+        if value is _UNBOUND:
+            self.holder.pop(self.name) if type(self.holder) is dict else delattr(*self)
+        else:
+            self.holder.__setitem__(self.name, value) if type(self.holder) is dict else setattr(*self, value)
 
 
 def slots_of(value: object) -> list[Variable]:
@@ -80,7 +85,10 @@ class CodeReader:
         self._names |= (names := _names_in(function.__code__))
         cells = [Variable(cell, "cell_contents") for cell in function.__closure__ or ()]
         defaults = [Variable(function, name) for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
-        return cells + defaults + self._look_up(names, [function.__globals__, cls])
+        self.tables[id(function)] = attributes = vars(function)
+        defaults += [Variable(function, name) for name in attributes if name in self._names]
+        enclosed = [value for cell in cells if issubclass(type(value := cell.get()), type | ModuleType)]
+        return cells + defaults + self._look_up(names, [function.__globals__, cls, *enclosed])
 
     def _look_up(self, names: Set[str], scopes: list[Any]) -> list[Variable]:
         variables = []
@@ -107,9 +115,10 @@ def _tables_of(scope: Any) -> list[tuple[Any, Any]]:
 
 @lru_cache(maxsize=4096)
 def _names_in(code: CodeType) -> frozenset[str]:
-    """An autograd function's ``forward`` is called by the name ``apply``."""
+    """An autograd function's ``forward`` is called by the name ``apply``, and ``getattr`` takes a string."""
     inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return frozenset(code.co_names).union(*inner, ["forward"] * ("apply" in code.co_names))
+    strings = [each for each in code.co_consts if type(each) is str] * (not _BY_STRING.isdisjoint(code.co_names))
+    return frozenset(code.co_names).union(*inner, strings, ["forward"] * ("apply" in code.co_names))
 
 
 def _is_library(module_name: object) -> bool:
