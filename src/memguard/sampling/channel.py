@@ -207,17 +207,19 @@ def _unpack(batch: Any) -> tuple[Any, _BatchWithInfo | None]:
 
 
 def _make_partners(sampler: Any) -> None:
-    """Of the samplers in each ``ZipSampler``, whose epoch ends with the first of them to run out."""
+    """Of samplers that draw in step, and whose epoch ends with the first of them to run out."""
     if not is_fused(sampler):
         return
     cores = [member.core for member in members_of(sampler)]
-    if not lhotse.is_instance(sampler, "dataset.ZipSampler") or len(cores) == 1:
+    is_zip = lhotse.is_instance(sampler, "dataset.ZipSampler")
+    can_pair = len(cores) == len(sampler.samplers) and all(core.has_own_sizes for core in cores)
+    if len(cores) == 1 or not (is_zip or (can_pair and sampler.stop_early and sampler.randomize is False)):
         for inner in sampler.samplers:
             _make_partners(inner)
-    elif len(cores) == len(sampler.samplers) and all(core.has_own_sizes for core in cores):
+    elif can_pair:
         is_alike = all(core.is_resized for core in cores) and len({c.buckets.frames_per_second for c in cores}) == 1
         for core in cores:
-            core.steering.partners, core.steering.is_merged = cores, sampler.merge_batches and is_alike
+            core.steering.partners, core.steering.is_merged = cores, is_zip and sampler.merge_batches and is_alike
     elif any(core.is_resized for core in cores) and any(core.source.size is not None for core in cores):
         raise MemGuardError(
             "These zipped samplers would be resized one by one, so the first to run out would end the epoch with the "

@@ -82,7 +82,7 @@ class Steering:
     keeps_sizes: bool = False
     #: False while it is not the training loop that draws.
     is_fetching: bool = True
-    #: The samplers that are zipped together, this one among them.
+    #: The samplers that shrink together, this one among them.
     partners: list["SamplerCore"] = field(default_factory=list)
     #: The partners' batches become one, so each one's plan is for the whole of that.
     is_merged: bool = False

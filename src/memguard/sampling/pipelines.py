@@ -87,7 +87,9 @@ class Pipeline:
         # As of a filter, an endless repeat, or a URL.
         with suppress(TypeError, NotImplementedError, AttributeError, OSError):
             is_small = sum(path.stat().st_size for path in paths) < _MAX_COUNTED_BYTES
-            if paths and all(map(Path.is_file, paths)) and (is_small or getattr(root, "is_indexed", False)):
+            is_in_memory = all(type(layer).__module__ in ("lhotse.lazy", "lhotse.cut.set") for layer in copier.layers)
+            is_local = all(map(Path.is_file, paths)) if paths else is_in_memory
+            if is_local and (is_small or getattr(root, "is_indexed", False)):
                 return len(root)
         return None
 
