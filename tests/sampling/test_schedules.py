@@ -14,12 +14,13 @@ SIZES = lengths(300)
 
 
 class OneCycle(Toy):
-    interval = "step"
+    interval, frequency = "step", 1
 
     def configure_optimizers(self):
         optimizer, self.total = super().configure_optimizers(), self.trainer.estimated_stepping_batches
+        self.total //= self.frequency
         self.schedule, self.places = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.002, total_steps=self.total), []
-        return [optimizer], [{"scheduler": self.schedule, "interval": self.interval}]
+        return [optimizer], [{"scheduler": self.schedule, "interval": self.interval, "frequency": self.frequency}]
 
     def on_train_batch_end(self, *_):
         self.places.append(self.schedule.last_epoch)
@@ -43,6 +44,27 @@ def test_it_ends_with_the_run_under_accumulation_and_a_limit(tmp_path, options, 
     fit(tmp_path, model := OneCycle(), data(), "3MiB", max_epochs=2, **options)
     assert model.places[-1] == model.total == total
     assert sorted(set(model.places) - {0}) == list(range(1, total + 1))
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"), [({"max_steps": 1000}, None), ({"limit_train_batches": 1000}, None), ({"max_steps": 36}, 36)]
+)
+def test_a_limit_that_your_batches_would_not_reach_does_not_stretch_the_schedule(tmp_path, options, steps):
+    guard = fit(tmp_path, model := OneCycle(), data(), "3MiB", max_epochs=2, **options)
+    assert model.places[-1] == model.total == 2 * data().batch_sampler.num_batches(0) < guard.stats.steps
+    assert guard.stats.steps == steps if steps else guard.stats.examples == 600
+
+
+def test_a_max_steps_that_they_would_reach_is_the_estimate(tmp_path):
+    fit(tmp_path, model := OneCycle(), data(), "3MiB", max_epochs=2, max_steps=20)
+    assert (model.total, model.places) == (20, list(range(1, 21)))
+
+
+@pytest.mark.parametrize("limit", [ROOMY, "3MiB"])
+def test_a_scheduler_with_a_frequency_ends_with_the_run(tmp_path, limit):
+    (model := OneCycle()).frequency = 2
+    fit(tmp_path, model, data(), limit, max_epochs=3)
+    assert model.places[-1] == model.total == 3 * data().batch_sampler.num_batches(0) // 2
 
 
 def test_it_resumes_where_it_was_with_the_total_that_it_had(tmp_path):

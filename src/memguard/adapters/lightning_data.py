@@ -15,6 +15,7 @@ from memguard.adapters.lightning_loop import LightningLoop, Original
 from memguard.adapters.lightning_resume import UnfinishedEpoch
 from memguard.errors import MemGuardError
 from memguard.options import Options
+from memguard.patches import Patches
 from memguard.private import lightning as private
 from memguard.sampling.core import SamplerCore
 from memguard.sampling.loaders import (
@@ -114,7 +115,7 @@ class EpochLength:
     def __init__(self, loop: LightningLoop, session: Session) -> None:
         self._loop, self._session, self._data = loop, session, session.data
         self._trainer: Any = loop.trainer
-        self._is_paced = False
+        self._is_paced, self._max_steps = False, -1
         #: Those of this Trainer's last fit, if any. They stay until ``configure_optimizers`` has returned.
         self._old_optimizers = self._trainer.optimizers
         loop.epoch_steps = loop.scheduler_steps = 0
@@ -155,13 +156,16 @@ class EpochLength:
         """In place of Lightning's ``steps``."""
         trainer, core = self._trainer, self._sized_core
         is_configuring = not trainer.optimizers or trainer.optimizers is self._old_optimizers
-        if steps != -1 or (position := self._data.position) is None:
-            can_count = trainer.max_epochs != -1 and math.isfinite(trainer.num_training_batches)
-            return self._counted_steps(core) if core is not None and can_count else steps
+        if (position := self._data.position) is None or trainer.max_epochs == -1:
+            return steps
+        if core is not None and math.isfinite(trainer.num_training_batches):
+            return self._counted_steps(core)
         if is_configuring:
-            self._pace(position)
+            self._pace(position, steps)
         if self._is_paced:
             return self._paced_steps
+        if steps != -1:
+            return steps
         if is_configuring:
             raise MemGuardError(self._refusal())
         self._session.notices.notice("no_estimate", f"warning: {self._refusal()}", once=True, by_all_ranks=True)
@@ -178,8 +182,8 @@ class EpochLength:
         later = 2 * max(steps, default=0) - min(steps, default=0) + 1
         return min(sum(steps) + later * (epochs - len(steps)), most)
 
-    def _pace(self, position: DataPosition) -> None:
-        """If the sampler has a ceiling, and data of known size."""
+    def _pace(self, position: DataPosition, most_steps: float) -> None:
+        """If the sampler has a ceiling and data of known size, and the epochs end before Lightning's ``most_steps``."""
         trainer, loop, core = self._trainer, self._loop, position.location.cores[0]
         can_count = core.has_own_sizes and position.location.can_count_steps and position.share is not None
         if self._is_paced or not can_count or loop.steps_optimizers_itself:
@@ -187,10 +191,12 @@ class EpochLength:
         if not trainer.ckpt_path:  # A resumed scheduler has the total that it was made with.
             batches = min(core.count_own_steps(), self._most_batches)
             loop.epoch_steps = math.ceil(batches / trainer.accumulate_grad_batches)
+            loop.epoch_steps *= not 0 <= most_steps <= self._paced_steps
             loop.scheduler_steps = loop.epoch * loop.epoch_steps  # A further fit's scheduler begins at its start.
         if loop.epoch_steps > 0:
-            self._is_paced = True
-            self._session.patches.wrap(trainer.fit_loop, "on_run_start", self._start)
+            self._is_paced, self._max_steps = True, trainer.max_steps
+            if most_steps == -1:
+                self._session.patches.wrap(trainer.fit_loop, "on_run_start", self._start)
             self._session.patches.wrap(trainer.fit_loop.epoch_loop, "update_lr_schedulers", self._step_schedulers)
 
     @property
@@ -209,25 +215,31 @@ class EpochLength:
         start()
 
     def _step_schedulers(self, step: Original, interval: str, update_plateau_schedulers: bool) -> None:
-        loop, position, count = self._loop, self._data.position, 1
-        is_search = self._trainer.max_steps != -1  # lr_find sets that, and steps a scheduler of its own.
-        if position is not None and interval == "step" and not (update_plateau_schedulers or is_search):
-            batches = self._trainer.fit_loop.batch_idx + 1
-            share = 1 if loop.is_last_batch else max(position.share or 0, batches / self._most_batches)
-            due = min(int((loop.epoch + share) * loop.epoch_steps), self._paced_steps)
-            count = 0 if private.is_accumulating(self._trainer) else max(due - loop.scheduler_steps, 0)
-            loop.scheduler_steps += count
-        for _ in range(count):
+        trainer, loop, position = self._trainer, self._loop, self._data.position
+        is_search = trainer.max_steps != self._max_steps  # lr_find sets that, and steps a scheduler of its own.
+        if position is None or interval != "step" or update_plateau_schedulers or is_search:
             step(interval, update_plateau_schedulers=update_plateau_schedulers)
+            return
+        batches = trainer.fit_loop.batch_idx + 1
+        share = 1 if loop.is_last_batch else max(position.share or 0, batches / self._most_batches)
+        # Batches that have shrunk may reach max_steps first.
+        by_steps = loop.step * self._paced_steps // trainer.max_steps if trainer.max_steps > 0 else 0
+        due = min(max(int((loop.epoch + share) * loop.epoch_steps), by_steps), self._paced_steps)
+        while loop.scheduler_steps < due and not private.is_accumulating(trainer):
+            loop.scheduler_steps += 1
+            with Patches() as patches:  # Lightning would judge each one's frequency by the batch's index.
+                for config in trainer.lr_scheduler_configs:
+                    patches.set(config, "frequency", batches + 1 if loop.scheduler_steps % config.frequency else 1)
+                step(interval, update_plateau_schedulers=False)
 
     def _refusal(self) -> str:
         assert self._data.core is not None
         config = self._data.core.config
         return (
             f"trainer.estimated_stepping_batches is -1, because with {config.name} the number of steps in an epoch is "
-            "not known. A schedule built on it would train at a learning rate of zero. Set Trainer(max_steps=...). Or "
-            f"give the sampler {config.ceiling_name}= and data of known size, and return a scheduler with "
-            'interval="step" from configure_optimizers.'
+            "not known. A schedule built on it would train at a learning rate of zero. Set Trainer(max_steps=...) in "
+            f"place of max_epochs. Or use a single sampler with {config.ceiling_name}= and data of known size, and "
+            'return a scheduler with interval="step" from configure_optimizers. To resume, do not change keep_batches.'
         )
 
 
