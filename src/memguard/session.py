@@ -194,8 +194,10 @@ class Session:
         self._ledger.stats.splits += step.microbatches > 0
         if stage is self._training:
             self._ledger.stats.microbatches += step.microbatches
-            shape = step.facts.signature or (step.facts.info and step.facts.info.shape)
-            self._ledger.count(shape.batch_size if shape and not step.is_skipped else 0)
+            # A collator may pack examples or repeat them, so a sampler knows their number better than the batch does.
+            info, signature = step.facts.info, step.facts.signature
+            examples = max(len(info.ids) - step.left_out, 0) if info else signature.batch_size if signature else 0
+            self._ledger.count(0 if step.is_skipped else examples)
         else:
             self._learn(step)
 

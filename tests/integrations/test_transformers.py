@@ -564,17 +564,29 @@ def test_the_examples_of_a_batch_without_padding_are_counted(tmp_path):
     assert_examples_per_second(trainer.train().metrics, 8)
 
 
-def test_the_trainer_decides_by_its_own_count_of_epochs(tmp_path):
+def test_callbacks_and_eval_delay_go_by_the_passes_also_after_resuming(tmp_path):
     class Watching(transformers.TrainerCallback):
         def on_epoch_end(self, args, state, control, **_):
             decisions.append((state.global_step, state.epoch, control.should_evaluate, control.should_save))
 
-    options = {"eval_strategy": "epoch", "save_strategy": "epoch", "eval_delay": 1, "max_steps": 6}
-    trainer, decisions = make(tmp_path, llama(), OneBucket, data=rows(8, (6, 6)), **options), []
-    trainer.add_callback(Watching())
+    options = {"eval_strategy": "epoch", "save_strategy": "epoch", "eval_delay": 2, "max_steps": 9}
+    decisions = []
+    for checkpoint in None, str(tmp_path / "checkpoint-6"):
+        trainer = make(tmp_path, llama(), OneBucket, data=rows(8, (6, 6)), **options)
+        trainer.add_callback(Watching())
+        guard_trainer(trainer, memory_limit=LIMIT)
+        trainer.train(checkpoint)
+    assert decisions == [(3, 1, False, True), (6, 2, True, True), *[(9, 3, True, True)] * 2]
+
+
+def test_examples_that_the_collator_repeats_are_counted_once(tmp_path):
+    def collate(examples):
+        ids = torch.stack([torch.as_tensor(each["input_ids"]) for each in 2 * examples])
+        return {"input_ids": ids, "labels": ids}
+
+    trainer = make(tmp_path, llama(), OneBucket, data=rows(8, (6, 6)), collate=collate, max_steps=3)
     guard_trainer(trainer, memory_limit=LIMIT)
-    trainer.train()
-    assert decisions == [(3, 0.5, False, True), (6, 1.5, True, True)]
+    assert_examples_per_second(trainer.train().metrics, 8)
 
 
 def test_without_a_sampler_the_epoch_and_speed_are_the_trainers_own(tmp_path):

@@ -201,6 +201,8 @@ class TrainerGuard(Guard):
         def end_step() -> None:
             loop.after_update(None)  # Also after a step that fired no hook of the optimizer's.
             session.end_step()
+            if loop.has_sampler:  # The Trainer has just set it, as if a pass were max_steps long.
+                trainer.state.epoch = loop.epoch + (self.epoch_progress or 0.0)
 
         tell(handler, "on_epoch_begin", begin_epoch)
         session.patches.wrap(trainer, "training_step", self._training_step)
@@ -214,7 +216,7 @@ class TrainerGuard(Guard):
             if any(base.__name__ in ("ProgressCallback", "PrinterCallback") for base in type(callback).__mro__):
                 session.patches.wrap(callback, "on_log", _print_without_metrics)
         if loop.has_sampler:
-            tell(handler, "on_train_end", SamplerLogs(trainer, self, loop, session.patches).keep_epoch)
+            SamplerThroughput(trainer, self, session.patches)
         self._start_training(session)
 
     def _training_step(self, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -338,43 +340,26 @@ class SteeredLoader:
                 yield batch
 
 
-class SamplerLogs:
-    """Corrects the epoch and the examples a second, which the Trainer works out from batches of one size."""
+class SamplerThroughput:
+    """Corrects the examples a second, which the Trainer works out from batches of one size."""
 
-    def __init__(self, trainer: Any, guard: Guard, loop: TransformersLoop, patches: Patches) -> None:
-        self._trainer, self._guard, self._loop = trainer, guard, loop
+    def __init__(self, trainer: Any, guard: Guard, patches: Patches) -> None:
+        self._trainer, self._guard = trainer, guard
         #: This rank's count before this call of ``train()``, and that of all ranks since.
         self._examples_before, self._examples = guard.stats.examples, 0
         patches.wrap(trainer, "store_flos", self._sum_examples)
         patches.wrap(trainer, "log", self._log)
-        patches.wrap(trainer, private.SAVE_CHECKPOINT, self._with_epoch)
-
-    def keep_epoch(self) -> None:
-        """For an evaluation after training."""
-        self._trainer.state.epoch = self._epoch()
-
-    def _epoch(self) -> float | None:
-        if self._guard.stats.examples == self._examples_before:
-            saved: float | None = self._trainer.state.epoch  # A checkpoint's, if there is one.
-            return saved
-        return self._loop.epoch + (self._guard.epoch_progress or 0.0)
-
-    def _with_epoch(self, original: Method, *args: Any, **kwargs: Any) -> Any:
-        """Only for this call, since the Trainer and its callbacks also decide by ``state.epoch``."""
-        with Patches() as patches:
-            patches.set(self._trainer.state, "epoch", self._epoch())
-            return original(*args, **kwargs)
 
     def _sum_examples(self, original: Method) -> None:
         """``store_flos`` is a collective itself, just before the last log. One rank may call ``log`` alone."""
         original()
-        own = torch.tensor(self._guard.stats.examples - self._examples_before, device=self._loop.device)
+        own = torch.tensor(self._guard.stats.examples - self._examples_before, device=self._trainer.args.device)
         self._examples = int(self._trainer.accelerator.reduce(own, "sum"))
 
     def _log(self, original: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
         if "train_samples_per_second" in logs and logs.get("train_runtime"):
             logs["train_samples_per_second"] = round(self._examples / logs["train_runtime"], 3)
-        return self._with_epoch(original, logs, *args, **kwargs)
+        return original(logs, *args, **kwargs)
 
 
 def _location_of(loader: Any, guard: Guard) -> SamplerLocation | None:

@@ -38,6 +38,8 @@ class Step:
     may_split: bool = False
     #: Its only example was left out, so the step is not called.
     is_skipped: bool = False
+    #: How many of its examples were left out.
+    left_out: int = 0
     #: How it went. A batch that ran whole has no micro-batches.
     microbatches: int = 0
     recomputed_blocks: int = 0

@@ -167,6 +167,7 @@ class Splitter:
         outcome = f"Left out {name_of(row, example)}, which GPU and host cannot hold in its batch."
         self._overflows.foresee(step, outcome, (row,))
         self._skips.skip(example)
+        step.left_out += 1
         if rest is None:
             step.is_skipped, step.forecast = True, Forecast()
             return None
