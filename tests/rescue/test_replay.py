@@ -133,6 +133,11 @@ def flips_a_parameter(block, hidden):
     return hidden
 
 
+def swaps_two_rows(block, hidden):
+    block.queue.data[[5, 6]] = block.queue.data[[6, 5]]
+    return hidden
+
+
 def a_queue(arrange=lambda values: values):
     return nn.Parameter(arrange(torch.arange(48.0).view(12, 4)), requires_grad=False)
 
@@ -163,6 +168,9 @@ LEFT_ALONE = {
     "parameter through data": make_block(edits_a_parameter_unseen),
     "parameter reordered": make_block(rolls_a_parameter, queue=a_queue),
     "transposed parameter reordered": make_block(flips_a_parameter, queue=partial(a_queue, torch.t)),
+    "two rows of many swapped": make_block(
+        swaps_two_rows, queue=lambda: nn.Parameter(torch.arange(8192.0).view(4096, 2), requires_grad=False)
+    ),
     "input": partial(
         Net, block=type("InPlace", (PlainBlock,), {"forward": lambda b, x: PlainBlock.forward(b, x.mul_(0.9))})
     ),
@@ -228,6 +236,22 @@ def test_a_variable_that_the_step_has_deleted_is_gone_again_after_the_replay(tmp
         return loss
 
     assert compare(tmp_path, make_block(lambda _, x: x * Shared.gain), [3, 3], step=step).stats.recomputes == 2
+
+
+def test_a_variable_that_the_step_makes_after_the_forward_is_hidden_from_the_replay(tmp_path):
+    class Shared:
+        pass
+
+    def step(model, batch):
+        if hasattr(Shared, "gain"):
+            del Shared.gain
+        loss = model(batch)
+        Shared.gain = 1.0001
+        return loss
+
+    make = make_block(lambda _, x: x * getattr(Shared, "gain", 1.0))
+    assert compare(tmp_path, make, [3, 3], step=step).stats.recomputes == 2
+    assert Shared.gain == 1.0001
 
 
 class RoundsFunctions(torch.overrides.TorchFunctionMode):

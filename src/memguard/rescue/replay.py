@@ -436,9 +436,9 @@ def _fingerprint(weights: list[Tensor]) -> Tensor:
 
 
 def _some_of(weight: Tensor) -> Tensor:
-    """A view, in the order of memory."""
+    """A view in the order of memory, with about one element of each row at least."""
     count = weight.numel() if weight.is_contiguous() else min(weight.numel(), _span(weight))
-    stride = count // _SAMPLED_WEIGHTS | 1
+    stride = count // max([_SAMPLED_WEIGHTS, *weight.shape]) | 1
     return weight.as_strided((count // stride,), (stride,))
 
 

@@ -30,7 +30,7 @@ from torch import Tensor, nn
 
 from memguard.private.torch import CALL_OVERRIDE, MODULE_TABLES, forward_hook_tables, version_of
 from memguard.rescue.generators import RandomSource, as_source, random_sources
-from memguard.rescue.variables import CodeReader, Variable, slots_of
+from memguard.rescue.variables import UNBOUND, CodeReader, Variable, slots_of
 from memguard.units import MIB
 
 _MOST_COPIED_BYTES = 4 * MIB
@@ -115,6 +115,7 @@ class State:
 
     def retaken(self) -> "State":
         """A snapshot of the same things as they are now, whether or not the roots still reach them."""
+        self._variables += [(variable, UNBOUND) for variable in self._code.made_since()]
         now = shallow_copy(self)
         now._take()
         return now
@@ -141,8 +142,7 @@ class State:
         for variable, value in self._variables:
             if not _is_same_value(variable.get(), value):
                 yield Edit("object", *variable)
-        if list(map(len, self._code.tables.values())) != self._name_counts:
-            yield Edit("object", None, "a new variable")
+        yield from (Edit("object", *variable) for variable in self._code.made_since())
         yield from self.edited_parameters()
 
     def edited_parameters(self) -> Iterator[Edit]:
@@ -166,7 +166,6 @@ class State:
         self._held = [(held, _copy(held), owner, name) for held, _, owner, name in self._held]
         self._copied = [(each, (each.data, each.clone()), owner, name) for each, _, owner, name in self._copied]
         self._variables = [(variable, variable.get()) for variable, _ in self._variables]
-        self._name_counts = list(map(len, self._code.tables.values()))
         self._trained = [(each, each.requires_grad) for each in self._parameters]
         self._random = [source.get_state() for source in self._sources]
 

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Set, Sized
+from collections.abc import Mapping, Set
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "omegaconf"})
 _CODE = FunctionType, classmethod, staticmethod, property
 _BY_STRING = frozenset({"getattr", "setattr", "hasattr"})
-_UNBOUND = object()
+UNBOUND = object()
 
 
 class Variable(NamedTuple):
@@ -24,10 +24,10 @@ class Variable(NamedTuple):
         try:
             return self.holder[self.name] if type(self.holder) is dict else getattr(self.holder, self.name)
         except (LookupError, AttributeError, ValueError):
-            return _UNBOUND
+            return UNBOUND
 
     def set(self, value: Any) -> None:
-        if value is _UNBOUND:
+        if value is UNBOUND:
             self.holder.pop(self.name) if type(self.holder) is dict else delattr(*self)
         else:
             self.holder.__setitem__(self.name, value) if type(self.holder) is dict else setattr(*self, value)
@@ -47,8 +47,8 @@ class CodeReader:
         #: For each class, the names that have been looked up in it.
         self._classes: dict[type, set[str]] = {}
         self._pending: list[tuple[Any, type | None]] = []
-        #: The tables in which it has looked, by their holder's ``id``. One that grows has a new variable.
-        self.tables: dict[int, Sized] = {}
+        #: By the holder's ``id``: each table in which it has looked, after its holder and before its size then.
+        self._tables: dict[int, tuple[Any, Mapping[str, Any], int]] = {}
 
     def add_class(self, cls: type) -> None:
         """That of an instance."""
@@ -75,6 +75,11 @@ class CodeReader:
             while self._pending:
                 variables += self._read_function(*self._pending.pop())
 
+    def made_since(self) -> list[Variable]:
+        """The variables that the code names, and that were not there when it was read. A table keeps its order."""
+        grown = [(holder, list(table)[size:]) for holder, table, size in self._tables.values() if len(table) > size]
+        return [Variable(holder, name) for holder, names in grown for name in names if name in self._names]
+
     def _read_function(self, function: Any, cls: type | None) -> list[Variable]:
         if hasattr(function, "__wrapped__"):
             self.add_function(function.__wrapped__, cls)
@@ -85,7 +90,8 @@ class CodeReader:
         self._names |= (names := _names_in(function.__code__))
         cells = [Variable(cell, "cell_contents") for cell in function.__closure__ or ()]
         defaults = [Variable(function, name) for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
-        self.tables[id(function)] = attributes = vars(function)
+        attributes = vars(function)
+        self._tables[id(function)] = function, attributes, len(attributes)
         defaults += [Variable(function, name) for name in attributes if name in self._names]
         enclosed = [value for cell in cells if issubclass(type(value := cell.get()), type | ModuleType)]
         return cells + defaults + self._look_up(names, [function.__globals__, cls, *enclosed])
@@ -94,7 +100,7 @@ class CodeReader:
         variables = []
         for scope in scopes:  # It grows by the modules and classes that are named.
             for holder, table in _tables_of(scope):
-                self.tables[id(holder)] = table
+                self._tables[id(holder)] = holder, table, len(table)
                 for name in names & table.keys():
                     value, cls = table[name], scope if isinstance(scope, type) else None
                     if issubclass(type(value), type | ModuleType):
