@@ -191,7 +191,8 @@ class EpochLength:
         if not trainer.ckpt_path:  # A resumed scheduler has the total that it was made with.
             batches = min(core.count_own_steps(), self._most_batches)
             loop.epoch_steps = math.ceil(batches / trainer.accumulate_grad_batches)
-            loop.epoch_steps *= not 0 <= most_steps <= self._paced_steps
+            if most_steps != -1 and most_steps <= self._paced_steps:
+                loop.epoch_steps = 0
             loop.scheduler_steps = loop.epoch * loop.epoch_steps  # A further fit's scheduler begins at its start.
         if loop.epoch_steps > 0:
             self._is_paced, self._max_steps = True, trainer.max_steps

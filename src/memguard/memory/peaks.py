@@ -154,8 +154,8 @@ class PeakTracker:
         # and one that grew again step by step would spill at each new peak.
         is_needless = has_used_host and not self.spilled_bytes
         self._is_mend_due = is_needless or (has_fitted and self.retries > 0 and self.steps >= self._may_mend_at)
-        if is_needless:  # Unless a neighbour has come since the step began.
-            gpu = self.meter.gpu(self.meter.read().reserved_bytes)
+        if is_needless:
+            gpu = self.meter.gpu(self.meter.read().reserved_bytes)  # A neighbour may have come since the step began.
             self.budget.note_spill(self.need_bytes + gpu.foreign_bytes)
         if signature is not None:
             self.model.observe(
