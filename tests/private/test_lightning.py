@@ -115,3 +115,16 @@ def test_the_names_of_a_modules_metrics(tmp_path):
 def test_fabrics_wrapper():
     model = torch.nn.Linear(1, 1)
     assert dict(Fabric(accelerator="cpu").setup(model).named_children())[private.FABRIC_CHILD] is model
+
+
+def test_the_scheduler_of_lr_find(tmp_path):
+    class Scheduled(Toy):
+        def configure_optimizers(self):
+            return [optimizer := super().configure_optimizers()], [torch.optim.lr_scheduler.ConstantLR(optimizer)]
+
+        def on_train_batch_end(self, *_):
+            found.append(private.is_lr_finders(self.trainer.lr_scheduler_configs[0].scheduler))
+
+    finder, found = pl.callbacks.LearningRateFinder(num_training_steps=2, update_attr=False), []
+    trainer(tmp_path, finder).fit(Scheduled(), loader(SIZES, 2))
+    assert (found[:2], found[-1]) == ([True, True], False)

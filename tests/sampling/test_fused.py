@@ -110,8 +110,18 @@ def test_so_do_those_of_a_round_robin_that_stops_early(tmp_path, workers):
 
 def test_cut_sets_in_memory_that_are_added_or_mixed_have_a_size():
     parts = make_cuts(SIZES[:30]), make_cuts(SIZES[:20])
-    found = [sampler(cuts).core.source.size for cuts in (parts[0] + parts[1], CutSet.mux(*parts), parts[0].repeat())]
-    assert found == [50, 50, None]
+    combined = parts[0] + parts[1], CutSet.mux(*parts), CutSet.mux(*parts, stop_early=True), parts[0].repeat()
+    assert [sampler(cuts).core.source.size for cuts in combined] == [50, 50, None, None]
+
+
+def test_an_endless_round_robin_shrinks_one_sampler_whatever_the_others_batches_are(tmp_path):
+    options = {"buffer_size": 300, "num_cuts_for_bins_estimate": 300}
+    endless = [
+        sampler(make_cuts(SIZES).repeat(), **options, **size) for size in ({"max_duration": 40}, {"max_cuts": 1})
+    ]
+    guard = fit(tmp_path, Toy(), loader_of(RoundRobinSampler(*endless, stop_early=True)), LIMIT, max_steps=40)
+    assert guard.stats.offloads > 0
+    assert sum(late_rescues(tmp_path)) <= 2
 
 
 @pytest.mark.parametrize("steps", [9, 10])

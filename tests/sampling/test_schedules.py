@@ -83,17 +83,37 @@ def test_it_resumes_where_it_was_with_the_total_that_it_had(tmp_path):
     assert first.places + second.places == pytest.approx(done, abs=1)
 
 
-def test_lr_find_sweeps_its_whole_range_and_the_fit_after_it_follows_the_data(tmp_path):
+@pytest.mark.parametrize("max_steps", [-1, 40])
+def test_lr_find_sweeps_its_whole_range_and_the_fit_after_it_follows_the_data(tmp_path, max_steps):
     def sweep(fitter):
         tuner = import_module(f"{pl.__name__}.tuner").Tuner(fitter)
-        options = {"num_training": 8, "max_lr": 0.01, "early_stop_threshold": None, "update_attr": False}
+        options = {
+            "num_training": max(max_steps, 8),
+            "max_lr": 0.01,
+            "early_stop_threshold": None,
+            "update_attr": False,
+        }
         return tuner.lr_find(model, data(), **options).results["lr"]
 
-    model, fitter = OneCycle(), trainer(tmp_path, MemGuard(memory_limit="3MiB"), max_epochs=2)
-    assert sweep(trainer(tmp_path, max_steps=100)) == sweep(fitter)
+    model, fitter = OneCycle(), trainer(tmp_path, MemGuard(memory_limit="3MiB"), max_epochs=2, max_steps=max_steps)
+    assert sweep(trainer(tmp_path, max_epochs=9, max_steps=100)) == sweep(fitter)
     fitter.fit(model, data())
     assert model.places[0] <= 1
     assert model.places[-1] == model.total == 2 * data().batch_sampler.num_batches(0)
+
+
+def test_resuming_for_more_epochs_does_not_hurry_the_scheduler_past_max_steps(tmp_path):
+    class Linear(OneCycle):
+        def configure_optimizers(self):
+            optimizer, self.total = Toy.configure_optimizers(self), self.trainer.estimated_stepping_batches
+            self.schedule, self.places = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=self.total), []
+            return [optimizer], [{"scheduler": self.schedule, "interval": "step"}]
+
+    (fitter := trainer(tmp_path, MemGuard(memory_limit="3MiB"), max_epochs=1, max_steps=60)).fit(Linear(), data())
+    fitter.save_checkpoint(tmp_path / "last.ckpt")
+    fitter = trainer(tmp_path, MemGuard(memory_limit="3MiB"), max_epochs=10, max_steps=60)
+    fitter.fit(model := Linear(), data(), ckpt_path=tmp_path / "last.ckpt")
+    assert (model.total, model.places[-3:]) == (60, [58, 59, 60])
 
 
 def test_a_further_fit_steps_its_new_scheduler_from_the_start_as_lightning_does(tmp_path):
@@ -112,6 +132,12 @@ def test_the_estimate_is_refused_where_lightning_steps_no_scheduler_by_the_batch
     with pytest.raises(MemGuardError, match='interval="step"'):
         fit(tmp_path, model, data(), max_epochs=2)
     assert not model.batches
+
+
+def test_so_it_is_under_a_max_steps_that_the_run_may_not_reach(tmp_path):
+    (model := OneCycle()).interval = "epoch"
+    with pytest.raises(MemGuardError, match="in place of max_epochs"):
+        fit(tmp_path, model, data(), max_epochs=2, max_steps=40)
 
 
 def test_a_plain_loop_steps_its_scheduler_by_the_epochs_progress(tmp_path):

@@ -115,7 +115,7 @@ class EpochLength:
     def __init__(self, loop: LightningLoop, session: Session) -> None:
         self._loop, self._session, self._data = loop, session, session.data
         self._trainer: Any = loop.trainer
-        self._is_paced, self._max_steps = False, -1
+        self._is_paced = False
         #: Those of this Trainer's last fit, if any. They stay until ``configure_optimizers`` has returned.
         self._old_optimizers = self._trainer.optimizers
         loop.epoch_steps = loop.scheduler_steps = 0
@@ -195,14 +195,14 @@ class EpochLength:
                 loop.epoch_steps = 0
             loop.scheduler_steps = loop.epoch * loop.epoch_steps  # A further fit's scheduler begins at its start.
         if loop.epoch_steps > 0:
-            self._is_paced, self._max_steps = True, trainer.max_steps
-            if most_steps == -1:
-                self._session.patches.wrap(trainer.fit_loop, "on_run_start", self._start)
+            self._is_paced = True
+            self._session.patches.wrap(trainer.fit_loop, "on_run_start", self._start)
             self._session.patches.wrap(trainer.fit_loop.epoch_loop, "update_lr_schedulers", self._step_schedulers)
 
     @property
     def _paced_steps(self) -> int:
-        return self._loop.epoch_steps * max(int(self._trainer.max_epochs), 1)
+        steps, most_steps = self._loop.epoch_steps * max(int(self._trainer.max_epochs), 1), self._trainer.max_steps
+        return steps if most_steps == -1 else min(steps, int(most_steps))
 
     @property
     def _most_batches(self) -> float:
@@ -217,7 +217,7 @@ class EpochLength:
 
     def _step_schedulers(self, step: Original, interval: str, update_plateau_schedulers: bool) -> None:
         trainer, loop, position = self._trainer, self._loop, self._data.position
-        is_search = trainer.max_steps != self._max_steps  # lr_find sets that, and steps a scheduler of its own.
+        is_search = any(private.is_lr_finders(config.scheduler) for config in trainer.lr_scheduler_configs)
         if position is None or interval != "step" or update_plateau_schedulers or is_search:
             step(interval, update_plateau_schedulers=update_plateau_schedulers)
             return
@@ -237,8 +237,8 @@ class EpochLength:
         assert self._data.core is not None
         config = self._data.core.config
         return (
-            f"trainer.estimated_stepping_batches is -1, because with {config.name} the number of steps in an epoch is "
-            "not known. A schedule built on it would train at a learning rate of zero. Set Trainer(max_steps=...) in "
+            f"With {config.name} the number of steps in an epoch is not known, so a schedule that is built on "
+            "trainer.estimated_stepping_batches would train at wrong learning rates. Set Trainer(max_steps=...) in "
             f"place of max_epochs. Or use a single sampler with {config.ceiling_name}= and data of known size, and "
             'return a scheduler with interval="step" from configure_optimizers. To resume, do not change keep_batches.'
         )

@@ -74,3 +74,8 @@ def zero_grad_function(trainer: Any, optimizer: Any, batch_idx: int) -> Any:
 FABRIC_LOADER_CLASS = "_FabricDataLoader"
 #: Where Fabric's wrapper keeps its DataLoader, and its count of passes, which it gives the sampler as the epoch.
 FABRIC_LOADER, FABRIC_PASSES = "_dataloader", "_num_iter_calls"
+
+
+def is_lr_finders(scheduler: object) -> bool:
+    """``lr_find`` puts a scheduler of its own in place of the module's."""
+    return type(scheduler).__module__.endswith(".tuner.lr_finder")

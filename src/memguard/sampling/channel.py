@@ -213,19 +213,25 @@ def _make_partners(sampler: Any) -> None:
     cores = [member.core for member in members_of(sampler)]
     is_zip = lhotse.is_instance(sampler, "dataset.ZipSampler")
     can_pair = len(cores) == len(sampler.samplers) and all(core.has_own_sizes for core in cores)
-    if len(cores) == 1 or not (is_zip or (can_pair and sampler.stop_early and sampler.randomize is False)):
+    is_in_step = is_zip or (sampler.stop_early and sampler.randomize is False and can_pair and _any_finite(cores))
+    if len(cores) == 1 or not is_in_step:
         for inner in sampler.samplers:
             _make_partners(inner)
     elif can_pair:
         is_alike = all(core.is_resized for core in cores) and len({c.buckets.frames_per_second for c in cores}) == 1
         for core in cores:
             core.steering.partners, core.steering.is_merged = cores, is_zip and sampler.merge_batches and is_alike
-    elif any(core.is_resized for core in cores) and any(core.source.size is not None for core in cores):
+    elif any(core.is_resized for core in cores) and _any_finite(cores):
         raise MemGuardError(
             "These zipped samplers would be resized one by one, so the first to run out would end the epoch with the "
             "others' examples untrained. Zip the samplers themselves, each with a max_duration (or adopt them with "
             'adopt_sampler="shrink"); or repeat their data endlessly.'
         )
+
+
+def _any_finite(cores: Sequence[SamplerCore]) -> bool:
+    """It may count a manifest's lines."""
+    return any(core.source.size is not None for core in cores)
 
 
 def _join_draws(cores: Sequence[SamplerCore], batch: Any = None) -> Any:

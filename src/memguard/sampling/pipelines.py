@@ -83,6 +83,8 @@ class Pipeline:
             return len(self.root)
         copier = _Copier(_is_layer)
         root = copier.copy(self.root)
+        if any(attributes(layer).get("stop_early") for layer in copier.layers):  # Its length is that of all its parts.
+            return None
         paths = [Path(path) for layer in copier.layers if isinstance(path := attributes(layer).get("path"), str | Path)]
         # As of a filter, an endless repeat, or a URL.
         with suppress(TypeError, NotImplementedError, AttributeError, OSError):
