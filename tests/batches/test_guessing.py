@@ -279,7 +279,15 @@ def test_a_batch_that_was_read_can_still_be_resized(lengths):
 
 
 @pytest.mark.parametrize(
-    "convert", [lambda x: x.to(torch.float8_e4m3fn), lambda x: (1j * x).conj(), lambda x: (1j * x).conj().imag]
+    "convert",
+    [
+        pytest.param(
+            lambda x: x.to(torch.float8_e4m3fn),
+            marks=pytest.mark.skipif(torch.__version__ < "2.9", reason="torch 2.8 cannot index float8 on the CPU"),
+        ),
+        lambda x: (1j * x).conj(),
+        lambda x: (1j * x).conj().imag,
+    ],
 )
 def test_values_that_numpy_cannot_view_are_split_all_the_same(convert):
     features, lengths = noise(4, 30, 8), torch.tensor([30, 20, 25, 12])

@@ -201,13 +201,17 @@ class TrainerGuard(Guard):
         def end_step() -> None:
             loop.after_update(None)  # Also after a step that fired no hook of the optimizer's.
             session.end_step()
-            if loop.has_sampler:  # The Trainer has just set it, as if a pass were max_steps long.
+            correct_epoch()
+
+        def correct_epoch() -> None:
+            if loop.has_sampler:  # The Trainer sets it after each update, as if a pass were max_steps long.
                 trainer.state.epoch = loop.epoch + (self.epoch_progress or 0.0)
 
         tell(handler, "on_epoch_begin", begin_epoch)
         session.patches.wrap(trainer, "training_step", self._training_step)
         tell(trainer.accelerator, "backward", session.backward_started)
         tell(handler, "on_step_end", end_step)
+        tell(handler, "on_epoch_end", correct_epoch)  # Older Trainers may end a pass with no update.
         for hook in ("on_epoch_end", "on_evaluate", "on_train_end"):
             tell(handler, hook, session.pass_ending)
         session.patches.wrap(trainer, private.SAVE_CHECKPOINT, partial(self._save_checkpoint, session))
