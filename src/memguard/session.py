@@ -194,10 +194,7 @@ class Session:
         self._ledger.stats.splits += step.microbatches > 0
         if stage is self._training:
             self._ledger.stats.microbatches += step.microbatches
-            # A collator may pack examples or repeat them, so a sampler knows their number better than the batch does.
-            info, signature = step.facts.info, step.facts.signature
-            examples = max(len(info.ids) - step.left_out, 0) if info else signature.batch_size if signature else 0
-            self._ledger.count(0 if step.is_skipped else examples)
+            self._ledger.count(step.trained_examples)
         else:
             self._learn(step)
 

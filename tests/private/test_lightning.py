@@ -123,7 +123,7 @@ def test_the_scheduler_of_lr_find(tmp_path):
             return [optimizer := super().configure_optimizers()], [torch.optim.lr_scheduler.ConstantLR(optimizer)]
 
         def on_train_batch_end(self, *_):
-            found.append(private.is_lr_finders(self.trainer.lr_scheduler_configs[0].scheduler))
+            found.append(private.is_from_lr_find(self.trainer.lr_scheduler_configs[0].scheduler))
 
     finder, found = pl.callbacks.LearningRateFinder(num_training_steps=2, update_attr=False), []
     trainer(tmp_path, finder).fit(Scheduled(), loader(SIZES, 2))

@@ -1,5 +1,6 @@
 """The samplers under a guard, in a real Trainer."""
 
+import re
 import statistics
 
 import pytest
@@ -356,5 +357,5 @@ def test_the_estimate_is_watched_for_the_whole_fit_and_no_longer(tmp_path, capsy
     with pytest.raises(MemGuardError, match=r"Trainer\(max_steps="):
         fit(tmp_path, LoadsFirst(), index_loader())
     fit(tmp_path, AsksLater(), index_loader(SIZES[:20]))
-    assert "trainer.estimated_stepping_batches would train at wrong" in capsys.readouterr().out
+    assert re.search("warning: .*estimated_stepping_batches would train at wrong", capsys.readouterr().out)
     assert pl.Trainer.estimated_stepping_batches is original

@@ -217,7 +217,7 @@ class EpochLength:
 
     def _step_schedulers(self, step: Original, interval: str, update_plateau_schedulers: bool) -> None:
         trainer, loop, position = self._trainer, self._loop, self._data.position
-        is_search = any(private.is_lr_finders(config.scheduler) for config in trainer.lr_scheduler_configs)
+        is_search = any(private.is_from_lr_find(config.scheduler) for config in trainer.lr_scheduler_configs)
         if position is None or interval != "step" or update_plateau_schedulers or is_search:
             step(interval, update_plateau_schedulers=update_plateau_schedulers)
             return

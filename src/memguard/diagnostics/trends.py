@@ -245,7 +245,7 @@ class _Peaks:
         #: The largest shapes so far, each with whether it ran whole.
         self._shapes: deque[tuple[Signature, bool]] = deque(maxlen=_REMEMBERED_SHAPES)
         self._steps_since_jump = 0
-        self._follows_retry = False
+        self._may_be_mended = False
 
     def findings(self, record: StepRecord, *, is_young: bool, is_resizing: bool) -> Iterator[Finding]:
         self._steps_since_jump += 1
@@ -268,8 +268,8 @@ class _Peaks:
         rise_bytes = idle_bytes - self._idle_bytes
         # Larger batches, rescues, and the mending after a spill or a retry are expected to leave a larger cache.
         is_expected = is_young or record.was_rescued or self._steps_since_jump < (_WARM_UP_STEPS if is_resizing else 1)
-        is_expected |= self._follows_retry
-        self._follows_retry = record.retries > 0 or record.offloaded_bytes > 0
+        is_expected |= self._may_be_mended
+        self._may_be_mended = record.retries > 0 or record.offloaded_bytes > 0
         if is_expected or rise_bytes < 0:
             self._idle_bytes = idle_bytes
         elif rise_bytes >= _LARGE_SHARE * record.capacity_bytes:

@@ -105,3 +105,8 @@ def _trained(group: dict[str, Any]) -> Iterator[Tensor]:
 
 def _tensors(state: object) -> Iterator[Tensor]:
     return (value for value in state.values() if isinstance(value, Tensor)) if isinstance(state, dict) else iter(())
+
+
+def span_of(tensor: Tensor) -> int:
+    """How many elements of its storage lie from its first to its last, gaps included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

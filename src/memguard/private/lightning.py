@@ -76,6 +76,6 @@ FABRIC_LOADER_CLASS = "_FabricDataLoader"
 FABRIC_LOADER, FABRIC_PASSES = "_dataloader", "_num_iter_calls"
 
 
-def is_lr_finders(scheduler: object) -> bool:
+def is_from_lr_find(scheduler: object) -> bool:
     """``lr_find`` puts a scheduler of its own in place of the module's."""
     return type(scheduler).__module__.endswith(".tuner.lr_finder")

@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import _pop_mode, _push_mode
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 
 
-#: Inside it no dispatch mode or subclass sees an operator. A mode takes ten times as long as a view does.
+#: Inside it no dispatch mode or subclass sees an operator. That spares a cheap one the mode's Python.
 without_dispatch: Callable[[], AbstractContextManager[None]] = torch._C._DisableTorchDispatch
 
 
@@ -129,7 +129,7 @@ def is_saved_buffer(module: nn.Module, name: str) -> bool:
 
 
 def own_weights(module: nn.Module) -> list[Tensor | None]:
-    """Its parameters and buffers, several times as fast as by the public iterators."""
+    """Its parameters and buffers, without the cost of the public iterators."""
     return [*module._parameters.values(), *module._buffers.values()]
 
 

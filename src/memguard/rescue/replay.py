@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from memguard.batches.tensors import tensors_in
 from memguard.errors import MemGuardError
-from memguard.memory.footprint import size_of
+from memguard.memory.footprint import size_of, span_of
 from memguard.memory.meter import Meter
 from memguard.patches import Patches
 from memguard.private.torch import (
@@ -36,7 +36,6 @@ from memguard.private.torch import (
     function_modes,
     hook_count,
     is_in_backward,
-    norms_of,
     own_weights,
     reorder_modes,
     saved_tensor_hooks,
@@ -46,10 +45,9 @@ from memguard.private.torch import (
     without_saved_tensor_hooks,
 )
 from memguard.rescue.blocks import hooks_inside
+from memguard.rescue.fingerprints import can_fingerprint, fingerprint_of, is_off, read_later, sample_of
 from memguard.rescue.state import State
 
-# Of an output and of a weight. They are primes, so that a sample does not follow the rows of a tensor.
-_SAMPLED_ELEMENTS, _SAMPLED_WEIGHTS = 2039, 509
 _TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 3e-2
 _backends = torch.backends.cuda
 #: What a step may set around the model, and chooses other kernels or operators.
@@ -124,7 +122,7 @@ class BlockCall:
             self._own = State([self.block, *hooks_inside(self.block)], self._device, follows_code=True)
             self._given = State(objects, follows_code=True)
         weights = {id(each) for part in self.block.modules() for each in own_weights(part)}
-        self._weights = [each for each in self._own.uncopied_tensors if id(each) in weights and _has_values(each)]
+        self._weights = [each for each in self._own.uncopied_tensors if id(each) in weights and can_fingerprint(each)]
         self._switches, self._context = [get() for get, _ in _SWITCHES], contextvars.copy_context()
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
@@ -145,7 +143,10 @@ class BlockCall:
         self._arguments += ([self._note_input(tensor) for *_, tensor in replaced],)
         self._weights_after = self._weights_now()
         with self._meter.unwatched():
-            self._sample, self._residual = _sample(tensors_in(outputs)), _sample([each for each, _ in self._inputs[:1]])
+            self._sample, self._residual = (
+                sample_of(tensors_in(outputs)),
+                sample_of([each for each, _ in self._inputs[:1]]),
+            )
         return outputs
 
     def keep(self) -> None:
@@ -240,7 +241,7 @@ class BlockCall:
 
     def _weights_now(self) -> Tensor:
         with self._meter.unwatched():
-            return _fingerprint(self._weights)
+            return fingerprint_of(self._weights)
 
     def _input_again(self, tensor: Tensor) -> Tensor:
         return _copy(tensor, self._parked[id(tensor)]) if id(tensor) in self._parked else _detached(tensor)
@@ -261,7 +262,7 @@ class BlockCall:
             args, kwargs, replaced = _map_tensors(self._arguments, self._input_again)
             for (table, name), tensor in zip(self._places, replaced, strict=True):
                 table[name] = tensor
-            sample = _sample(tensors_in(self._context.copy().run(self._forward, *args, **kwargs)))
+            sample = sample_of(tensors_in(self._context.copy().run(self._forward, *args, **kwargs)))
             weights = self._weights_now()
         del args, kwargs  # It may have put its results into them.
         shapes = (sample.shape, weights.shape), (self._sample.shape, self._weights_after.shape)
@@ -272,9 +273,9 @@ class BlockCall:
         is_rounded = any(is_on for _, _, is_on, _ in self._autocasts) or any(t.element_size() == 2 for t in tensors)
         tensors.clear()
         with self._meter.unwatched():
-            have_weights_changed = _read_later(weights.ne(self._weights_after).any())
+            have_weights_changed = read_later(weights.ne(self._weights_after).any())
         tolerance = _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE
-        is_output_off = _read_later(_is_off(sample, self._sample, self._residual, tolerance))
+        is_output_off = read_later(is_off(sample, self._sample, self._residual, tolerance))
         if is_in_backward() and not backward_keeps_graph():
             self.keep()  # A part of the graph that no loss uses would hold it, and through it the step before.
 
@@ -385,72 +386,7 @@ def _kept(tensor: Tensor, device: torch.device, copies: Copies, *, is_parked: bo
     return copy
 
 
-def _span(tensor: Tensor) -> int:
-    """The elements of memory from its first to its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-
-
 def _copy(tensor: Tensor, device: torch.device) -> Tensor:
     """With the same strides, so that the same kernels are chosen."""
-    values = tensor.detach().as_strided((_span(tensor),), (1,)).to(device, copy=True)
+    values = tensor.detach().as_strided((span_of(tensor),), (1,)).to(device, copy=True)
     return values.as_strided(tensor.shape, tensor.stride()).detach().requires_grad_(tensor.requires_grad)
-
-
-@torch.no_grad()
-def _sample(outputs: list[Tensor]) -> Tensor:
-    """Some elements of each output that has a gradient. The others, such as a cache, may be none of its making."""
-    tensors = [each for each in outputs if each.requires_grad and type(each) is Tensor]
-    strided = [each for each in tensors if each.layout is torch.strided and not each.is_nested]
-    # In the order of memory, or a transposed one would be copied.
-    dense = [each.permute(sorted(range(each.ndim), key=each.stride, reverse=True)).flatten() for each in strided]
-    parts = [each[:: len(each) // _SAMPLED_ELEMENTS | 1].real.to(dense[0].device) for each in dense]
-    return torch.cat(parts).nan_to_num(0, 0, 0) if parts else torch.zeros(0)
-
-
-def _is_off(sample: Tensor, first: Tensor, residual: Tensor, tolerance: float) -> Tensor:
-    """By what the block has added to its input, where that is less than its output, as it is under LayerScale."""
-    size: Tensor = first.float().norm()
-    is_residual = (residual.shape, residual.device) == (first.shape, first.device)
-    own_size = (first - residual).float().norm().minimum(size) if is_residual else size
-    allowed: Tensor = tolerance * own_size + 2 * torch.finfo(first.dtype).eps * size
-    return allowed.lt((sample - first).float().norm())
-
-
-def _has_values(weight: Tensor) -> bool:
-    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.layout is torch.strided and weight.grad_fn is None
-    return is_plain and weight.is_floating_point() and weight.itemsize > 1  # torch has no norm of float8.
-
-
-@torch.no_grad()
-def _fingerprint(weights: list[Tensor]) -> Tensor:
-    """Their norms, which show an edit of any one element, and some of their elements, which show a reordering."""
-    if not (weights := [each for each in weights if each.untyped_storage().nbytes()]):
-        return torch.zeros(0)
-    with without_dispatch():
-        samples = list(map(_some_of, weights))
-    norms = norms_of(weights)
-    if len({each.get_device() for each in weights}) > 1:
-        norms, samples = ([each.to(weights[0].device) for each in part] for part in (norms, samples))
-    # They are joined apart, since tensors of one dtype take one kernel.
-    return torch.cat([torch.stack(list(norms)), torch.cat(samples)]).nan_to_num()
-
-
-def _some_of(weight: Tensor) -> Tensor:
-    """A view in the order of memory, with about one element of each row at least."""
-    count = weight.numel() if weight.is_contiguous() else min(weight.numel(), _span(weight))
-    stride = count // max([_SAMPLED_WEIGHTS, *weight.shape]) | 1
-    return weight.as_strided((count // stride,), (stride,))
-
-
-def _read_later(flag: Tensor) -> Callable[[], bool]:
-    """Reading waits only for the work that is queued now. The GPU has the rest to do while the update is launched."""
-    if flag.is_cpu:
-        return flag.__bool__
-    copy = flag.to("cpu", non_blocking=True)
-    copied = torch.accelerator.current_stream(flag.device).record_event()
-
-    def read() -> bool:
-        copied.synchronize()
-        return bool(copy)
-
-    return read

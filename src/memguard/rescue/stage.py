@@ -49,6 +49,15 @@ class Step:
     #: Set once it has been reported as not fitting, so that this happens only once.
     diagnosis: Diagnosis | None = None
 
+    @property
+    def trained_examples(self) -> int:
+        """A collator may pack examples or repeat them, so a sampler knows their number better than the batch does."""
+        if self.is_skipped:
+            return 0
+        if self.facts.info:
+            return max(len(self.facts.info.ids) - self.left_out, 0)
+        return self.facts.signature.batch_size if self.facts.signature else 0
+
 
 class Stage:
     """Takes one stage's steps from their forecast to what is learned from them.

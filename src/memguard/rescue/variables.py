@@ -47,7 +47,7 @@ class CodeReader:
         #: For each class, the names that have been looked up in it.
         self._classes: dict[type, set[str]] = {}
         self._pending: list[tuple[Any, type | None]] = []
-        #: By the holder's ``id``: each table in which it has looked, after its holder and before its size then.
+        #: Each namespace that was read, as (its holder, its table, its size then), by the holder's ``id``.
         self._tables: dict[int, tuple[Any, Mapping[str, Any], int]] = {}
 
     def add_class(self, cls: type) -> None:
@@ -90,11 +90,10 @@ class CodeReader:
         self._names |= (names := _names_in(function.__code__))
         cells = [Variable(cell, "cell_contents") for cell in function.__closure__ or ()]
         defaults = [Variable(function, name) for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
-        attributes = vars(function)
-        self._tables[id(function)] = function, attributes, len(attributes)
-        defaults += [Variable(function, name) for name in attributes if name in self._names]
+        self._tables[id(function)] = function, vars(function), len(vars(function))
+        attributes = [Variable(function, name) for name in vars(function) if name in self._names]
         enclosed = [value for cell in cells if issubclass(type(value := cell.get()), type | ModuleType)]
-        return cells + defaults + self._look_up(names, [function.__globals__, cls, *enclosed])
+        return cells + defaults + attributes + self._look_up(names, [function.__globals__, cls, *enclosed])
 
     def _look_up(self, names: Set[str], scopes: list[Any]) -> list[Variable]:
         variables = []
