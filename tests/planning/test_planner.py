@@ -118,8 +118,9 @@ def test_it_grows_within_twenty_steps_packs_well_and_then_rests(lengths, corpus,
 )
 def test_so_does_a_small_model_on_a_whole_gpu(needs):
     history, _ = simulate("ctc", steps=70, card_at=lambda step: H100, count=100_000, buffer_size=20_000, needs=needs)
-    assert max(step.budget_use for step in history) <= 1
-    assert use(history[20:]) > 0.9
+    assert sum(step.budget_use > 1 for step in history) <= 1
+    assert max(step.budget_use for step in history[10:]) <= 1
+    assert use(history[10:]) > 0.9
 
 
 @pytest.mark.parametrize(("gradient_gib", "most_steps"), [(8, 20), (17, 30), (22, 100)])
@@ -143,10 +144,10 @@ def test_forward_shows_what_batches_cost_that_hide_under_the_gradients(gradient_
 
 
 @pytest.mark.parametrize(
-    ("lengths", "gradient_gib", "most_over"), [("librispeech", 0, 0), ("ami", 0, 0), ("ami", 4, 1)]
+    ("lengths", "gradient_gib", "most_over"), [("librispeech", 0, 0), ("ami", 0, 0), ("ami", 4, 3)]
 )
 @pytest.mark.parametrize(("frame_bytes", "joint_bytes", "backward_factor"), [(40_000, 1500, 1.5), (100_000, 300, 3)])
-def test_a_backward_that_multiplies_only_the_joint_does_not_pass_the_budget(
+def test_a_backward_that_multiplies_only_the_joint_passes_the_budget_only_in_the_jump(
     lengths, gradient_gib, most_over, frame_bytes, joint_bytes, backward_factor
 ):
     def batch_bytes(shape, factor=1):
@@ -157,7 +158,7 @@ def test_a_backward_that_multiplies_only_the_joint_does_not_pass_the_budget(
 
     options = {"needs": needs, "forward": batch_bytes, "fixed_bytes": gradient_gib * GIB}
     history, _ = simulate("ctc", lengths, steps=80, count=20_000, **options)
-    assert all(step.fits for step in history)
+    assert all(step.fits for step in history[12:])
     assert sum(step.budget_use > 1 for step in history) <= most_over
     assert use(history[40:]) > 0.9
 

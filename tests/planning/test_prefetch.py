@@ -87,7 +87,8 @@ def test_batches_reach_the_budget_before_a_full_queue_would_have_drained(tmp_pat
     model = Toy(spike=lambda _: ahead.append(len(sampler.core.draws)))
     train(model, loader(sizes, batch_sampler=sampler, **WORKERS), tmp_path)
     shares = [step["batch_peak_bytes"] / step["target_bytes"] for step in events(tmp_path, "step")]
-    assert shares[0] < 0.2 < 0.9 < max(shares[:14]) <= max(shares) <= 1
+    assert shares[0] < 0.2 < 0.9 < max(shares[:12]) < 1.1
+    assert 0.9 < max(shares[12:]) <= 1
     assert ahead[0] <= 2 < 16 <= ahead[-1]
 
 

@@ -140,3 +140,25 @@ def test_the_oom_that_torchaudio_hides(tmp_path):
     guarded, plain = (train(Transducer, [1], "cuda", folder) for folder in (tmp_path, None))
     assert guarded.stats.offloads == 1
     torch.testing.assert_close(guarded.state, plain.state)
+
+
+def test_a_watched_step_empties_the_cache_before_it_uses_the_host(tmp_path):
+    def step(model, batch):
+        held = [batch["features"].new_empty(GIB // 32) for _ in range(18)][::2]  # Gaps of an eighth of a GiB.
+        large = batch["features"].new_ones(GIB // 4)
+        return model(batch) + 0 * large[len(held)]
+
+    retries = torch.cuda.memory_stats()["num_alloc_retries"]
+    trained = train(Net, [0.05] * 8, "cuda", tmp_path, step=step, offload="always")
+    assert torch.cuda.memory_stats()["num_alloc_retries"] > retries + 3
+    assert helps(trained) == (0, 0, 0)
+
+
+def test_steps_inside_a_pool_of_the_users_own(tmp_path):
+    model, pool = Net(512).cuda(), torch.cuda.MemPool()
+    with ballast(4 * GIB), Guard(model, dump_dir=tmp_path, offload="always") as guard:
+        while guard.stats.steps < 3 or reserve_of(guard).is_pinning:
+            guard.backward(batch_of(0.05, "cuda"), model)
+        with torch.cuda.use_mem_pool(pool):
+            guard.backward(batch_of(0.7, "cuda"), model)
+    assert guard.stats.ooms == 0

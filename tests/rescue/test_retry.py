@@ -16,8 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 import memguard
 from memguard import Guard
+from memguard.rescue.replay import BlockCall
 from memguard.rescue.retry import RetryOperators
-from tests.rescue.rig import GIB, MIB, ROOM, Block, Net, batch_of, compare, helps, reserve_of, train
+from tests.rescue.rig import DEVICES, GIB, MIB, ROOM, Block, Net, batch_of, compare, helps, reserve_of, train
 from tests.rescue.test_promise import events, with_burst
 from tests.toy import Toy, fit, lengths, loader
 
@@ -170,6 +171,73 @@ def test_the_standing_reserve_comes_back_once_the_run_is_calm(tmp_path, retry_at
             model.zero_grad()
     lacking = [index for index, has_stood in enumerate(stands) if not has_stood]
     assert lacking == [*range(11, back_at), *range(back_at + 1, back_at + 257)]
+
+
+def spilling_needlessly(folder, scales, at):
+    """Returns the steps that were watched, and those that had no standing reserve."""
+    model, watched, lacking = Net(32), [], []
+    with Guard(model, memory_limit=ROOM["cpu"], dump_dir=folder) as guard:
+
+        def step(batch):
+            watched.append(is_watched())
+            lacking.append(not reserve_of(guard).standing_bytes)
+            reserve_of(guard).is_used |= len(watched) - 1 in at
+            return model(batch)
+
+        for scale in scales:
+            guard.backward(batch_of(scale, "cpu"), step)
+            model.zero_grad()
+    return [[index for index, flag in enumerate(flags) if flag] for flags in (watched, lacking)]
+
+
+@pytest.mark.parametrize(("at", "lacking"), [((5,), []), ((5, 8), [9, 10]), ((5, 262), [])])
+def test_a_second_needless_spill_soon_after_the_first_gives_the_reserve_up(tmp_path, at, lacking):
+    assert spilling_needlessly(tmp_path, [0.1] * (at[-1] + 3), at)[1] == lacking
+
+
+def test_batches_that_are_too_large_are_watched_again_once_one_has_spilled_needlessly(tmp_path):
+    assert spilling_needlessly(tmp_path, [0.6, 1, 0.8, 1, 1, 3, 3, 3, 1, 3], at=(7,)) == [[0, 1, 2, 5, 9], []]
+
+
+@torch.library.custom_op("memguard_tests::add_with_scratch", mutates_args=["tensor"])
+def add_with_scratch(tensor: torch.Tensor, scratch_bytes: int) -> None:
+    tensor += tensor.new_zeros(scratch_bytes, dtype=torch.uint8)[0]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_shut_reserve_is_opened_for_an_operator_that_cannot_be_tried_again(tmp_path, device):
+    are_shut = []
+
+    def step(model, batch):
+        (reserve,) = (m._helper.reserve for m in _get_current_dispatch_mode_stack() if isinstance(m, RetryOperators))
+        tensor = (loss := model(batch)).new_zeros(ROOM[device] // 128).add_(1)
+        are_shut.append(reserve.is_shut)
+        if len(are_shut) == 6:
+            add_with_scratch(tensor, ROOM[device] // 3)
+            assert are_shut[-1] > reserve.is_shut
+        return loss
+
+    trained = train(Net, [1.2] * 6, device, tmp_path, step=step, offload="always")
+    assert trained.stats.offloads == (device == "cuda")  # The CPU meter counts no scratch space.
+
+
+class Attention(Block):
+    def forward(self, hidden):
+        weights = (hidden @ hidden.mT / 32).tanh().sin().cos().exp().sqrt().tanh().softmax(-1)
+        return super().forward(weights @ hidden)
+
+
+def test_a_new_shape_that_is_expected_to_fit_records_no_block(tmp_path, monkeypatch):
+    recorded, run = [], BlockCall.run
+    monkeypatch.setattr(BlockCall, "run", lambda call, *args: recorded.append(args[0][0].shape[1]) or run(call, *args))
+    assert watched_steps(tmp_path, [0.4] * 5 + [1.1]) == [0, 1, 2, 5]
+    assert set(recorded) == {10}
+
+
+def test_blocks_are_recorded_from_where_they_outgrow_what_was_expected(tmp_path):
+    """The first batches are too short to show what attention costs."""
+    make = partial(Net, block=Attention)
+    assert helps(compare(tmp_path, make, [0.16] * 5 + [1])) == (1, 1, 0)
 
 
 def test_no_step_is_watched_where_that_would_compile_it_again(tmp_path, monkeypatch):

@@ -129,7 +129,8 @@ class CpuMeter(Meter):
     def _charge(self, size_bytes: int, *, enforce: bool) -> None:
         free_bytes = self.capacity_bytes - self.live_bytes
         is_enforced = enforce and (self._depth or self._refuses_between_steps)
-        if is_enforced and size_bytes > max(free_bytes + self.reserve.size_bytes - self.reserve.resident_bytes, 0):
+        host_bytes = 0 if self.reserve.is_shut else self.reserve.size_bytes - self.reserve.resident_bytes
+        if is_enforced and size_bytes > max(free_bytes + host_bytes, 0):
             self._ooms += 1
             raise torch.OutOfMemoryError(
                 f"CPU meter out of memory. Tried to allocate {_as_torch_prints(size_bytes)}. The meter has a total "
@@ -149,12 +150,12 @@ class CpuMeter(Meter):
 class _Reserve:
     """A model of the host reserve, as one sum. ``Reserve`` describes the methods."""
 
-    is_pinning = False
+    is_pinning, open_bytes = False, 0
 
     def __init__(self, meter: CpuMeter) -> None:
         self.obstacle: str | None = None
         self.size_bytes = self.standing_bytes = self.resident_bytes = 0
-        self.is_used = False
+        self.is_used = self.is_shut = False
         self._meter = meter
 
     def stand(self, size_bytes: int) -> None:
@@ -166,6 +167,14 @@ class _Reserve:
     def grow(self, size_bytes: int, request_bytes: int = 0) -> bool:
         self.size_bytes += size_bytes
         return True
+
+    def shut(self) -> None:
+        is_empty = self._meter.live_bytes <= self._meter.capacity_bytes
+        self.is_shut = is_empty and self.size_bytes > self.resident_bytes
+
+    def open(self) -> bool:
+        was_shut, self.is_shut = self.is_shut, False
+        return was_shut
 
     def holds(self, tensor: Tensor) -> bool:
         return self._meter.live_bytes > self._meter.capacity_bytes

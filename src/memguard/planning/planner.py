@@ -3,8 +3,7 @@
 1. The memory model sets each bucket's batch size, and the bucket's own measurements overrule it.
 2. A batch that is at most k times a measured one in every term needs at most k times its memory. A sampler without a
    ceiling grows by no more than keeps that within what can be rescued, whatever the model says.
-3. A few steps cannot tell the model's terms apart. Until there are more, that bound must be within the budget itself.
-4. Sizes stay where they are within a band that is as wide as the model is unsure, so that they do not oscillate.
+3. Sizes stay where they are within a band that is as wide as the model is unsure, so that they do not oscillate.
 """
 
 from collections import deque
@@ -396,20 +395,20 @@ class Planner:
         return np.where(is_short & has_room & is_safe, _PAIR * cost_bytes, 0)
 
     def _reach(self, observations: list[Observation], measured: Floats) -> tuple[Floats, Floats, float]:
-        """The limits on growth, by rules 2 and 3: in frames and in tokens for each bucket, and in examples."""
-        # Later on sizes are rounded up, or a batch of one or two could never grow.
-        most_bytes, whole = (
-            (self.budget.target_room_bytes, np.floor) if self.is_young else (self._rescuable_bytes, np.ceil)
-        )
+        """The limit on growth by rule 2, as the plan states it: in frames and tokens for each bucket, and in examples.
+
+        Sizes are rounded up, or a batch of one or two could never grow.
+        """
         # The same batch later in an accumulation has the gradients beside it.
         lacks = np.array([observation.is_opening for observation in observations])
-        factors = np.clip((most_bytes - lacks * self.model.fixed_bytes) / measured[:, 3], 1.0, _MOST_GROWTH)
+        most_bytes = self._rescuable_bytes - lacks * self.model.fixed_bytes
+        factors = np.clip(most_bytes / measured[:, 3], 1.0, _MOST_GROWTH)
         vouched, usual = terms(*measured[:, :3].T) * factors[:, None], self._usual_terms
         ratios = np.where(usual[:, None] > 0, vouched / np.maximum(usual[:, None], 1), np.inf).min(axis=2)
-        sizes = np.maximum(whole(ratios.max(axis=1)), 1)
+        sizes = np.maximum(np.ceil(ratios.max(axis=1)), 1)
         _, _, tokens, _, products, _ = vouched[ratios.argmax(axis=1)].T
         reach_tokens = np.maximum(np.minimum(tokens, products / usual[:, 1]), sizes * usual[:, 2])
-        return sizes * usual[:, 1], reach_tokens, float(whole(vouched[:, 0].max()))
+        return sizes * usual[:, 1], reach_tokens, float(np.ceil(vouched[:, 0].max()))
 
     def _sizes(self, plan: Plan) -> Floats:
         """Each bucket's batch size by memory alone, not rounded. Under 1 it still limits the bucket's shorter ones."""

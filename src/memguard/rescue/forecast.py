@@ -45,6 +45,8 @@ class Forecast:
     spill_bytes: int = 0
     #: How far past the GPU it may go at worst. 0 if measured steps show that it fits, or that ones very like it do.
     most_excess_bytes: float = 0
+    #: Set if it is expected to fit, and the host could take the worst case. Blocks that need less are not recorded.
+    trusted_bytes: int = 0
 
 
 class ErraticSteps:
@@ -152,10 +154,11 @@ class Forecaster:
             self._is_guess(size, room_bytes) or self._may_yet_fit(predicted_bytes, size, room_bytes)
         ):
             forecast.is_hopeless, forecast.is_watched, forecast.drop_bytes, forecast.spill_bytes = False, True, 0, 0
-        forecast.is_watched |= self._keeper.lacks_net(tracker, predicted_bytes)
+        forecast.is_watched |= self._keeper.wants_watching(tracker, predicted_bytes)
         self._predicted_bytes = math.inf
         if self.erratic.are_expected(tracker.steps):
             forecast.is_watched, forecast.most_excess_bytes = True, max(forecast.most_excess_bytes, room_bytes)
+            forecast.trusted_bytes = 0
             self._predicted_bytes = (predicted_bytes or math.inf) - tracker.resting_bytes
         return forecast
 
@@ -245,23 +248,27 @@ class Forecaster:
         need_bytes = min(max(predicted_bytes - tracker.resting_bytes, least_bytes), most_bytes)
         if need_bytes <= room_bytes:
             is_known = factor <= _NEAR or most_bytes <= room_bytes + tracker.meter.reserve.standing_bytes / 2
-            is_watched = self.is_wary or not is_known or need_bytes * (1 + margin / 2) > room_bytes
+            is_doubtful = self.is_wary or need_bytes * (1 + margin / 2) > room_bytes
             is_familiar = factor <= _NEAR and self._measured > 1
-            most_excess_bytes = 0 if is_familiar else most_bytes - room_bytes
-            return Forecast(predicted_bytes, is_watched=is_watched, most_excess_bytes=most_excess_bytes)
+            forecast = Forecast(predicted_bytes, is_watched=is_doubtful or not is_known)
+            forecast.most_excess_bytes = 0 if is_familiar else most_bytes - room_bytes
+            is_trusted = not is_doubtful and self._measured >= _TRUSTED_STEPS
+            if is_trusted and forecast.most_excess_bytes < self._keeper.host_bytes:
+                forecast.trusted_bytes = tracker.resting_bytes + int(min(_NEAR * need_bytes, room_bytes))
+            return forecast
 
         # A young model's word is not enough to recompute a step that might have fitted.
-        trusted_bytes = need_bytes / (1 + margin) * (self._measured >= _TRUSTED_STEPS)
-        is_hopeless = max(least_bytes, trusted_bytes) > self.most_bytes(room_bytes)
+        likely_bytes = need_bytes / (1 + margin) * (self._measured >= _TRUSTED_STEPS)
+        is_hopeless = max(least_bytes, likely_bytes) > self.most_bytes(room_bytes)
         # Nor is it past the measured batches, where it may have let the gradients grow with them.
         grown_bytes = tracker.model.fixed_bytes * (factor - 1) if 1 < factor < math.inf else 0
-        is_sure = is_hopeless or max(least_bytes, trusted_bytes - grown_bytes) > room_bytes
+        is_sure = is_hopeless or max(least_bytes, likely_bytes - grown_bytes) > room_bytes
         return Forecast(
             predicted_bytes,
             is_too_large=True,
             is_hopeless=is_hopeless,
             is_watched=self.is_wary or not is_sure or self._recomputed.bound(size.terms)[1] > _NEAR,
-            drop_bytes=math.ceil(need_bytes * (1 + margin / 2) - _AIM * room_bytes) * is_sure,
+            drop_bytes=math.ceil(min(need_bytes * (1 + margin / 2), most_bytes) - _AIM * room_bytes) * is_sure,
             spill_bytes=max(math.ceil(need_bytes * (1 - self.droppable_share) - room_bytes), 0) * is_sure,
             most_excess_bytes=most_bytes - room_bytes,
         )

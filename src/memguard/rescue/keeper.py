@@ -25,7 +25,8 @@ _GROWTH_SHARE = 1 / 4  # Of the GPU: what the reserve grows by, beyond the reque
 # Of the room. One needless spill of a step this full ends the standing reserve. After that, a step past the second
 # share may be watched.
 _FULL, _FRAGILE = 0.9, 0.7
-_MOST_NEEDLESS_SPILLS, _SPILL_WINDOW, _TRIAL_STEPS = 3, 64, 8
+_SPILL_WINDOW = 256  # One such spill in so many steps costs a few percent. A second ends the standing reserve too.
+_TRIAL_STEPS = 8
 _FIRST_RETURN_STEPS = 128  # So many calm steps bring the standing reserve back. It doubles each time.
 
 
@@ -46,7 +47,8 @@ class ReserveKeeper:
         #: Near the top a step that fits may fail for want of one gap. The first few are watched, to find that out.
         self._is_fragile, self._on_trial_until = False, 0
         self._may_shrink_at, self._shrink_wait_seconds = 0.0, _HOST_CHECK_SECONDS
-        self._needless_spills: list[int] = []
+        #: The last needless spill of a step that fits, and of one for which recomputing was enough.
+        self._spilled_at = self._rescue_spilled_at = -_SPILL_WINDOW
         self._calm_steps, self._return_steps = 0, _FIRST_RETURN_STEPS
         self._follow_the_host(tracker)
 
@@ -58,8 +60,11 @@ class ReserveKeeper:
     def will_move_state_out(self) -> bool:
         return self.can_use_host and self.state.is_needed
 
-    def lacks_net(self, tracker: PeakTracker, predicted_bytes: int | None) -> bool:
-        """Whether a step that looks usual has to be watched, since the standing reserve is not there to catch it."""
+    def wants_watching(self, tracker: PeakTracker, predicted_bytes: int | None) -> bool:
+        """Whether a step has to be watched, since the standing reserve is not there to catch it, or would slow it."""
+        is_too_large = (predicted_bytes or 0) > tracker.usable_bytes
+        if is_too_large and self._training.steps < self._rescue_spilled_at + _SPILL_WINDOW:
+            return True
         if not self._is_fragile and tracker.steps > self._on_trial_until:
             return self._reserve.is_pinning
         return (predicted_bytes or 0) - tracker.resting_bytes > _FRAGILE * tracker.room_bytes
@@ -67,7 +72,9 @@ class ReserveKeeper:
     # During a step.
 
     def grow(self, tracker: PeakTracker, request_bytes: int | None, tries: int) -> bool:
-        """Adds a pool for a request that failed, if it can. If its size is unknown, each try doubles it."""
+        """Opens the reserve for a request that failed, or else adds a pool. If its size is unknown, tries double it."""
+        if self._reserve.open():
+            return True
         if not self.can_use_host:
             return False
         self._measure_the_host()
@@ -85,6 +92,7 @@ class ReserveKeeper:
     def top_up(self, tracker: PeakTracker, free_bytes: int) -> None:
         """Grows the reserve ahead of a failure, until ``free_bytes`` of it are unused."""
         reserve = self._reserve
+        reserve.open()
         spilled_bytes = max(self._meter.read().allocated_bytes - tracker.usable_bytes, 0)
         missing_bytes = free_bytes - (reserve.size_bytes - reserve.resident_bytes - spilled_bytes)
         if self.can_use_host and (size_bytes := min(missing_bytes, self.host_bytes - reserve.size_bytes)) > 0:
@@ -148,12 +156,14 @@ class ReserveKeeper:
         need_bytes, room_bytes = tracker.need_bytes - tracker.resting_bytes, tracker.room_bytes
         if self._is_near_the_top and need_bytes <= room_bytes:
             self._reserve.shrink()  # Or the next step would spill for no other reason than that there is a pool.
-        if need_bytes > room_bytes or self.was_cramped or not self._reserve.standing_bytes:
+        if tracker.spilled_bytes or self.was_cramped or not self._reserve.standing_bytes:
             return
         # The allocator asks the reserve before it empties its cache, which would have made room.
-        self._needless_spills = [step for step in self._needless_spills if step > tracker.steps - _SPILL_WINDOW]
-        self._needless_spills.append(tracker.steps)
-        if need_bytes > _FULL * room_bytes or len(self._needless_spills) >= _MOST_NEEDLESS_SPILLS:
+        if need_bytes > room_bytes:
+            self._rescue_spilled_at = self._training.steps
+            return
+        last, self._spilled_at = self._spilled_at, self._training.steps
+        if need_bytes > _FULL * room_bytes or self._spilled_at < last + _SPILL_WINDOW:
             self._is_near_the_top, self._is_fragile = True, not self._meter.has_expandable_segments
             self._on_trial_until = tracker.steps + _TRIAL_STEPS
             self._reserve.shrink(keeps_standing=False)

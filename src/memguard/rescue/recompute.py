@@ -53,19 +53,20 @@ class Recomputer:
 
     @contextmanager
     def recording(
-        self, module: nn.Module, tracker: PeakTracker, planned_bytes: int, *, is_watched: bool
+        self, module: nn.Module, tracker: PeakTracker, planned_bytes: int, *, trusted_bytes: int, is_watched: bool
     ) -> Iterator[None]:
+        """Recording takes the host's time, so it waits until the blocks are on course to pass ``trusted_bytes``."""
         self._tracker, self._planned_bytes, self._is_watched = tracker, planned_bytes, is_watched
-        self._latest, self._kept_bytes = {}, 0
+        self._latest, self._kept_bytes, self._trusted_bytes = {}, 0, trusted_bytes
         with Patches() as patches:
             for group, blocks in enumerate(blocks_of(module)):
-                for block in blocks:
-                    call = partial(_call_block, block, partial(self._run, group))
+                for index, block in enumerate(blocks):
+                    call = partial(_call_block, block, partial(self._run, group, len(blocks) - index))
                     patches.set(block, CALL_OVERRIDE, intercept(block, call))
             patches.set(self, "_is_recording", True)
             patches.callback(self._keep_the_rest)
             yield
-        if is_watched:  # One block's activations are there again while it is replayed.
+        if is_watched and not trusted_bytes:  # One block's activations are there again while it is replayed.
             self.droppable_bytes = max(self._kept_bytes - max((k for _, k in self._latest.values()), default=0), 0)
 
     def drop_all(self) -> bool:
@@ -73,7 +74,9 @@ class Recomputer:
         self._planned_bytes = float("inf")
         return self._is_recording and self._drop()
 
-    def _run(self, group: int, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run(
+        self, group: int, blocks_left: int, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         # Hooks that are set already are the user's own checkpointing or offloading.
         if not torch.is_grad_enabled() or is_in_backward() or saved_tensor_hooks() is not None:
             return forward(*args, **kwargs)
@@ -85,6 +88,11 @@ class Recomputer:
             self._on_overflow()
             if self.drop_all():
                 before_bytes = meter.read().allocated_bytes
+        if before_bytes + blocks_left * kept_bytes < self._trusted_bytes and not self._planned_bytes:
+            outputs = forward(*args, **kwargs)
+            self._latest[group] = given_bytes, meter.read().allocated_bytes - before_bytes
+            return outputs
+        self._trusted_bytes = 0
         is_allowed = are_saved_tensor_hooks_allowed() and type(block) not in self._editing
         # A step that is not watched has been measured, so the plan is all that it needs.
         is_wanted = self._is_watched or self._tracker.dropped_bytes < self._planned_bytes

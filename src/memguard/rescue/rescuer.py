@@ -3,10 +3,12 @@
 - The *standing reserve* catches a step that was expected to fit, and costs nothing until then.
 - *Recomputing* drops the activations of repeated blocks. It is far cheaper than the host, so it comes first.
 - In a *watched* step an operator that fails is tried again, once blocks were dropped, a library was lent room, or the
-  reserve has grown. That costs time on the host, so other steps go without.
+  reserve has grown. That costs time on the host, so other steps go without. Until then most of the reserve is *shut*,
+  since the allocator would use it for a large tensor before it has tried emptying its cache.
 """
 
 import inspect
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -117,17 +119,21 @@ class Rescuer:
             self._is_in_pass = True
             stack.callback(self._end_pass)
             if self._mode.is_on:
+                self._shut_reserve(forecast)
                 self._mode.switch(is_on=True, is_on_top=self._loop.calls_step)
                 shapes = shapes_of(list(static_tensors(self._loop.model, ())))
                 self._static_shapes = {tuple(sorted(shape)) for shape in shapes}
             # Where a measured step shows that it fits, the host will do for a surprise.
             is_doubtful = forecast.most_excess_bytes > 0 or not self.keeper.can_use_host
             if self.may_recompute and is_doubtful and torch.is_grad_enabled():
-                stack.enter_context(
-                    self.recomputer.recording(
-                        self._loop.model, self.tracker, forecast.drop_bytes, is_watched=self._mode.is_on
-                    )
+                recording = self.recomputer.recording(
+                    self._loop.model,
+                    self.tracker,
+                    forecast.drop_bytes,
+                    trusted_bytes=forecast.trusted_bytes,
+                    is_watched=self._mode.is_on,
                 )
+                stack.enter_context(recording)
             yield
 
     def watch_if_spilling(self) -> bool:
@@ -165,13 +171,11 @@ class Rescuer:
 
     def before_only_try(self, operator: Any, args: Any) -> None:
         """It may want scratch space, for which the reserve cannot grow once it has failed."""
-        if operator in self._seen_once or not self.reserve.was_used():
-            return
-        self._seen_once.add(operator)
-        tensors = [each for arg in args for each in (arg if type(arg) is list else [arg]) if type(each) is Tensor]
-        self.keeper.top_up(
-            self.tracker, 4 * max((tensor.nbytes for tensor in tensors if tensor.layout is torch.strided), default=0)
-        )
+        if self.reserve.is_shut and not 0 < _scratch_bytes(args) < self.reserve.open_bytes:
+            self.reserve.open()
+        if operator not in self._seen_once and self.reserve.was_used():
+            self._seen_once.add(operator)
+            self.keeper.top_up(self.tracker, _scratch_bytes(args))
 
     def note_result(self, tensor: Tensor) -> None:
         is_largest = tensor.ndim > 1 and tensor.numel() > self.largest_elements
@@ -207,6 +211,7 @@ class Rescuer:
     def _end_pass(self) -> None:
         self._is_in_pass = False
         self._seen_once.clear()
+        self.reserve.open()
         self._mode.switch(is_on=self._mode.is_on)
 
     def _note_frames(self) -> None:
@@ -218,6 +223,12 @@ class Rescuer:
         if has_dropped := self.recomputer.drop_all():
             self._meter.release_cache()  # Its holes would send further tensors to the host.
         return has_dropped
+
+    def _shut_reserve(self, forecast: Forecast) -> None:
+        """If the step may fill the cache, and is not going to need the host. k2 allocates past the operators."""
+        may_fill = forecast.most_excess_bytes > 0 or 2 * (forecast.predicted_bytes or 0) > self.tracker.usable_bytes
+        if may_fill and not forecast.spill_bytes and "k2" not in sys.modules:
+            self.reserve.shut()
 
     def _make_room_ahead(self, forecast: Forecast) -> None:
         """For what cannot be retried: libraries on a full GPU, and on torch 2.8 any step of a process that compiles."""
@@ -248,3 +259,9 @@ class Rescuer:
     def _watch_the_rest(self) -> None:
         if not self._mode.is_on:
             self.watch()
+
+
+def _scratch_bytes(args: Any) -> int:
+    """What an operator may need for itself. It is 0 if none of its arguments is a plain tensor."""
+    tensors = [each for arg in args for each in (arg if type(arg) is list else [arg]) if type(each) is Tensor]
+    return 4 * max((tensor.nbytes for tensor in tensors if tensor.layout is torch.strided), default=0)

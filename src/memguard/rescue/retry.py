@@ -58,6 +58,8 @@ class _Effects:
     statistics: tuple[int, ...] = ()
     #: The names of its ``out=`` arguments.
     outputs: tuple[str, ...] = ()
+    #: False for one that works on each element in place.
+    may_allocate: bool = True
 
 
 _NO_EFFECTS, _UNREPEATABLE = _Effects(is_repeatable=True), _Effects(is_repeatable=False)
@@ -76,7 +78,7 @@ def _effects_of(operator: Any) -> _Effects:
         each for i, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write and i not in statistics
     ]
     if written and not (is_builtin and (name in _OVERWRITING or all(each.is_out for each in written))):
-        return _UNREPEATABLE
+        return _Effects(is_repeatable=False, may_allocate=not (is_builtin and torch.Tag.pointwise in operator.tags))
     is_random = not is_builtin or torch.Tag.nondeterministic_seeded in operator.tags
     effects = _Effects(True, is_random, statistics, tuple(each.name for each in written if each.is_out))
     return _NO_EFFECTS if effects == _NO_EFFECTS else effects
@@ -119,7 +121,8 @@ class RetryOperators(LastingMode):
             if result is _FAILED:  # Not in the handler, whose traceback holds what the try had allocated.
                 result = retrying(self._recover, partial(func, *args, **kwargs), tries=1)
         elif not effects.is_repeatable or (effects.outputs and _writes_an_input(effects.outputs, args, kwargs)):
-            self._helper.before_only_try(func, args)
+            if effects.may_allocate:
+                self._helper.before_only_try(func, args)
             result = func(*args, **kwargs)
             self._new_elements = _elements_of(result)
             return result
