@@ -2,7 +2,7 @@
 
 import pytest
 from lhotse import CutSet
-from lhotse.dataset import DynamicCutSampler, IterableDatasetWrapper, ZipSampler
+from lhotse.dataset import DynamicCutSampler, IterableDatasetWrapper, RoundRobinSampler, ZipSampler
 from lhotse.testing.dummies import dummy_cut
 
 from memguard.private import lhotse as private
@@ -98,3 +98,30 @@ def test_a_chain_resumes_in_its_second_pass(tmp_path):
     next(iter(read))
     resumed.load_state_dict(private.without_stale_parts(read.state_dict()))
     assert [cut.id for cut in resumed] == whole[1:]
+
+
+def test_another_function_makes_a_samplers_batches():
+    zipped = ZipSampler(sampler(), sampler())
+    private.set_next_batch(zipped, lambda: private.next_batch(zipped).subset(first=1))
+    assert private.is_fused(zipped)
+    assert len(next(iter(zipped))) == 1
+    private.set_next_batch(zipped, None)
+    assert len(next(zipped)) == 8
+
+
+@pytest.mark.parametrize("randomize", [False, True])
+def test_a_round_robins_turn(randomize):
+    def make():
+        parts = (DynamicCutSampler(CUTS.subset(first=4 * size), max_cuts=size) for size in (1, 2, 3))
+        return RoundRobinSampler(*parts, randomize=randomize, seed=3)
+
+    robin, other = make(), iter(make())
+    robin.set_epoch(2)
+    private.set_first_turn(other, 2)
+    assert private.turn_of(other) == private.turn_of(iter(robin))
+    for _ in range(12):
+        while (inner := private.next_in_turn(other)).diagnostics.kept_batches == 4:
+            private.drop_from_turns(other)
+        assert len(next(other)) == len(next(robin)) == inner.max_cuts
+        private.set_turn(copied := make(), *private.turn_of(robin))
+        assert private.turn_of(copied) == private.turn_of(other)

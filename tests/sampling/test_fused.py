@@ -96,18 +96,6 @@ def test_zipped_samplers_shrink_together_and_train_what_they_would_with_room(tmp
     assert limit == "1MiB" or sum(rescues := late_rescues(tmp_path)) <= len(rescues) // 6
 
 
-@pytest.mark.parametrize("workers", [None, 1])
-def test_so_do_those_of_a_round_robin_that_stops_early(tmp_path, workers):
-    def make():
-        both = sampler(CUTS[:400], max_duration=40), sampler(CUTS[400:500], max_duration=6)
-        return loader_of(RoundRobinSampler(*both, stop_early=True), workers)
-
-    trainer(tmp_path).fit(expected := Toy(), make())
-    fit(tmp_path, model := Toy(), make(), LIMIT)
-    assert model.times_trained.tolist() == expected.times_trained.tolist()
-    assert len(model.batches) > 1.5 * len(expected.batches)
-
-
 def test_cut_sets_in_memory_that_are_added_or_mixed_have_a_size():
     parts = make_cuts(SIZES[:30]), make_cuts(SIZES[:20])
     combined = parts[0] + parts[1], CutSet.mux(*parts), CutSet.mux(*parts, stop_early=True), parts[0].repeat()

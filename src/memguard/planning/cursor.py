@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,13 @@ class Bookmark(NamedTuple):
     """What lets a source go on from ``position`` without reading up to there."""
 
     position: int
+    state: str
+
+
+class Turn(NamedTuple):
+    """Where samplers are combined: which of them draw next, after ``number`` steps of them all."""
+
+    number: int
     state: str
 
 
@@ -49,6 +56,7 @@ class Cursor:
     landmarks: tuple[int, ...] = ()
     #: Before the oldest example in the pool.
     bookmark: Bookmark | None = None
+    turn: Turn | None = field(default=None, compare=False)
 
     @property
     def step(self) -> int:

@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
+from torch.utils.data import get_worker_info
+
 #: The methods by which a subclass of a sampler may make other batches than Lhotse does.
 BATCHING_METHODS = ("__iter__", "__next__", "_next_batch")
 
@@ -14,6 +17,11 @@ def is_instance(value: object, *classes: str) -> bool:
     return "lhotse" in sys.modules and any(
         isinstance(value, attrgetter(name)(sys.modules["lhotse"])) for name in classes
     )
+
+
+def is_fused(sampler: object) -> bool:
+    """Whether it combines the batches of its ``samplers``."""
+    return is_instance(sampler, "dataset.RoundRobinSampler", "dataset.ZipSampler")
 
 
 def filter_of(sampler: Any) -> Any:
@@ -34,6 +42,51 @@ def has_loaded_state(sampler: Any) -> bool:
 def set_iterator(wrapper: Any, iterator: Iterator[Any]) -> None:
     """An ``IterableDatasetWrapper`` draws from one iterator, which any other pass over it replaces."""
     wrapper._sampler_iter = iterator
+
+
+def next_batch(sampler: Any) -> Any:
+    """What its class makes, before the transforms."""
+    return type(sampler)._next_batch(sampler)
+
+
+def set_next_batch(sampler: Any, make: Callable[[], Any] | None) -> None:
+    """Have ``make`` called in place of that, or with None no longer."""
+    vars(sampler).pop("_next_batch", None)
+    if make is not None:
+        sampler._next_batch = make
+
+
+def turn_of(robin: Any) -> tuple[list[int], int, dict[str, Any] | None]:
+    """All that a ``RoundRobinSampler``'s next choices depend on, as plain data."""
+    rng_state = robin.rng.bit_generator.state if robin.randomize and robin.rng else None
+    return list(robin._nondepleted_samplers_indices), int(robin._cur_sampler_idx), rng_state
+
+
+def set_turn(robin: Any, left: list[int], index: int, rng_state: dict[str, Any] | None) -> None:
+    robin._nondepleted_samplers_indices, robin._cur_sampler_idx = left, index
+    if rng_state is not None:
+        robin.rng = robin.rng or np.random.default_rng(0)
+        robin.rng.bit_generator.state = rng_state
+
+
+def set_first_turn(robin: Any, epoch: int) -> None:
+    """As a pass in ``epoch`` begins, which after a ``load_state_dict`` it does not by itself."""
+    count, worker = len(robin.samplers), get_worker_info()
+    robin.rng = np.random.default_rng(robin.seed + epoch)
+    set_turn(robin, list(range(count)), worker.id % count if worker else 0, None)
+
+
+def next_in_turn(robin: Any) -> Any:
+    """The sampler that it asks next. None if all have run out."""
+    left = robin._nondepleted_samplers_indices
+    return robin.samplers[left[robin._cur_sampler_idx]] if left else None
+
+
+def drop_from_turns(robin: Any) -> None:
+    """What it does on finding that this sampler has run out."""
+    robin._nondepleted_samplers_indices.pop(robin._cur_sampler_idx)
+    if robin._nondepleted_samplers_indices:
+        robin._set_next_idx()
 
 
 def set_pass_count(layer: Any, epoch: int, seed: int) -> None:

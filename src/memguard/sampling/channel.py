@@ -27,9 +27,11 @@ from memguard.patches import Patches
 from memguard.planning.cursor import BatchInfo, Cursor
 from memguard.planning.plan import Plan
 from memguard.private import lhotse
+from memguard.private.lhotse import is_fused
 from memguard.private.torch import pin_memory
+from memguard.sampling.combined import keep_to_own_batches, members_of
 from memguard.sampling.core import Orders, SamplerCore
-from memguard.sampling.loaders import is_fused, members_of, replace_workers
+from memguard.sampling.loaders import replace_workers
 from memguard.sampling.position import DataPosition
 
 #: Besides its workers' prefetching, a loop may hold this many batches that it has not trained.
@@ -52,7 +54,9 @@ class SamplerChannel:
         for core in self.cores:
             core.steer(keeps_sizes=keeps_sizes)
             patches.callback(core.release)
-        _make_partners(location.sampler)
+        if is_fused(location.sampler):
+            keep_to_own_batches(location.sampler)
+            patches.callback(lhotse.set_next_batch, location.sampler, None)
         if is_fused(location.sampler) and not location.is_in_dataset:  # Its transforms run once for each batch.
             lhotse.transforms_of(location.sampler).append(join := partial(_join_draws, self.cores))
             patches.callback(lhotse.transforms_of(location.sampler).remove, join)
@@ -206,41 +210,14 @@ def _unpack(batch: Any) -> tuple[Any, _BatchWithInfo | None]:
     return batch, None
 
 
-def _make_partners(sampler: Any) -> None:
-    """Of samplers that draw in step, and whose epoch ends with the first of them to run out."""
-    if not is_fused(sampler):
-        return
-    cores = [member.core for member in members_of(sampler)]
-    is_zip = lhotse.is_instance(sampler, "dataset.ZipSampler")
-    can_pair = len(cores) == len(sampler.samplers) and all(core.has_own_sizes for core in cores)
-    is_in_step = is_zip or (sampler.stop_early and sampler.randomize is False and can_pair and _any_finite(cores))
-    if len(cores) == 1 or not is_in_step:
-        for inner in sampler.samplers:
-            _make_partners(inner)
-    elif can_pair:
-        is_alike = all(core.is_resized for core in cores) and len({c.buckets.frames_per_second for c in cores}) == 1
-        for core in cores:
-            core.steering.partners, core.steering.is_merged = cores, is_zip and sampler.merge_batches and is_alike
-    elif any(core.is_resized for core in cores) and _any_finite(cores):
-        raise MemGuardError(
-            "These zipped samplers would be resized one by one, so the first to run out would end the epoch with the "
-            "others' examples untrained. Zip the samplers themselves, each with a max_duration (or adopt them with "
-            'adopt_sampler="shrink"); or repeat their data endlessly.'
-        )
-
-
-def _any_finite(cores: Sequence[SamplerCore]) -> bool:
-    """It may count a manifest's lines."""
-    return any(core.source.size is not None for core in cores)
-
-
 def _join_draws(cores: Sequence[SamplerCore], batch: Any = None) -> Any:
     """Replace what the samplers drew for ``batch`` by one record, which the first holds. Returns ``batch``."""
     parts: list[BatchInfo] = []
     for index, core in enumerate(cores):
         own = []
         while core.draws and not core.draws[-1].parts:
-            own.append(replace(core.draws.pop(), sampler=index))
+            draw = core.draws.pop()
+            own.append(replace(draw, sampler=index, cursor=replace(draw.cursor, turn=core.turn)))
         parts += reversed(own)
     if not parts:
         return batch

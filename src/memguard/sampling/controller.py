@@ -102,7 +102,7 @@ class BatchSizeController:
         as far past their share as it did.
         """
         draws, cores = info.draws, self.channel.cores
-        if len(draws) == 1 or cores[0].steering.is_merged:
+        if len(draws) == 1 or all(cores[draw.sampler].steering.is_merged for draw in draws):
             for draw in draws:
                 self.planners[draw.sampler].observe(info.shape, measured)
             return

@@ -26,7 +26,7 @@ from memguard.batches.signature import Example, Signature
 from memguard.errors import MemGuardError
 from memguard.log import say
 from memguard.planning.buckets import Buckets
-from memguard.planning.cursor import BatchInfo, Bookmark, Cursor
+from memguard.planning.cursor import BatchInfo, Bookmark, Cursor, Turn
 from memguard.planning.plan import Ceiling, Plan
 from memguard.records import SAMPLER_STATE_VERSION, check_version, stored
 from memguard.sampling.reader import Source, StreamChangedError
@@ -82,9 +82,9 @@ class Steering:
     keeps_sizes: bool = False
     #: False while it is not the training loop that draws.
     is_fetching: bool = True
-    #: The samplers that shrink together, this one among them.
-    partners: list["SamplerCore"] = field(default_factory=list)
-    #: The partners' batches become one, so each one's plan is for the whole of that.
+    #: It packs the user's batches, so that it runs out as on an endless GPU, and gives each in parts that fit.
+    divides: bool = False
+    #: Its batches become one with others', so its plan is for the whole of that.
     is_merged: bool = False
     #: How many draws are kept in case they were only prefetched, for a stream that outlives its DataLoader's iterator.
     #: Reading it again up to the last trained batch would do, but an endless one would take longer each time.
@@ -123,6 +123,8 @@ class _Draw(NamedTuple):
     info: BatchInfo
     #: What was set aside on the way to this draw.
     set_aside: list[Example]
+    #: It is the first of so many parts of what was left of a batch.
+    parts: int
 
 
 class SamplerCore:
@@ -139,6 +141,8 @@ class SamplerCore:
         self.trained_state: Callable[[dict[str, Any]], dict[str, Any]] | None = None
         #: With no guard to steer it: the place after the last batch that the loop got, and after each request since.
         self.prefetched: deque[Cursor | None] = deque(maxlen=0)
+        #: Where it is combined with others, after their last step.
+        self.turn: Turn | None = None
         #: The newest plan, the one that the next batch obeys, and those that wait for their step.
         self._plan: Plan | None = None
         self._plan_in_force: Plan | None = None
@@ -148,6 +152,7 @@ class SamplerCore:
         self._resume_at: Cursor | None = None
         self._recent: deque[_Draw] = deque(maxlen=0)
         self._again: deque[_Draw] = deque()
+        self._next_parts = 1
         self._unsteered: UnsteeredPass | None = None
         self._step_counts: dict[tuple[int, int], int] = {}
         if config.world_size is not None and config.rank is not None:
@@ -290,7 +295,9 @@ class SamplerCore:
     def cursor(self) -> Cursor | None:
         """The place just after the last draw."""
         cursor = self._resume_at or (self._stream.cursor if self._stream else None)
-        return cursor if cursor and cursor.epoch == self.epoch and cursor.num_packings >= 0 else None
+        if cursor is None or cursor.epoch != self.epoch or cursor.num_packings < 0:
+            return None
+        return replace(cursor, turn=self.turn) if self.turn else cursor
 
     @property
     def given_cursor(self) -> Cursor | None:
@@ -306,6 +313,7 @@ class SamplerCore:
         """End the open pass, and make the next go on from ``cursor``."""
         self._resume_at, self._stream, self._step_counts = cursor, None, {}
         self.epoch, self.prefetched = cursor.epoch if cursor else self.epoch, deque(maxlen=0)
+        self.turn = cursor.turn if cursor else None
 
     def side_pass(self) -> Iterator[list[Any]] | None:
         """The epoch on a stream of its own, if a pass that began now would disturb the training loop's."""
@@ -327,8 +335,18 @@ class SamplerCore:
             self.schedule(self.plan)
         else:
             self._recent, self._again = deque(maxlen=self.steering.lookback), deque()
-            self._resume_at, self._unsteered = self._resume_at or start, None
-            self._stream = self._open(self._resume_at)
+            self._resume_at = start = self._resume_at or start
+            self._stream, self._unsteered = self._open(start), None
+        self.turn = start.turn if start else None
+
+    def find_place(self) -> None:
+        """Now, and not at the first draw."""
+        if self._stream is None or self._resume_at is not None:
+            self._current_stream()
+
+    def has_batch(self) -> bool:
+        """If not, the end is drawn."""
+        return self._current_stream().make_steps() or bool(self._again) or self.next_batch() is not None
 
     def next_batch(self) -> list[Any] | None:
         """This rank's next examples, or None at the end of the pass."""
@@ -337,24 +355,28 @@ class SamplerCore:
         if self.steering.is_on:
             self.draws.append(draw.info)
             self.set_aside += draw.set_aside
-        else:
-            cursor = draw.info.cursor
-            self._unsteered = self._unsteered or UnsteeredPass(self.config.name, cursor, trained=cursor.step - 1)
-            self._unsteered.cursor, UnsteeredPass.latest = cursor, self._unsteered
+        elif self.turn is None:  # Combined samplers count their steps together.
+            self.note_unsteered(draw.info.cursor)
         return self.source.mark_as_repeat(draw.items) if draw.info.is_repeat else draw.items
+
+    def note_unsteered(self, cursor: Cursor) -> None:
+        self._unsteered = self._unsteered or UnsteeredPass(self.config.name, cursor, trained=cursor.step - 1)
+        self._unsteered.cursor, UnsteeredPass.latest = cursor, self._unsteered
+
+    def end_unsteered(self) -> None:
+        if self._unsteered is not None:
+            self._unsteered.cursor = replace(self._unsteered.cursor, done=True)
 
     def take_set_aside(self) -> list[Example]:
         examples, self.set_aside = self.set_aside, []
         return examples
 
     def _draw(self) -> _Draw | None:
-        if self.steering.partners and self is self.steering.partners[0]:  # It is the first to draw.
-            self._shrink_with_partners()
         stream = self._current_stream()
         found = stream.draw()
         set_aside = self._account_for_losses(stream) if stream.set_aside or stream.dropped else []
         if found is not None:
-            self._recent.append(draw := _Draw(*found, set_aside))
+            self._recent.append(draw := _Draw(*found, set_aside, self._next_parts))
             return draw
         self.set_aside += set_aside
         if self.steering.is_on and stream.step == 0 and get_worker_info() is None:
@@ -377,27 +399,9 @@ class SamplerCore:
         return self._stream
 
     def _put_in_force(self, plan: Plan) -> Plan:
-        """Returns the plan to pack by. Partners pack the user's batches, and so run out as on an endless GPU."""
+        """Returns the plan to pack by."""
         self._plan_in_force = plan
-        return Plan.opening(plan.edges, plan.ceiling) if self.steering.partners and self.is_resized else plan
-
-    def _shrink_with_partners(self) -> None:
-        """Each gives the same share of its next batch: the most that all their plans allow, or one example."""
-        streams = [core._current_stream() for core in self.steering.partners]
-        shapes, possible = zip(*(stream.peek() for stream in streams), strict=True)
-        if min(possible) < 2:
-            return
-        plans = [core._plan_in_force or core.plan for core in self.steering.partners]
-        if self.steering.is_merged:
-            merged = list(map(_merged, zip(*shapes, strict=True)))
-            plans, shapes = [replace(plan, ceiling=Ceiling()) for plan in plans], (merged,) * len(plans)
-        needed = max(
-            math.ceil(shape.batch_size / plan.batch_size(shape.frames, shape.tokens))
-            for plan, own in zip(plans, shapes, strict=True)
-            for shape in own
-        )
-        for stream in streams if needed > 1 else ():
-            stream.divide_next_step(min(needed, *possible))
+        return Plan.opening(plan.edges, plan.ceiling) if self.steering.divides and self.is_resized else plan
 
     def _open(self, cursor: Cursor | None, bookmark: Bookmark | None = None) -> Stream:
         (world_size, rank), _ = self.placement(), self.buckets  # The sample settles the units.
@@ -499,6 +503,34 @@ class SamplerCore:
 
 def has_peers() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def divide_together(cores: Sequence[SamplerCore]) -> bool:
+    """Each is to give the same share of its next batch: the most that all their plans allow, or one example.
+
+    Returns whether that leaves a rest.
+    """
+    again = [core._again[0].parts for core in cores if core._again]
+    parts = again[0] if again else _parts_to_fit(cores) if any(core.is_resized for core in cores) else 1
+    for core in cores:
+        core._next_parts = parts
+        if parts > 1 and not core._again:
+            core._current_stream().divide_next_step(parts)
+    return parts > 1
+
+
+def _parts_to_fit(cores: Sequence[SamplerCore]) -> int:
+    shapes, possible = zip(*(core._current_stream().peek() for core in cores), strict=True)
+    plans = [core._plan_in_force or core.plan for core in cores]
+    if all(core.steering.is_merged for core in cores):
+        merged = list(map(_merged, zip(*shapes, strict=True)))
+        plans, shapes = [replace(plan, ceiling=Ceiling()) for plan in plans], (merged,) * len(plans)
+    needed = max(
+        math.ceil(shape.batch_size / plan.batch_size(shape.frames, shape.tokens))
+        for plan, own in zip(plans, shapes, strict=True)
+        for shape in own
+    )
+    return int(min(needed, *possible))
 
 
 def _merged(shapes: Sequence[Signature]) -> Signature:

@@ -27,6 +27,7 @@ from memguard.planning.buckets import Buckets
 from memguard.planning.cursor import Bookmark
 from memguard.planning.plan import UNLIMITED, Ceiling
 from memguard.private import lhotse
+from memguard.sampling.combined import follow_turns
 from memguard.sampling.core import SamplerConfig, SamplerCore
 from memguard.sampling.measuring import (
     FRAMES_PER_SECOND,
@@ -186,6 +187,7 @@ class MemoryBucketingSampler(ResumableSampler, CutSampler):  # type: ignore[misc
         self._side_pass = None
         if "torchdata.stateful_dataloader" in sys.modules:
             _WrapperState.attach(calling_wrappers().values())
+        follow_turns(self)
         self.core.start()
         self.world_size, self.rank = self.core.placement()
         CutSampler.set_epoch(self, self.core.epoch)
@@ -290,6 +292,10 @@ class CutSource(Source):
     @cached_property
     def is_random(self) -> bool:  # type: ignore[override]
         return any(pipeline.is_random for pipeline in self.pipelines)
+
+    @cached_property
+    def is_endless(self) -> bool:  # type: ignore[override]
+        return all(pipeline.is_endless for pipeline in self.pipelines)
 
     def open(self, epoch: int, seed: int, bookmark: Bookmark | None) -> RowReader:
         limiter = self._limiter if self._sampler.core.config.ceiling.has_constraint else None

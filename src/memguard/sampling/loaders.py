@@ -15,7 +15,9 @@ from torch.utils.data import DataLoader, Sampler
 from memguard.errors import MemGuardError
 from memguard.patches import Patches
 from memguard.private import lhotse, lightning, nemo
+from memguard.private.lhotse import is_fused
 from memguard.private.torch import drop_iterator
+from memguard.sampling.combined import is_ours, members_of
 from memguard.sampling.core import SamplerCore
 from memguard.sampling.pipelines import reachable
 
@@ -74,7 +76,7 @@ def find_sampler(loader: Any, adopt: str, patches: Patches) -> SamplerLocation |
             continue
         if not members or (path and not _passes_batches_on(outer, path)):
             return None
-        if theirs := [member for member in members if not _is_ours(member)]:
+        if theirs := [member for member in members if not is_ours(member)]:
             from memguard.sampling.cuts import stand_in_for  # It imports Lhotse.
 
             stand_ins = {id(member): stand_in_for(member, keep_sizes=adopt == "shrink") for member in theirs}
@@ -97,26 +99,15 @@ def replace_workers(loader: DataLoader[Any], patches: Patches) -> None:
     patches.callback(drop_iterator, loader)
 
 
-def is_fused(sampler: object) -> bool:
-    return lhotse.is_instance(sampler, "dataset.RoundRobinSampler", "dataset.ZipSampler")
-
-
-def members_of(sampler: Any) -> list[Any]:
-    """The samplers that make the batches, each once."""
-    if not is_fused(sampler):
-        return [sampler]
-    return list({id(member): member for inner in sampler.samplers for member in members_of(inner)}.values())
-
-
 def why_unsteered(loader: Any, adopt: str) -> str | None:
     """For a ``loader`` in which no sampler was found to steer: those that one would expect to be, and what is in the
     way. None if there are none."""
     held = list(_objects_in(loader))
-    expected = [type(found).__name__ for found in held if _is_ours(found) or (adopt != "no" and _is_dynamic(found))]
+    expected = [type(found).__name__ for found in held if is_ours(found) or (adopt != "no" and _is_dynamic(found))]
     if not expected:
         return None
     fused = [member for found in held if is_fused(found) for member in members_of(found)]
-    others = [type(member).__name__ for member in fused if not _is_ours(member)]
+    others = [type(member).__name__ for member in fused if not is_ours(member)]
     if adopt != "no" and (own := [name for found in filter(_is_dynamic, held) for name in _own_batching(found)]):
         reason = f"a stand-in would not run {' or '.join(dict.fromkeys(own))}"
     elif others and not all(_is_steerable(member, adopt) for member in fused):
@@ -136,7 +127,7 @@ def sampler_names(loader: Any) -> list[str]:
 
 def check_evaluation_loader(loader: Any) -> None:
     """Stop now, rather than at the first validation, if a sampler there would not know how large a batch may be."""
-    for sampler in filter(_is_ours, _objects_in(loader)):
+    for sampler in filter(is_ours, _objects_in(loader)):
         if not sampler.core.knows_sizes:
             config = sampler.core.config
             raise MemGuardError(
@@ -179,12 +170,8 @@ def check_loader(location: SamplerLocation, ranks: int) -> None:
         )
 
 
-def _is_ours(sampler: object) -> bool:
-    return isinstance(getattr(sampler, "__dict__", {}).get("core"), SamplerCore)
-
-
 def _is_steerable(sampler: object, adopt: str) -> bool:
-    return _is_ours(sampler) or (adopt != "no" and _is_dynamic(sampler) and not _own_batching(sampler))
+    return is_ours(sampler) or (adopt != "no" and _is_dynamic(sampler) and not _own_batching(sampler))
 
 
 def _is_dynamic(sampler: object) -> bool:

@@ -77,6 +77,14 @@ class Pipeline:
     def is_random(self) -> bool:
         return not self.pins_random_seeds and any(value == "trng" for _, _, value in _seed_options(self._layers()))
 
+    @property
+    def is_endless(self) -> bool:
+        layers = self._layers()
+        repeats = (each.times is None for each in layers if lhotse.is_instance(each, "lazy.LazyRepeater"))
+        has_mux = any(lhotse.is_instance(each, "lazy.LazyInfiniteApproximateMultiplexer") for each in layers)
+        may_stop = any(attributes(each).get("stop_early") or "mix_in_cuts" in attributes(each) for each in layers)
+        return (has_mux or any(repeats)) and not may_stop
+
     def size(self) -> int | None:
         """How many examples a pass has, where that takes an index or a count of the lines in small local files."""
         if isinstance(self.root, list):

@@ -3,7 +3,8 @@
 import inspect
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from memguard.formats.plan import read_plan
 from memguard.planning.buckets import Buckets
 from memguard.planning.cursor import Bookmark, Cursor
 from memguard.planning.plan import UNLIMITED, Ceiling
+from memguard.private import lhotse
 from memguard.private.lightning import FABRIC_LOADER_CLASS
 from memguard.private.torch import prefetch_depth
 from memguard.sampling.core import SamplerConfig, SamplerCore, has_peers
@@ -40,21 +42,51 @@ def calling_wrappers() -> dict[str, Any]:
     They leave no other trace on a sampler, and with no guard to look at the DataLoader, they would lose or repeat
     examples in silence.
     """
-    found, frame = {}, inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__") in _WRAPPER_MODULES:
-            wrapper = frame.f_locals.get("self")
-            found[type(wrapper).__name__] = wrapper
-        frame = frame.f_back
-    return found
+    return {type(wrapper).__name__: wrapper for wrapper in callers_in(_WRAPPER_MODULES)}
 
 
-def _callers_locals(name: str | None = None) -> dict[str, Any]:
+def callers_in(modules: Container[str]) -> Iterator[Any]:
+    """The objects whose methods from ``modules`` are on the call stack, the nearest first."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__") in modules:
+            yield frame.f_locals.get("self")
+
+
+@contextmanager
+def requesting(cores: Sequence[SamplerCore]) -> Iterator[None]:
+    """Around each request for a batch, to which any of ``cores`` may contribute.
+
+    With no guard to follow the loop, it is taken to be as many requests behind as a DataLoader makes ahead.
+    """
+    for core in cores:
+        if not (core.prefetched or core.steering.is_on):
+            core.prefetched = deque([core.cursor], maxlen=1 + prefetch_depth(_requester()))
+    try:
+        yield
+    finally:
+        for core in cores:
+            if core.prefetched:
+                core.prefetched.append(core.cursor)
+
+
+def _requester() -> object:
+    """The object that called ``next`` on the outermost sampler."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__", "").startswith(("memguard.sampling.", "contextlib")):
+            continue
+        if not lhotse.is_fused(caller := frame.f_locals.get("self")):
+            return caller
+    return None
+
+
+def _callers_locals(name: str) -> dict[str, Any]:
     """Of the function that called the sampler's method, if it has that ``name``."""
     frame = inspect.currentframe()
     caller = frame and frame.f_back and frame.f_back.f_back
     del frame  # It would hold itself, and so the DataLoader's workers, until the next collection.
-    return caller.f_locals if caller and name in (None, caller.f_code.co_name) else {}
+    return caller.f_locals if caller and caller.f_code.co_name == name else {}
 
 
 class ResumableSampler:
@@ -140,10 +172,8 @@ class SamplerIterator:
         return self
 
     def __next__(self) -> Any:
-        if not ((core := self._core).prefetched or core.steering.is_on):
-            core.prefetched = deque([core.cursor], maxlen=1 + prefetch_depth(_callers_locals().get("self")))
-        batch = None if self._has_ended else self._next_batch()
-        core.prefetched.append(core.cursor)
+        with requesting([self._core]):
+            batch = None if self._has_ended else self._next_batch()
         if batch is None:
             self._has_ended = True
             raise StopIteration

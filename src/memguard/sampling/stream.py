@@ -103,7 +103,7 @@ class Stream:
 
     def draw(self) -> tuple[list[Any], BatchInfo] | None:
         """This rank's next batch, or None at the end of the epoch."""
-        if not self._steps and not self._make_steps():
+        if not self._steps and not self.make_steps():
             self.dropped += self._pool.items[self._is_waiting].tolist()
             self._is_waiting[:], self.has_ended = False, True
             return None
@@ -134,8 +134,7 @@ class Stream:
 
     def peek(self) -> tuple[list[Signature], int]:
         """Each rank's batch of the next step, and into how many parts all of them can be divided."""
-        if not self._make_steps():
-            return [], 0
+        self.make_steps()
         assert self._packer is not None
         shapes = [Signature(end - start, frames, tokens) for start, end, frames, tokens in self._steps[0]]
         return shapes, min(map(self._packer.most_parts, self._steps[0]))
@@ -148,13 +147,14 @@ class Stream:
 
     def count_steps(self) -> int:
         """The steps of the whole epoch under the present plan. It uses the stream up."""
-        while self._make_steps():
+        while self.make_steps():
             self.cursor = replace(self.cursor, taken=self.cursor.taken + len(self._steps))
             while self._steps:
                 self._remove(self._steps.popleft())
         return self.step
 
-    def _make_steps(self) -> bool:
+    def make_steps(self) -> bool:
+        """Returns whether the epoch has another."""
         size = self._settings.buffer_size
         if not self._steps and self._settings.first_buffer_size:
             size = min(size, self._settings.first_buffer_size + self.cursor.read - int(self._is_waiting.sum()))

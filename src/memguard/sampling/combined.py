@@ -1,0 +1,154 @@
+"""Samplers inside Lhotse's ``RoundRobinSampler`` and ``ZipSampler``, however those are nested, with a guard or without.
+
+1. Whose turn it is goes into each sampler's cursor, and so follows whichever place is saved. The round robins are set
+   to it before each step. What they hold themselves is past what was prefetched, and any new pass resets it.
+2. Where the first sampler to run out ends the epoch, each packs the user's batches and gives them in parts that fit.
+   The turn passes only when a batch has been given whole, so the same examples are trained as on an endless GPU.
+3. Samplers that draw in the same step divide their batches alike.
+"""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from memguard.errors import MemGuardError
+from memguard.planning.cursor import Turn
+from memguard.private import lhotse
+from memguard.private.lhotse import is_fused
+from memguard.sampling.core import SamplerCore, divide_together
+from memguard.sampling.samplers import callers_in, requesting
+
+_MODULES = {"lhotse.dataset.sampling.round_robin", "lhotse.dataset.sampling.zip"}
+
+
+def is_ours(sampler: object) -> bool:
+    return isinstance(getattr(sampler, "__dict__", {}).get("core"), SamplerCore)
+
+
+def members_of(sampler: Any) -> list[Any]:
+    """The samplers that make the batches, each once."""
+    return [each for each in _tree(sampler) if not is_fused(each)]
+
+
+def follow_turns(member: object) -> None:
+    """Call as ``member`` begins a pass. Only the call stack shows whether it is combined with others."""
+    around = [caller for caller in callers_in(_MODULES) if member in members_of(caller)]
+    for sampler in around:
+        lhotse.set_next_batch(sampler, _Steps(sampler) if sampler is around[-1] else None)
+
+
+def keep_to_own_batches(root: Any) -> None:
+    """Tell the steered samplers to which rule 2 applies, or refuse those to which it cannot."""
+    for sampler in filter(is_fused, reversed(_tree(root))):  # Outer ones have the last word.
+        cores = [member.core for member in members_of(sampler)]
+        if min(len(cores), len(sampler.samplers)) < 2 or not (_is_zip(sampler) or sampler.stop_early):
+            continue
+        zips = list(filter(_is_zip, _tree(sampler)))
+        draws_once = all(sum(len(members_of(inner)) for inner in z.samplers) == len(members_of(z)) for z in zips)
+        if draws_once and all(core.has_own_sizes for core in cores):
+            is_alike = all(core.is_resized for core in cores) and len({c.buckets.frames_per_second for c in cores}) == 1
+            for core in cores:
+                core.steering.divides = True
+                if _is_zip(sampler):
+                    core.steering.is_merged = is_alike and all(each.merge_batches for each in zips)
+        elif any(core.is_resized for core in cores) and _may_cut_short(cores):
+            raise MemGuardError(
+                f"The samplers in this {type(sampler).__name__} would be resized one by one, so the first to run out "
+                "would end the epoch with the others' examples untrained. Combine separate samplers, each with a "
+                'max_duration (or adopt them with adopt_sampler="shrink"); or repeat the data of all but one endlessly.'
+            )
+
+
+class _Steps:
+    """Makes each batch of the outermost combining sampler, by that sampler's own method."""
+
+    def __init__(self, root: Any) -> None:
+        tree = _tree(root)
+        self._root, self._is_in_step = root, False
+        self._cores: list[SamplerCore] = [each.core for each in tree if is_ours(each)]
+        self._robins = [each for each in tree if is_fused(each) and not _is_zip(each)]
+
+    def __call__(self) -> Any:
+        # A round robin calls its method again when a sampler has run out.
+        if self._is_in_step or not self._cores[0].steering.is_fetching:
+            return lhotse.next_batch(self._root)
+        try:
+            self._is_in_step = True
+            with requesting(self._cores):
+                return self._step()
+        except StopIteration:
+            self._cores[0].end_unsteered()
+            raise
+        finally:
+            self._is_in_step = False
+
+    def _step(self) -> Any:
+        """The end leaves the turn as it is, so a DataLoader that asks again gets the end again."""
+        number, kept = self._take_turn() + 1, None
+        if self._cores[0].steering.is_on:
+            if not (drawing := _next_to_draw(self._root)):
+                raise StopIteration
+            if divide_together([core for core in dict.fromkeys(drawing) if core.steering.divides]):
+                kept = self._state()
+        batch = lhotse.next_batch(self._root)
+        turn = Turn(number, kept or self._state())
+        for core in self._cores:
+            core.turn = turn
+        if not self._cores[0].steering.is_on and (cursors := [at for core in self._cores if (at := core.cursor)]):
+            is_done = sum(cursor.done for cursor in cursors) == len(self._cores)
+            self._cores[0].note_unsteered(replace(cursors[0], first_step=number, taken=0, done=is_done))
+        return batch
+
+    def _take_turn(self) -> int:
+        """Set the round robins to the latest turn that a sampler knows. Returns its number."""
+        for core in self._cores:
+            core.find_place()  # One that does not draw again would take that place into the next epoch.
+        if (turn := max((core.turn for core in self._cores if core.turn), default=None)) is None:
+            # An older state has no turn, and then the one that the round robins loaded is all there is to go by.
+            if not (number := sum(cursor.step for core in self._cores if (cursor := core.cursor))):
+                for robin in self._robins:
+                    lhotse.set_first_turn(robin, self._cores[0].epoch)
+            turn = Turn(number, self._state())
+        sizes, turns = json.loads(turn.state)
+        if sizes == self._sizes():  # The samplers may be arranged in another way than when it was saved.
+            for robin, own in zip(self._robins, turns, strict=True):
+                lhotse.set_turn(robin, *own)
+        for core in self._cores:
+            core.turn = turn
+        return turn.number
+
+    def _sizes(self) -> list[int]:
+        return [len(robin.samplers) for robin in self._robins]
+
+    def _state(self) -> str:
+        return json.dumps([self._sizes(), list(map(lhotse.turn_of, self._robins))])
+
+
+def _next_to_draw(sampler: Any) -> list[SamplerCore]:
+    """Those that make its next batch, or none at its end. A round robin drops those that have run out on the way."""
+    if not is_fused(sampler):
+        return [sampler.core] if sampler.core.has_batch() else []
+    if _is_zip(sampler):
+        parts = list(map(_next_to_draw, sampler.samplers))
+        return [core for part in parts for core in part] if all(parts) else []
+    while (inner := lhotse.next_in_turn(sampler)) is not None:
+        if (cores := _next_to_draw(inner)) or sampler.stop_early:
+            return cores
+        lhotse.drop_from_turns(sampler)
+    return []
+
+
+def _tree(sampler: Any) -> list[Any]:
+    """``sampler`` and all inside it, each once, and outer ones first."""
+    inside = (each for inner in sampler.samplers for each in _tree(inner)) if is_fused(sampler) else ()
+    return list({id(each): each for each in (sampler, *inside)}.values())
+
+
+def _is_zip(sampler: object) -> bool:
+    return lhotse.is_instance(sampler, "dataset.ZipSampler")
+
+
+def _may_cut_short(cores: list[SamplerCore]) -> bool:
+    """Whether one of them is known to end, and another may. It may count a manifest's lines."""
+    ending = [core.source for core in cores if not core.source.is_endless]
+    return len(ending) > 1 and any(source.size is not None for source in ending)
