@@ -16,5 +16,5 @@ export PYTHONPATH="$overlay${PYTHONPATH:+:$PYTHONPATH}"
 exec python -m pytest -q tests/batches/test_k2.py tests/sampling/test_samplers.py tests/sampling/test_pipelines.py \
     tests/sampling/test_loaders.py tests/sampling/test_iterators.py tests/sampling/test_resume.py \
     tests/sampling/test_constraints.py tests/sampling/test_scale.py tests/sampling/test_guarded.py tests/private/test_lhotse.py \
-    tests/sampling/test_fused.py tests/loops/test_steering.py \
+    tests/sampling/test_fused.py tests/sampling/test_turns.py tests/loops/test_steering.py \
     -k 'not two_ranks and (not test_guarded or adopt)'

@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import threading
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +19,10 @@ from torch.utils.data import DataLoader
 
 from memguard import MemGuardError, MemoryBucketingSampler
 from memguard.sampling.cuts import stand_in_for
+from tests.ranks import ddp, run_ranks
 from tests.sampling.data import FromCuts, WorkersShare, needs_indexes
 from tests.sampling.test_resume import SIZES, counts, interrupted, resumed
+from tests.toy import Toy, fit
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:A lambda was passed", "ignore:Found cut with", "ignore:create_index", "error:.*cannot find its place"
@@ -100,7 +103,6 @@ def peeked_at(cuts):
 PIPELINES = {
     "shuffle": lambda c: c.plain().shuffle(buffer_size=50),
     "shuffle, filter": lambda c: c.plain().shuffle(random.Random(1), buffer_size=50).filter(lambda cut: True),
-    "shuffle by entropy": lambda c: c.plain().shuffle(random.Random(), buffer_size=50),
     "shuffle, perturb": lambda c: c.plain().shuffle(buffer_size=50).perturb_speed(1.1).perturb_volume(2.0),
     "shuffle, mix": lambda c: c.plain().shuffle(buffer_size=50).mix(c.noise(), mix_prob=0.3, preserve_id="left"),
     "mix": lambda c: c.plain().mix(c.noise(), mix_prob=0.3, preserve_id="left"),
@@ -140,6 +142,7 @@ def rows(batches, limit=None):
     return found
 
 
+@pytest.mark.filterwarnings("ignore:.*seeded alike on all ranks")
 @pytest.mark.parametrize("name", PIPELINES)
 def test_ranks_and_resumed_runs_read_one_order(corpus, name):
     def in_process(seed, **options):
@@ -185,6 +188,49 @@ def test_a_shuffles_own_seed_counts(corpus):
     seeds = (0, 1, 2**200, "text", 0.5)
     orders = {tuple(rows(make(corpus.plain().shuffle(random.Random(seed), buffer_size=50)), 3)) for seed in seeds}
     assert len(orders) == len(seeds)
+
+
+def test_resuming_a_shuffle_by_an_unseeded_generator_asks_for_a_seed(corpus):
+    sampler, again = (make(corpus.plain().shuffle(random.Random(), buffer_size=50)) for _ in range(2))
+    rows(sampler, 6)
+    again.load_state_dict(sampler.state_dict())
+    with pytest.warns(UserWarning, match="seed any generator given to cuts.shuffle"):
+        assert sorted(rows(again)) == list(range(COUNT))
+
+
+def test_a_run_that_shuffled_by_an_unseeded_generator_goes_on_without_it(corpus):
+    """The file is from a release that gave ``shuffle(random.Random(), buffer_size=50)`` one order."""
+    stored = json.loads((Path(__file__).parents[1] / "data" / "unseeded-shuffle-format-1.json").read_text())
+    fresh, restored = (make(corpus.plain().shuffle(buffer_size=50)) for _ in range(2))
+    fresh.set_epoch(1)
+    restored.load_state_dict(stored["state"])
+    assert rows(fresh) == stored["seen"] + stored["rest"]
+    assert rows(restored) == stored["rest"]
+
+
+@pytest.mark.parametrize(("seed", "world_size", "count"), [(1, 2, 1), (1, 1, 0), (None, 2, 0)])
+def test_ranks_with_no_guard_are_warned_once_of_a_shuffles_own_generator(corpus, recwarn, seed, world_size, count):
+    warnings.simplefilter("always")
+    sampler = make(corpus.plain().shuffle(seed and random.Random(seed), buffer_size=50), world_size=world_size, rank=0)
+    rows(sampler), rows(sampler)
+    assert sum("seeded alike on all ranks" in str(warning.message) for warning in recwarn) == count
+
+
+def _shuffled_on_a_rank(rank, folder):
+    def run(seed):
+        cuts = CutSet(WorkersShare(SIZES)).shuffle(random.Random(seed), buffer_size=50)
+        data = DataLoader(FromCuts(SIZES), sampler=make(cuts, max_duration=8), batch_size=None)
+        fit(folder, Toy(), data, use_distributed_sampler=False, max_steps=4, **ddp())
+
+    warnings.filterwarnings("error", ".*seeded alike on all ranks")
+    run(0)
+    with pytest.raises(MemGuardError, match=r"seed any generator given to cuts\.shuffle"):
+        run(rank)
+    return "stopped"
+
+
+def test_a_guard_on_two_ranks_asks_for_a_seed_only_if_their_orders_differ(tmp_path):
+    assert [outcome.value for outcome in run_ranks(_shuffled_on_a_rank, tmp_path)] == ["stopped"] * 2
 
 
 @needs_indexes

@@ -207,8 +207,9 @@ def _agreed_minimum(group: RankGroup, values: Floats, checksum: int, sampler_nam
     if message[-2] != -message[-1]:
         raise MemGuardError(
             f"The ranks' {sampler_name}s do not see the same data in the same order, so examples would be lost and "
-            "others repeated. Give all ranks the same data, seed and arguments; or, if each reads its own share, "
-            "pass world_size=1 and rank=0."
+            "others repeated. Give all ranks the same data, seed and arguments, and seed any generator given to "
+            "cuts.shuffle() alike on all, as in random.Random(0). If each rank reads its own share, pass world_size=1 "
+            "and rank=0."
         )
     return message[:-2]
 

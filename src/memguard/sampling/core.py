@@ -433,7 +433,8 @@ class SamplerCore:
             warnings.warn(
                 f"{self.config.name} cannot find its place in epoch {cursor.epoch}: the data, or their order, are not "
                 "those of the checkpoint. The epoch starts again, so its first examples are trained twice. To resume "
-                "exactly, read the data in an order that depends only on the seed and the epoch.",
+                "exactly, read the data in an order that depends only on the seed and the epoch, and seed any "
+                "generator given to cuts.shuffle(), as in random.Random(0).",
                 stacklevel=2,
             )
         return self._open(None)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -28,7 +29,7 @@ from memguard.planning.cursor import Bookmark
 from memguard.planning.plan import UNLIMITED, Ceiling
 from memguard.private import lhotse
 from memguard.sampling.combined import follow_turns
-from memguard.sampling.core import SamplerConfig, SamplerCore
+from memguard.sampling.core import SamplerConfig, SamplerCore, has_peers
 from memguard.sampling.measuring import (
     FRAMES_PER_SECOND,
     ConstraintLimiter,
@@ -411,6 +412,14 @@ class CutSource(Source):
                 f"{self._sampler.core.config.name} shares its cuts among {world_size} ranks, so all must read them in "
                 f"the same order, but {reason}. Make the order depend only on an integer seed. If each rank is meant "
                 "to read its own data, pass world_size=1 and rank=0."
+            )
+        is_compared = self._sampler.core.steering.is_on and has_peers()
+        if not is_compared and any(pipeline.shuffles_by_own_generator for pipeline in self.pipelines):
+            warnings.warn(
+                f"{self._sampler.core.config.name} shares its cuts among {world_size} ranks, and cuts.shuffle() was "
+                "given a generator. It must be seeded alike on all ranks, or examples are lost and others repeated, "
+                "and no guard checks that here. cuts.shuffle() without a generator gives all ranks one order.",
+                stacklevel=2,
             )
 
     def _first_cuts(self) -> list[tuple[str, str]]:

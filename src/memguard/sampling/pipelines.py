@@ -3,6 +3,7 @@
 A lazy CutSet is a graph of iterables, here called layers. They keep state from one pass to the next, and draw from
 generators that differ between processes, so two ranks, or a run and its resumption, would read different orders.
 Each pass therefore reads a fresh copy of the layers, with every generator that they can reach seeded for that pass.
+A generator that the user gave to a shuffle also counts with its own state, so the user has to seed it.
 """
 
 import ast
@@ -84,6 +85,10 @@ class Pipeline:
         has_mux = any(lhotse.is_instance(each, "lazy.LazyInfiniteApproximateMultiplexer") for each in layers)
         may_stop = any(attributes(each).get("stop_early") or "mix_in_cuts" in attributes(each) for each in layers)
         return (has_mux or any(repeats)) and not may_stop
+
+    @property
+    def shuffles_by_own_generator(self) -> bool:
+        return any(_is_shuffle(layer) and _is_given(layer.rng) for layer in self._layers())
 
     def size(self) -> int | None:
         """How many examples a pass has, where that takes an index or a count of the lines in small local files."""
@@ -256,6 +261,11 @@ def _is_unseedable(generator: Any) -> bool:
     return isinstance(generator, random.SystemRandom)
 
 
+def _is_given(generator: Any) -> bool:
+    """Whether a shuffle got it from the user, so that the order depends on its state."""
+    return isinstance(generator, random.Random) and not isinstance(generator, _Unseeded)
+
+
 def _code_in(layers: list[Any]) -> list[Any]:
     values = (value for layer in layers for value in attributes(layer).values())
     items = (item for value in values for item in (value[:1] if isinstance(value, list | tuple) else [value]))
@@ -273,9 +283,7 @@ def _seed_options(layers: list[Any]) -> Iterator[tuple[Any, str, Any]]:
 def _shuffle_generator(given: Any, index: int, seed: PassSeed) -> random.Random:
     if _is_unseedable(given):
         return given  # type: ignore[no-any-return]
-    is_given = isinstance(given, random.Random) and not isinstance(given, _Unseeded)
-    # Processes that read their own data may rely on differing, however they were seeded.
-    if is_given and (seed.process_seeds or not was_never_seeded(given)):
+    if _is_given(given):
         origin: int | None = zlib.crc32(repr(given.getstate()).encode())
     else:
         origin = seed.process_seeds[0] if seed.process_seeds else None
@@ -339,22 +347,6 @@ def find_generators(roots: Iterable[Any]) -> list[Any]:
 def draw_from_globals() -> list[int]:
     """One number from each of ``GLOBAL_GENERATORS``."""
     return [random.getrandbits(31), int(np.random.randint(2**31 - 1)), int(torch.randint(2**31, (), device="cpu"))]
-
-
-def was_never_seeded(generator: random.Random) -> bool:
-    """Whether this is an unused ``random.Random()``, whose state differs in every process.
-
-    Python keeps no record of a seed, so this undoes the Mersenne Twister's two passes of seeding. They mix in a seed's
-    few words over and over, or else 624 words from the system.
-    """
-    *words, position = generator.getstate()[1]
-    if position != len(words) or words[0] != 2**31:
-        return False
-    state, start = np.array(words, dtype=np.uint32), np.random.MT19937(0)
-    np.random.RandomState(start).seed(19650218)
-    mixed = (state[3:] + np.arange(3, len(words), dtype=np.uint32)) ^ ((state[2:-1] ^ (state[2:-1] >> 30)) * 1566083941)
-    key = mixed[1:] - (start.state["state"]["key"][4:] ^ ((mixed[:-1] ^ (mixed[:-1] >> 30)) * 1664525))
-    return len(set(key.tolist())) > 600
 
 
 def state_of(generator: Any) -> Any:
