@@ -181,6 +181,17 @@ def test_a_trainer_resumes_in_turn(tmp_path, name, workers):
     assert len(first.batches + second.batches) > len(expected.batches)
 
 
+def test_divided_batches_leave_the_order_of_a_workers_later_pools_alone(tmp_path):
+    def make():
+        return loader_of(early(sampler(CUTS[:600], buffer_size=200), sampler(CUTS[600:612], max_cuts=1)), 1)
+
+    expected, (batches, states) = [batch["ids"] for batch in make()], train(tmp_path, make())
+    assert len(batches) > len(expected) + 3
+    assert examples(batches) == examples(expected)
+    for steps in (6, len(batches) - 6):
+        assert examples(batches[:steps], train(tmp_path, make(), state=states[steps - 1])[0]) == examples(expected)
+
+
 @pytest.mark.parametrize("name", ["random", "zip outside"])
 def test_short_epochs_go_on_in_turn_from_the_last_trained_batch(tmp_path, name):
     loader = DataLoader(loader_of(arranged(name), 1).dataset, batch_size=None, num_workers=1, persistent_workers=True)

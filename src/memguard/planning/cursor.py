@@ -56,6 +56,8 @@ class Cursor:
     landmarks: tuple[int, ...] = ()
     #: Before the oldest example in the pool.
     bookmark: Bookmark | None = None
+    #: How many of the steps before this packing came of dividing batches.
+    added_steps: int = 0
     turn: Turn | None = field(default=None, compare=False)
 
     @property

@@ -67,6 +67,7 @@ class Stream:
         self._ahead_count = 0
         self._packer: Packer | None = None
         self._steps: deque[_Step] = deque()
+        self._packed_steps = 0
         self.has_ended = self._is_last_packing = self._is_all_read = self._is_pool_small = False
         self.cursor = Cursor(epoch, seed, settings.world_size, plan, -1, 0, 0, "", 0, "")
 
@@ -217,6 +218,7 @@ class Stream:
             plan=self._plan,
             num_packings=cursor.num_packings + 1,
             first_step=self.step,
+            added_steps=cursor.added_steps + max(cursor.taken - self._packed_steps, 0),
             read=read,
             waiting=waiting,
             checksum=self._checksum(),
@@ -255,7 +257,7 @@ class Stream:
         if tail and self._is_last_packing and (is_only_step or not settings.drop_last):
             assert self._packer is not None
             steps += self._packer.split_among_ranks(tail, ranks)
-        self._steps = deque(steps)
+        self._steps, self._packed_steps = deque(steps), len(steps)
         self._is_pool_small = len(steps) < _FEW_STEPS
 
     def _pack_groups(self) -> tuple[list[Batch], list[Batch]]:
@@ -308,7 +310,8 @@ class Stream:
         if self._settings.shared_seed is None:
             places = rng.random(len(steps))
         else:  # One long sequence, entered at this step, so that ranks agree even if they pack at different times.
-            sequence = np.random.PCG64([self._settings.shared_seed, self.cursor.epoch]).advance(self.cursor.first_step)
+            start = self.cursor.first_step - self.cursor.added_steps
+            sequence = np.random.PCG64([self._settings.shared_seed, self.cursor.epoch]).advance(start)
             places = np.random.Generator(sequence).random(len(steps))
         return [steps.pop(int(place * len(steps))) for place in places]
 
