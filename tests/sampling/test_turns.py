@@ -220,16 +220,29 @@ def test_two_ranks_shrink_and_resume_in_turn(tmp_path):
         assert len(outcome.value) > len(expected)
 
 
-@pytest.mark.parametrize("name", ["flat", "to the end inside", "zip outside"])
-def test_samplers_that_grow_are_refused_where_one_would_cut_another_short(tmp_path, name):
+@pytest.mark.parametrize("name", ["zip inside", "zip outside"])
+def test_zipped_samplers_that_grow_are_refused_where_one_would_cut_another_short(tmp_path, name):
     growing = sampler(CUTS[:300], max_duration=None)
     with pytest.raises(MemGuardError, match="each with a max_duration"):
         train(tmp_path, loader_of(ARRANGEMENTS[name](growing, *members()[1:])))
 
 
+def test_a_sampler_with_a_ceiling_keeps_its_examples_in_turns_with_one_that_grows(tmp_path):
+    def run(limit):
+        growing = sampler(
+            CutSet(CUTS[300:]).repeat(), max_duration=None, buffer_size=300, num_cuts_for_bins_estimate=300
+        )
+        batches, _ = train(tmp_path, loader_of(early(*members()[:2], growing)), limit)
+        return [rows for rows in batches if max(rows) < 300]
+
+    tight, roomy = run(TIGHT), run(ROOMY)
+    assert examples(tight) == examples(roomy)
+    assert len(tight) > len(roomy)
+
+
 def test_one_that_grows_beside_endless_ones_is_trained_whole(tmp_path):
     options = {"max_duration": None, "buffer_size": 300, "num_cuts_for_bins_estimate": 300}
-    both = early(sampler(CUTS[:100], **options), sampler(CutSet(CUTS[100:]).repeat(), **options))
+    both = ZipSampler(sampler(CUTS[:100], **options), sampler(CutSet(CUTS[100:]).repeat(), **options))
     assert [row for row in examples(train(tmp_path, loader_of(both))[0]) if row < 100] == list(range(100))
 
 

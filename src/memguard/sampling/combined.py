@@ -38,24 +38,28 @@ def follow_turns(member: object) -> None:
 
 
 def keep_to_own_batches(root: Any) -> None:
-    """Tell the steered samplers to which rule 2 applies, or refuse those to which it cannot."""
+    """Tell the steered samplers to which rule 2 applies, or refuse zipped ones to which it cannot.
+
+    One with no ceiling has no batches of the user's to keep to, so in a round robin it takes its turns as it grows.
+    """
     for sampler in filter(is_fused, reversed(_tree(root))):  # Outer ones have the last word.
         cores = [member.core for member in members_of(sampler)]
-        if min(len(cores), len(sampler.samplers)) < 2 or not (_is_zip(sampler) or sampler.stop_early):
+        if min(len(cores), len(sampler.samplers)) < 2:
             continue
-        zips = list(filter(_is_zip, _tree(sampler)))
-        draws_once = all(sum(len(members_of(inner)) for inner in z.samplers) == len(members_of(z)) for z in zips)
-        if draws_once and all(core.has_own_sizes for core in cores):
+        if not _is_zip(sampler):
+            for inner in filter(_can_divide, sampler.samplers if sampler.stop_early else ()):
+                for member in members_of(inner):
+                    member.core.steering.divides = True
+        elif _can_divide(sampler):
             is_alike = all(core.is_resized for core in cores) and len({c.buckets.frames_per_second for c in cores}) == 1
+            is_merged = is_alike and all(each.merge_batches for each in filter(_is_zip, _tree(sampler)))
             for core in cores:
-                core.steering.divides = True
-                if _is_zip(sampler):
-                    core.steering.is_merged = is_alike and all(each.merge_batches for each in zips)
+                core.steering.divides, core.steering.is_merged = True, is_merged
         elif any(core.is_resized for core in cores) and _may_cut_short(cores):
             raise MemGuardError(
-                f"The samplers in this {type(sampler).__name__} would be resized one by one, so the first to run out "
-                "would end the epoch with the others' examples untrained. Combine separate samplers, each with a "
-                'max_duration (or adopt them with adopt_sampler="shrink"); or repeat the data of all but one endlessly.'
+                "These zipped samplers would be resized one by one, so the first to run out would end the epoch with "
+                "the others' examples untrained. Zip separate samplers, each with a max_duration (or adopt them with "
+                'adopt_sampler="shrink"); or repeat the data of all but one endlessly.'
             )
 
 
@@ -146,6 +150,13 @@ def _tree(sampler: Any) -> list[Any]:
 
 def _is_zip(sampler: object) -> bool:
     return lhotse.is_instance(sampler, "dataset.ZipSampler")
+
+
+def _can_divide(sampler: Any) -> bool:
+    """Whether all its samplers have sizes of their own, and none draws twice in a step."""
+    zips = filter(_is_zip, _tree(sampler))
+    draws_once = all(sum(len(members_of(inner)) for inner in each.samplers) == len(members_of(each)) for each in zips)
+    return draws_once and all(member.core.has_own_sizes for member in members_of(sampler))
 
 
 def _may_cut_short(cores: list[SamplerCore]) -> bool:
