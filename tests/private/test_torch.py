@@ -247,6 +247,8 @@ def test_the_cuda_allocator():
         private.configure_allocator("")
     assert snapshot["allocator_settings"]["garbage_collection_threshold"] == 0.99
     assert snapshot["device_traces"][0]
+    with private.hiding_allocated(0, 512):
+        assert torch.cuda.memory_allocated() == with_workspace_bytes - 512
     private.free_cublas_workspaces()
     assert torch.cuda.memory_allocated() < with_workspace_bytes
 

@@ -1,6 +1,8 @@
 """What only a GPU that is really full shows of the host reserve."""
 
 import gc
+import sys
+import threading
 
 import pytest
 import torch
@@ -146,12 +148,29 @@ def test_a_watched_step_empties_the_cache_before_it_uses_the_host(tmp_path):
     def step(model, batch):
         held = [batch["features"].new_empty(GIB // 32) for _ in range(18)][::2]  # Gaps of an eighth of a GiB.
         large = batch["features"].new_ones(GIB // 4)
+        assert torch.cuda.max_memory_allocated() < 3 * GIB  # The plugs do not show.
         return model(batch) + 0 * large[len(held)]
 
     retries = torch.cuda.memory_stats()["num_alloc_retries"]
     trained = train(Net, [0.05] * 8, "cuda", tmp_path, step=step, offload="always")
     assert torch.cuda.memory_stats()["num_alloc_retries"] > retries + 3
     assert helps(trained) == (0, 0, 0)
+
+
+def test_pools_are_filled_while_another_thread_reads_the_allocator(tmp_path):
+    (outcome,) = run_ranks(beside_a_monitor, tmp_path, world_size=1)
+    assert outcome.value > 0
+
+
+def beside_a_monitor(rank, folder):
+    def monitor():
+        while True:
+            torch.cuda.memory_stats_as_nested_dict()
+
+    torch.cuda.init()
+    sys.setswitchinterval(1e-4)
+    threading.Thread(target=monitor, daemon=True).start()
+    return train(Net, [3], "cuda", folder, recompute=False).stats.offloads
 
 
 def test_steps_inside_a_pool_of_the_users_own(tmp_path):

@@ -221,6 +221,28 @@ def test_a_shut_reserve_is_opened_for_an_operator_that_cannot_be_tried_again(tmp
     assert trained.stats.offloads == (device == "cuda")  # The CPU meter counts no scratch space.
 
 
+def test_a_step_that_fetches_a_batch_of_its_own_stays_watched(tmp_path):
+    model = Net(32, layers=1)
+    model.head = nn.Linear(32, 400)
+    with Guard(model, memory_limit=ROOM["cpu"], dump_dir=tmp_path) as guard:
+        extra = iter(guard.batches([batch_of(0.1, "cpu")] * 9))
+        for batch in guard.batches([batch_of(scale, "cpu") for scale in [1] * 6 + [8]]):
+            guard.backward(batch, lambda batch: model(next(extra)) + model(batch))
+            model.zero_grad()
+    assert guard.stats.offloads == 1
+
+
+def test_blocks_are_recorded_for_a_new_shape_if_the_host_could_not_take_them(tmp_path):
+    class LateHead(Net):
+        def loss(self, hidden, batch):
+            for _ in range(140 * (hidden.shape[1] > 22)):
+                hidden = 2 * hidden.tanh()
+            return super().loss(hidden, batch)
+
+    scales = [0.6, 0.7, 0.65, 0.75, 0.6, 0.7, 0.75, 0.65, 1.15]
+    assert compare(tmp_path, LateHead, scales, max_offload_bytes=MIB).stats.recomputes == 1
+
+
 class Attention(Block):
     def forward(self, hidden):
         weights = (hidden @ hidden.mT / 32).tanh().sin().cos().exp().sqrt().tanh().softmax(-1)

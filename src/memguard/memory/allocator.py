@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -54,11 +54,15 @@ def expandable_segments(page_mib: int = _USUAL_PAGE_MIB, index: int | None = Non
 @contextmanager
 def fixed_segments() -> Iterator[None]:
     """Around filling a pool. Before torch 2.10 its segments would grow too, on the GPU and past its own allocator."""
-    with ExitStack() as stack:
-        if torch.__version__ < "2.10" and are_segments_expandable():
-            stack.callback(configure_allocator, settings := user_settings())
-            configure_allocator(f"{settings},expandable_segments:False".lstrip(","))
+    settings = user_settings()
+    is_needed = torch.__version__ < "2.10" and are_segments_expandable()
+    if is_needed:
+        configure_allocator(f"{settings},expandable_segments:False".lstrip(","))
+    try:
         yield
+    finally:
+        if is_needed:
+            configure_allocator(settings)
 
 
 def largest_split_bytes() -> int:

@@ -150,7 +150,7 @@ class CpuMeter(Meter):
 class _Reserve:
     """A model of the host reserve, as one sum. ``Reserve`` describes the methods."""
 
-    is_pinning, open_bytes = False, 0
+    is_pinning = False
 
     def __init__(self, meter: CpuMeter) -> None:
         self.obstacle: str | None = None
@@ -168,7 +168,7 @@ class _Reserve:
         self.size_bytes += size_bytes
         return True
 
-    def shut(self) -> None:
+    def shut(self, open_bytes: int) -> None:
         is_empty = self._meter.live_bytes <= self._meter.capacity_bytes
         self.is_shut = is_empty and self.size_bytes > self.resident_bytes
 

@@ -99,9 +99,7 @@ class Reserve(Protocol):
     #: The part that stays between steps, and whether some of it is still to be taken up.
     standing_bytes: int
     is_pinning: bool
-    #: Whether ``shut`` is in force, and the largest request that is still served then.
     is_shut: bool
-    open_bytes: int
 
     def stand(self, size_bytes: int) -> None:
         """Begin to bring the standing part up to this size, without waiting for it."""
@@ -112,8 +110,8 @@ class Reserve(Protocol):
     def grow(self, size_bytes: int, request_bytes: int = 0) -> bool:
         """Add this much for the current stream, with room for one ``request_bytes``. Returns whether it could."""
 
-    def shut(self) -> None:
-        """Serve no large request until ``open``, so that the allocator empties its cache for one, or else fails."""
+    def shut(self, open_bytes: int) -> None:
+        """Until ``open``, serve only about so much. For more, the allocator empties its cache, or else fails."""
 
     def open(self) -> bool:
         """Returns whether it was shut."""

@@ -5,16 +5,16 @@ The allocator asks a pool that is marked ``use_on_oom`` for a block when the GPU
 1. It takes only from segments that the pool already has, so the pool is filled ahead.
 2. A segment serves one stream, and either requests of up to 1 MiB or larger ones. A request must fit one segment.
 3. No counter tells that the pool was used. A request is served from the start of a free block, so a mark is put there.
-4. It asks the pool before it empties its own cache. A pool is *shut* by deleting it, and keeping its pinned memory.
+4. It asks the pool before it empties its own cache. So a pool is *shut* by allocating most of it, as a *plug*.
 """
 
 import ctypes
 import mmap
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -24,35 +24,31 @@ from torch import Tensor, UntypedStorage
 from memguard.memory.allocator import fixed_segments, is_native, largest_split_bytes
 from memguard.memory.footprint import storages_of
 from memguard.memory.nvidia import Driver
-from memguard.private.torch import custom_allocator, free_cublas_workspaces
+from memguard.private.torch import custom_allocator, free_cublas_workspaces, hiding_allocated
 from memguard.units import MIB
 
 _SEGMENT_BYTES, _LEAST_LARGE_BYTES = 2 * MIB, 20 * MIB
 _MARK = 0x6D656D6775617264
 _SMALL_SEGMENTS = 32  # For each stream of a pool.
 _LEAST_SHARE_BYTES = _SMALL_SEGMENTS * _SEGMENT_BYTES + _LEAST_LARGE_BYTES
-_OPEN_SEGMENTS = 4  # Of the standing pool that is never shut.
 _ROUNDING_BYTES = 8 * MIB  # An error gives the size of a request to a hundredth of a GiB.
 # Before 2.10 the allocator goes on asking a pool that has been deleted.
 _CAN_DELETE_POOLS = torch.__version__ >= "2.10"
 
 
 class _Segments:
-    """The allocator behind every pool. It hands out the stretch that is being filled, and frees nothing."""
+    """The allocator behind every pool. It gives the address that ``offers`` has for a size, and frees nothing.
+
+    Both functions are called under the allocator's lock, so neither runs Python code. That could let another thread
+    take the GIL and wait for the lock, and it could meet a Ctrl-C, which ctypes would turn into a wrong address.
+    """
 
     def __init__(self) -> None:
-        self.free = range(0)
-        self._allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)(self._take)
-        # Any C function will do for freeing. One in Python would wait for the GIL under the allocator's lock.
-        self._functions = self._allocate, ctypes.CDLL(None).getpid
+        self.offers: dict[int, int] = {}
+        allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(self.offers.get)
+        self._functions = allocate, ctypes.CDLL(None).getpid  # Any C function will do for freeing.
         addresses = (ctypes.cast(function, ctypes.c_void_p).value for function in self._functions)
         self.allocator = custom_allocator(*addresses)
-
-    def _take(self, size_bytes: int, device: int, stream: int) -> int | None:
-        if size_bytes > len(self.free):
-            return None
-        address, self.free = self.free.start, self.free[size_bytes:]
-        return address
 
 
 #: Made on first use and never freed, since the allocator keeps the addresses of its functions.
@@ -74,32 +70,39 @@ class HostPool:
         torch.from_numpy(self._words[:: mmap.PAGESIZE // 8]).zero_()  # All cores touch pages faster than the driver.
         if not driver.pin(self.addresses.start, size_bytes):
             raise OSError("the CUDA driver refused to pin it")
-        #: None until it is filled, and while it is shut.
         self.pool: Any = None
-        #: Each a stream and a size.
-        self.segments: list[tuple[int, int]] = []
-        #: As of ``mark``. Its marks are then at the segments' starts, and hold when it is filled again.
-        self.was_empty = False
         self._marks, self._unused = np.zeros(0, np.intp), b""
 
-    def fill(self) -> None:
-        """Give the allocator the ``segments``, always at the same addresses. It raises the allocator's peaks."""
+    def fill(self, segments: Sequence[tuple[int, int]]) -> None:
+        """Give the allocator these segments, each a stream and a size. It raises the allocator's peaks."""
         _segments[:] = _segments or [_Segments()]
-        _segments[0].free = self.addresses
-        self.pool, blocks = torch.cuda.MemPool(_segments[0].allocator, use_on_oom=True), []
+        self.pool, offers = torch.cuda.MemPool(_segments[0].allocator, use_on_oom=True), _segments[0].offers
+        blocks, start, end = [], self.addresses.start, self.addresses.stop
         try:
             with fixed_segments(), torch.cuda.use_mem_pool(self.pool, self._index):
-                for stream, size_bytes in self.segments:
+                for stream, size_bytes in segments:
+                    # The allocator's settings may round a size up. Its address then tells what it has taken.
+                    sizes = range(size_bytes, min(2 * size_bytes, end - start) + 1, _SEGMENT_BYTES)
+                    offers.update((each, end - each) for each in sizes)
                     requests = [MIB, MIB] if size_bytes == _SEGMENT_BYTES else [size_bytes]
-                    blocks += [torch.cuda.caching_allocator_alloc(each, self._index, stream) for each in requests]
+                    blocks += [self._allocate(each, stream) for each in requests]
+                    offers.clear()
+                    end = blocks[-len(requests)].data_ptr()
         finally:
-            _segments[0].free = range(0)
-            for block in blocks:
-                torch.cuda.caching_allocator_delete(block)
+            offers.clear()
+            blocks.clear()
+        self.mark()
 
-    @property
-    def is_empty(self) -> bool:
-        return not any(segment["active_size"] for segment in self.pool.snapshot())
+    def plug(self, open_bytes: int) -> list[UntypedStorage]:
+        """Take all but the first ``open_bytes`` of each empty segment. Raises torch's OOM if that is refused."""
+        large = [each for each in self.pool.snapshot() if each["total_size"] > 2 * open_bytes]
+        plugs = []
+        with torch.cuda.use_mem_pool(self.pool, self._index):
+            for segment in (each for each in large if not each["active_size"]):
+                front = self._allocate(open_bytes, segment["stream"])
+                if front.data_ptr() == segment["address"]:  # It is not, inside a pool of the user's.
+                    plugs.append(self._allocate(segment["total_size"] - open_bytes, segment["stream"]))
+        return plugs
 
     @property
     def was_used(self) -> bool:
@@ -117,7 +120,7 @@ class HostPool:
                 else:
                     is_empty = False
                 address += block["size"]
-        self._marks, self.was_empty = np.array(free, np.intp), is_empty
+        self._marks = np.array(free, np.intp)
         self._words[self._marks] = _MARK
         self._unused = self._words[self._marks].tobytes()
         return is_empty
@@ -126,6 +129,12 @@ class HostPool:
         """Call only if it holds no tensor. The memory goes with the last reference to this object."""
         self.pool = None
         self._driver.unpin(self.addresses.start)
+
+    def _allocate(self, size_bytes: int, stream: int) -> UntypedStorage:
+        """Unlike torch's other ways to allocate, this keeps the GIL, so ``_Segments`` does not wait for it."""
+        own = torch.cuda.ExternalStream(stream, self._index) if stream else torch.cuda.default_stream(self._index)
+        with torch.cuda.stream(own):
+            return UntypedStorage(size_bytes, device=torch.device("cuda", self._index))
 
 
 #: By GPU. Like the allocator they belong to the process: a pool that still holds a tensor outlives its guard.
@@ -149,8 +158,9 @@ class HostReserve:
         self.driver = Driver(index) if self.obstacle is None else None
         self._standing: list[HostPool] = []
         self._pinning: list[Future[HostPool]] = []
-        self._shut: list[HostPool] = []
-        self.is_shut, self.open_bytes = False, 0
+        self._plugs = ExitStack()
+        # Before 2.10 the allocator empties its cache first.
+        self.is_shut, self._can_shut = False, torch.__version__ >= "2.10"
         #: The pools of the tensors that were moved to the host for good, each with the size of those tensors.
         self._homes: dict[HostPool, int] = {}
         self._count()
@@ -171,7 +181,11 @@ class HostReserve:
     def take_up_standing(self) -> None:
         while self._pinning and self._pinning[0].done():
             with self._noting_refusal():
-                self._take_up(self._pinning.pop(0).result())
+                pool, current = self._pinning.pop(0).result(), self._stream
+                # The second pool serves the streams that the first step has used beside the current one, as FSDP does.
+                others = self._streams() - {current} if self._standing else set()
+                self._fill(pool, sorted(others)[: pool.size_bytes // _LEAST_SHARE_BYTES] or [current])
+                self._standing.append(pool)
             self._count()
 
     def grow(self, size_bytes: int, request_bytes: int = 0) -> bool:
@@ -180,30 +194,30 @@ class HostReserve:
         size_bytes += request_bytes + _SMALL_SEGMENTS * _SEGMENT_BYTES
         with suppress(OSError, torch.OutOfMemoryError):
             if self.driver is not None:
-                pool = HostPool(self.driver, self._index, size_bytes)
-                self._fill(pool, [self._stream], request_bytes, most_bytes=size_bytes)
+                self._fill(HostPool(self.driver, self._index, size_bytes), [self._stream], request_bytes)
                 return True
         return False
 
-    def shut(self) -> None:
-        # To delete a pool while another is being allocated from would abort the process.
-        if self.is_shut or not (_CAN_DELETE_POOLS and self.open_bytes) or self._has_other_pools():
+    def shut(self, open_bytes: int) -> None:
+        if self.is_shut or not self._can_shut:
             return
-        large = [pool for pool in self._pools if max(size for _, size in pool.segments) > self.open_bytes]
-        self._shut = [pool for pool in large if pool.was_empty and pool.is_empty]
+        open_bytes = max(_rounded(open_bytes), _LEAST_LARGE_BYTES)
         with self._resizing(False):
-            for pool in self._shut:
-                pool.pool = None
-        self.is_shut = bool(self._shut)
+            try:
+                plugs = [plug for pool in self._pools for plug in pool.plug(open_bytes)]
+            except torch.OutOfMemoryError:  # The allocator's settings do not let a block be divided so.
+                plugs, self._can_shut = [], False
+            if plugs:
+                self.is_shut = True
+                self._plugs.callback(plugs.clear)
+                self._plugs.enter_context(hiding_allocated(self._index, sum(plug.nbytes() for plug in plugs)))
 
     def open(self) -> bool:
-        if not self.is_shut:
-            return False
-        shut, self._shut, self.is_shut = self._shut, [], False
-        with self._resizing(True), torch.cuda.device(self._index):
-            for pool in shut:
-                pool.fill()
-        return True
+        was_shut, self.is_shut = self.is_shut, False
+        if was_shut:
+            with self._resizing(False):
+                self._plugs.close()
+        return was_shut
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.layout is torch.strided and self._holds(tensor.data_ptr())
@@ -215,9 +229,7 @@ class HostReserve:
         self.open()
         torch.cuda.synchronize(self._index)
         are_empty = [pool.mark() for pool in self._pools if pool not in self._homes]
-        # cuBLAS keeps its workspace for good, and it may have been born here. A CUDA graph may know its address.
-        if not all(are_empty) and not self._has_other_pools():
-            free_cublas_workspaces()
+        if not all(are_empty) and self._has_dropped_workspaces():
             for pool in self._pools:
                 pool.mark()
 
@@ -248,7 +260,7 @@ class HostReserve:
             for pinning in self._pinning:
                 pinning.cancel()
                 pinning.add_done_callback(_discard)
-            self._standing, self._pinning, self.open_bytes = [], [], 0
+            self._standing, self._pinning = [], []
             self._count()
         if not self._pools:
             return
@@ -262,38 +274,17 @@ class HostReserve:
         self._homes = {pool: size_bytes for pool, size_bytes in self._homes.items() if pool not in empty}
         self._count()
 
-    def _take_up(self, pool: HostPool) -> None:
-        """The second standing pool serves the streams that the first step has used beside the current one, as in FSDP.
-
-        If there are none, it is cut up, and serves what cannot be tried again while the other pools are shut.
-        """
-        streams, most_bytes = [self._stream], pool.size_bytes
-        if self._standing and not self._pinning:
-            if others := {segment["stream"] for segment in self._snapshot()} - {self._stream}:
-                streams = sorted(others)[: pool.size_bytes // _LEAST_SHARE_BYTES]
-            else:
-                most_bytes = self.open_bytes = max(_rounded(pool.size_bytes // _OPEN_SEGMENTS), _LEAST_LARGE_BYTES)
-        self._fill(pool, streams, most_bytes=most_bytes)
-        self._standing.append(pool)
-
     def _count(self) -> None:
         """Call after each change. Every step reads these figures."""
-        self.size_bytes, self.resident_bytes = sum(pool.size_bytes for pool in self._pools), sum(self._homes.values())
+        self.size_bytes, self.resident_bytes = pooled_bytes(self._index), sum(self._homes.values())
         self.standing_bytes, self.is_pinning = sum(pool.size_bytes for pool in self._standing), bool(self._pinning)
 
     @property
     def _stream(self) -> int:
         return int(torch.cuda.current_stream(self._index).cuda_stream)
 
-    def _snapshot(self) -> list[dict[str, Any]]:
-        return [segment for segment in torch.cuda.memory_snapshot() if segment["device"] == self._index]
-
-    def _has_other_pools(self) -> bool:
-        """Those of CUDA graphs, or the user's own."""
-        with suppress(torch.OutOfMemoryError):  # One that is in use, and still empty, shows once it has a segment.
-            torch.cuda.caching_allocator_delete(torch.cuda.caching_allocator_alloc(1, self._index))
-        known = {(0, 0), *(tuple(pool.pool.id) for pool in self._pools)}
-        return any(tuple(segment["segment_pool_id"]) not in known for segment in self._snapshot())
+    def _streams(self) -> set[int]:
+        return {segment["stream"] for segment in torch.cuda.memory_snapshot() if segment["device"] == self._index}
 
     def _holds(self, address: int) -> bool:
         return any(address in pool.addresses for pool in self._pools)
@@ -301,19 +292,18 @@ class HostReserve:
     def _is_home(self, storage: UntypedStorage) -> bool:
         return any(storage.data_ptr() in pool.addresses for pool in self._homes)
 
-    def _fill(self, pool: HostPool, streams: list[int], request_bytes: int = 0, *, most_bytes: int) -> None:
+    def _fill(self, pool: HostPool, streams: list[int], request_bytes: int = 0) -> None:
         """Under ``max_split_size_mb`` a larger segment serves only a request of its own size."""
         segments = [(streams[0], request_bytes)] * bool(request_bytes)
         share_bytes = (pool.size_bytes - request_bytes) // len(streams) // _SEGMENT_BYTES * _SEGMENT_BYTES
-        large_bytes, most_bytes = share_bytes - _SMALL_SEGMENTS * _SEGMENT_BYTES, min(most_bytes, largest_split_bytes())
+        large_bytes, most_bytes = share_bytes - _SMALL_SEGMENTS * _SEGMENT_BYTES, largest_split_bytes()
         sizes = [min(most_bytes, large_bytes - start) for start in range(0, large_bytes, most_bytes)]
         sizes = [size for size in sizes if size >= _LEAST_LARGE_BYTES] + [_SEGMENT_BYTES] * _SMALL_SEGMENTS
-        pool.segments = segments + [(stream, size) for stream in streams for size in sizes]
+        segments += [(stream, size) for stream in streams for size in sizes]
         with self._resizing(True), torch.cuda.device(self._index):
             self._pools.append(pool)
             try:
-                pool.fill()
-                pool.mark()
+                pool.fill(segments)
             finally:  # What the allocator has taken, which is less after a refusal.
                 pool.size_bytes = sum(each["total_size"] for each in pool.pool.snapshot()) if pool.pool else 0
                 self._count()
@@ -324,6 +314,14 @@ class HostReserve:
             yield
         except (OSError, RuntimeError) as error:
             self.obstacle = f"pinning it failed ({str(error).splitlines()[0][:200]})"
+
+    def _has_dropped_workspaces(self) -> bool:
+        """cuBLAS keeps its workspace for good, and it may have been born here. A CUDA graph may know its address."""
+        known = {(0, 0), *(tuple(pool.pool.id) for pool in self._pools)}
+        if any(tuple(segment["segment_pool_id"]) not in known for segment in torch.cuda.memory_snapshot()):
+            return False
+        free_cublas_workspaces()
+        return True
 
 
 def _obstacle(index: int) -> str | None:

@@ -2,7 +2,8 @@
 
 1. The memory model sets each bucket's batch size, and the bucket's own measurements overrule it.
 2. A batch that is at most k times a measured one in every term needs at most k times its memory. A sampler without a
-   ceiling grows by no more than keeps that within what can be rescued, whatever the model says.
+   ceiling grows by no more than keeps that within what can be rescued, whatever the model says. With little or no
+   host to rescue it, the first few steps keep it within the budget, since they may have been light by chance.
 3. Sizes stay where they are within a band that is as wide as the model is unsure, so that they do not oscillate.
 """
 
@@ -401,14 +402,16 @@ class Planner:
         """
         # The same batch later in an accumulation has the gradients beside it.
         lacks = np.array([observation.is_opening for observation in observations])
-        most_bytes = self._rescuable_bytes - lacks * self.model.fixed_bytes
-        factors = np.clip(most_bytes / measured[:, 3], 1.0, _MOST_GROWTH)
+        most_bytes, whole = self._rescuable_bytes, np.ceil
+        if self.is_young and self._most_bytes(0) < self.budget.hard_room_bytes:
+            most_bytes, whole = self.budget.target_room_bytes, np.floor
+        factors = np.clip((most_bytes - lacks * self.model.fixed_bytes) / measured[:, 3], 1.0, _MOST_GROWTH)
         vouched, usual = terms(*measured[:, :3].T) * factors[:, None], self._usual_terms
         ratios = np.where(usual[:, None] > 0, vouched / np.maximum(usual[:, None], 1), np.inf).min(axis=2)
-        sizes = np.maximum(np.ceil(ratios.max(axis=1)), 1)
+        sizes = np.maximum(whole(ratios.max(axis=1)), 1)
         _, _, tokens, _, products, _ = vouched[ratios.argmax(axis=1)].T
         reach_tokens = np.maximum(np.minimum(tokens, products / usual[:, 1]), sizes * usual[:, 2])
-        return sizes * usual[:, 1], reach_tokens, float(np.ceil(vouched[:, 0].max()))
+        return sizes * usual[:, 1], reach_tokens, float(whole(vouched[:, 0].max()))
 
     def _sizes(self, plan: Plan) -> Floats:
         """Each bucket's batch size by memory alone, not rounded. Under 1 it still limits the bucket's shorter ones."""

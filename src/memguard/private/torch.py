@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
+from itertools import product
 from operator import attrgetter
 from typing import Any
 
@@ -19,6 +20,8 @@ from torch.nn.utils import parametrize
 # The one way to see every operator, backward included. It is documented, but has no public home.
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _pop_mode, _push_mode
+
+from memguard.patches import Patches
 
 # Tensors and autograd.
 
@@ -270,6 +273,22 @@ def configure_allocator(settings: str) -> None:
 def custom_allocator(allocate_address: Any, free_address: Any) -> Any:
     """For a ``MemPool``, from two C functions. The public class wants them in a library on disk."""
     return torch._C._cuda_customAllocator(allocate_address, free_address)
+
+
+@contextmanager
+def hiding_allocated(index: int, size_bytes: int) -> Iterator[None]:
+    """Leave large blocks of this size out of ``memory_allocated()`` and its like. Reset the peaks on both sides."""
+
+    def stats_of(read: Callable[[int], dict[str, Any]], device: int) -> dict[str, Any]:
+        stats = read(device)
+        names = ("allocated_bytes", "active_bytes", "requested_bytes") if device == index else ()
+        for name, pool, figure in product(names, ("all", "large_pool"), ("current", "peak")):
+            stats[name][pool][figure] -= size_bytes
+        return stats
+
+    with Patches() as patches:
+        patches.wrap(torch._C, "_cuda_memoryStats", stats_of)
+        yield
 
 
 def free_cublas_workspaces() -> None:

@@ -45,7 +45,7 @@ class Forecast:
     spill_bytes: int = 0
     #: How far past the GPU it may go at worst. 0 if measured steps show that it fits, or that ones very like it do.
     most_excess_bytes: float = 0
-    #: Set if it is expected to fit, and the host could take the worst case. Blocks that need less are not recorded.
+    #: Set if it is expected to fit. Blocks that need less are not recorded, if the host could take them at worst.
     trusted_bytes: int = 0
 
 
@@ -253,7 +253,8 @@ class Forecaster:
             forecast = Forecast(predicted_bytes, is_watched=is_doubtful or not is_known)
             forecast.most_excess_bytes = 0 if is_familiar else most_bytes - room_bytes
             is_trusted = not is_doubtful and self._measured >= _TRUSTED_STEPS
-            if is_trusted and forecast.most_excess_bytes < self._keeper.host_bytes:
+            free_bytes = self._keeper.host_bytes - tracker.meter.reserve.resident_bytes
+            if is_trusted and forecast.most_excess_bytes + room_bytes < free_bytes:
                 forecast.trusted_bytes = tracker.resting_bytes + int(min(_NEAR * need_bytes, room_bytes))
             return forecast
 

@@ -80,7 +80,7 @@ class ReserveKeeper:
         self._measure_the_host()
         usable_bytes = tracker.usable_bytes
         step_bytes = int(_GROWTH_SHARE * usable_bytes)
-        if tries < 2 and (request_bytes or 0) > self.host_bytes - self._reserve.size_bytes:
+        if tries < 3 and (request_bytes or 0) > self.host_bytes - self._reserve.size_bytes:
             self._reserve.shrink()  # A request must fit one pool, so empty ones are only in the way.
         wanted_bytes = request_bytes + step_bytes if request_bytes else step_bytes << tries
         size_bytes = min(wanted_bytes, self.host_bytes - self._reserve.size_bytes)

@@ -37,6 +37,7 @@ from memguard.units import GIB
 _BLIND_EXCESS = 4  # Times the GPU: what a step of unknown need is given ahead if it cannot be watched.
 _SPARE_SHARE, _MOST_SPARE_BYTES = 1 / 16, GIB
 _FULL = 0.9  # Of the GPU.
+_OPEN_SHARE = 1 / 64  # Of the GPU: what a shut reserve still serves, to other threads and to operators in place.
 _MOST_TRIES = 32
 _LIBRARIES = ("CUFFT_", "CUBLAS_", "CUDNN_", "CUSOLVER_", "CUSPARSE_")
 _NO_NVML = "NVML_SUCCESS == r"  # On MIG the allocator fails while it words its OOM, and does not count it.
@@ -77,6 +78,7 @@ class Rescuer:
 
         ``spare_share`` of the GPU is kept for libraries meanwhile.
         """
+        is_on |= self._is_in_pass and self._mode.is_on  # A step may fetch a batch of its own.
         is_on = self._is_on and (is_on or self._options.offload == "always")
         is_on = is_on and (MODES_SUIT_COMPILED or not is_inductor_loaded())
         if is_on or self._mode.is_on:
@@ -85,6 +87,7 @@ class Rescuer:
         if is_on != self._mode.is_on:
             self._known_ooms = self._meter.read().ooms
             self._mode.switch(is_on=is_on)
+            self.reserve.open()
 
     def expect_only_these_layers(self) -> None:
         """Call after a backward. A step that goes on to call others is watched from there on."""
@@ -171,8 +174,10 @@ class Rescuer:
 
     def before_only_try(self, operator: Any, args: Any) -> None:
         """It may want scratch space, for which the reserve cannot grow once it has failed."""
-        if self.reserve.is_shut and not 0 < _scratch_bytes(args) < self.reserve.open_bytes:
-            self.reserve.open()
+        if self.reserve.is_shut:
+            is_builtin = operator.namespace == "aten"  # What any other allocates cannot be told from its arguments.
+            if not (is_builtin and 0 < _scratch_bytes(args) < _OPEN_SHARE * self.tracker.usable_bytes):
+                self.reserve.open()
         if operator not in self._seen_once and self.reserve.was_used():
             self._seen_once.add(operator)
             self.keeper.top_up(self.tracker, _scratch_bytes(args))
@@ -228,7 +233,7 @@ class Rescuer:
         """If the step may fill the cache, and is not going to need the host. k2 allocates past the operators."""
         may_fill = forecast.most_excess_bytes > 0 or 2 * (forecast.predicted_bytes or 0) > self.tracker.usable_bytes
         if may_fill and not forecast.spill_bytes and "k2" not in sys.modules:
-            self.reserve.shut()
+            self.reserve.shut(int(_OPEN_SHARE * self.tracker.usable_bytes))
 
     def _make_room_ahead(self, forecast: Forecast) -> None:
         """For what cannot be retried: libraries on a full GPU, and on torch 2.8 any step of a process that compiles."""

@@ -58,7 +58,7 @@ class _Effects:
     statistics: tuple[int, ...] = ()
     #: The names of its ``out=`` arguments.
     outputs: tuple[str, ...] = ()
-    #: False for one that works on each element in place.
+    #: False for one that works on each element of a dense tensor in place.
     may_allocate: bool = True
 
 
@@ -121,7 +121,7 @@ class RetryOperators(LastingMode):
             if result is _FAILED:  # Not in the handler, whose traceback holds what the try had allocated.
                 result = retrying(self._recover, partial(func, *args, **kwargs), tries=1)
         elif not effects.is_repeatable or (effects.outputs and _writes_an_input(effects.outputs, args, kwargs)):
-            if effects.may_allocate:
+            if effects.may_allocate or args[0].layout is not torch.strided:
                 self._helper.before_only_try(func, args)
             result = func(*args, **kwargs)
             self._new_elements = _elements_of(result)
