@@ -217,6 +217,15 @@ def test_where_nothing_can_be_rescued_no_batch_is_tried_that_could_fail():
     assert use(history[-40:]) > 0.85
 
 
+@pytest.mark.parametrize(("host_gib", "most_size"), [(0, 12), (64, 32)])
+def test_with_no_host_the_first_jump_does_not_count_on_recomputing(host_gib, most_size):
+    core = MemoryBatchSampler([1000] * 100).core
+    core.steer()
+    planner = Planner(core.buckets, core.plan, Budget(0.85, V100), most_bytes=lambda room: 4 * (room + host_gib * GIB))
+    planner.observe(Signature(1, 1000), Measurement(2 * GIB))
+    assert planner.propose().reach_size == most_size
+
+
 @pytest.mark.parametrize(("gradient_gib", "accumulation"), [(5, 4), (7, 2), (9, 4), (11, 2), (11, 4)])
 def test_an_accumulation_neither_stalls_growth_nor_makes_it_overshoot(gradient_gib, accumulation):
     """One large layer has most of the weights, so backward holds its gradient beside the accumulated one."""

@@ -195,8 +195,10 @@ def test_a_second_needless_spill_soon_after_the_first_gives_the_reserve_up(tmp_p
     assert spilling_needlessly(tmp_path, [0.1] * (at[-1] + 3), at)[1] == lacking
 
 
-def test_batches_that_are_too_large_are_watched_again_once_one_has_spilled_needlessly(tmp_path):
-    assert spilling_needlessly(tmp_path, [0.6, 1, 0.8, 1, 1, 3, 3, 3, 1, 3], at=(7,)) == [[0, 1, 2, 5, 9], []]
+def test_after_a_recomputed_step_has_spilled_needlessly_more_blocks_are_dropped_and_after_two_it_is_watched(tmp_path):
+    assert spilling_needlessly(tmp_path, [0.6, 1, 0.8, 1, 1, 2, 2, 2, 1, 2], at=(6, 7)) == [[0, 1, 2, 5, 9], []]
+    blocks = [step["recomputed_blocks"] for step in events(tmp_path, "step")]
+    assert 0 < blocks[6] < blocks[7]
 
 
 @torch.library.custom_op("memguard_tests::add_with_scratch", mutates_args=["tensor"])

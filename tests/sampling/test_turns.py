@@ -7,15 +7,15 @@ from itertools import chain, islice
 
 import pytest
 from lhotse import CutSet
-from lhotse.dataset import DynamicBucketingSampler, RoundRobinSampler, ZipSampler
+from lhotse.dataset import DynamicBucketingSampler, DynamicCutSampler, RoundRobinSampler, ZipSampler
 from torch.utils.data import DataLoader
 
 from memguard import Guard, MemGuard, MemGuardError
 from tests.ranks import ddp, run_ranks
-from tests.sampling.data import FromCuts, make_cuts, row_of
+from tests.sampling.data import FromCuts, make_cuts, resumable_cuts, row_of
 from tests.sampling.test_fused import CUTS, SIZES, late_rescues, loader_of, sampler
 from tests.sampling.test_guarded import is_for_this_worker
-from tests.toy import ROOMY, Toy, fit, trainer
+from tests.toy import ROOMY, Toy, events, fit, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using Dynamic", "error:.*cannot find its place")
 
@@ -227,17 +227,68 @@ def test_zipped_samplers_that_grow_are_refused_where_one_would_cut_another_short
         train(tmp_path, loader_of(ARRANGEMENTS[name](growing, *members()[1:])))
 
 
-def test_a_sampler_with_a_ceiling_keeps_its_examples_in_turns_with_one_that_grows(tmp_path):
-    def run(limit):
-        growing = sampler(
-            CutSet(CUTS[300:]).repeat(), max_duration=None, buffer_size=300, num_cuts_for_bins_estimate=300
-        )
-        batches, _ = train(tmp_path, loader_of(early(*members()[:2], growing)), limit)
-        return [rows for rows in batches if max(rows) < 300]
+def test_so_they_are_over_lazily_filtered_data(tmp_path):
+    first, second = (CutSet(cuts).filter(bool) for cuts in (CUTS[:300], CUTS[300:]))
+    with pytest.raises(MemGuardError, match="each with a max_duration"):
+        train(tmp_path, loader_of(ZipSampler(sampler(first, max_duration=None), sampler(second))))
 
-    tight, roomy = run(TIGHT), run(ROOMY)
-    assert examples(tight) == examples(roomy)
-    assert len(tight) > len(roomy)
+
+def test_a_round_robin_with_one_that_grows_passes_the_turn_at_every_step(tmp_path):
+    batches, _ = train(tmp_path, loader_of(early(members()[0], sampler(CUTS[300:], max_duration=None))))
+    assert len(batches) > 20
+    assert [max(rows) >= 300 for rows in batches] == [index % 2 == 1 for index in range(len(batches))]
+
+
+class ZipLongest(ZipSampler):
+    def _next_batch(self):
+        if not (batches := [batch for each in self.samplers if (batch := next(each, None)) is not None]):
+            raise StopIteration
+        return CutSet.from_cuts(chain(*batches))
+
+
+class OwnPass(ZipSampler):
+    def __iter__(self):
+        for each in self.samplers:
+            iter(each)
+        return self
+
+
+@pytest.mark.parametrize("cls", [ZipLongest, OwnPass])
+def test_a_subclass_that_combines_by_its_own_rule_gets_its_own_batches(tmp_path, cls):
+    batches, states = train(tmp_path, loader_of(cls(*members()[:2])))
+    assert batches == rows_of(cls(*members()[:2]))
+    assert "own_batching" in [event["kind"] for event in events(tmp_path, "notice")]
+    assert train(tmp_path, loader_of(cls(*members()[:2])), state=states[2])[0] == batches[3:]
+
+
+def test_a_sampler_that_had_run_out_takes_its_turns_again_if_its_data_have_changed(tmp_path):
+    _, states = train(tmp_path, loader_of(RoundRobinSampler(sampler(CUTS[:300]), sampler(CUTS[300:320]))), steps=10)
+    changed = RoundRobinSampler(sampler(CUTS[:300]), sampler(CUTS[300:500]))
+    with pytest.warns(UserWarning, match="cannot find its place"):
+        batches, _ = train(tmp_path, loader_of(changed), state=states[-1])
+    assert [row for row in examples(batches) if row >= 300] == list(range(300, 500))
+
+
+def test_a_validation_that_shares_a_sampler_leaves_the_turn_alone(tmp_path):
+    training = early(*members())
+    validation = RoundRobinSampler(sampler(CUTS[600:640]), training.samplers[2])
+    batches, _ = train(tmp_path, loader_of(training), each=lambda: rows_of(validation))
+    assert examples(batches) == examples(rows_of(arranged("flat")))
+
+
+def test_a_place_that_is_loaded_into_a_later_loaders_sampler_counts(tmp_path):
+    optimizer = (model := Toy()).configure_optimizers()
+    with Guard(model, optimizer, memory_limit=ROOMY, dump_dir=tmp_path) as guard:
+
+        def run(batches):
+            for batch in guard.batches(loader_of(batches)):
+                guard.backward(batch, model.loss)
+                optimizer.step()
+                yield batch["ids"], copy.deepcopy(batches.state_dict())
+
+        batches, states = zip(*run(members()[0]), strict=True)
+        (later := members()[0]).load_state_dict(states[2])
+        assert [ids for ids, _ in run(later)] == list(batches[3:])
 
 
 def test_one_that_grows_beside_endless_ones_is_trained_whole(tmp_path):
@@ -282,6 +333,28 @@ def test_a_state_without_a_turn_goes_by_the_round_robins_own():
         del own["cursor"]["turn"]
     (resumed := arranged("flat")).load_state_dict(state)
     assert rows_of(resumed) == rows_of(arranged("flat"))[4:]
+
+
+def test_a_turn_among_lhotses_samplers_counts_before_ours_has_drawn(tmp_path):
+    def make():
+        theirs = DynamicCutSampler(resumable_cuts(SIZES[:300], tmp_path), max_cuts=10)
+        return early(theirs, sampler(CUTS[300:400], max_duration=7), randomize=[0.9, 0.1], seed=2)
+
+    rows_of(islice(combined := make(), 3))
+    (resumed := make()).load_state_dict(combined.state_dict())
+    assert rows_of(resumed) == rows_of(make())[3:]
+
+
+@pytest.mark.parametrize("name", ["flat", "zip outside"])
+def test_a_stateful_loader_that_was_saved_after_an_epoch_gives_all_of_the_next(name):
+    def make():
+        stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+        return stateful(FromCuts(SIZES), sampler=arranged(name), batch_size=None)
+
+    list(loader := make())
+    (resumed := make()).load_state_dict(loader.state_dict())
+    resumed.sampler.set_epoch(1)
+    assert examples(batch["ids"] for batch in resumed) == examples(rows_of(arranged(name, epoch=1)))
 
 
 def test_combined_samplers_can_be_pickled_in_a_pass():

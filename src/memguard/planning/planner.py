@@ -398,13 +398,12 @@ class Planner:
     def _reach(self, observations: list[Observation], measured: Floats) -> tuple[Floats, Floats, float]:
         """The limit on growth by rule 2, as the plan states it: in frames and tokens for each bucket, and in examples.
 
-        Sizes are rounded up, or a batch of one or two could never grow.
+        Sizes are rounded up in the end, or a batch of one or two could never grow.
         """
         # The same batch later in an accumulation has the gradients beside it.
         lacks = np.array([observation.is_opening for observation in observations])
-        most_bytes, whole = self._rescuable_bytes, np.ceil
-        if self.is_young and self._most_bytes(0) < self.budget.hard_room_bytes:
-            most_bytes, whole = self.budget.target_room_bytes, np.floor
+        is_wary = self.is_young and self._most_bytes(0) < self.budget.hard_room_bytes
+        most_bytes, whole = (self.budget.target_room_bytes, np.floor) if is_wary else (self._rescuable_bytes, np.ceil)
         factors = np.clip((most_bytes - lacks * self.model.fixed_bytes) / measured[:, 3], 1.0, _MOST_GROWTH)
         vouched, usual = terms(*measured[:, :3].T) * factors[:, None], self._usual_terms
         ratios = np.where(usual[:, None] > 0, vouched / np.maximum(usual[:, None], 1), np.inf).min(axis=2)

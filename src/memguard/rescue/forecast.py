@@ -154,7 +154,12 @@ class Forecaster:
             self._is_guess(size, room_bytes) or self._may_yet_fit(predicted_bytes, size, room_bytes)
         ):
             forecast.is_hopeless, forecast.is_watched, forecast.drop_bytes, forecast.spill_bytes = False, True, 0, 0
-        forecast.is_watched |= self._keeper.wants_watching(tracker, predicted_bytes)
+        forecast.is_watched |= self._keeper.lacks_net(tracker, predicted_bytes)
+        if forecast.drop_bytes and (
+            spills := self._keeper.needless_rescue_spills
+        ):  # More room, or else a shut reserve.
+            forecast.drop_bytes += tracker.usable_bytes
+            forecast.is_watched |= spills > 1
         self._predicted_bytes = math.inf
         if self.erratic.are_expected(tracker.steps):
             forecast.is_watched, forecast.most_excess_bytes = True, max(forecast.most_excess_bytes, room_bytes)
@@ -269,7 +274,7 @@ class Forecaster:
             is_too_large=True,
             is_hopeless=is_hopeless,
             is_watched=self.is_wary or not is_sure or self._recomputed.bound(size.terms)[1] > _NEAR,
-            drop_bytes=math.ceil(min(need_bytes * (1 + margin / 2), most_bytes) - _AIM * room_bytes) * is_sure,
+            drop_bytes=math.ceil(need_bytes * (1 + margin / 2) - _AIM * room_bytes) * is_sure,
             spill_bytes=max(math.ceil(need_bytes * (1 - self.droppable_share) - room_bytes), 0) * is_sure,
             most_excess_bytes=most_bytes - room_bytes,
         )

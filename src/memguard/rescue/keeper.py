@@ -47,8 +47,8 @@ class ReserveKeeper:
         #: Near the top a step that fits may fail for want of one gap. The first few are watched, to find that out.
         self._is_fragile, self._on_trial_until = False, 0
         self._may_shrink_at, self._shrink_wait_seconds = 0.0, _HOST_CHECK_SECONDS
-        #: The last needless spill of a step that fits, and of one for which recomputing was enough.
-        self._spilled_at = self._rescue_spilled_at = -_SPILL_WINDOW
+        #: The last needless spill of a step that fits, and the last two of steps for which recomputing was enough.
+        self._spilled_at, self._rescues_spilled_at = -_SPILL_WINDOW, [-_SPILL_WINDOW] * 2
         self._calm_steps, self._return_steps = 0, _FIRST_RETURN_STEPS
         self._follow_the_host(tracker)
 
@@ -60,11 +60,13 @@ class ReserveKeeper:
     def will_move_state_out(self) -> bool:
         return self.can_use_host and self.state.is_needed
 
-    def wants_watching(self, tracker: PeakTracker, predicted_bytes: int | None) -> bool:
-        """Whether a step has to be watched, since the standing reserve is not there to catch it, or would slow it."""
-        is_too_large = (predicted_bytes or 0) > tracker.usable_bytes
-        if is_too_large and self._training.steps < self._rescue_spilled_at + _SPILL_WINDOW:
-            return True
+    @property
+    def needless_rescue_spills(self) -> int:
+        """How many recomputed steps have lately used the host for want of one gap, up to two."""
+        return sum(self._training.steps < step + _SPILL_WINDOW for step in self._rescues_spilled_at)
+
+    def lacks_net(self, tracker: PeakTracker, predicted_bytes: int | None) -> bool:
+        """Whether a step that looks usual has to be watched, since the standing reserve is not there to catch it."""
         if not self._is_fragile and tracker.steps > self._on_trial_until:
             return self._reserve.is_pinning
         return (predicted_bytes or 0) - tracker.resting_bytes > _FRAGILE * tracker.room_bytes
@@ -160,7 +162,7 @@ class ReserveKeeper:
             return
         # The allocator asks the reserve before it empties its cache, which would have made room.
         if need_bytes > room_bytes:
-            self._rescue_spilled_at = self._training.steps
+            self._rescues_spilled_at = [self._rescues_spilled_at[1], self._training.steps]
             return
         last, self._spilled_at = self._spilled_at, self._training.steps
         if need_bytes > _FULL * room_bytes or self._spilled_at < last + _SPILL_WINDOW:

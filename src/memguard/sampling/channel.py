@@ -29,7 +29,7 @@ from memguard.planning.plan import Plan
 from memguard.private import lhotse
 from memguard.private.lhotse import is_fused
 from memguard.private.torch import pin_memory
-from memguard.sampling.combined import keep_to_own_batches, members_of
+from memguard.sampling.combined import keep_to_own_batches, members_of, own_batching
 from memguard.sampling.core import Orders, SamplerCore
 from memguard.sampling.loaders import replace_workers
 from memguard.sampling.position import DataPosition
@@ -56,6 +56,10 @@ class SamplerChannel:
             patches.callback(core.release)
         if is_fused(location.sampler):
             keep_to_own_batches(location.sampler)
+            if not keeps_sizes and any(core.steering.keeps_sizes for core in self.cores):
+                methods = " and ".join(own_batching(location.sampler))
+                headline = f"these samplers keep their batch sizes, since smaller ones may lose examples in {methods}."
+                notices.notice("own_batching", headline, "What does not fit is rescued.", once=True, by_all_ranks=True)
             patches.callback(lhotse.set_next_batch, location.sampler, None)
         if is_fused(location.sampler) and not location.is_in_dataset:  # Its transforms run once for each batch.
             lhotse.transforms_of(location.sampler).append(join := partial(_join_draws, self.cores))

@@ -5,6 +5,7 @@
 2. Where the first sampler to run out ends the epoch, each packs the user's batches and gives them in parts that fit.
    The turn passes only when a batch has been given whole, so the same examples are trained as on an endless GPU.
 3. Samplers that draw in the same step divide their batches alike.
+4. A subclass may combine them by any rule. So its turns are left alone, and rule 2 gives way to keeping the sizes.
 """
 
 import json
@@ -30,26 +31,33 @@ def members_of(sampler: Any) -> list[Any]:
     return [each for each in _tree(sampler) if not is_fused(each)]
 
 
+def own_batching(sampler: object) -> list[str]:
+    """The methods by which a subclass may make other batches than Lhotse does, here or in a sampler inside."""
+    combiners = [each for each in _tree(sampler) if each is sampler or is_fused(each)]
+    classes = dict.fromkeys(cls for each in combiners for cls in type(each).__mro__)
+    subclasses = [cls for cls in classes if cls.__module__.split(".")[0] not in ("lhotse", "torch")]
+    return [f"{cls.__name__}.{name}" for cls in subclasses for name in lhotse.BATCHING_METHODS if name in vars(cls)]
+
+
 def follow_turns(member: object) -> None:
     """Call as ``member`` begins a pass. Only the call stack shows whether it is combined with others."""
     around = [caller for caller in callers_in(_MODULES) if member in members_of(caller)]
     for sampler in around:
-        lhotse.set_next_batch(sampler, _Steps(sampler) if sampler is around[-1] else None)
+        lhotse.set_next_batch(sampler, _Steps(sampler) if sampler is around[-1] and not own_batching(sampler) else None)
 
 
 def keep_to_own_batches(root: Any) -> None:
     """Tell the steered samplers to which rule 2 applies, or refuse zipped ones to which it cannot.
 
-    One with no ceiling has no batches of the user's to keep to, so in a round robin it takes its turns as it grows.
+    One with no ceiling has no batches of the user's to keep to. A round robin with it passes the turn at every step.
     """
     for sampler in filter(is_fused, reversed(_tree(root))):  # Outer ones have the last word.
         cores = [member.core for member in members_of(sampler)]
         if min(len(cores), len(sampler.samplers)) < 2:
             continue
         if not _is_zip(sampler):
-            for inner in filter(_can_divide, sampler.samplers if sampler.stop_early else ()):
-                for member in members_of(inner):
-                    member.core.steering.divides = True
+            for core in cores if sampler.stop_early and _can_divide(sampler) else ():
+                core.steering.divides = True
         elif _can_divide(sampler):
             is_alike = all(core.is_resized for core in cores) and len({c.buckets.frames_per_second for c in cores}) == 1
             is_merged = is_alike and all(each.merge_batches for each in filter(_is_zip, _tree(sampler)))
@@ -61,6 +69,9 @@ def keep_to_own_batches(root: Any) -> None:
                 "the others' examples untrained. Zip separate samplers, each with a max_duration (or adopt them with "
                 'adopt_sampler="shrink"); or repeat the data of all but one endlessly.'
             )
+    for member in members_of(root) if own_batching(root) else ():
+        steering = member.core.steering
+        steering.keeps_sizes, steering.divides = steering.keeps_sizes or steering.divides, False
 
 
 class _Steps:
@@ -68,13 +79,13 @@ class _Steps:
 
     def __init__(self, root: Any) -> None:
         tree = _tree(root)
-        self._root, self._is_in_step = root, False
+        self._root, self._is_in_step, self._has_begun = root, False, False
         self._cores: list[SamplerCore] = [each.core for each in tree if is_ours(each)]
         self._robins = [each for each in tree if is_fused(each) and not _is_zip(each)]
 
     def __call__(self) -> Any:
         # A round robin calls its method again when a sampler has run out.
-        if self._is_in_step or not self._cores[0].steering.is_fetching:
+        if self._is_in_step or not all(core.steering.is_fetching for core in self._cores):
             return lhotse.next_batch(self._root)
         try:
             self._is_in_step = True
@@ -105,21 +116,43 @@ class _Steps:
 
     def _take_turn(self) -> int:
         """Set the round robins to the latest turn that a sampler knows. Returns its number."""
-        for core in self._cores:
-            core.find_place()  # One that does not draw again would take that place into the next epoch.
-        if (turn := max((core.turn for core in self._cores if core.turn), default=None)) is None:
-            # An older state has no turn, and then the one that the round robins loaded is all there is to go by.
-            if not (number := sum(cursor.step for core in self._cores if (cursor := core.cursor))):
-                for robin in self._robins:
-                    lhotse.set_first_turn(robin, self._cores[0].epoch)
-            turn = Turn(number, self._state())
-        sizes, turns = json.loads(turn.state)
-        if sizes == self._sizes():  # The samplers may be arranged in another way than when it was saved.
-            for robin, own in zip(self._robins, turns, strict=True):
-                lhotse.set_turn(robin, *own)
+        turn = self._latest_turn() if self._has_begun else None
+        turn, self._has_begun = turn or self._opening_turn(), True
+        for robin, own in zip(self._robins, json.loads(turn.state)[1], strict=True):
+            lhotse.set_turn(robin, *own)
         for core in self._cores:
             core.turn = turn
         return turn.number
+
+    def _latest_turn(self) -> Turn | None:
+        return max((core.turn for core in self._cores if core.turn), default=None)
+
+    def _opening_turn(self) -> Turn:
+        """The one that was saved, if it holds for these samplers and their data."""
+        # After a whole epoch, torchdata moves only those on that have run out.
+        next_epoch = max((core.epoch for core in self._cores if not core.cursor), default=0)
+        for core in self._cores:
+            if core.cursor and core.epoch == next_epoch - 1:
+                core.resume(None)
+                core.set_epoch(next_epoch)
+            core.find_place()  # One that does not draw again would take that place into the next epoch.
+        turn, number = self._latest_turn(), sum(cursor.step for core in self._cores if (cursor := core.cursor))
+        if turn is not None and self._holds(turn):
+            return turn
+        # Without one, the round robins' own may count: that of an older state, or of Lhotse's samplers among ours.
+        if turn is not None or not (number or len(members_of(self._root)) > len(self._cores)):
+            for robin in self._robins:
+                lhotse.set_first_turn(robin, self._cores[0].epoch)
+        return Turn(turn.number if turn else number, self._state())
+
+    def _holds(self, turn: Turn) -> bool:
+        """Not if the samplers are arranged in another way now, or one that had run out starts its epoch again."""
+        sizes, turns = json.loads(turn.state)
+        if sizes != self._sizes():
+            return False
+        lefts = zip(self._robins, (left for left, *_ in turns), strict=True)
+        ended = (inner for robin, left in lefts for index, inner in enumerate(robin.samplers) if index not in left)
+        return all(member.core.cursor for inner in ended for member in members_of(inner) if is_ours(member))
 
     def _sizes(self) -> list[int]:
         return [len(robin.samplers) for robin in self._robins]
@@ -160,6 +193,6 @@ def _can_divide(sampler: Any) -> bool:
 
 
 def _may_cut_short(cores: list[SamplerCore]) -> bool:
-    """Whether one of them is known to end, and another may. It may count a manifest's lines."""
+    """Whether one of them is known to end, and another may."""
     ending = [core.source for core in cores if not core.source.is_endless]
-    return len(ending) > 1 and any(source.size is not None for source in ending)
+    return len(ending) > 1 and any(source.is_finite for source in ending)

@@ -134,6 +134,8 @@ class SamplerCore:
         self.source, self.config, self.steering, self.epoch = source, config, Steering(), 0
         #: Whether the user's loop calls ``set_epoch``. If not, each of its passes is epoch 0.
         self.is_epoch_given = False
+        #: The user has loaded a place, and no pass has begun there yet.
+        self.has_loaded_place = False
         #: What the guard has not received yet: the metadata of batches, and the examples that were set aside.
         self.draws: deque[BatchInfo] = deque()
         self.set_aside: list[Example] = []
@@ -322,6 +324,7 @@ class SamplerCore:
     def start(self) -> None:
         """Begin a pass. It reads nothing yet, since a DataLoader may call this twice before it draws."""
         self.steering.receive_orders()
+        self.has_loaded_place = False
         orders, worker = self.steering.orders, get_worker_info()
         if orders is not None and worker is not None:
             self._plan, self.epoch = orders.plan, max(self.epoch, orders.epoch)

@@ -295,6 +295,10 @@ class CutSource(Source):
         return any(pipeline.is_random for pipeline in self.pipelines)
 
     @cached_property
+    def is_finite(self) -> bool:  # type: ignore[override]
+        return any(pipeline.is_finite for pipeline in self.pipelines) or self.size is not None
+
+    @cached_property
     def is_endless(self) -> bool:  # type: ignore[override]
         return all(pipeline.is_endless for pipeline in self.pipelines)
 

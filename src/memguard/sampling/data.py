@@ -231,6 +231,8 @@ class TrainingData:
                 headline = f"the checkpoint has {counted(count, 'sampler')}, and this run has {len(cores)}."
                 tell(headline, "The epoch starts again, with new plans.")
             state = None
+        if saved_by != "checkpoint" and any(core.has_loaded_place for core in cores):
+            state = None
         if state is None and any(core.config.drops_loaded_state for core in cores):
             headline = "the adopted sampler had loaded a state of its own, whose batches cannot be reproduced."
             tell(headline, "Its epoch starts again. The guard's state resumes exactly from now on.", once_for="adopted")

@@ -17,7 +17,7 @@ from memguard.patches import Patches
 from memguard.private import lhotse, lightning, nemo
 from memguard.private.lhotse import is_fused
 from memguard.private.torch import drop_iterator
-from memguard.sampling.combined import is_ours, members_of
+from memguard.sampling.combined import is_ours, members_of, own_batching
 from memguard.sampling.core import SamplerCore
 from memguard.sampling.pipelines import reachable
 
@@ -108,7 +108,7 @@ def why_unsteered(loader: Any, adopt: str) -> str | None:
         return None
     fused = [member for found in held if is_fused(found) for member in members_of(found)]
     others = [type(member).__name__ for member in fused if not is_ours(member)]
-    if adopt != "no" and (own := [name for found in filter(_is_dynamic, held) for name in _own_batching(found)]):
+    if adopt != "no" and (own := [name for found in filter(_is_dynamic, held) for name in own_batching(found)]):
         reason = f"a stand-in would not run {' or '.join(dict.fromkeys(own))}"
     elif others and not all(_is_steerable(member, adopt) for member in fused):
         reason = f"its batches are combined with those of a {', '.join(dict.fromkeys(others))}"
@@ -171,17 +171,11 @@ def check_loader(location: SamplerLocation, ranks: int) -> None:
 
 
 def _is_steerable(sampler: object, adopt: str) -> bool:
-    return is_ours(sampler) or (adopt != "no" and _is_dynamic(sampler) and not _own_batching(sampler))
+    return is_ours(sampler) or (adopt != "no" and _is_dynamic(sampler) and not own_batching(sampler))
 
 
 def _is_dynamic(sampler: object) -> bool:
     return lhotse.is_instance(sampler, "dataset.DynamicBucketingSampler", "dataset.DynamicCutSampler")
-
-
-def _own_batching(sampler: object) -> list[str]:
-    """The methods by which a subclass may make other batches than Lhotse does."""
-    subclasses = [cls for cls in type(sampler).__mro__ if cls.__module__.split(".")[0] not in ("lhotse", "torch")]
-    return [f"{cls.__name__}.{name}" for cls in subclasses for name in lhotse.BATCHING_METHODS if name in vars(cls)]
 
 
 def _with_stand_ins(sampler: Any, stand_ins: dict[int, Any], patches: Patches) -> Any:

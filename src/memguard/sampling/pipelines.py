@@ -79,12 +79,14 @@ class Pipeline:
         return not self.pins_random_seeds and any(value == "trng" for _, _, value in _seed_options(self._layers()))
 
     @property
+    def is_finite(self) -> bool:
+        return all(_is_lhotses(type(layer)) and not _repeats_endlessly(layer) for layer in self._layers())
+
+    @property
     def is_endless(self) -> bool:
         layers = self._layers()
-        repeats = (each.times is None for each in layers if lhotse.is_instance(each, "lazy.LazyRepeater"))
-        has_mux = any(lhotse.is_instance(each, "lazy.LazyInfiniteApproximateMultiplexer") for each in layers)
         may_stop = any(attributes(each).get("stop_early") or "mix_in_cuts" in attributes(each) for each in layers)
-        return (has_mux or any(repeats)) and not may_stop
+        return any(map(_repeats_endlessly, layers)) and not may_stop
 
     @property
     def shuffles_by_own_generator(self) -> bool:
@@ -233,6 +235,11 @@ class _Copier:
 
 def _is_shuffle(layer: Any) -> bool:
     return lhotse.is_instance(layer, "lazy.LazyShuffler")
+
+
+def _repeats_endlessly(layer: Any) -> bool:
+    is_repeater = lhotse.is_instance(layer, "lazy.LazyRepeater") and layer.times is None
+    return is_repeater or lhotse.is_instance(layer, "lazy.LazyInfiniteApproximateMultiplexer")
 
 
 def _is_lhotses(cls: type) -> bool:

@@ -158,8 +158,8 @@ class Source(ABC):
 
     #: Whether a pass costs no reading, and whether its order is meant to be another at every start.
     is_in_memory, is_random = True, False
-    #: Whether a pass is known never to end.
-    is_endless = False
+    #: Whether a pass is known to end, and whether it is known never to.
+    is_finite, is_endless = True, False
     #: How many examples there are before any are filtered out, if that is known without reading them.
     size: int | None
 

@@ -141,7 +141,7 @@ class ResumableSampler:
         # A StatefulDataLoader loads its state when the loop begins, and so after the loop's set_epoch.
         if (cursor := self.core.cursor) and cursor.done and epoch == cursor.epoch + 1:
             self.core.set_epoch(epoch)
-        self._is_just_loaded = True
+        self._is_just_loaded, self.core.has_loaded_place = True, self.core.cursor is not None
 
     def _refuse_second_sharding(self) -> None:
         if (has_peers() or self.core.placement()[0] > 1) and calling_wrappers().keys() & _SHARDING_WRAPPERS:
