@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 import memguard
 from memguard import Guard
+from memguard.memory.meter import GpuMemory
 from memguard.rescue.replay import BlockCall
 from memguard.rescue.retry import RetryOperators
 from tests.rescue.rig import DEVICES, GIB, MIB, ROOM, Block, Net, batch_of, compare, helps, reserve_of, train
@@ -173,7 +174,7 @@ def test_the_standing_reserve_comes_back_once_the_run_is_calm(tmp_path, retry_at
     assert lacking == [*range(11, back_at), *range(back_at + 1, back_at + 257)]
 
 
-def spilling_needlessly(folder, scales, at):
+def spilling_needlessly(folder, scales, at, change=lambda meter, is_spilling: None):
     """Returns the steps that were watched, and those that had no standing reserve."""
     model, watched, lacking = Net(32), [], []
     with Guard(model, memory_limit=ROOM["cpu"], dump_dir=folder) as guard:
@@ -182,6 +183,7 @@ def spilling_needlessly(folder, scales, at):
             watched.append(is_watched())
             lacking.append(not reserve_of(guard).standing_bytes)
             reserve_of(guard).is_used |= len(watched) - 1 in at
+            change(guard._session._meter, len(watched) - 1 in at)
             return model(batch)
 
         for scale in scales:
@@ -193,6 +195,22 @@ def spilling_needlessly(folder, scales, at):
 @pytest.mark.parametrize(("at", "lacking"), [((5,), []), ((5, 8), [9, 10]), ((5, 262), [])])
 def test_a_second_needless_spill_soon_after_the_first_gives_the_reserve_up(tmp_path, at, lacking):
     assert spilling_needlessly(tmp_path, [0.1] * (at[-1] + 3), at)[1] == lacking
+
+
+def with_a_segment_that_cannot_be_freed(meter, is_spilling):
+    meter.read = lambda: replace(type(meter).read(meter), reserved_bytes=ROOM["cpu"])
+
+
+def with_a_neighbour_that_comes_within_the_step(meter, is_spilling):
+    gpus = iter([GpuMemory(ROOM["cpu"], other_process_bytes=ROOM["cpu"] // 2)] * is_spilling)
+    meter.gpu = lambda _: next(gpus, GpuMemory(ROOM["cpu"]))
+
+
+@pytest.mark.parametrize("change", [with_a_segment_that_cannot_be_freed, with_a_neighbour_that_comes_within_the_step])
+def test_the_reserve_stays_where_an_emptied_cache_would_not_have_made_room(tmp_path, change):
+    assert spilling_needlessly(tmp_path / "control", [1] * 11, (5, 8))[1] == [9, 10]
+    assert spilling_needlessly(tmp_path, [1] * 11, (5, 8), change)[1] == []
+    assert sum(step["offloaded_bytes"] > 0 for step in events(tmp_path, "step")) == 2
 
 
 def test_after_a_recomputed_step_has_spilled_needlessly_more_blocks_are_dropped_and_after_two_it_is_watched(tmp_path):

@@ -50,6 +50,8 @@ class PeakTracker:
         self.known_ooms = self.ooms = self._opening.ooms
         #: False for the first step, and for one that starts without the gradients that the last one started with.
         self.has_usual_start = False
+        #: The latest step used the host, although what it held at once would have fitted the GPU.
+        self.has_spilled_needlessly = False
         #: The batch on the device, which stays there while its micro-batches run.
         self.held_bytes = 0
         self._gradients = None if trained is None else _Gradients(trained)
@@ -152,10 +154,11 @@ class PeakTracker:
         self.budget.note_step(retried=self.retries > 0 and has_fitted)
         # The allocator turns to the host reserve where it would have retried. The cache is then emptied in any case,
         # and one that grew again step by step would spill at each new peak.
-        is_needless = has_used_host and not self.spilled_bytes
+        self.has_spilled_needlessly = is_needless = has_used_host and not self.spilled_bytes
         self._is_mend_due = is_needless or (has_fitted and self.retries > 0 and self.steps >= self._may_mend_at)
         if is_needless:
             gpu = self.meter.gpu(self.meter.read().reserved_bytes)  # A neighbour may have come since the step began.
+            self.has_spilled_needlessly = self.peak_allocated_bytes <= gpu.usable_bytes
             self.budget.note_spill(self.need_bytes + gpu.foreign_bytes)
         if signature is not None:
             self.model.observe(

@@ -27,6 +27,7 @@ _GROWTH_SHARE = 1 / 4  # Of the GPU: what the reserve grows by, beyond the reque
 _FULL, _FRAGILE = 0.9, 0.7
 _SPILL_WINDOW = 256  # One such spill in so many steps costs a few percent. A second ends the standing reserve too.
 _TRIAL_STEPS = 8
+_STRANDED_SHARE = 1 / 4  # Of the GPU. Less than this stays cached anyway, in pages that are partly in use.
 _FIRST_RETURN_STEPS = 128  # So many calm steps bring the standing reserve back. It doubles each time.
 
 
@@ -158,9 +159,13 @@ class ReserveKeeper:
         need_bytes, room_bytes = tracker.need_bytes - tracker.resting_bytes, tracker.room_bytes
         if self._is_near_the_top and need_bytes <= room_bytes:
             self._reserve.shrink()  # Or the next step would spill for no other reason than that there is a pool.
-        if tracker.spilled_bytes or self.was_cramped or not self._reserve.standing_bytes:
+        if not tracker.has_spilled_needlessly or self.was_cramped or not self._reserve.standing_bytes:
             return
-        # The allocator asks the reserve before it empties its cache, which would have made room.
+        # The allocator asks the reserve before it empties its cache. That would have made room, unless the cache fills
+        # the GPU even now, as where a weight holds a large segment from before the guard.
+        reading, usable_bytes = self._meter.read(), tracker.usable_bytes
+        if reading.reserved_bytes > max(_FULL * usable_bytes, reading.allocated_bytes + _STRANDED_SHARE * usable_bytes):
+            return
         if need_bytes > room_bytes:
             self._rescues_spilled_at = [self._rescues_spilled_at[1], self._training.steps]
             return
