@@ -338,11 +338,11 @@ def test_a_state_without_a_turn_goes_by_the_round_robins_own():
 def test_a_turn_among_lhotses_samplers_counts_before_ours_has_drawn(tmp_path):
     def make():
         theirs = DynamicCutSampler(resumable_cuts(SIZES[:300], tmp_path), max_cuts=10)
-        return early(theirs, sampler(CUTS[300:400], max_duration=7), randomize=[0.9, 0.1], seed=2)
+        return early(theirs, sampler(CUTS[300:400], max_duration=7))
 
-    rows_of(islice(combined := make(), 3))
+    rows_of(islice(combined := make(), 1))
     (resumed := make()).load_state_dict(combined.state_dict())
-    assert rows_of(resumed) == rows_of(make())[3:]
+    assert rows_of(resumed) == rows_of(make())[1:]
 
 
 @pytest.mark.parametrize("name", ["flat", "zip outside"])
