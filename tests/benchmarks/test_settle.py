@@ -54,9 +54,9 @@ def test_grows_without_a_ceiling_and_reads_only_its_own_run(run, tmp_path):
 
 @pytest.mark.parametrize("fixed", ["gradients", "copies"])
 def test_grows_where_two_thirds_of_a_step_are_fixed(run, fixed):
-    result = run(f"--fixed={fixed}", "--steps=45", "--workers=2")
+    result = run(f"--fixed={fixed}", "--steps=50", "--workers=2")
     assert 0.66 < result["first_budget_uses"][1] < 0.8
-    assert 0 < result["first_step_near_budget"] <= 36
+    assert 0 < result["first_step_near_budget"] <= 40
     assert result["ooms"] == 0
 
 

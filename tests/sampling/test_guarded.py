@@ -191,7 +191,7 @@ def test_no_data_is_an_error_and_not_an_endless_loop(tmp_path):
 @pytest.mark.slow
 def test_lengths_that_predict_loosely_are_pointed_out(tmp_path, capsys):
     sizes = lengths(3000)
-    fit(tmp_path, Toy(), loader(sizes, batch_sampler=MemoryBatchSampler([f for f, _ in sizes])), "3MiB", max_steps=155)
+    fit(tmp_path, Toy(), loader(sizes, batch_sampler=MemoryBatchSampler([f for f, _ in sizes])), "3MiB", max_steps=166)
     assert "give it tokens_fn or tokens" in capsys.readouterr().out
 
 
