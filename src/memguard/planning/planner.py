@@ -402,8 +402,8 @@ class Planner:
         """
         # The same batch later in an accumulation has the gradients beside it.
         lacks = np.array([observation.is_opening for observation in observations])
-        is_wary = self.is_young and self._most_bytes(0) < self.budget.hard_room_bytes
-        most_bytes, whole = (self.budget.target_room_bytes, np.floor) if is_wary else (self._rescuable_bytes, np.ceil)
+        is_unsafe = self.is_young and self._most_bytes(0) < self.budget.hard_room_bytes
+        most_bytes, whole = (self.budget.target_room_bytes, np.floor) if is_unsafe else (self._rescuable_bytes, np.ceil)
         factors = np.clip((most_bytes - lacks * self.model.fixed_bytes) / measured[:, 3], 1.0, _MOST_GROWTH)
         vouched, usual = terms(*measured[:, :3].T) * factors[:, None], self._usual_terms
         ratios = np.where(usual[:, None] > 0, vouched / np.maximum(usual[:, None], 1), np.inf).min(axis=2)

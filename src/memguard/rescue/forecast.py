@@ -45,7 +45,7 @@ class Forecast:
     spill_bytes: int = 0
     #: How far past the GPU it may go at worst. 0 if measured steps show that it fits, or that ones very like it do.
     most_excess_bytes: float = 0
-    #: Set if it is expected to fit. Blocks that need less are not recorded, if the host could take them at worst.
+    #: Blocks are recorded only once they are on course to need more than this. At 0 they are from the first on.
     trusted_bytes: int = 0
 
 
@@ -155,9 +155,8 @@ class Forecaster:
         ):
             forecast.is_hopeless, forecast.is_watched, forecast.drop_bytes, forecast.spill_bytes = False, True, 0, 0
         forecast.is_watched |= self._keeper.lacks_net(tracker, predicted_bytes)
-        if forecast.drop_bytes and (
-            spills := self._keeper.needless_rescue_spills
-        ):  # More room, or else a shut reserve.
+        # After one needless spill, all blocks are dropped. After two the step is also watched, which shuts the reserve.
+        if forecast.drop_bytes and (spills := self._keeper.needless_rescue_spills):
             forecast.drop_bytes += tracker.usable_bytes
             forecast.is_watched |= spills > 1
         self._predicted_bytes = math.inf

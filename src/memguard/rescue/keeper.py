@@ -161,10 +161,7 @@ class ReserveKeeper:
             self._reserve.shrink()  # Or the next step would spill for no other reason than that there is a pool.
         if not tracker.has_spilled_needlessly or self.was_cramped or not self._reserve.standing_bytes:
             return
-        # The allocator asks the reserve before it empties its cache. That would have made room, unless the cache fills
-        # the GPU even now, as where a weight holds a large segment from before the guard.
-        reading, usable_bytes = self._meter.read(), tracker.usable_bytes
-        if reading.reserved_bytes > max(_FULL * usable_bytes, reading.allocated_bytes + _STRANDED_SHARE * usable_bytes):
+        if self._is_cache_stuck(tracker.usable_bytes):  # So emptying it would not have made room.
             return
         if need_bytes > room_bytes:
             self._rescues_spilled_at = [self._rescues_spilled_at[1], self._training.steps]
@@ -180,6 +177,12 @@ class ReserveKeeper:
                 "While that lasts, only watched steps have one. A step that needs far more than its shape suggests "
                 "would end the run. Smaller batches avoid that.",
             )
+
+    def _is_cache_stuck(self, usable_bytes: int) -> bool:
+        """Whether the emptied cache still fills the GPU, as where a weight holds a segment from before the guard."""
+        reading = self._meter.read()
+        is_full = reading.reserved_bytes > _FULL * usable_bytes
+        return is_full and reading.reserved_bytes - reading.allocated_bytes > _STRANDED_SHARE * usable_bytes
 
     def _count_calm(self, *, is_calm: bool) -> None:
         """A step is calm if the allocator never had to empty its cache, and so would have left a reserve alone."""

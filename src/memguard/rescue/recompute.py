@@ -44,6 +44,7 @@ class Recomputer:
         #: For each group of blocks: the bytes that its latest call was given, and those that it kept.
         self._latest: dict[int, tuple[int, int]] = {}
         self._planned_bytes: float = 0
+        self._trusted_bytes = 0
         self._is_recording = self._is_watched = False
 
     @property

@@ -29,7 +29,7 @@ from memguard.planning.plan import Plan
 from memguard.private import lhotse
 from memguard.private.lhotse import is_fused
 from memguard.private.torch import pin_memory
-from memguard.sampling.combined import keep_to_own_batches, members_of, own_batching
+from memguard.sampling.combined import choose_how_to_shrink, members_of, own_batching
 from memguard.sampling.core import Orders, SamplerCore
 from memguard.sampling.loaders import replace_workers
 from memguard.sampling.position import DataPosition
@@ -55,15 +55,7 @@ class SamplerChannel:
             core.steer(keeps_sizes=keeps_sizes)
             patches.callback(core.release)
         if is_fused(location.sampler):
-            keep_to_own_batches(location.sampler)
-            if not keeps_sizes and any(core.steering.keeps_sizes for core in self.cores):
-                methods = " and ".join(own_batching(location.sampler))
-                headline = f"these samplers keep their batch sizes, since smaller ones may lose examples in {methods}."
-                notices.notice("own_batching", headline, "What does not fit is rescued.", once=True, by_all_ranks=True)
-            patches.callback(lhotse.set_next_batch, location.sampler, None)
-        if is_fused(location.sampler) and not location.is_in_dataset:  # Its transforms run once for each batch.
-            lhotse.transforms_of(location.sampler).append(join := partial(_join_draws, self.cores))
-            patches.callback(lhotse.transforms_of(location.sampler).remove, join)
+            self._steer_combined(location.sampler, keeps_sizes=keeps_sizes)
         if location.keeps_stream:
             # The wrapper would go on after what was prefetched. The sampler goes on after what was seen.
             patches.set(loader.dataset, "reset_on_iter", True)
@@ -132,6 +124,18 @@ class SamplerChannel:
     def end_pass(self) -> None:
         self._report_set_aside()
         self._last_received.clear()
+
+    def _steer_combined(self, sampler: Any, *, keeps_sizes: bool) -> None:
+        choose_how_to_shrink(sampler)
+        if not keeps_sizes and any(core.steering.keeps_sizes for core in self.cores):
+            methods = " and ".join(own_batching(sampler))
+            headline = f"these samplers keep their batch sizes, since smaller ones may lose examples in {methods}."
+            detail = "What does not fit is rescued."
+            self._notices.notice("own_batching", headline, detail, once=True, by_all_ranks=True)
+        self._patches.callback(lhotse.set_next_batch, sampler, None)
+        if not self.location.is_in_dataset:  # Its transforms run once for each batch.
+            lhotse.transforms_of(sampler).append(join := partial(_join_draws, self.cores))
+            self._patches.callback(lhotse.transforms_of(sampler).remove, join)
 
     def _give_orders(self, core: SamplerCore, starts: dict[int, Cursor]) -> bool:
         """Returns whether running workers can read them."""

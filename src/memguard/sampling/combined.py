@@ -46,7 +46,7 @@ def follow_turns(member: object) -> None:
         lhotse.set_next_batch(sampler, _Steps(sampler) if sampler is around[-1] and not own_batching(sampler) else None)
 
 
-def keep_to_own_batches(root: Any) -> None:
+def choose_how_to_shrink(root: Any) -> None:
     """Tell the steered samplers to which rule 2 applies, or refuse zipped ones to which it cannot.
 
     One with no ceiling has no batches of the user's to keep to. A round robin with it passes the turn at every step.
@@ -56,8 +56,9 @@ def keep_to_own_batches(root: Any) -> None:
         if min(len(cores), len(sampler.samplers)) < 2:
             continue
         if not _is_zip(sampler):
-            for core in cores if sampler.stop_early and _can_divide(sampler) else ():
-                core.steering.divides = True
+            if sampler.stop_early and _can_divide(sampler):
+                for core in cores:
+                    core.steering.divides = True
         elif _can_divide(sampler):
             is_alike = all(core.is_resized for core in cores) and len({c.buckets.frames_per_second for c in cores}) == 1
             is_merged = is_alike and all(each.merge_batches for each in filter(_is_zip, _tree(sampler)))
@@ -69,9 +70,10 @@ def keep_to_own_batches(root: Any) -> None:
                 "the others' examples untrained. Zip separate samplers, each with a max_duration (or adopt them with "
                 'adopt_sampler="shrink"); or repeat the data of all but one endlessly.'
             )
-    for member in members_of(root) if own_batching(root) else ():
-        steering = member.core.steering
-        steering.keeps_sizes, steering.divides = steering.keeps_sizes or steering.divides, False
+    if own_batching(root):  # Rule 4.
+        for steering in (member.core.steering for member in members_of(root)):
+            steering.keeps_sizes |= steering.divides
+            steering.divides = False
 
 
 class _Steps:

@@ -343,12 +343,12 @@ class SamplerCore:
         self.turn = start.turn if start else None
 
     def find_place(self) -> None:
-        """Now, and not at the first draw."""
+        """Read up to the place where this pass goes on, without waiting for the first draw."""
         if self._stream is None or self._resume_at is not None:
             self._current_stream()
 
     def has_batch(self) -> bool:
-        """If not, the end is drawn."""
+        """Whether the pass has another batch. If not, this ends it as a draw would."""
         return self._current_stream().make_steps() or bool(self._again) or self.next_batch() is not None
 
     def next_batch(self) -> list[Any] | None:
@@ -514,8 +514,10 @@ def divide_together(cores: Sequence[SamplerCore]) -> bool:
 
     Returns whether that leaves a rest.
     """
-    again = [core._again[0].parts for core in cores if core._again]
-    parts = again[0] if again else _parts_to_fit(cores) if any(core.is_resized for core in cores) else 1
+    if again := [core._again[0] for core in cores if core._again]:  # Those were divided when they were first drawn.
+        parts = again[0].parts
+    else:
+        parts = _parts_to_fit(cores) if any(core.is_resized for core in cores) else 1
     for core in cores:
         core._next_parts = parts
         if parts > 1 and not core._again:

@@ -85,7 +85,7 @@ class Pipeline:
     @property
     def is_endless(self) -> bool:
         layers = self._layers()
-        may_stop = any(attributes(each).get("stop_early") or "mix_in_cuts" in attributes(each) for each in layers)
+        may_stop = any(_stops_early(each) or "mix_in_cuts" in attributes(each) for each in layers)
         return any(map(_repeats_endlessly, layers)) and not may_stop
 
     @property
@@ -98,7 +98,7 @@ class Pipeline:
             return len(self.root)
         copier = _Copier(_is_layer)
         root = copier.copy(self.root)
-        if any(attributes(layer).get("stop_early") for layer in copier.layers):  # Its length is that of all its parts.
+        if any(map(_stops_early, copier.layers)):  # Its length is that of all its parts.
             return None
         paths = [Path(path) for layer in copier.layers if isinstance(path := attributes(layer).get("path"), str | Path)]
         # As of a filter, an endless repeat, or a URL.
@@ -235,6 +235,10 @@ class _Copier:
 
 def _is_shuffle(layer: Any) -> bool:
     return lhotse.is_instance(layer, "lazy.LazyShuffler")
+
+
+def _stops_early(layer: Any) -> bool:
+    return bool(attributes(layer).get("stop_early"))
 
 
 def _repeats_endlessly(layer: Any) -> bool:
