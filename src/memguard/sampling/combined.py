@@ -9,14 +9,18 @@
 """
 
 import json
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from memguard.batches.signature import Signature
 from memguard.errors import MemGuardError
 from memguard.planning.cursor import Turn
+from memguard.planning.plan import Ceiling
 from memguard.private import lhotse
 from memguard.private.lhotse import is_fused
-from memguard.sampling.core import SamplerCore, divide_together
+from memguard.sampling.core import SamplerCore
 from memguard.sampling.samplers import callers_in, requesting
 
 _MODULES = {"lhotse.dataset.sampling.round_robin", "lhotse.dataset.sampling.zip"}
@@ -105,7 +109,7 @@ class _Steps:
         if self._cores[0].steering.is_on:
             if not (drawing := _next_to_draw(self._root)):
                 raise StopIteration
-            if divide_together([core for core in dict.fromkeys(drawing) if core.steering.divides]):
+            if _divide_together([core for core in dict.fromkeys(drawing) if core.steering.divides]):
                 kept = self._state()
         batch = lhotse.next_batch(self._root)
         turn = Turn(number, kept or self._state())
@@ -175,6 +179,37 @@ def _next_to_draw(sampler: Any) -> list[SamplerCore]:
             return cores
         lhotse.drop_from_turns(sampler)
     return []
+
+
+def _divide_together(cores: Sequence[SamplerCore]) -> bool:
+    """Each is to give the same share of its next batch: the most that all their plans allow, or one example.
+
+    Returns whether that leaves a rest.
+    """
+    parts = next((core.settled_parts for core in cores if core.settled_parts), None)
+    if parts is None:
+        parts = _parts_to_fit(cores) if any(core.is_resized for core in cores) else 1
+    for core in cores:
+        core.divide_next_batch(parts)
+    return parts > 1
+
+
+def _parts_to_fit(cores: Sequence[SamplerCore]) -> int:
+    shapes, possible, plans = zip(*(core.peek() for core in cores), strict=True)
+    if all(core.steering.is_merged for core in cores):
+        merged = list(map(_merged, zip(*shapes, strict=True)))
+        plans, shapes = tuple(replace(plan, ceiling=Ceiling()) for plan in plans), (merged,) * len(plans)
+    needed = max(
+        math.ceil(shape.batch_size / plan.batch_size(shape.frames, shape.tokens))
+        for plan, own in zip(plans, shapes, strict=True)
+        for shape in own
+    )
+    return int(min(needed, *possible))
+
+
+def _merged(shapes: Sequence[Signature]) -> Signature:
+    sizes, frames, tokens = zip(*((each.batch_size, each.frames, each.tokens) for each in shapes), strict=True)
+    return Signature(sum(sizes), max(frames), max(tokens))
 
 
 def _tree(sampler: Any) -> list[Any]:

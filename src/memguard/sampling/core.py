@@ -7,12 +7,11 @@
 """
 
 import copy
-import math
 import os
 import pickle
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -362,6 +361,20 @@ class SamplerCore:
             self.note_unsteered(draw.info.cursor)
         return self.source.mark_as_repeat(draw.items) if draw.info.is_repeat else draw.items
 
+    def peek(self) -> tuple[list[Signature], int, Plan]:
+        """Each rank's next batch, the most parts into which all of them divide, and the plan that parts must obey."""
+        return *self._current_stream().peek(), self._plan_in_force or self.plan
+
+    @property
+    def settled_parts(self) -> int | None:
+        """Into how many parts the next batch was divided, if it has been drawn before and only prefetched."""
+        return self._again[0].parts if self._again else None
+
+    def divide_next_batch(self, parts: int) -> None:
+        self._next_parts = parts
+        if parts > 1 and not self._again:
+            self._current_stream().divide_next_step(parts)
+
     def note_unsteered(self, cursor: Cursor) -> None:
         self._unsteered = self._unsteered or UnsteeredPass(self.config.name, cursor, trained=cursor.step - 1)
         self._unsteered.cursor, UnsteeredPass.latest = cursor, self._unsteered
@@ -507,38 +520,3 @@ class SamplerCore:
 
 def has_peers() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
-def divide_together(cores: Sequence[SamplerCore]) -> bool:
-    """Each is to give the same share of its next batch: the most that all their plans allow, or one example.
-
-    Returns whether that leaves a rest.
-    """
-    if again := [core._again[0] for core in cores if core._again]:  # Those were divided when they were first drawn.
-        parts = again[0].parts
-    else:
-        parts = _parts_to_fit(cores) if any(core.is_resized for core in cores) else 1
-    for core in cores:
-        core._next_parts = parts
-        if parts > 1 and not core._again:
-            core._current_stream().divide_next_step(parts)
-    return parts > 1
-
-
-def _parts_to_fit(cores: Sequence[SamplerCore]) -> int:
-    shapes, possible = zip(*(core._current_stream().peek() for core in cores), strict=True)
-    plans = [core._plan_in_force or core.plan for core in cores]
-    if all(core.steering.is_merged for core in cores):
-        merged = list(map(_merged, zip(*shapes, strict=True)))
-        plans, shapes = [replace(plan, ceiling=Ceiling()) for plan in plans], (merged,) * len(plans)
-    needed = max(
-        math.ceil(shape.batch_size / plan.batch_size(shape.frames, shape.tokens))
-        for plan, own in zip(plans, shapes, strict=True)
-        for shape in own
-    )
-    return int(min(needed, *possible))
-
-
-def _merged(shapes: Sequence[Signature]) -> Signature:
-    sizes, frames, tokens = zip(*((each.batch_size, each.frames, each.tokens) for each in shapes), strict=True)
-    return Signature(sum(sizes), max(frames), max(tokens))
