@@ -332,6 +332,27 @@ def test_an_encoder_that_leaves_no_grad_late_is_rescued(tmp_path, last_scales):
     assert events(tmp_path, "step")[-1]["needed_bytes"] > 1.5 * ROOM["cpu"]
 
 
+@pytest.mark.parametrize("how", ["no_grad", "requires_grad", "not at all"])
+def test_a_batch_that_fitted_until_layers_were_unfrozen_is_blamed_on_that(tmp_path, how):
+    class Late(Net):
+        steps = 0
+
+        def forward(self, batch):
+            self.steps += 1
+            if how == "requires_grad":
+                for parameter in self.parameters():
+                    parameter.requires_grad_(self.steps >= 10 or len(parameter) == 5)  # All but the head.
+            with torch.set_grad_enabled(self.steps > 10 or how != "no_grad"):
+                hidden = self.encode(self.front(batch["features"]))
+            spike = torch.zeros(ROOM["cpu"] // 4 * (how == "not at all" and self.steps == 11))
+            return self.loss(hidden, batch) + spike.sum()
+
+    compare(tmp_path, Late, [0.3 if how == "not at all" else 1.5] * 12)
+    last = events(tmp_path, "oom")[-1]
+    assert last["cause"] == ("unknown" if how == "not at all" else "batch_too_large")
+    assert ("more layers are trained from step" in last["evidence"]) == (how != "not at all")
+
+
 def test_a_layer_that_stays_under_no_grad_keeps_no_step_watched_and_no_block_from_being_recomputed(tmp_path):
     class Taught(Block):
         def __init__(self, width):

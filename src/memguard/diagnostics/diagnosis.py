@@ -50,6 +50,8 @@ class Setup:
     is_stopping: bool = False
     #: FSDP or DeepSpeed.
     is_sharded: bool = False
+    #: The step from which more layers have been trained.
+    unfrozen_at: int | None = None
     #: The guard's own pools, which torch's message counts among the private ones.
     host_reserve_bytes: int = 0
     #: ``CUDA_LAUNCH_BLOCKING=1``.
@@ -380,6 +382,8 @@ def _idle_cache(case: Case) -> _Holding:
 
 # The model, the place and the batch.
 
+_LOWER_THE_SIZE = "Lower the batch size, or let one of memguard's samplers choose it."
+
 
 def static_diagnosis(footprint: Footprint, gpu: GpuMemory, *, is_sharded: bool, lead: str = "") -> Diagnosis:
     usable_bytes = gpu.capacity_bytes - gpu.outside_bytes
@@ -484,11 +488,14 @@ def _not_the_batch(case: Case) -> Diagnosis | None:
         return Diagnosis("outside_step", evidence, case.place.remedy if case.place else remedy)
     if earlier is None:
         return None
+    if (unfrozen_at := case.setup.unfrozen_at) is not None and earlier.step < unfrozen_at:
+        evidence = f"a batch as large has fitted, but more layers are trained from step {unfrozen_at} on."
+        return Diagnosis("batch_too_large", f"{evidence} {case.shortage}", case.smaller_batches(_LOWER_THE_SIZE))
     evidence = f"a batch as large has fitted before. {case.shortage}"
     rise_bytes = memory.resting_bytes - earlier.resting_bytes
     if earlier.step and rise_bytes >= _SMALL_SHARE * memory.capacity_bytes:
         evidence += f" {format_bytes(rise_bytes)} more is held between steps than at step {earlier.step}."
-    remedy = "Look for what changed: layers unfrozen, random augmentation, or a rare branch of the model."
+    remedy = "Look for what changed, such as random augmentation or a rare branch of the model."
     return Diagnosis("unknown", evidence, remedy, candidates=("static", "leak", "fragmentation", "other_process"))
 
 
@@ -537,7 +544,7 @@ def _too_large(case: Case) -> Diagnosis:
             "Look for a process that takes memory for a moment, or for a request that the model has not seen yet.",
             candidates=("other_process", "outside_allocator", "fragmentation", "batch_too_large"),
         )
-    remedy = case.smaller_batches("Lower the batch size, or let one of memguard's samplers choose it.")
+    remedy = case.smaller_batches(_LOWER_THE_SIZE)
     return Diagnosis("batch_too_large", case.shortage, f"{case.place.remedy} {remedy}" if case.place else remedy)
 
 

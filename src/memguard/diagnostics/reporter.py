@@ -75,6 +75,8 @@ class Failure:
     how: Literal["raised", "rescued", "foreseen"] = "raised"
     #: The rows that the batch runs without.
     left_out: tuple[int, ...] = ()
+    #: The step from which more layers have been trained.
+    unfrozen_at: int | None = None
 
 
 def examine(exception: Exception, tracker: PeakTracker, predicted_bytes: int | None = None) -> Failure | None:
@@ -307,6 +309,7 @@ class OOMReporter:
             has_batch=self._loop.calls_step or batch is not None,
             is_stopping=failure.how == "raised",
             is_sharded=self._is_sharded,
+            unfrozen_at=failure.unfrozen_at,
             host_reserve_bytes=self._meter.reserve.size_bytes,
             has_blocking_launches=os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
         )

@@ -89,6 +89,8 @@ class Forecaster:
         #: A step has needed far less than those before it, perhaps since it left layers out.
         self.has_lightened = False
         self.erratic = ErraticSteps()
+        #: The tracker's count of steps when more layers last began to be trained.
+        self.unfrozen_at = 0
         self._tracker, self._keeper, self._trained = tracker, keeper, trained
         self._needs = Bounds()
         #: The batches for which recomputing was enough.
@@ -130,7 +132,7 @@ class Forecaster:
 
     def forget(self) -> None:
         """More layers are trained, so earlier steps bound nothing."""
-        self._needs, self._recomputed = Bounds(), Bounds()
+        self._needs, self._recomputed, self.unfrozen_at = Bounds(), Bounds(), self._tracker.steps
         self.beware(_FIRST_STEPS)
         self._note_heavy_step()
         self._tracker.let_go()

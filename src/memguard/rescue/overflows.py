@@ -190,6 +190,7 @@ class Overflows:
         return Failure(ErrorKind.OOM, phase, error, memory, "rescued" if is_oom else "foreseen")
 
     def _report(self, failure: Failure, stage: Stage, facts: BatchFacts, *outcome: str) -> Diagnosis:
+        failure = replace(failure, unfrozen_at=stage.unfrozen_at)
         return self._reporter.report(failure, facts, stage.history[facts.loss], stage.tracker.model, *outcome)
 
     def _cost_of(self, step: Step) -> str:

@@ -72,6 +72,7 @@ class Stage:
         self.history: dict[Hashable, deque[PastStep]] = defaultdict(lambda: deque(maxlen=128))
         self._rescuer, self._trained = rescuer, trained
         self._step: Step | None = None
+        self._unfrozen_at: int | None = None
 
     def begin(self, facts: BatchFacts, elements: int, number: int, count: int) -> Step:
         """Makes the ``Step`` and its forecast, once the tracker has opened it. ``elements`` counts all its tensors."""
@@ -135,7 +136,7 @@ class Stage:
     def learn(self, step: Step) -> None:
         """Closes the step. If it ran whole, its need goes to the memory model, the bounds and the history."""
         tracker, signature = self.tracker, step.facts.signature
-        self._step = None
+        self._step, self._unfrozen_at = None, self.unfrozen_at
         is_whole = not (step.microbatches or step.is_skipped)
         tracker.close_step(signature if is_whole else None, has_used_host=step.has_used_host)
         if self._rescuer.has_unfrozen:
@@ -178,6 +179,12 @@ class Stage:
     def let_go(self) -> None:
         self.tracker.let_go()
         self.forecaster.let_go()
+
+    @property
+    def unfrozen_at(self) -> int | None:
+        """The number of the latest step that trained more layers than the one before it."""
+        is_now = self._rescuer.has_unfrozen or self.forecaster.unfrozen_at == self.tracker.steps
+        return self._step.number if self._step and is_now else self._unfrozen_at
 
     @property
     def largest_elements(self) -> int:
