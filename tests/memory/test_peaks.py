@@ -61,15 +61,10 @@ def spill(tracker, share):
     return tracker.budget.backoff
 
 
-def test_a_spill_within_the_budget_lowers_it_at_once_and_retries_do_not_raise_it_again():
+def test_a_spill_within_the_budget_puts_it_under_that_step_and_retries_do_not_raise_it_again():
     tracker = PeakTracker(Counted(), 0.85)
-    assert [spill(tracker, share) for share in (1.2, 0.9, 0.83, 0.83, 0.74, 0.7, 0.5)] == [
-        0,
-        0,
-        *[0.06] * 2,
-        0.12,
-        *[0.18] * 2,
-    ]
+    assert [spill(tracker, share) for share in (1.2, 0.9, 0.5)] == [0, 0, 0]  # No budget would have kept it from 0.5.
+    assert [spill(tracker, share) for share in (0.83, 0.83, 0.74, 0.675)] == [0.08, 0.08, 0.17, 0.18]
     for _ in range(40):
         step(tracker, retries=1)
     assert tracker.budget.backoff == 0.18

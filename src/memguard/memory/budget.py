@@ -83,10 +83,11 @@ class Budget:
         """A step has used the host, with so much on the GPU in all.
 
         If that is within the budget, it lacked only a gap for one large tensor. That costs many steps' time, so once
-        is enough. Batches over the budget are being shrunk anyway.
+        is enough to put the budget under that step, if it can go so low. Batches over it are being shrunk anyway.
         """
-        if used_bytes <= self.target_bytes:
-            self._back_off(_SPILL_BACKOFF, _MOST_SPILL_BACKOFF)
+        slack = (self.target_bytes - used_bytes) / self.gpu.capacity_bytes
+        if 0 <= slack < _MOST_SPILL_BACKOFF - self.backoff:
+            self._back_off(slack + _SPILL_BACKOFF, _MOST_SPILL_BACKOFF)
 
     def _back_off(self, share: float, most_share: float) -> None:
         self.backoff, self._calm_steps = max(min(round(self.backoff + share, 4), most_share), self.backoff), 0
