@@ -156,9 +156,8 @@ class Session:
         self._rescuer.reset()
         tracker.open_step(size_of([each for each in tensors if each.device.type == self._device_type]), reading)
         tracker.has_usual_start &= not opens_accumulation
-        if self.data.wants_watching(facts.info):
-            stage.forecaster.beware(0)
         step = stage.begin(facts, sum([each.numel() for each in tensors]), facts.step, self._ledger.stats.steps)
+        step.forecast.is_watched |= self.data.wants_watching(step)
         if stage is self._training:
             self.step = self._unplanned = step
         if (self.splitter.is_asked or step.forecast.is_hopeless) and self._loop.calls_step:

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from benchmarks.ballast import ballast
 from memguard import Guard
+from memguard.rescue.retry import RetryOperators
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -118,6 +120,10 @@ def train(make, scales, device="cpu", folder=None, *, room_bytes=None, step=None
     draws = [random.random(), np.random.rand(), torch.rand(()).item(), torch.rand((), device=device).item()]
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     return Trained(model, {"losses": losses, "draws": draws, **weights}, len(calls), guard)
+
+
+def is_watched():
+    return any(isinstance(mode, RetryOperators) for mode in _get_current_dispatch_mode_stack())
 
 
 def reserve_of(guard):

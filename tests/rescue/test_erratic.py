@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from memguard import Guard
-from tests.rescue.rig import MIB, Net, batch_of, compare
+from tests.rescue.rig import MIB, Net, batch_of, compare, is_watched
 from tests.rescue.test_promise import events
-from tests.rescue.test_retry import is_watched
 
 ROOM_BYTES = MIB * 3 // 4
 

@@ -19,7 +19,20 @@ from memguard import Guard
 from memguard.memory.meter import GpuMemory
 from memguard.rescue.replay import BlockCall
 from memguard.rescue.retry import RetryOperators
-from tests.rescue.rig import DEVICES, GIB, MIB, ROOM, Block, Net, batch_of, compare, helps, reserve_of, train
+from tests.rescue.rig import (
+    DEVICES,
+    GIB,
+    MIB,
+    ROOM,
+    Block,
+    Net,
+    batch_of,
+    compare,
+    helps,
+    is_watched,
+    reserve_of,
+    train,
+)
 from tests.rescue.test_promise import events, with_burst
 from tests.toy import Toy, fit, lengths, loader
 
@@ -111,10 +124,6 @@ def test_another_error_is_not_retried(tmp_path):
     with pytest.raises(RuntimeError, match="shapes"):
         in_a_watched_step(tmp_path, torch.tanh, mode := FailAfter("tanh", "the shapes do not match"))
     assert mode.calls == 1
-
-
-def is_watched():
-    return any(isinstance(mode, RetryOperators) for mode in _get_current_dispatch_mode_stack())
 
 
 def watched_steps(folder, scales, before=lambda model, index: None, **options):

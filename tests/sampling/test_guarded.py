@@ -10,6 +10,7 @@ from lhotse.dataset.sampling.dynamic_bucketing import FixedBucketBatchSizeConstr
 from torch.utils.data import DataLoader, get_worker_info
 
 from memguard import MemGuard, MemGuardError, MemoryBatchSampler, MemoryBucketingSampler, load_dump
+from tests.rescue.rig import is_watched, reserve_of
 from tests.sampling.data import FromCuts, lazy_cuts, make_cuts, row_of, was_rescued
 from tests.toy import ROOMY, Toy, dumps, events, fit, lengths, loader, pl, trainer
 
@@ -29,6 +30,23 @@ def index_loader(sizes=SIZES, workers=0, **options):
 
 def shares(folder, start=0):
     return [step["batch_peak_bytes"] / step["capacity_bytes"] for step in events(folder, "step")[start:]]
+
+
+def test_batches_that_were_prefetched_before_a_needless_spill_are_watched_and_later_ones_are_not(tmp_path):
+    watched, guard = [], MemGuard(memory_limit=LIMIT)
+
+    class Fragmented(Toy):
+        def loss(self, batch):
+            watched.append(is_watched())
+            reserve_of(guard).is_used |= self.global_step == 40
+            return super().loss(batch)
+
+    trainer(tmp_path, guard, max_steps=80).fit(Fragmented(), index_loader([(60, 8)] * 4000, workers=2))
+    peaks = shares(tmp_path)
+    large = [step for step in range(41, 80) if peaks[step] > peaks[40] - 0.02]
+    assert len(large) >= 4
+    assert [step for step in range(30, 80) if watched[step]] == large
+    assert max(peaks[-10:]) < peaks[40] - 0.04
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])

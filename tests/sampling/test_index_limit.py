@@ -7,7 +7,9 @@ import torch
 
 from memguard import MemGuard, MemoryBatchSampler, Signature
 from memguard.memory.bounds import IndexLimit
+from memguard.rescue.recompute import Recomputer
 from tests.ranks import ddp, run_ranks
+from tests.rescue.rig import is_watched
 from tests.toy import ROOMY, Toy, events, fit, lengths, loader, trainer
 
 SIZES = lengths(2500, frames=(10, 60), tokens_a_frame=(0.05, 0.5))
@@ -62,6 +64,23 @@ def test_with_the_limit_lowered_it_holds_for_real_tensors(tmp_path, monkeypatch)
     fit(tmp_path, Toy(), data(), max_steps=60)
     shapes = [Signature(**step["signature"]) for step in events(tmp_path, "step")]
     check([shape.batch_size * shape.frames * shape.tokens * 32 / 400_000 for shape in shapes])
+
+
+def test_a_step_that_is_watched_only_for_its_tensors_sizes_does_not_record_its_blocks(tmp_path, monkeypatch):
+    """Recording copies the blocks' inputs to the host, which can take several steps' time."""
+    model, watched, recorded, recording = Toy(), [], [], Recomputer.recording
+
+    def spy(*args, trusted_bytes, **kwargs):
+        recorded.extend([model.global_step] * (not trusted_bytes))
+        return recording(*args, trusted_bytes=trusted_bytes, **kwargs)
+
+    monkeypatch.setattr(Recomputer, "recording", spy)
+    monkeypatch.setattr(IndexLimit, "is_unsure", lambda *_: True)
+    model.on_after_backward = lambda: watched.append(is_watched())
+    fit(tmp_path, model, data([*SIZES, *[(150, 70)] * 40]), limit="8MiB", max_steps=40)
+    assert watched == [True] * 40
+    assert 0 in recorded
+    assert max(recorded) < 8
 
 
 def test_weights_past_the_limit_do_not_hold_batches_down(tmp_path, monkeypatch):

@@ -8,8 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from memguard import MemGuard
-from tests.rescue.rig import GIB, Net, batch_of
-from tests.rescue.test_retry import is_watched
+from tests.rescue.rig import GIB, Net, batch_of, is_watched
 
 
 class Module(pl.LightningModule):

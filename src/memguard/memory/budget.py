@@ -54,6 +54,10 @@ class Budget:
         """What a step cannot pass, above its resting memory."""
         return self.gpu.usable_bytes - self.resting_bytes
 
+    def is_well_over(self, need_bytes: int) -> bool:
+        """Whether a step that needs so much is nearer to the one that made the budget back off than to the budget."""
+        return need_bytes + self.gpu.foreign_bytes > self.target_bytes + _SPILL_BACKOFF / 2 * self.gpu.capacity_bytes
+
     def set_accumulation(self, batches: int) -> None:
         """What is held between steps rises through an accumulation, so its highest is remembered for a whole one."""
         self._resting = deque(self._resting, maxlen=max(_HOLD_STEPS, batches + 1))

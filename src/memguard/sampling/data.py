@@ -150,10 +150,16 @@ class TrainingData:
         if self.position is not None:
             self.position.settle()
 
-    def wants_watching(self, info: BatchInfo | None) -> bool:
-        """Whether the batch's tensors may come near a kernel's index limit, so that their sizes should be seen."""
-        if self.controller is None or info is None:
+    def wants_watching(self, step: Step) -> bool:
+        """Whether the batch's tensors may come near a kernel's index limit, so that their sizes should be seen.
+
+        Or it was prefetched before the allocator's trouble lowered the budget, and would meet that trouble again.
+        """
+        if self.controller is None or (info := step.facts.info) is None:
             return False
+        budget = self._stage.tracker.budget
+        if budget.backoff and budget.is_well_over(step.forecast.predicted_bytes or 0):
+            return self.controller.channel.core.is_resized
         return any(self.controller.planners[draw.sampler].index_limit.is_unsure(draw.shape) for draw in info.draws)
 
     def learn(self, step: Step, leak_rate: float, largest_elements: int) -> None:
