@@ -32,6 +32,7 @@ def test_classes_by_name():
 def test_filters_and_transforms():
     filtered = sampler().filter(lambda cut: row_of(cut) > 0).filter(lambda cut: row_of(cut) < 3)
     assert [row_of(cut) for cut in CUTS if private.filter_of(filtered)(cut)] == [1, 2]
+    assert (private.has_filter(sampler()), private.has_filter(filtered)) == (False, True)
     assert private.transforms_of(sampler().map(sorted)) == [sorted]
     zipped = ZipSampler(sampler(), sampler())
     private.transforms_of(zipped).append(lambda cuts: cuts.subset(first=1))

@@ -118,3 +118,10 @@ def test_the_size_of_filtered_data_is_known_from_the_second_epoch_on(tmp_path):
                 shares.append(guard.epoch_progress)
     assert epochs[0][0] is None
     assert 0 < epochs[1][0] < epochs[1][-1] == 1
+
+    state, data = guard.state_dict(), cut_loader(cuts, SIZES, max_duration=60)
+    with Guard(model, memory_limit=ROOMY, dump_dir=tmp_path) as resumed:
+        resumed.load_state_dict(state)
+        data.sampler.set_epoch(2)
+        resumed.backward(batch := next(iter(resumed.batches(data))), model.loss)
+        assert resumed.epoch_progress == len(batch["ids"]) / len(SIZES)

@@ -134,6 +134,26 @@ def test_the_progress_of_unequal_samplers_rises_evenly_to_the_epochs_end(tmp_pat
     assert shares == pytest.approx([(step + 1) / len(shares) for step in range(len(shares))], abs=0.2)
 
 
+NESTED = {
+    "turns in a zip": lambda a, b, c: ZipSampler(a, RoundRobinSampler(b, c)),
+    "a zip in turns": lambda a, b, c: RoundRobinSampler(ZipSampler(a, b), c),
+    "turns in an early stop": lambda a, b, c: RoundRobinSampler(a, RoundRobinSampler(b, c), stop_early=True),
+    "an endless partner": lambda a, b, _: ZipSampler(a, sampler(b.cuts[0].repeat(), max_duration=4)),
+}
+
+
+@pytest.mark.parametrize("kind", NESTED)
+def test_so_does_that_of_nested_and_endless_ones(tmp_path, kind):
+    members = (sampler(cuts, max_duration=4) for cuts in (CUTS[:60], CUTS[60:200], CUTS[200:300]))
+    model, shares = Toy(), []
+    with Guard(model, memory_limit=ROOMY, dump_dir=tmp_path) as guard:
+        for batch in guard.batches(loader_of(NESTED[kind](*members))):
+            guard.backward(batch, model.loss)
+            shares.append(guard.epoch_progress)
+    assert shares[-1] == 1
+    assert shares == pytest.approx([(step + 1) / len(shares) for step in range(len(shares))], abs=0.2)
+
+
 def _zipped_on_a_rank(rank, folder, limits):
     fit(folder, model := Toy(), short_and_long(), limits[rank], use_distributed_sampler=False, **ddp())
     return model.batches

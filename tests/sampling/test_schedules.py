@@ -5,9 +5,12 @@ from itertools import accumulate
 
 import pytest
 import torch
+from lhotse.dataset import DynamicBucketingSampler
+from torch.utils.data import DataLoader
 
 from memguard import Guard, MemGuard, MemGuardError
-from tests.sampling.test_guarded import index_loader
+from tests.sampling.data import FromCuts, lazy_cuts, make_cuts, row_of
+from tests.sampling.test_guarded import cut_loader, index_loader
 from tests.toy import ROOMY, Toy, fit, lengths, pl, trainer
 
 SIZES = lengths(300)
@@ -134,6 +137,37 @@ def test_the_estimate_is_refused_where_lightning_steps_no_scheduler_by_the_batch
     assert not model.batches
 
 
+def filtered(batches):
+    batches.sampler.filter(lambda cut: row_of(cut) % 3 == 0)
+    return batches
+
+
+@pytest.mark.filterwarnings("ignore:You are using Dynamic")
+@pytest.mark.parametrize("adopt", ["no", "shrink"])
+def test_it_keeps_pace_with_what_the_samplers_filter_leaves(tmp_path, adopt):
+    batches = cut_loader(make_cuts(SIZES), SIZES, max_duration=6)
+    if adopt != "no":
+        theirs = DynamicBucketingSampler(make_cuts(SIZES), max_duration=6, num_buckets=3)
+        batches = DataLoader(FromCuts(SIZES), sampler=theirs, batch_size=None)
+    fit(tmp_path, model := OneCycle(), filtered(batches), guard={"adopt_sampler": adopt}, max_epochs=2)
+    done = [count / 200 * model.total for count in accumulate(map(len, model.batches))]
+    assert model.places == pytest.approx(done, abs=1)
+    assert model.places[-1] == model.total > 20
+
+
+UNKNOWN_LENGTHS = {
+    "a filter on a manifest": lambda folder: filtered(cut_loader(lazy_cuts(SIZES, folder), SIZES, max_duration=6)),
+    "several loaders": lambda _: [data(), data()],
+    "only a number of examples": lambda _: index_loader(SIZES, max_batch_size=512),
+}
+
+
+@pytest.mark.parametrize("kind", UNKNOWN_LENGTHS)
+def test_the_estimate_is_refused_where_nothing_tells_how_many_steps_an_epoch_takes(tmp_path, kind):
+    with pytest.raises(MemGuardError, match="in place of max_epochs"):
+        fit(tmp_path, OneCycle(), UNKNOWN_LENGTHS[kind](tmp_path), max_epochs=2)
+
+
 def test_so_it_is_under_a_max_steps_that_the_run_may_not_reach(tmp_path):
     (model := OneCycle()).interval = "epoch"
     with pytest.raises(MemGuardError, match="in place of max_epochs"):
@@ -149,7 +183,8 @@ def test_a_plain_loop_steps_its_scheduler_by_the_epochs_progress(tmp_path):
             for batch in guard.batches(batches):
                 optimizer.zero_grad()
                 guard.backward(batch, model.loss)
+                assert schedule.last_epoch < 200  # Past its end, the rate may be negative.
                 optimizer.step()
-                while schedule.last_epoch < 100 * (epoch + guard.epoch_progress):
+                while schedule.last_epoch < int(100 * (epoch + guard.epoch_progress)):
                     schedule.step()
             assert schedule.last_epoch == 100 * (epoch + 1)

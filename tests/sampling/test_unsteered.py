@@ -30,6 +30,18 @@ def train(folder, batches, state=None, **options):
         return rows, guard.state_dict()
 
 
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_batches_that_the_loop_had_fetched_ahead_are_not_lost_in_silence(tmp_path, capsys, ahead):
+    def four_of(batches):
+        yield from list(islice(batches, 4 + ahead))[:4]
+
+    first, second = data(), data()
+    _, state = train(tmp_path, four_of(first))
+    second.batch_sampler.load_state_dict(first.batch_sampler.state_dict())
+    train(tmp_path, second, state)
+    assert ("goes on after 5 batches of epoch 0, of which the guard saw 4" in capsys.readouterr().out) == bool(ahead)
+
+
 @pytest.mark.parametrize(("workers", "steps"), [(0, 1), (0, 6), (2, 1), (1, 6), (1, -1)])
 def test_resuming_is_refused_before_anything_is_repeated(tmp_path, workers, steps):
     _, state = train(tmp_path, islice(data(workers), steps % data().batch_sampler.num_batches()))

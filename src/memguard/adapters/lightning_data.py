@@ -71,6 +71,7 @@ class Steering:
         if others:
             data.detach()
             if any(has_sampler(each, "no") for each in (loader, *others)):
+                self._length.has_unsteered_sampler = True
                 headline = "with several training DataLoaders, samplers keep their sizes."
                 notice("several_loaders", headline, once=True, by_all_ranks=True)
         elif not data.attach(loader, self._accepts) and adopt != "no" and not why_unsteered(loader, adopt):
@@ -96,6 +97,7 @@ class Steering:
                     f"not known. Give a number of batches, such as {option}=1000."
                 )
         if is_hidden := location.is_in_dataset and self._loop.takes_iterator("train"):
+            self._length.has_unsteered_sampler = True
             headline = f"warning: {name} is not steered: it is inside the dataset, and the step takes dataloader_iter."
             self._session.notices.notice("unsteered", headline, once=True, by_all_ranks=True)
         return not is_hidden
@@ -115,7 +117,7 @@ class EpochLength:
     def __init__(self, loop: LightningLoop, session: Session) -> None:
         self._loop, self._session, self._data = loop, session, session.data
         self._trainer: Any = loop.trainer
-        self._is_paced = False
+        self._is_paced = self.has_unsteered_sampler = False
         #: Those of this Trainer's last fit, if any. They stay until ``configure_optimizers`` has returned.
         self._old_optimizers = self._trainer.optimizers
         loop.epoch_steps = loop.scheduler_steps = 0
@@ -156,11 +158,11 @@ class EpochLength:
         """In place of Lightning's ``steps``."""
         trainer, core = self._trainer, self._sized_core
         is_configuring = not trainer.optimizers or trainer.optimizers is self._old_optimizers
-        if (position := self._data.position) is None or trainer.max_epochs == -1:
+        if not ((position := self._data.position) or self.has_unsteered_sampler) or trainer.max_epochs == -1:
             return steps
         if core is not None and math.isfinite(trainer.num_training_batches):
             return self._counted_steps(core)
-        if is_configuring:
+        if is_configuring and position is not None:
             self._pace(position, steps)
         if self._is_paced:
             return self._paced_steps
@@ -185,7 +187,8 @@ class EpochLength:
     def _pace(self, position: DataPosition, most_steps: float) -> None:
         """If the sampler has a ceiling and data of known size, and the epochs end before Lightning's ``most_steps``."""
         trainer, loop, core = self._trainer, self._loop, position.location.cores[0]
-        can_count = core.has_own_sizes and position.location.can_count_steps and position.share is not None
+        has_ceiling = core.config.frozen is not None or core.config.ceiling.sets_batches  # max_cuts alone is none.
+        can_count = has_ceiling and position.location.can_count_steps and position.share is not None
         if self._is_paced or not can_count or loop.steps_optimizers_itself:
             return
         if not trainer.ckpt_path:  # A resumed scheduler has the total that it was made with.
@@ -234,12 +237,13 @@ class EpochLength:
                 step(interval, update_plateau_schedulers=False)
 
     def _refusal(self) -> str:
-        assert self._data.core is not None
-        config = self._data.core.config
+        name, ceiling = "a memguard sampler", "max_duration"
+        if (core := self._data.core) is not None:
+            name, ceiling = core.config.name, core.config.ceiling_name
         return (
-            f"With {config.name} the number of steps in an epoch is not known, so a schedule that is built on "
+            f"With {name} the number of steps in an epoch is not known, so a schedule that is built on "
             "trainer.estimated_stepping_batches would train at wrong learning rates. Set Trainer(max_steps=...) in "
-            f"place of max_epochs. Or use a single sampler with {config.ceiling_name}= and data of known size, and "
+            f"place of max_epochs. Or use a single sampler with {ceiling}= and data of known size, and "
             'return a scheduler with interval="step" from configure_optimizers. To resume, do not change keep_batches.'
         )
 

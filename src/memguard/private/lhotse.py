@@ -29,6 +29,10 @@ def filter_of(sampler: Any) -> Any:
     return sampler._filter_fn
 
 
+def has_filter(sampler: Any) -> bool:
+    return type(filter_of(sampler)).__name__ != "_filter_nothing"
+
+
 def transforms_of(sampler: Any) -> list[Callable[[Any], Any]]:
     """The list that ``sampler.map`` appends to."""
     return sampler._transforms  # type: ignore[no-any-return]

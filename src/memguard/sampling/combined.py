@@ -16,7 +16,7 @@ from typing import Any
 
 from memguard.batches.signature import Signature
 from memguard.errors import MemGuardError
-from memguard.planning.cursor import Turn
+from memguard.planning.cursor import Cursor, Turn
 from memguard.planning.plan import Ceiling
 from memguard.private import lhotse
 from memguard.private.lhotse import is_fused
@@ -78,6 +78,21 @@ def choose_how_to_shrink(root: Any) -> None:
         for steering in (member.core.steering for member in members_of(root)):
             steering.keeps_sizes |= steering.divides
             steering.divides = False
+
+
+def progress_of(sampler: Any, cursors: dict[SamplerCore, Cursor]) -> tuple[int, float]:
+    """How many examples it has given, and about how many it will have at its end. That is NaN where it is not known."""
+    if not is_fused(sampler):
+        source, cursor = sampler.core.source, cursors.get(sampler.core)
+        if (size := math.inf if source.is_endless else source.kept_size) is None:
+            size = math.nan
+        return (cursor.consumed, cursor.consumed if cursor.done else size) if cursor else (0, size)
+    parts = [progress_of(inner, cursors) for inner in sampler.samplers]
+    given, size = sum(given for given, _ in parts), sum(size for _, size in parts)
+    if math.isnan(size) or not (_is_zip(sampler) or sampler.stop_early):
+        return given, size
+    share = max(given / (size or 1) for given, size in parts)  # The first to run out ends it.
+    return given, given / share if share else min(size for _, size in parts) * len(parts)
 
 
 class _Steps:

@@ -283,12 +283,21 @@ class CutSource(Source):
         self.pipelines = [Pipeline(cuts.data) for cuts in sampler.cuts]
         self.is_in_memory = all(isinstance(pipeline.root, list) for pipeline in self.pipelines)
         self._sampler, self._measurer, self._limiter = sampler, measurer, limiter
-        self._no_filter = lhotse.filter_of(sampler)
+        #: The filter that was counted last, and how many items it kept.
+        self._counted: tuple[list[Any], int] = [], 0
         self._is_order_checked = False
 
     @cached_property
     def size(self) -> int | None:  # type: ignore[override]
         return self.pipelines[0].size()
+
+    @property
+    def kept_size(self) -> int | None:
+        if not (filters := self._filters()):
+            return self.size
+        if self.is_in_memory and self._counted[0] != filters:
+            self._counted = filters, sum(1 for _ in self._read(PassSeed(0, 0), shuffle=False))
+        return self._counted[1] if self.is_in_memory else None
 
     @cached_property
     def is_random(self) -> bool:  # type: ignore[override]
@@ -393,7 +402,7 @@ class CutSource(Source):
                 self.discard([item])
 
     def _filters(self) -> list[Any]:
-        return [] if (given := lhotse.filter_of(self._sampler)) is self._no_filter else [given]
+        return [lhotse.filter_of(self._sampler)] if lhotse.has_filter(self._sampler) else []
 
     def _process_seeds(self) -> list[int] | None:
         core, worker = self._sampler.core, get_worker_info()

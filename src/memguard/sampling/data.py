@@ -13,6 +13,7 @@ from typing import Any
 from memguard.diagnostics.ledger import Ledger, SkipCounter
 from memguard.diagnostics.notices import Notices
 from memguard.errors import MemGuardError
+from memguard.log import say
 from memguard.loop import Loop
 from memguard.options import Options
 from memguard.patches import Patches
@@ -324,7 +325,10 @@ def _unless_moved(was_drawn: dict[str, Any], trained: dict[str, Any], drawn: dic
 
 
 class RepeatCheck:
-    """Refuses to resume a loop that iterates its DataLoader itself, if that would train batches a second time."""
+    """Refuses to resume a loop that iterates its DataLoader itself, if that would train batches a second time.
+
+    It also says so if the sampler goes on past batches that no step had.
+    """
 
     def __init__(self) -> None:
         self._pass: UnsteeredPass | None = None
@@ -351,6 +355,12 @@ class RepeatCheck:
                 f"{now.name} is giving them again: the state holds a place in the data only if the loop iterates "
                 "guard.batches(loader). Do that from now on, and pass resume_data=False this once to start the epoch "
                 "again; or load the sampler's own state."
+            )
+        if now.trained > saved["trained"]:
+            say(
+                f"warning: {now.name} goes on after {now.trained} batches of epoch {saved['epoch']}, of which the "
+                f"guard saw {saved['trained']} trained.",
+                "If the loop had fetched the others ahead, they are lost. Iterate guard.batches(loader) to keep them.",
             )
 
     def state_dict(self) -> dict[str, Any] | None:

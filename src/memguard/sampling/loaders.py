@@ -49,12 +49,6 @@ class SamplerLocation:
     def can_count_steps(self) -> bool:
         return not self.is_in_dataset and not is_fused(self.sampler) and self.cores[0].can_count_steps
 
-    @property
-    def ends_with_first(self) -> bool:
-        """Whether the epoch ends as soon as any one of the samplers runs out."""
-        is_flat = is_fused(self.sampler) and not any(map(is_fused, self.sampler.samplers))
-        return is_flat and getattr(self.sampler, "stop_early", True)  # A ZipSampler always does.
-
     def set_wrapper_epoch(self, epoch: int) -> None:
         """Its count would be 0 again in a resumed run."""
         if self.wrapper is not None:

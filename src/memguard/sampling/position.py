@@ -8,6 +8,7 @@
 5. A loop that saved after its pass, as during validation, may come back to that epoch. Nothing is left of it.
 """
 
+import math
 import time
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 from memguard.diagnostics.notices import Notices
 from memguard.loop import Loop
 from memguard.planning.cursor import BatchInfo, Cursor
+from memguard.sampling.combined import progress_of
 from memguard.sampling.loaders import SamplerLocation
 
 
@@ -154,7 +156,8 @@ class DataPosition:
         epoch = next((cursor.epoch for cursor in cursors.values()), place.next_epoch or first_epoch)
         first, *others = ({**core.state_at(None), "epoch": epoch} for core in self._cores)
         stored = [[slot, cursor.to_dict()] for slot, cursor in cursors.items()]
-        return {"feed": first, "other_feeds": others, "workers": self.location.workers, "cursors": stored}
+        state = {"feed": first, "other_feeds": others, "workers": self.location.workers, "cursors": stored}
+        return state | {"epoch_size": self._epoch_size}
 
     def sampler_state(self, index: int, place: Place) -> dict[str, Any]:
         """``place`` as that sampler's own state, for a loop that saves that, as icefall's does."""
@@ -173,6 +176,8 @@ class DataPosition:
         cores, users_epoch, takes_plans = self._cores, None if state is None else self.epoch, []
         if state is not None:
             takes_plans = [core.load_state_dict(own) for core, own in zip(cores, sampler_states(state), strict=True)]
+            if saved_by != "run" and self.share is None:  # A further run may have other data.
+                self._epoch_size = state.get("epoch_size")
             if resumes_data and state["cursors"]:
                 self._take_cursors(state, is_own=saved_by == "loader")
             elif resumes_data and saved_by == "checkpoint" and cores[0].is_epoch_given and not self._loop.sets_epoch:
@@ -244,13 +249,11 @@ class DataPosition:
 
     def _share_at(self, place: Place) -> float | None:
         # Workers each read a part of their sampler's data, or all of it: only a whole epoch shows which.
-        if (size := self._epoch_size) is None and self.location.workers <= 1 and not self._cores[0].reads_its_own:
-            sizes = [core.source.size for core in self._cores]
-            if self.location.ends_with_first and None not in sizes:
-                shares = (1.0 if at.done else at.consumed / (sizes[slot] or 1) for slot, at in place.cursors.items())
-                return min(max(shares, default=0.0), 1.0)
-            size = None if None in sizes else sum(filter(None, sizes))
-        return min(place.consumed / size, 1.0) if size else None
+        given, size = place.consumed, self._epoch_size or math.nan
+        if self._epoch_size is None and self.location.workers <= 1 and not self._cores[0].reads_its_own:
+            cursors = {self._cores[slot]: cursor for slot, cursor in place.cursors.items()}
+            given, size = progress_of(self.location.sampler, cursors)
+        return min(given / size, 1.0) if 0 < size < math.inf else None
 
     def _following_epoch(self) -> int:
         epochs = [cursor.epoch for cursor in self.seen.cursors.values()] or [self.epoch]

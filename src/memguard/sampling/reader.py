@@ -175,6 +175,11 @@ class Source(ABC):
     def estimate_buckets(self) -> Buckets:
         """From a sample of the data."""
 
+    @property
+    def kept_size(self) -> int | None:
+        """How many of them a pass gives, if that is known without reading a file."""
+        return self.size
+
     def resolve_seed(self) -> int:
         return int(self.seed)
 
