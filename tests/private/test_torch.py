@@ -114,6 +114,16 @@ def test_modules():
 def test_transforms():
     assert torch.func.vmap(lambda row: row * private.is_in_transform())(torch.ones(1)) == 1
     assert not private.is_in_transform()
+    with torch.autograd.forward_ad.dual_level():
+        assert private.is_in_forward_mode()
+    assert not private.is_in_forward_mode()
+
+
+def test_versions_can_be_preserved():
+    tensors = torch.ones(1), torch.ones(1)
+    with private.preserving_versions(tensors):
+        assert private.version_of(tensors[1].add_(1)) == 1
+    assert private.version_of(tensors[1]) == 0
 
 
 def test_hooks():

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from memguard import MemGuardError
@@ -19,7 +20,7 @@ from tests.rescue.rig import Block, Net, PlainBlock, compare, train
 
 #: A first batch, of which nothing is known, and later ones that are foreseen.
 SCALES = [4, 1, 1, 1, 4, 4]
-LOG, COUNT = [], 0
+LOG, COUNT, TOTAL = [], 0, torch.zeros((), dtype=torch.long)
 
 
 def make_block(forward, **attributes):
@@ -58,6 +59,12 @@ def rebinds_a_buffer(block, hidden):
     return hidden + block.buffer.sum()
 
 
+def masks_its_scores(block, hidden):
+    scores = hidden * block.linear.weight.data.mean()
+    scores.data[..., :2] = -9
+    return hidden + scores.softmax(-1)
+
+
 def draws(block, hidden):
     own = block.python.random() + block.numpy.random() + torch.rand((), generator=block.torch)
     return hidden * (0.5 + (own + random.random() + np.random.rand() + torch.rand(())) / 6)
@@ -85,6 +92,7 @@ REPLAYED = {
     "kept attention": make_block(keeps_its_attention),
     "buffer": make_block(edits_a_buffer, buffer=lambda: torch.ones(1)),
     "rebound buffer": make_block(rebinds_a_buffer, buffer=lambda: torch.ones(1)),
+    "own tensor through data": make_block(masks_its_scores),
     "generators": make_block(draws, **generators),
     "saved tensors read twice": make_block(lambda _, hidden: ReadsTwice.apply(hidden)),
     "sparse": make_block(lambda _, x: x + torch.sparse.mm(torch.eye(x.shape[1]).to_sparse(), x[0])),
@@ -123,6 +131,11 @@ def edits_a_parameter_unseen(block, hidden):
     return hidden
 
 
+def edits_a_parameter_past_torch(block, hidden):
+    block.linear.weight.detach().numpy()[:] *= 0.9999
+    return hidden
+
+
 def rolls_a_parameter(block, hidden):
     block.queue.data = block.queue.data.roll(1, 0)
     return hidden
@@ -135,6 +148,16 @@ def flips_a_parameter(block, hidden):
 
 def swaps_two_rows(block, hidden):
     block.queue.data[[5, 6]] = block.queue.data[[6, 5]]
+    return hidden
+
+
+def swaps_two_elements(block, hidden):
+    block.queue.data[7] = block.queue.data[7].flip(0)
+    return hidden
+
+
+def appends_to_one_of_many(block, hidden):
+    block.uses[3].append(1)
     return hidden
 
 
@@ -155,10 +178,47 @@ class Counts(Block):
         return super().forward(hidden)
 
 
+class AddsUp(Block):
+    def forward(self, hidden):
+        TOTAL.data.add_(1)
+        return super().forward(hidden)
+
+
+class Record:
+    def __init__(self):
+        LOG.append(1)
+
+
+class Records(Block):
+    def forward(self, hidden):
+        Record()
+        return super().forward(hidden)
+
+
+class Timer:
+    def __enter__(self):
+        pass
+
+    def __exit__(self, *_):
+        LOG.append(1)
+
+
+class Timed(Block):
+    def forward(self, hidden):
+        with Timer():
+            return super().forward(hidden)
+
+
 class Hooked(Block):
     def __init__(self, width):
         super().__init__(width)
         self.linear.register_forward_hook(lambda *_: LOG.append(1))
+
+
+class EditsItsInputUnseen(PlainBlock):
+    def forward(self, hidden):
+        hidden.data.mul_(0.9)
+        return super().forward(hidden)
 
 
 LEFT_ALONE = {
@@ -166,11 +226,17 @@ LEFT_ALONE = {
     "held list": make_block(appends, history=list),
     "parameter": make_block(edits_a_parameter),
     "parameter through data": make_block(edits_a_parameter_unseen),
+    "parameter past torch": make_block(edits_a_parameter_past_torch),
     "parameter reordered": make_block(rolls_a_parameter, queue=a_queue),
     "transposed parameter reordered": make_block(flips_a_parameter, queue=partial(a_queue, torch.t)),
     "two rows of many swapped": make_block(
         swaps_two_rows, queue=lambda: nn.Parameter(torch.arange(8192.0).view(4096, 2), requires_grad=False)
     ),
+    "two elements of many swapped": make_block(
+        swaps_two_elements, queue=lambda: nn.Parameter(torch.arange(8192.0).view(2, 4096).t(), requires_grad=False)
+    ),
+    "one list of many": make_block(appends_to_one_of_many, uses=lambda: {code: [] for code in range(1024)}),
+    "input through data": partial(Net, block=EditsItsInputUnseen),
     "input": partial(
         Net, block=type("InPlace", (PlainBlock,), {"forward": lambda b, x: PlainBlock.forward(b, x.mul_(0.9))})
     ),
@@ -189,11 +255,40 @@ def test_a_block_that_cannot_be_replayed_goes_to_the_host(tmp_path, make):
     assert stats.offloads >= 3
 
 
-@pytest.mark.parametrize("block", [Logs, Counts, Hooked])
+@pytest.mark.parametrize("block", [Logs, Counts, Hooked, AddsUp, Records, Timed])
 def test_what_a_block_does_outside_itself_is_done_once(tmp_path, block):
-    before = len(LOG) + COUNT
+    before = len(LOG) + COUNT + int(TOTAL)
     assert train(partial(Net, block=block), SCALES, "cpu", tmp_path).stats.offloads == 3
-    assert len(LOG) + COUNT - before == 12 * len(SCALES)
+    assert len(LOG) + COUNT + int(TOTAL) - before == 12 * len(SCALES)
+
+
+def test_a_block_that_edits_a_parameter_only_in_a_late_step_is_left_alone_in_that(tmp_path):
+    class Restarts(Block):
+        calls = 0
+
+        def forward(self, hidden):
+            output, self.calls = super().forward(hidden), self.calls + 1
+            if self.calls == 7:
+                self.linear.weight.data[:2] = 0.5
+            return output
+
+    trained = compare(tmp_path, partial(Net, block=Restarts), [4, 1, 1, 1, 3, 3, 3])
+    assert (trained.stats.recomputes, trained.stats.offloads) == (3, 1)
+
+
+@pytest.mark.parametrize("transform", ["jvp", "vmap", "dual"])
+def test_blocks_inside_a_transform_go_to_the_host(tmp_path, transform):
+    def step(model, batch):
+        hidden = model.front(batch["features"])
+        if transform == "vmap":
+            return torch.vmap(model.encode)(hidden).square().mean()
+        if transform == "jvp":
+            return sum(each.square().mean() for each in torch.func.jvp(model.encode, (hidden,), (hidden.detach(),)))
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(model.encode(forward_ad.make_dual(hidden, hidden.detach())))[1].mean()
+
+    stats = compare(tmp_path, partial(Net, block=PlainBlock), [0.3, 6], step=step, atol=1e-6).stats
+    assert (stats.recomputes, stats.offloads) == (0, 1)
 
 
 def test_a_variable_that_a_block_makes_in_the_first_step_is_counted_up_once(tmp_path):
@@ -317,6 +412,28 @@ class Attends(Net):
             return super().encode(hidden)
 
 
+class MasksOutputs(Net):
+    """Each block has saved its output, so the edit reaches its backward."""
+
+    class Layer(Block):
+        def forward(self, hidden):
+            return super().forward(hidden).tanh()
+
+    def __init__(self, width):
+        super().__init__(width, self.Layer)
+
+    def encode(self, hidden):
+        for block in self.blocks:
+            hidden = block(hidden)
+            hidden.data[..., :8] = 0
+        return hidden
+
+
+class DividesByAStatistic(Net):
+    def loss(self, hidden, batch):
+        return super().loss(hidden * self.blocks[0].norm.num_batches_tracked, batch)
+
+
 class RunsTwice(Net):
     def encode(self, hidden):
         return super().encode(hidden[:2]) + super().encode(hidden[2:])
@@ -341,8 +458,10 @@ def second_order(model, batch):
         (RunsTwice, None),
         (Net, backward_twice),
         (Net, second_order),
+        (MasksOutputs, None),
+        (DividesByAStatistic, backward_twice),
     ],
-    ids=["input edited later", "cache", "kernel choice", "block called twice", "retained graph", "second order"],
+    ids=["input edited", "cache", "kernel choice", "called twice", "retained", "second order", "output", "buffer"],
 )
 def test_whatever_the_step_does_around_its_blocks(tmp_path, make, step):
     assert compare(tmp_path, make, [6, 1, 1, 1, 6, 6], step=step).stats.recomputes >= 3
@@ -367,6 +486,15 @@ def test_autograd_still_refuses_a_saved_tensor_that_was_edited(tmp_path, scale):
     make = make_block(lambda _, hidden: hidden.tanh().mul_(2))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         train(make, [scale], "cpu", tmp_path)
+
+
+def test_autograd_refuses_an_output_that_the_step_edits_after_its_block_was_dropped(tmp_path):
+    class Doubling(MasksOutputs):
+        def encode(self, hidden):
+            return super().encode(hidden).mul_(2)
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        train(Doubling, [4], "cpu", tmp_path)
 
 
 def test_it_stands_aside_for_the_users_own_hooks(tmp_path):

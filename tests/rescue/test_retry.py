@@ -250,6 +250,22 @@ def test_a_shut_reserve_is_opened_for_an_operator_that_cannot_be_tried_again(tmp
     assert trained.stats.offloads == (device == "cuda")  # The CPU meter counts no scratch space.
 
 
+@torch.library.custom_op("memguard_tests::observe", mutates_args=["count"])
+def observe(tensor: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+    count += 1
+    return tensor.clone()
+
+
+def test_the_reserve_is_topped_up_before_each_call_of_an_operator_that_cannot_be_tried_again(tmp_path):
+    """As quantization-aware training has in each layer."""
+
+    def step(model, batch):
+        kept = [observe(torch.ones(()).expand(ROOM["cpu"] // 64), torch.zeros(())) for _ in range(64)]
+        return model(batch) + len(kept)
+
+    assert compare(tmp_path, Net, [0.5], step=step).stats.offloads == 1
+
+
 def test_a_step_that_fetches_a_batch_of_its_own_stays_watched(tmp_path):
     model = Net(32, layers=1)
     model.head = nn.Linear(32, 400)

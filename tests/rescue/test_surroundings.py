@@ -305,10 +305,10 @@ def test_weights_that_change_between_a_call_and_its_replay_stop_the_run(tmp_path
         train(Net, [8], "cpu", tmp_path, step=step)
 
 
-def test_an_edit_through_data_that_no_watched_step_has_shown_stops_the_run(tmp_path):
+def test_an_edit_past_torch_that_no_watched_step_has_shown_stops_the_run(tmp_path):
     def edits_late(block, hidden):
         block.calls += 1
-        block.linear.weight.data.mul_(0.9999 if block.calls == 16 else 1)
+        block.linear.weight.detach().numpy()[:] *= 0.9999 if block.calls == 16 else 1
         return hidden
 
     with pytest.raises(MemGuardError, match=r"weights.*recompute=False"):

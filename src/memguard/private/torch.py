@@ -28,6 +28,10 @@ from memguard.patches import Patches
 #: The count of a tensor's edits in place. One through ``.data`` does not move it.
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 
+#: Takes a tuple of tensors, whose counts it puts back at its end.
+preserving_versions: Callable[[tuple[Tensor, ...]], AbstractContextManager[None]] = (
+    torch.autograd.grad_mode._unsafe_preserve_version_counter
+)
 
 #: Inside it no dispatch mode or subclass sees an operator. That spares a cheap one the mode's Python.
 without_dispatch: Callable[[], AbstractContextManager[None]] = torch._C._DisableTorchDispatch
@@ -214,6 +218,11 @@ MODES_SUIT_COMPILED = torch.__version__ >= "2.11" or hasattr(guards, "set_is_in_
 def is_compiler_active() -> bool:
     """Whether this code is being traced, or was called from a compiled region after a graph break."""
     return torch.compiler.is_compiling() or torch._C._is_tracing() or get_eval_frame_callback() is not None
+
+
+def is_in_forward_mode() -> bool:
+    """Whether tensors may have tangents."""
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def is_in_transform() -> bool:

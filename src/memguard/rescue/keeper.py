@@ -92,13 +92,14 @@ class ReserveKeeper:
         self.is_host_full |= not has_grown
         return has_grown
 
-    def top_up(self, tracker: PeakTracker, free_bytes: int) -> None:
-        """Grows the reserve ahead of a failure, until ``free_bytes`` of it are unused."""
+    def top_up(self, tracker: PeakTracker, free_bytes: int, *, least_bytes: int = 0) -> None:
+        """Grows the reserve ahead of a failure until ``free_bytes`` of it are unused, by ``least_bytes`` or more."""
         reserve = self._reserve
         reserve.open()
         spilled_bytes = max(self._meter.read().allocated_bytes - tracker.usable_bytes, 0)
         missing_bytes = free_bytes - (reserve.size_bytes - reserve.resident_bytes - spilled_bytes)
-        if self.can_use_host and (size_bytes := min(missing_bytes, self.host_bytes - reserve.size_bytes)) > 0:
+        size_bytes = min(max(missing_bytes, least_bytes), self.host_bytes - reserve.size_bytes)
+        if self.can_use_host and missing_bytes > 0 and size_bytes > 0:
             reserve.grow(size_bytes)
 
     def note_fragmentation(self) -> None:

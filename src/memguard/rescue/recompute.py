@@ -17,6 +17,8 @@ from memguard.private.torch import (
     CALL_OVERRIDE,
     are_saved_tensor_hooks_allowed,
     is_in_backward,
+    is_in_forward_mode,
+    is_in_transform,
     plain_call,
     saved_tensor_hooks,
 )
@@ -37,7 +39,7 @@ class Recomputer:
         self.dropped_calls = self._kept_bytes = 0
         self.droppable_bytes: int | None = None
         self._device, self._on_overflow = device, on_overflow
-        #: Classes of blocks that a watched step has seen to edit their parameters through ``.data``.
+        #: Classes of blocks that a watched step has seen to edit their parameters past torch.
         self._editing = set[type]()
         self._calls: list[weakref.ref[BlockCall]] = []
         self._copies: Copies = weakref.WeakValueDictionary()
@@ -80,6 +82,8 @@ class Recomputer:
     ) -> Any:
         # Hooks that are set already are the user's own checkpointing or offloading.
         if not torch.is_grad_enabled() or is_in_backward() or saved_tensor_hooks() is not None:
+            return forward(*args, **kwargs)
+        if is_in_transform() or is_in_forward_mode():  # Backward runs outside them, and so would a replay.
             return forward(*args, **kwargs)
         meter, usable_bytes = self._tracker.meter, self._tracker.usable_bytes
         given_bytes = size_of([each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)][:1])

@@ -2,7 +2,8 @@
 
 ``torch.utils.checkpoint`` has to decide before the call. Deciding afterwards gives these rules:
 
-1. The call itself is an ordinary one. Until ``drop``, autograd gets back the very tensors that it saved.
+1. The call itself is an ordinary one. Until ``drop``, autograd gets back the very tensors that it saved. For the
+   block's outputs it always does, since the step may go on to edit them.
 2. It can be dropped only if it was seen to change nothing that a replay cannot put back or would do twice: a
    parameter, an object that the block holds, a variable that its code names, an input tensor, a tensor's hooks, a
    gradient, or the count of collectives. One that can call a method of an object outside it is never dropped.
@@ -24,7 +25,7 @@ from torch import Tensor, nn
 
 from memguard.batches.tensors import tensors_in
 from memguard.errors import MemGuardError
-from memguard.memory.footprint import size_of, span_of
+from memguard.memory.footprint import size_of, span_of, storages_of
 from memguard.memory.meter import Meter
 from memguard.patches import Patches
 from memguard.private.torch import (
@@ -37,6 +38,7 @@ from memguard.private.torch import (
     hook_count,
     is_in_backward,
     own_weights,
+    preserving_versions,
     reorder_modes,
     saved_tensor_hooks,
     set_function_modes,
@@ -46,7 +48,7 @@ from memguard.private.torch import (
 )
 from memguard.rescue.blocks import hooks_inside
 from memguard.rescue.fingerprints import can_fingerprint, fingerprint_of, is_off, read_later, sample_of
-from memguard.rescue.state import State
+from memguard.rescue.state import DataEdits, State
 
 _TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 3e-2
 _backends = torch.backends.cuda
@@ -63,17 +65,18 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 
 _NO_STATE = State(())
 
-#: The copies of inputs, by what they are copies of. The calls of one step share them, as they share a mask.
+#: The copies of inputs, by what they are copies of. The calls of one step share them, as they share a mask. By its
+#: storage alone it also has each output that is kept, which autograd does not let the step edit and so needs no copy.
 Copies = MutableMapping[tuple[object, ...], Tensor]
 
 
 class _Saved:
     """What autograd holds in place of a tensor. It keeps the call alive, and not the other way round."""
 
-    __slots__ = ("__weakref__", "call", "tensor", "version")
+    __slots__ = ("__weakref__", "call", "is_output", "tensor", "version")
 
     def __init__(self, call: "BlockCall", tensor: Tensor) -> None:
-        self.call, self.version = call, version_of(tensor)
+        self.call, self.version, self.is_output = call, version_of(tensor), False
         self.tensor: Tensor | None = _without_graph(tensor)
 
     @property
@@ -84,8 +87,8 @@ class _Saved:
 class BlockCall:
     """One call of ``forward``, and the tensors that autograd has saved in it.
 
-    ``on_replay`` is called before each replay. With ``checks_values`` an edit through ``.data`` keeps it from being
-    dropped. That waits for the device, and without it such an edit is found by the replay.
+    ``on_replay`` is called before each replay. With ``checks_values`` a weight that was edited past torch, as by a
+    kernel of the block's own, keeps it from being dropped. That waits for the device, and without it the replay checks.
     """
 
     def __init__(
@@ -131,7 +134,11 @@ class BlockCall:
         self._modes = dispatch_modes()
         self._weights_before = self._weights_now() if self._checks_values else None
         counts, self.can_drop = self._counts(), self.can_drop and self._own.is_complete and self._given.is_complete
-        with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack), self._yielding_to_transforms():
+        with (
+            torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack),
+            self._yielding_to_transforms(),
+            self._seeing_data_edits(),
+        ):
             outputs = self._forward(*args, **kwargs)
         has_edited = self._has_edited_inputs() or counts != self._counts() or any(self._own.lasting_edits())
         if has_edited or not (self.can_drop and self._saved and self._modes == dispatch_modes()):
@@ -141,12 +148,10 @@ class BlockCall:
         replaced = self._own.give_up_replaced()
         self._places = [(table, name) for table, name, _ in replaced]
         self._arguments += ([self._note_input(tensor) for *_, tensor in replaced],)
-        self._weights_after = self._weights_now()
+        self._weights_after, results = self._weights_now(), tensors_in(outputs)
+        self._output_storages = list(map(weakref.ref, storages_of(results)))
         with self._meter.unwatched():
-            self._sample, self._residual = (
-                sample_of(tensors_in(outputs)),
-                sample_of([each for each, _ in self._inputs[:1]]),
-            )
+            self._sample, self._residual = sample_of(results), sample_of([each for each, _ in self._inputs[:1]])
         return outputs
 
     def keep(self) -> None:
@@ -181,8 +186,12 @@ class BlockCall:
             return False  # Autograd has an error to raise.
         # The first of the inputs is the block's own. The others, such as an encoder's output, are there anyway.
         before_bytes = self._meter.read().allocated_bytes - size_of(self._unsaved_inputs()[:1])
+        outputs = {id(storage()): storage for storage in self._output_storages if storage() is not None}
         for saved in living:
-            saved.tensor = None
+            if saved.tensor is not None and (storage := outputs.get(saved.storage_id or 0)):
+                saved.is_output, copies[storage,] = True, saved.tensor
+            else:
+                saved.tensor = None
         self._is_dropped, self.freed_bytes = True, before_bytes - self._meter.read().allocated_bytes
         # The step may yet edit an input in place, as in ``x += block(x)``. If there is no room, the replay checks.
         with suppress(torch.OutOfMemoryError):
@@ -198,9 +207,10 @@ class BlockCall:
             self._replay()
         tensor = saved.tensor
         assert tensor is not None
-        if self._is_dropped and self._arguments is not None:
+        is_replayed = self._is_dropped and not saved.is_output
+        if is_replayed and self._arguments is not None:
             saved.tensor = None  # Or a graph that is retained would keep it.
-        elif not self._is_dropped and version_of(tensor) != saved.version:  # Under hooks, autograd does not check.
+        elif not is_replayed and version_of(tensor) != saved.version:  # Under hooks, autograd does not check.
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
                 f"{list(tensor.shape)}, saved in {type(self.block).__name__}, is at version {version_of(tensor)}; "
@@ -269,7 +279,7 @@ class BlockCall:
         if list(map(_kind, tensors)) != self._kinds or shapes[0] != shapes[1]:
             raise self._differs("it ran other operations the second time")
         for index, saved in self._living().items():
-            saved.tensor = tensors[index]
+            saved.tensor = saved.tensor if saved.is_output else tensors[index]
         is_rounded = any(is_on for _, _, is_on, _ in self._autocasts) or any(t.element_size() == 2 for t in tensors)
         tensors.clear()
         with self._meter.unwatched():
@@ -297,6 +307,7 @@ class BlockCall:
     @contextmanager
     def _as_it_was(self) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.enter_context(preserving_versions(self._own.copied_tensors))
             with self._meter.unwatched():
                 stack.callback(self._own.retaken().restore)
                 stack.callback(self._given.retaken().restore)
@@ -312,6 +323,17 @@ class BlockCall:
                 stack.callback(reorder_modes, lambda _: modes)
                 reorder_modes(lambda _: self._modes)
             yield
+
+    @contextmanager
+    def _seeing_data_edits(self) -> Iterator[None]:
+        """It runs Python for each operator, so only code that may make one pays for it."""
+        if not (self.can_drop and (self._own.may_use_data or self._given.may_use_data)):
+            yield
+            return
+        inputs = [tensor for tensor, _ in self._inputs]
+        with DataEdits(self._own.uncopied_tensors + self._given.uncopied_tensors + inputs) as edits:
+            yield
+        self.can_drop &= not edits.has_seen_any
 
     @contextmanager
     def _yielding_to_transforms(self) -> Iterator[None]:
@@ -377,7 +399,7 @@ def _can_copy(tensor: Tensor) -> bool:
 
 
 def _kept(tensor: Tensor, device: torch.device, copies: Copies, *, is_parked: bool = False) -> Tensor:
-    if not _can_copy(tensor):
+    if not _can_copy(tensor) or (not is_parked and (weakref.ref(tensor.untyped_storage()),) in copies):
         return tensor
     place = weakref.ref(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride()
     key = *place, 0 if tensor.is_inference() else version_of(tensor), tensor.dtype, tensor.requires_grad, is_parked

@@ -65,7 +65,6 @@ class Rescuer:
         self._is_on = options.on_oom != "raise"
         self._is_in_pass = False
         self._known_ooms = 0
-        self._seen_once: set[object] = set()
         #: Of weights and buffers, and so of their casts, transposes and gradients, none of which is an activation.
         self._static_shapes: set[tuple[int, ...]] = set()
 
@@ -178,9 +177,8 @@ class Rescuer:
             is_builtin = operator.namespace == "aten"  # What any other allocates cannot be told from its arguments.
             if not (is_builtin and 0 < _scratch_bytes(args) < _OPEN_SHARE * self.tracker.usable_bytes):
                 self.reserve.open()
-        if operator not in self._seen_once and self.reserve.was_used():
-            self._seen_once.add(operator)
-            self.keeper.top_up(self.tracker, _scratch_bytes(args))
+        if self.reserve.was_used() and (scratch_bytes := _scratch_bytes(args)):
+            self.keeper.top_up(self.tracker, scratch_bytes, least_bytes=scratch_bytes)
 
     def note_result(self, tensor: Tensor) -> None:
         is_largest = tensor.ndim > 1 and tensor.numel() > self.largest_elements
@@ -215,7 +213,6 @@ class Rescuer:
 
     def _end_pass(self) -> None:
         self._is_in_pass = False
-        self._seen_once.clear()
         self.reserve.open()
         self._mode.switch(is_on=self._mode.is_on)
 

@@ -129,7 +129,8 @@ class RetryOperators(LastingMode):
         else:
             result = retrying(self._recover, partial(func, *args, **kwargs), self._snapshot(effects, args, kwargs))
         self._new_elements = _elements_of(result)
-        if type(result) is Tensor and not (func.is_view and result.numel() <= args[0].numel()):
+        is_view = func.is_view and isinstance(args[0], Tensor)  # It may be a Python number.
+        if type(result) is Tensor and not (is_view and result.numel() <= args[0].numel()):
             self._helper.note_result(result)
         return result
 

@@ -27,7 +27,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from memguard.memory.footprint import storages_of
 from memguard.private.torch import CALL_OVERRIDE, MODULE_TABLES, forward_hook_tables, version_of
 from memguard.rescue.generators import RandomSource, as_source, random_sources
 from memguard.rescue.variables import UNBOUND, CodeReader, Variable, slots_of
@@ -38,6 +40,7 @@ _DEEPEST = 3
 _MOST_OPENED = 1000  # A container with more items holds data, such as a vocabulary, and not further state.
 _MODULE_MACHINERY = frozenset(vars(nn.Module())) | {CALL_OVERRIDE}
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+_CONSTANTS = _SCALARS | {tuple, frozenset}
 #: They have state that cannot be put back, or that the thread of a backward would not find.
 _CLOSED: tuple[type, ...] = (Iterator, queue.SimpleQueue, threading.local, *weakref.ProxyTypes)
 #: What their objects lead to is no state of a step: FSDP's hooks, a log's stream, the deeper nodes of a config.
@@ -93,6 +96,15 @@ class State:
     def uncopied_tensors(self) -> list[Tensor]:
         """Those for which ``edits`` goes by the version counter, which an edit through ``.data`` does not move."""
         return [tensor for tensor, *_ in self._versions]
+
+    @property
+    def copied_tensors(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for tensor, *_ in self._copied)
+
+    @property
+    def may_use_data(self) -> bool:
+        """With ``follows_code``: whether any of that code names the attribute ``data``."""
+        return self._code.mentions("data")
 
     def restore(self) -> None:
         """Put everything back, in place. It can be done more than once."""
@@ -191,6 +203,8 @@ class State:
                 self._held.append((contents, None, owner, name))
             count = len(self._reached)
             items = contents.values() if isinstance(contents, dict) else contents
+            if len(contents) > _MOST_OPENED and not _CONSTANTS.issuperset(map(type, items)):
+                self._reached.append(None)
             for item in list(items) if len(contents) <= _MOST_OPENED else ():
                 if depth < _DEEPEST:
                     self._add(item, owner, name, depth + 1)
@@ -258,6 +272,27 @@ class State:
             self._copied.append((tensor, (tensor, tensor), owner, name))
         else:
             self._versions.append((tensor, version_of(tensor), owner, name))
+
+
+class DataEdits(TorchFunctionMode):
+    """Sees ``tensors`` edited through ``.data``, which gives a new tensor with a count of edits of its own."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._storages, self._is_rebound = set(storages_of(tensors)), False
+        self._aliases: list[Tensor] = []
+
+    @property
+    def has_seen_any(self) -> bool:
+        return self._is_rebound or any(map(version_of, self._aliases))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_data = getattr(func, "__self__", None) is Tensor.data
+        is_ours = is_data and not self._storages.isdisjoint(storages_of(args[:1]))
+        result = func(*args, **kwargs or {})
+        if is_ours:
+            self._is_rebound |= result is None
+            self._aliases += [] if result is None or result.is_inference() else [result]
+        return result
 
 
 def _contents(value: Any) -> Any:

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "omegaconf"})
 _CODE = FunctionType, classmethod, staticmethod, property
 _BY_STRING = frozenset({"getattr", "setattr", "hasattr"})
+#: Methods that code calls without their names, and those that it calls so by naming a class.
+_IMPLICIT = frozenset({"__call__", "__enter__", "__exit__"})
+_CONSTRUCTING = _IMPLICIT | {"__new__", "__init__", "__post_init__"}
 UNBOUND = object()
 
 
@@ -43,10 +46,13 @@ class CodeReader:
     """Follows code by its names."""
 
     def __init__(self) -> None:
-        self._names, self._seen = {"__call__"}, set[FunctionType]()
+        self._names, self._seen = set(_IMPLICIT), set[FunctionType]()
         #: For each class, the names that have been looked up in it.
         self._classes: dict[type, set[str]] = {}
         self._pending: list[tuple[Any, type | None]] = []
+        #: The classes and modules that the code names.
+        self._named: dict[Any, None] = {}
+        self._has_read_methods = False
         #: Each namespace that was read, as (its holder, its table, its size then), by the holder's ``id``.
         self._tables: dict[int, tuple[Any, Mapping[str, Any], int]] = {}
 
@@ -62,9 +68,13 @@ class CodeReader:
     def read(self, *, with_methods: bool) -> list[Variable]:
         """The variables that no earlier call has given, also of the functions that the code wraps or names.
 
-        ``with_methods`` adds each method of an instance whose name is anywhere in the code.
+        ``with_methods`` adds each method of an instance whose name is anywhere in the code, and the constructors of
+        the classes that were named until then.
         """
         variables: list[Variable] = []
+        if with_methods and not self._has_read_methods:
+            self._has_read_methods = True
+            variables += self._look_up(_CONSTRUCTING, list(self._named))
         while True:
             for cls, known in self._classes.items() if with_methods else ():
                 if names := self._names - known:
@@ -74,6 +84,9 @@ class CodeReader:
                 return variables
             while self._pending:
                 variables += self._read_function(*self._pending.pop())
+
+    def mentions(self, name: str) -> bool:
+        return name in self._names
 
     def made_since(self) -> list[Variable]:
         """The variables that the code names, and that were not there when it was read. A table keeps its order."""
@@ -104,6 +117,7 @@ class CodeReader:
                     value, cls = table[name], scope if isinstance(scope, type) else None
                     if issubclass(type(value), type | ModuleType):
                         scopes += [value] * all(value is not each for each in scopes)
+                        self._named[value] = None
                     elif issubclass(type(value), _CODE):
                         self.add_function(value.fget if isinstance(value, property) else value, cls)
                     else:
