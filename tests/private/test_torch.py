@@ -119,6 +119,12 @@ def test_transforms():
     assert not private.is_in_forward_mode()
 
 
+def test_saved_results():
+    weights = torch.ones(2, 2, requires_grad=True)
+    results = weights, weights + 1, (weights + 1).relu_(), weights.tanh().t()
+    assert list(map(private.is_saved_result, results)) == [False, False, True, True]
+
+
 def test_versions_can_be_preserved():
     tensors = torch.ones(1), torch.ones(1)
     with private.preserving_versions(tensors):

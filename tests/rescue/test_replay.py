@@ -17,6 +17,7 @@ from memguard import MemGuardError
 from memguard.private.torch import TorchDispatchMode
 from memguard.rescue.blocks import blocks_of
 from tests.rescue.rig import Block, Net, PlainBlock, compare, train
+from tests.rescue.test_promise import events
 
 #: A first batch, of which nothing is known, and later ones that are foreseen.
 SCALES = [4, 1, 1, 1, 4, 4]
@@ -93,6 +94,13 @@ REPLAYED = {
     "buffer": make_block(edits_a_buffer, buffer=lambda: torch.ones(1)),
     "rebound buffer": make_block(rebinds_a_buffer, buffer=lambda: torch.ones(1)),
     "own tensor through data": make_block(masks_its_scores),
+    "large tables": make_block(
+        lambda b, x: x * b.rates[5] * len(b.words[0]), rates=lambda: list(np.ones(30_000)), words=lambda: [[1]] * 2000
+    ),
+    "data beside a fast path": make_block(
+        lambda b, x: x + b.frozen.eval()(x.data[:1, :4]).mean(),
+        frozen=lambda: nn.TransformerEncoderLayer(32, 2, 4, batch_first=True).requires_grad_(False),
+    ),
     "generators": make_block(draws, **generators),
     "saved tensors read twice": make_block(lambda _, hidden: ReadsTwice.apply(hidden)),
     "sparse": make_block(lambda _, x: x + torch.sparse.mm(torch.eye(x.shape[1]).to_sparse(), x[0])),
@@ -236,6 +244,7 @@ LEFT_ALONE = {
         swaps_two_elements, queue=lambda: nn.Parameter(torch.arange(8192.0).view(2, 4096).t(), requires_grad=False)
     ),
     "one list of many": make_block(appends_to_one_of_many, uses=lambda: {code: [] for code in range(1024)}),
+    "one list of too many": make_block(appends_to_one_of_many, uses=lambda: [[] for _ in range(20_001)]),
     "input through data": partial(Net, block=EditsItsInputUnseen),
     "input": partial(
         Net, block=type("InPlace", (PlainBlock,), {"forward": lambda b, x: PlainBlock.forward(b, x.mul_(0.9))})
@@ -429,6 +438,24 @@ class MasksOutputs(Net):
         return hidden
 
 
+class EditsAnOutputLater(Net):
+    """A head that no loss uses has saved it, so autograd has no objection."""
+
+    class Layer(PlainBlock):
+        def forward(self, hidden):
+            return (output := super().forward(hidden)), self.linear(output)
+
+    def __init__(self, width):
+        super().__init__(width, self.Layer)
+
+    def encode(self, hidden):
+        hidden, self.unused = self.blocks[0](hidden)
+        for block in self.blocks[1:]:
+            output, _ = block(hidden)
+            hidden = hidden.add_(output).mul(0.5) if block is self.blocks[1] else output
+        return hidden
+
+
 class DividesByAStatistic(Net):
     def loss(self, hidden, batch):
         return super().loss(hidden * self.blocks[0].norm.num_batches_tracked, batch)
@@ -459,9 +486,10 @@ def second_order(model, batch):
         (Net, backward_twice),
         (Net, second_order),
         (MasksOutputs, None),
+        (EditsAnOutputLater, None),
         (DividesByAStatistic, backward_twice),
     ],
-    ids=["input edited", "cache", "kernel choice", "called twice", "retained", "second order", "output", "buffer"],
+    ids=["input", "cache", "kernel", "twice", "retained", "second order", "masked output", "added output", "buffer"],
 )
 def test_whatever_the_step_does_around_its_blocks(tmp_path, make, step):
     assert compare(tmp_path, make, [6, 1, 1, 1, 6, 6], step=step).stats.recomputes >= 3
@@ -486,6 +514,30 @@ def test_autograd_still_refuses_a_saved_tensor_that_was_edited(tmp_path, scale):
     make = make_block(lambda _, hidden: hidden.tanh().mul_(2))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         train(make, [scale], "cpu", tmp_path)
+
+
+@pytest.mark.parametrize("ending", ["relu", "attention"])
+def test_recomputing_is_enough_for_blocks_that_save_what_they_return(tmp_path, ending):
+    class Layer(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.linear = nn.Linear(width, width)
+
+        def forward(self, hidden):
+            if ending == "relu":
+                return self.linear(hidden).sin().relu(), None
+            weights = (self.linear(hidden) @ hidden.mT).softmax(-1)
+            return hidden + weights @ hidden / 9, weights
+
+    class Stack(Net):
+        def encode(self, hidden):
+            for block in self.blocks:
+                hidden = block(hidden)[0]
+            return hidden
+
+    stats = compare(tmp_path, partial(Stack, block=Layer), [8 if ending == "relu" else 4] * 3).stats
+    assert stats.recomputes == 3
+    assert [step["offloaded_bytes"] for step in events(tmp_path, "step")][1:] == [0, 0]
 
 
 def test_autograd_refuses_an_output_that_the_step_edits_after_its_block_was_dropped(tmp_path):

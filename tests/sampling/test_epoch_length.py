@@ -125,3 +125,6 @@ def test_the_size_of_filtered_data_is_known_from_the_second_epoch_on(tmp_path):
         data.sampler.set_epoch(2)
         resumed.backward(batch := next(iter(resumed.batches(data))), model.loss)
         assert resumed.epoch_progress == len(batch["ids"]) / len(SIZES)
+        other = cut_loader(cuts.filter(lambda cut: cut.duration > 0.5), SIZES, max_duration=60)
+        resumed.backward(next(iter(resumed.batches(other))), model.loss)
+        assert resumed.epoch_progress is None

@@ -93,6 +93,11 @@ def saved_by(node: Any, name: str) -> Any:
     return None if is_hooked else getattr(node, f"_saved_{name}")
 
 
+def is_saved_result(tensor: Tensor) -> bool:
+    """Whether the operator that made it, or the tensor that it is a view of, keeps its result for backward."""
+    return hasattr(type((tensor if tensor._base is None else tensor._base).grad_fn), "_saved_result")
+
+
 def result_shapes(node: Any) -> list[list[int]]:
     """Of the operation that made a node of the graph. Nested tensors have none, and are left out."""
     return [result.shape for result in node._input_metadata if not result.is_nested_tensor]

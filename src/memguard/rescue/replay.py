@@ -2,8 +2,8 @@
 
 ``torch.utils.checkpoint`` has to decide before the call. Deciding afterwards gives these rules:
 
-1. The call itself is an ordinary one. Until ``drop``, autograd gets back the very tensors that it saved. For the
-   block's outputs it always does, since the step may go on to edit them.
+1. The call itself is an ordinary one. Until ``drop``, autograd gets back the very tensors that it saved. It always
+   does for a first output that its operator has saved, as ReLU does, since the step may edit that through ``.data``.
 2. It can be dropped only if it was seen to change nothing that a replay cannot put back or would do twice: a
    parameter, an object that the block holds, a variable that its code names, an input tensor, a tensor's hooks, a
    gradient, or the count of collectives. One that can call a method of an object outside it is never dropped.
@@ -37,6 +37,7 @@ from memguard.private.torch import (
     function_modes,
     hook_count,
     is_in_backward,
+    is_saved_result,
     own_weights,
     preserving_versions,
     reorder_modes,
@@ -48,7 +49,7 @@ from memguard.private.torch import (
 )
 from memguard.rescue.blocks import hooks_inside
 from memguard.rescue.fingerprints import can_fingerprint, fingerprint_of, is_off, read_later, sample_of
-from memguard.rescue.state import DataEdits, State
+from memguard.rescue.state import State, seeing_data_edits
 
 _TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 3e-2
 _backends = torch.backends.cuda
@@ -149,7 +150,7 @@ class BlockCall:
         self._places = [(table, name) for table, name, _ in replaced]
         self._arguments += ([self._note_input(tensor) for *_, tensor in replaced],)
         self._weights_after, results = self._weights_now(), tensors_in(outputs)
-        self._output_storages = list(map(weakref.ref, storages_of(results)))
+        self._saved_output = list(map(weakref.ref, storages_of(each for each in results[:1] if is_saved_result(each))))
         with self._meter.unwatched():
             self._sample, self._residual = sample_of(results), sample_of([each for each, _ in self._inputs[:1]])
         return outputs
@@ -186,7 +187,7 @@ class BlockCall:
             return False  # Autograd has an error to raise.
         # The first of the inputs is the block's own. The others, such as an encoder's output, are there anyway.
         before_bytes = self._meter.read().allocated_bytes - size_of(self._unsaved_inputs()[:1])
-        outputs = {id(storage()): storage for storage in self._output_storages if storage() is not None}
+        outputs = {id(storage()): storage for storage in self._saved_output if storage() is not None}
         for saved in living:
             if saved.tensor is not None and (storage := outputs.get(saved.storage_id or 0)):
                 saved.is_output, copies[storage,] = True, saved.tensor
@@ -326,14 +327,14 @@ class BlockCall:
 
     @contextmanager
     def _seeing_data_edits(self) -> Iterator[None]:
-        """It runs Python for each operator, so only code that may make one pays for it."""
+        """That patches ``Tensor``, and so is done only around code that may make one."""
         if not (self.can_drop and (self._own.may_use_data or self._given.may_use_data)):
             yield
             return
         inputs = [tensor for tensor, _ in self._inputs]
-        with DataEdits(self._own.uncopied_tensors + self._given.uncopied_tensors + inputs) as edits:
+        with seeing_data_edits(self._own.uncopied_tensors + self._given.uncopied_tensors + inputs) as has_edited:
             yield
-        self.can_drop &= not edits.has_seen_any
+        self.can_drop &= not has_edited()
 
     @contextmanager
     def _yielding_to_transforms(self) -> Iterator[None]:

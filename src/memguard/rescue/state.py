@@ -15,21 +15,22 @@ import queue
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy as shallow_copy
 from dataclasses import dataclass
 from functools import partial
 from operator import is_
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from memguard.memory.footprint import storages_of
+from memguard.patches import Patches
 from memguard.private.torch import CALL_OVERRIDE, MODULE_TABLES, forward_hook_tables, version_of
 from memguard.rescue.generators import RandomSource, as_source, random_sources
 from memguard.rescue.variables import UNBOUND, CodeReader, Variable, slots_of
@@ -37,10 +38,9 @@ from memguard.units import MIB
 
 _MOST_COPIED_BYTES = 4 * MIB
 _DEEPEST = 3
-_MOST_OPENED = 1000  # A container with more items holds data, such as a vocabulary, and not further state.
+_MOST_OPENED = 20_000  # A container with more items, such as a lexicon, would take too long.
 _MODULE_MACHINERY = frozenset(vars(nn.Module())) | {CALL_OVERRIDE}
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
-_CONSTANTS = _SCALARS | {tuple, frozenset}
 #: They have state that cannot be put back, or that the thread of a backward would not find.
 _CLOSED: tuple[type, ...] = (Iterator, queue.SimpleQueue, threading.local, *weakref.ProxyTypes)
 #: What their objects lead to is no state of a step: FSDP's hooks, a log's stream, the deeper nodes of a config.
@@ -203,9 +203,10 @@ class State:
                 self._held.append((contents, None, owner, name))
             count = len(self._reached)
             items = contents.values() if isinstance(contents, dict) else contents
-            if len(contents) > _MOST_OPENED and not _CONSTANTS.issuperset(map(type, items)):
+            is_plain = all(cls in _SCALARS or issubclass(cls, np.generic) for cls in set(map(type, items)))
+            if not is_plain and len(contents) > _MOST_OPENED:
                 self._reached.append(None)
-            for item in list(items) if len(contents) <= _MOST_OPENED else ():
+            for item in () if is_plain or len(contents) > _MOST_OPENED else list(items):
                 if depth < _DEEPEST:
                     self._add(item, owner, name, depth + 1)
                 elif not isinstance(item, tuple) and _contents(item) is not None:
@@ -274,25 +275,29 @@ class State:
             self._versions.append((tensor, version_of(tensor), owner, name))
 
 
-class DataEdits(TorchFunctionMode):
-    """Sees ``tensors`` edited through ``.data``, which gives a new tensor with a count of edits of its own."""
+@contextmanager
+def seeing_data_edits(tensors: list[Tensor]) -> Iterator[Callable[[], bool]]:
+    """Yields a function that tells whether any of ``tensors`` has been edited through ``.data``.
 
-    def __init__(self, tensors: list[Tensor]) -> None:
-        self._storages, self._is_rebound = set(storages_of(tensors)), False
-        self._aliases: list[Tensor] = []
+    That attribute gives a new tensor, with a count of edits of its own. A function mode could see it too, but would
+    change which kernels run and what is compiled.
+    """
+    storages, plain = set(storages_of(tensors)), cast(Any, Tensor).data
+    aliases, assigned = list[Tensor](), set[object]()
 
-    @property
-    def has_seen_any(self) -> bool:
-        return self._is_rebound or any(map(version_of, self._aliases))
+    def get(tensor: Tensor) -> Any:
+        alias = plain.__get__(tensor)
+        if not (tensor.is_inference() or storages.isdisjoint(storages_of([tensor]))):
+            aliases.append(alias)
+        return alias
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_data = getattr(func, "__self__", None) is Tensor.data
-        is_ours = is_data and not self._storages.isdisjoint(storages_of(args[:1]))
-        result = func(*args, **kwargs or {})
-        if is_ours:
-            self._is_rebound |= result is None
-            self._aliases += [] if result is None or result.is_inference() else [result]
-        return result
+    def assign(tensor: Tensor, value: Tensor) -> None:
+        assigned.update(storages.intersection(storages_of([tensor])))
+        plain.__set__(tensor, value)
+
+    with Patches() as patches:
+        patches.set(Tensor, "data", property(get, assign))
+        yield lambda: bool(assigned) or any(map(version_of, aliases))
 
 
 def _contents(value: Any) -> Any:

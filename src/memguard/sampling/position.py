@@ -176,7 +176,8 @@ class DataPosition:
         cores, users_epoch, takes_plans = self._cores, None if state is None else self.epoch, []
         if state is not None:
             takes_plans = [core.load_state_dict(own) for core, own in zip(cores, sampler_states(state), strict=True)]
-            if saved_by != "run" and self.share is None:  # A further run may have other data.
+            is_endless = any(core.source.is_endless for core in cores)
+            if resumes_data and saved_by == "checkpoint" and self.share is None and not is_endless:
                 self._epoch_size = state.get("epoch_size")
             if resumes_data and state["cursors"]:
                 self._take_cursors(state, is_own=saved_by == "loader")
