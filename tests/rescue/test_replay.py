@@ -3,6 +3,7 @@
 import gc
 import random
 import weakref
+from collections import OrderedDict
 from functools import partial
 from types import SimpleNamespace
 
@@ -66,6 +67,11 @@ def masks_its_scores(block, hidden):
     return hidden + scores.softmax(-1)
 
 
+class Makes(OrderedDict):
+    def __getitem__(self, key):
+        return super().__getitem__(key)()
+
+
 def draws(block, hidden):
     own = block.python.random() + block.numpy.random() + torch.rand((), generator=block.torch)
     return hidden * (0.5 + (own + random.random() + np.random.rand() + torch.rand(())) / 6)
@@ -94,6 +100,7 @@ REPLAYED = {
     "buffer": make_block(edits_a_buffer, buffer=lambda: torch.ones(1)),
     "rebound buffer": make_block(rebinds_a_buffer, buffer=lambda: torch.ones(1)),
     "own tensor through data": make_block(masks_its_scores),
+    "table of classes": make_block(lambda b, x: b.table["tanh"](x), table=lambda: Makes(tanh=nn.Tanh)),
     "large tables": make_block(
         lambda b, x: x * b.rates[5] * len(b.words[0]), rates=lambda: list(np.ones(30_000)), words=lambda: [[1]] * 2000
     ),

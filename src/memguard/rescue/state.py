@@ -315,7 +315,8 @@ def _has_state(cls: type) -> bool:
 def _copy(contents: Any) -> Any:
     if isinstance(contents, np.ndarray):
         return contents.copy()
-    return dict(contents) if isinstance(contents, dict) else list(contents)
+    # By its items, since a subclass may make something new of a value that is looked up, as transformers' ACT2FN does.
+    return dict(contents.items()) if isinstance(contents, dict) else list(contents)
 
 
 def _is_same(contents: Any, copy: Any) -> bool:

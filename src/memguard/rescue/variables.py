@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "omegaconf"})
 _CODE = FunctionType, classmethod, staticmethod, property
 _BY_STRING = frozenset({"getattr", "setattr", "hasattr"})
-#: Methods that code calls without their names, and those that it calls so by naming a class.
+#: Methods that code calls without their names: on any instance, and on a class that it names.
 _IMPLICIT = frozenset({"__call__", "__enter__", "__exit__"})
-_CONSTRUCTING = _IMPLICIT | {"__new__", "__init__", "__post_init__"}
+_CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__"})
 UNBOUND = object()
 
 
@@ -59,7 +59,7 @@ class CodeReader:
     def add_class(self, cls: type) -> None:
         """That of an instance."""
         if cls not in self._classes and not _is_library(cls.__module__):
-            self._classes[cls] = set()
+            self._classes[cls] = set(_CONSTRUCTORS)  # It has been made already.
 
     def add_function(self, function: Any, cls: type | None = None) -> None:
         """``cls`` is the class whose method it is."""
@@ -74,7 +74,7 @@ class CodeReader:
         variables: list[Variable] = []
         if with_methods and not self._has_read_methods:
             self._has_read_methods = True
-            variables += self._look_up(_CONSTRUCTING, list(self._named))
+            variables += self._look_up(_IMPLICIT | _CONSTRUCTORS, list(self._named))
         while True:
             for cls, known in self._classes.items() if with_methods else ():
                 if names := self._names - known:
