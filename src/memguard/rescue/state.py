@@ -7,7 +7,8 @@ It starts from a few roots, such as a module or a call's arguments, and keeps fo
 3. The random generators: the global ones, and any among the above.
 4. With ``follows_code``, the variables that the code of its objects and functions names, and what those hold.
 
-Parameters and large tensors are not copied. An edit of one is seen, and cannot be put back.
+Parameters and large tensors are not copied. An edit of one is seen, and cannot be put back. One through ``.data`` is
+seen only inside ``seeing_data_edits``.
 """
 
 import logging

@@ -50,8 +50,8 @@ class CodeReader:
         #: For each class, the names that have been looked up in it.
         self._classes: dict[type, set[str]] = {}
         self._pending: list[tuple[Any, type | None]] = []
-        #: The classes and modules that the code names.
-        self._named: dict[Any, None] = {}
+        #: The classes and modules that the code names, by their ``id``.
+        self._named: dict[int, Any] = {}
         self._has_read_methods = False
         #: Each namespace that was read, as (its holder, its table, its size then), by the holder's ``id``.
         self._tables: dict[int, tuple[Any, Mapping[str, Any], int]] = {}
@@ -74,7 +74,7 @@ class CodeReader:
         variables: list[Variable] = []
         if with_methods and not self._has_read_methods:
             self._has_read_methods = True
-            variables += self._look_up(_IMPLICIT | _CONSTRUCTORS, list(self._named))
+            variables += self._look_up(_IMPLICIT | _CONSTRUCTORS, list(self._named.values()))
         while True:
             for cls, known in self._classes.items() if with_methods else ():
                 if names := self._names - known:
@@ -117,7 +117,7 @@ class CodeReader:
                     value, cls = table[name], scope if isinstance(scope, type) else None
                     if issubclass(type(value), type | ModuleType):
                         scopes += [value] * all(value is not each for each in scopes)
-                        self._named[value] = None
+                        self._named[id(value)] = value
                     elif issubclass(type(value), _CODE):
                         self.add_function(value.fget if isinstance(value, property) else value, cls)
                     else:
