@@ -1,5 +1,7 @@
 """Prefetching is held while batches grow, on torch's own iterator over workers."""
 
+import gc
+
 import pytest
 from lhotse.dataset import IterableDatasetWrapper
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -71,6 +73,7 @@ def in_a_plain_loop(model, data, folder):
 
 
 def under_protect(model, data, folder):
+    gc.collect()  # It would find the models that earlier tests have left in cycles.
     with protect(memory_limit="8MiB", dump_dir=folder / "memguard"):
         optimizer, model.forward = model.configure_optimizers(), model.loss
         for _, batch in zip(range(24), data, strict=False):

@@ -606,3 +606,13 @@ def test_nothing_keeps_a_recomputed_model_whose_layers_have_classes_of_their_own
     del trained
     gc.collect()
     assert layer() is None
+
+
+@pytest.mark.parametrize("scale", [0.3, 4])
+def test_nothing_keeps_a_model_that_holds_an_output_which_no_loss_has_used(tmp_path, scale):
+    trained = train(EditsAnOutputLater, [scale], "cpu", tmp_path)
+    assert trained.stats.recomputes == (scale > 1)
+    model = weakref.ref(trained.model)
+    del trained
+    gc.collect()
+    assert model() is None

@@ -129,8 +129,10 @@ class Recomputer:
             if call.drop(self._copies):
                 self.dropped_calls += 1
                 tracker.note_dropped(call.freed_bytes)
-            elif call.has_edited_values:
-                self._editing.add(type(call.block))
+                continue
+            call.keep()
+            if call.has_edited_values:
+                self._editing.add(call.block_type)
         return self.dropped_calls > count
 
     def _keep_the_rest(self) -> None:

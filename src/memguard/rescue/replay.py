@@ -102,7 +102,8 @@ class BlockCall:
         *,
         checks_values: bool,
     ) -> None:
-        self.block = block
+        self.block_type = type(block)
+        self._block = block
         #: By rule 2, and until autograd has asked for one of its tensors.
         self.can_drop = False
         #: It edited a parameter, which only ``drop`` finds out.
@@ -123,9 +124,9 @@ class BlockCall:
         self._inputs: list[tuple[Tensor, int]] = []
         self._arguments = _map_tensors((args, kwargs), self._note_input, objects.append)
         with self._meter.unwatched():  # Next to a GPU these copies have no size, and next to the CPU meter they have.
-            self._own = State([self.block, *hooks_inside(self.block)], self._device, follows_code=True)
+            self._own = State([self._block, *hooks_inside(self._block)], self._device, follows_code=True)
             self._given = State(objects, follows_code=True)
-        weights = {id(each) for part in self.block.modules() for each in own_weights(part)}
+        weights = {id(each) for part in self._block.modules() for each in own_weights(part)}
         self._weights = [each for each in self._own.uncopied_tensors if id(each) in weights and can_fingerprint(each)]
         self._switches, self._context = [get() for get, _ in _SWITCHES], contextvars.copy_context()
         self._autocasts = [
@@ -156,9 +157,15 @@ class BlockCall:
         return outputs
 
     def keep(self) -> None:
-        """There will be no replay, so what one would need can go."""
+        """There will be no replay, so what one would need can go.
+
+        That includes all that leads to the model. The model may hold a part of the graph that no backward has freed,
+        and Python cannot collect a cycle through a graph.
+        """
         self.can_drop, self._arguments, self._inputs, self._weights = False, None, [], []
         self._own = self._given = _NO_STATE
+        for name in ("_block", "_forward", "_on_replay", "_modes", "_places", "_context"):
+            vars(self).pop(name, None)
 
     def park_inputs(self, copies: Copies) -> None:
         """Move to the host those that only a replay would need, so that they cannot push over a step that fits."""
@@ -214,7 +221,7 @@ class BlockCall:
         elif not is_replayed and version_of(tensor) != saved.version:  # Under hooks, autograd does not check.
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"{list(tensor.shape)}, saved in {type(self.block).__name__}, is at version {version_of(tensor)}; "
+                f"{list(tensor.shape)}, saved in {self.block_type.__name__}, is at version {version_of(tensor)}; "
                 f"expected version {saved.version} instead."
             )
         return tensor
@@ -354,7 +361,7 @@ class BlockCall:
 
     def _differs(self, how: str) -> MemGuardError:
         return MemGuardError(
-            f"A {type(self.block).__name__} was computed again to save memory, and {how}, so its gradient would be "
+            f"A {self.block_type.__name__} was computed again to save memory, and {how}, so its gradient would be "
             "wrong. The run stops before the update. Pass recompute=False, which uses the host's memory instead."
         )
 
